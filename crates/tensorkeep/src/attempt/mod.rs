@@ -1,0 +1,368 @@
+//! One start of a run: a training loop that resumes, ticks, saves and closes.
+
+mod contest;
+mod environment;
+mod pending;
+mod resume;
+mod schedule;
+mod staging;
+mod writer;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use contest::Contest;
+pub use pending::Pending;
+pub use resume::Resumed;
+pub use schedule::Every;
+pub use staging::{Memory, Snapshot};
+use writer::Writer;
+
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result, catch_panic};
+use crate::id::Id;
+use crate::keep::Keep;
+use crate::parallel::no_thread;
+use crate::process::lock;
+use crate::record::{self, Config, Details, Environment, Labels, Metrics, Start, Status};
+use crate::save::Source;
+use crate::store::Store;
+use crate::tree::State;
+
+/// How an [`Attempt`] behaves, and what it records of itself.
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    /// When [`Attempt::tick`] calls for a save.
+    pub every: Option<Every>,
+    /// Which checkpoints stay. `None` keeps all.
+    pub keep: Option<Keep>,
+    /// Begins the run anew. Its earlier checkpoints stay, but are no longer latest or best, and `keep` ignores them.
+    pub restart: bool,
+    /// Writes nothing, and still restores.
+    pub read_only: bool,
+    /// The run's settings. `None` leaves them as they were.
+    pub config: Option<Config>,
+    /// The run's class names. `None` leaves them as they were.
+    pub labels: Option<Labels>,
+    /// Added to the run's tags.
+    pub tags: Vec<String>,
+    /// Where and how the process was started.
+    pub environment: Environment,
+}
+
+/// One start of a run. It decides when to save, has one save in flight at a time, and drops what `keep` does not keep.
+///
+/// It belongs to the process that started it, and is meant for one thread at a time.
+pub struct Attempt {
+    context: Context,
+    writer: Arc<Writer>,
+    every: Option<Every>,
+    enabled: bool,
+    pid: u32,
+    state: Mutex<Progress>,
+}
+
+/// Where the loop stands. The lock on this is never held while waiting, nor while calling the watcher.
+struct Progress {
+    /// Of the last tick, save or restore.
+    step: Option<u64>,
+    /// The metrics of the last tick, while its step is unsaved.
+    unsaved: Option<Metrics>,
+    /// Until a restore, a run with checkpoints must not be written to.
+    may_write: bool,
+    has_worked: bool,
+    closed: bool,
+    last_save: Instant,
+    parents: Vec<Id>,
+    contest: Option<Contest>,
+    in_flight: Option<(Pending, Details)>,
+    /// The staging memory, while no snapshot has it.
+    spare: Arc<Mutex<Option<Arc<Memory>>>>,
+}
+
+impl Progress {
+    fn begin_from(&mut self, step: Option<u64>, parents: Vec<Id>) {
+        (self.step, self.parents, self.unsaved) = (step, parents, None);
+        (self.may_write, self.last_save) = (true, Instant::now());
+        self.forget_scores();
+    }
+
+    fn forget_scores(&mut self) {
+        self.contest.iter_mut().for_each(|contest| contest.scores = None);
+    }
+}
+
+impl Attempt {
+    /// Records the start. If the storage refuses that, restoring still works, and the first tick or save tries again.
+    pub fn start(store: &Store, run: &str, options: Options) -> Result<Self> {
+        let Options { every, keep, restart, read_only, config, labels, tags, environment } = options;
+        record::check_run_name(run)?;
+        record::check_tags(&tags)?;
+        keep.as_ref().map_or(Ok(()), Keep::check)?;
+        let state = Progress {
+            step: None,
+            unsaved: None,
+            may_write: restart || read_only,
+            has_worked: false,
+            closed: false,
+            last_save: Instant::now(),
+            parents: Vec::new(),
+            contest: keep.as_ref().and_then(|keep| keep.best.clone()).filter(|_| !read_only).map(Contest::new),
+            in_flight: None,
+            spare: Arc::default(),
+        };
+        let (id, started) = (Id::random()?, record::now());
+        let writer = Arc::new(Writer::new(Start {
+            id,
+            run: run.into(),
+            started,
+            environment,
+            restart,
+            keep,
+            config,
+            labels,
+            tags,
+        }));
+        if !read_only {
+            writer.begin(&store.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
+        }
+        let (context, pid) = (store.context.clone(), std::process::id());
+        Ok(Self { context, writer, every, enabled: !read_only, pid, state: Mutex::new(state) })
+    }
+
+    fn run(&self) -> &str {
+        &self.writer.start.run
+    }
+
+    fn restart_is_unrecorded(&self) -> bool {
+        self.writer.start.restart && !self.writer.has_begun()
+    }
+
+    fn is_forked(&self) -> bool {
+        self.pid != std::process::id()
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, Progress>> {
+        if self.is_forked() {
+            return Err(Error::conflict(format!(
+                "run {:?} is being written by the parent of this forked process",
+                self.run()
+            ))
+            .hint("save in the parent, or start another run here"));
+        }
+        Ok(lock(&self.state))
+    }
+
+    /// The step of the last tick, save or restore: 0 at first.
+    pub fn step(&self) -> Result<u64> {
+        Ok(self.state()?.step.unwrap_or(0))
+    }
+
+    /// Notes that `step` is finished, and returns whether to save now. Fails if an earlier save did.
+    pub fn tick(&self, step: u64, metrics: Metrics) -> Result<bool> {
+        self.prepare(&metrics)?;
+        let mut state = self.state()?;
+        let is_best = state.contest.as_ref().is_some_and(|contest| contest.rank(&metrics).is_some());
+        Ok(self.note_tick(&mut state, step, metrics) || is_best)
+    }
+
+    /// [`tick`](Self::tick) without metrics, if that can be done without waiting, reading or warning.
+    pub fn quick_tick(&self, step: u64) -> Option<bool> {
+        let mut state = self.state().ok()?;
+        let has_news = state.in_flight.as_ref().is_some_and(|(pending, _)| pending.done());
+        (state.has_worked && !state.closed && !has_news).then(|| self.note_tick(&mut state, step, Metrics::new()))
+    }
+
+    fn note_tick(&self, state: &mut Progress, step: u64, metrics: Metrics) -> bool {
+        let before = state.step.replace(step);
+        match &mut state.unsaved {
+            Some(known) if before == Some(step) => known.extend(metrics),
+            None if before == Some(step) => {}
+            unsaved => *unsaved = Some(metrics),
+        }
+        self.enabled && self.every.is_some_and(|every| every.is_due(step, before, state.last_save))
+    }
+
+    /// What comes before every tick and save.
+    fn prepare(&self, metrics: &Metrics) -> Result<()> {
+        record::check_metrics(metrics)?;
+        let (may_write, has_worked, has_news) = {
+            let state = self.state()?;
+            if state.closed {
+                return Err(Error::conflict(format!("the checkpointer of run {:?} is closed", self.run()))
+                    .hint("open a new one"));
+            }
+            (state.may_write, state.has_worked, state.in_flight.as_ref().is_some_and(|(pending, _)| pending.done()))
+        };
+        if has_news {
+            self.wait()?;
+        }
+        if !may_write
+            && let Some(latest) = self
+                .context
+                .read_or_empty(|catalog| Ok(catalog.line(self.run()).next_back().map(|saved| saved.record.label())))?
+        {
+            return Err(Error::conflict(format!("run {:?} already has checkpoints, up to {latest}", self.run()))
+                .hint("call restore() first to continue it, or pass restart=True to begin anew"));
+        }
+        if !has_worked && self.enabled {
+            self.writer.begin(&self.context)?;
+        }
+        self.look_up_scores()?;
+        let mut state = self.state()?;
+        (state.may_write, state.has_worked) = (true, true);
+        let warning = state.contest.as_mut().and_then(|contest| contest.hear(metrics));
+        drop(state);
+        warning.inspect(|warning| self.context.watcher.warning(warning));
+        Ok(())
+    }
+
+    fn look_up_scores(&self) -> Result<()> {
+        let unknown = self
+            .state()?
+            .contest
+            .as_ref()
+            .filter(|contest| contest.scores.is_none())
+            .map(|contest| contest.rule().clone());
+        let Some(rule) = unknown else { return Ok(()) };
+        let ranked = self.context.peek(|catalog| {
+            rule.rank(
+                catalog
+                    .line(self.run())
+                    .filter(|saved| !saved.damaged)
+                    .map(|saved| ((), &saved.record.details.metrics)),
+            )
+        });
+        let scores: Vec<f64> = ranked.into_iter().map(|((), score)| score).collect();
+        self.state()?.contest.iter_mut().for_each(|contest| contest.scores = Some(scores.clone()));
+        Ok(())
+    }
+
+    /// Whether the last ticked step is yet to be saved.
+    pub fn has_unsaved(&self) -> bool {
+        self.enabled && self.state().is_ok_and(|state| state.unsaved.is_some() && !state.closed)
+    }
+
+    /// Gets memory ready for a state of about `bytes`, so that the first background save pauses no longer than the rest.
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        let state = self.state()?;
+        let mut spare = lock(&state.spare);
+        if self.enabled && state.in_flight.is_none() && spare.is_none() {
+            // This is only a guess at the size, so a refusal is left for the save to report.
+            *spare = Memory::with_room_for(bytes).ok().inspect(|memory| memory.warm(bytes));
+        }
+        Ok(())
+    }
+
+    /// Waits for the save in flight, checks that another may begin, and completes its `details`.
+    ///
+    /// The step defaults to the last, and the metrics of that step's tick are added. Returns `None` if read-only.
+    pub fn plan_save(&self, mut details: Details) -> Result<Option<Details>> {
+        details.check()?;
+        self.wait()?;
+        self.prepare(&details.metrics)?;
+        let mut state = self.state()?;
+        let step = *details.step.get_or_insert(state.step.unwrap_or(0));
+        if let Some(ticked) = state.unsaved.as_ref().filter(|_| state.step == Some(step)) {
+            details.metrics = ticked.clone().into_iter().chain(details.metrics).collect();
+        }
+        if !self.enabled {
+            state.step = Some(step);
+            return Ok(None);
+        }
+        details.parents = state.parents.clone();
+        drop(state);
+        let check_owner = |run: &crate::catalog::RunState| run.check_owner(self.run(), self.writer.start.id);
+        let allowed = self.context.read_or_empty(|catalog| catalog.runs.get(self.run()).map_or(Ok(()), check_owner));
+        if allowed.as_ref().is_err_and(|error| *error.kind() == ErrorKind::RunTakenOver) {
+            self.state()?.unsaved = None;
+        }
+        allowed.map(|()| Some(details))
+    }
+
+    /// Saves without a copy, and returns once that is durable. `details` come from [`plan_save`](Self::plan_save).
+    pub fn save(&self, state: &State, source: &mut dyn Source, details: Details) -> Result<Pending> {
+        let pending = self.launch(&details)?;
+        pending.finish(catch_panic(|| self.writer.save(&self.context, state, source, details)));
+        self.wait().map(|()| pending)
+    }
+
+    /// A place for a copy of `state`, in memory that is kept from save to save.
+    pub fn snapshot(&self, state: State) -> Result<Snapshot> {
+        state.check()?;
+        self.wait()?;
+        let spare = lock(&self.state()?.spare).take();
+        Snapshot::new(state, spare)
+    }
+
+    /// Saves a filled snapshot on another thread. `details` come from [`plan_save`](Self::plan_save).
+    pub fn save_in_background(&self, snapshot: Snapshot, details: Details) -> Result<Pending> {
+        let pending = self.launch(&details)?;
+        let (writer, spare) = (self.writer.clone(), self.state()?.spare.clone());
+        let (context, finished) = (self.context.watched(pending.watcher()), pending.clone());
+        let work = move || {
+            let outcome = catch_panic(|| writer.save(&context, &snapshot.state, &mut &snapshot, details));
+            *lock(&spare) = Some(snapshot.memory);
+            finished.finish(outcome);
+        };
+        if let Err(cause) = std::thread::Builder::new().name("tensorkeep-save".into()).spawn(work) {
+            pending.finish(Err(no_thread(cause)));
+            self.wait()?;
+        }
+        Ok(pending)
+    }
+
+    fn launch(&self, details: &Details) -> Result<Pending> {
+        self.wait()?;
+        self.look_up_scores()?;
+        let (mut state, pending) = (self.state()?, Pending::new());
+        state.contest.iter_mut().for_each(|contest| contest.enter(&details.metrics));
+        (state.step, state.unsaved, state.last_save) = (details.step, None, Instant::now());
+        state.in_flight = Some((pending.clone(), details.clone()));
+        Ok(pending)
+    }
+
+    /// Returns once no save is in flight. Fails if the last one did, unless that was reported before.
+    pub fn wait(&self) -> Result<()> {
+        let Some((pending, details)) = self.state().ok().and_then(|state| state.in_flight.clone()) else {
+            return Ok(());
+        };
+        let failure = pending.wait(None, &*self.context.watcher)?.and_then(|outcome| outcome.as_ref().err());
+        let mut state = self.state()?;
+        state.in_flight = None;
+        state.forget_scores();
+        let Some(failure) = failure else { return Ok(()) };
+        if *failure.kind() == ErrorKind::RunTakenOver {
+            state.unsaved = None;
+        } else if state.step == details.step {
+            state.unsaved.get_or_insert(details.metrics);
+        }
+        if pending.is_news() { Err(failure.clone()) } else { Ok(()) }
+    }
+
+    /// Waits for the save in flight, records how the attempt ended, and frees its memory. It saves nothing itself.
+    pub fn close(&self, status: Status) -> Result<()> {
+        let waited = self.wait();
+        if waited.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted) || self.is_forked() {
+            return waited;
+        }
+        self.look_up_scores()?;
+        let mut state = self.state()?;
+        if std::mem::replace(&mut state.closed, true) {
+            return waited;
+        }
+        lock(&state.spare).take();
+        let ran_to_the_end = state.has_worked && status == Status::Finished;
+        let warning = state.contest.as_ref().and_then(Contest::never_reported).filter(|_| ran_to_the_end);
+        drop(state);
+        warning.inspect(|warning| self.context.watcher.warning(warning));
+        if self.writer.has_begun()
+            && let Err(error) = self.writer.end(&self.context, if waited.is_ok() { status } else { Status::Failed })
+        {
+            self.context
+                .watcher
+                .warning(&error.context(format!("run {:?} stays marked as running", self.run())).to_string());
+        }
+        waited
+    }
+}

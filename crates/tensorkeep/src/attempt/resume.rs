@@ -1,0 +1,166 @@
+//! Choosing the checkpoint to resume from, and stepping past damaged ones.
+
+use std::collections::BTreeSet;
+
+use super::Attempt;
+use crate::catalog::Checkpoint;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::Id;
+use crate::load::Reader;
+use crate::log::Change;
+use crate::record::Config;
+
+/// What a restore did.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Resumed<T> {
+    /// The checkpoint that was loaded.
+    pub checkpoint: Checkpoint,
+    /// The damaged ones that were passed over, newest first.
+    pub skipped: Vec<Checkpoint>,
+    /// What the loading function returned.
+    pub loaded: T,
+}
+
+impl Attempt {
+    /// Calls `load` with the run's checkpoints, newest first, until one does not fail with damage.
+    ///
+    /// Returns `None` if the run has none, and fails if all are damaged. Any other error ends the search at once.
+    pub fn resume<T>(&self, mut load: impl FnMut(Reader) -> Result<T>) -> Result<Option<Resumed<T>>> {
+        self.wait()?;
+        let (mut skipped, mut newest_damage) = (Vec::<Checkpoint>::new(), None);
+        while let Some(checkpoint) = self.newest_but(&skipped)? {
+            let id = checkpoint.id.to_string();
+            match Reader::open(&self.context, &id).and_then(&mut load) {
+                Ok(loaded) => {
+                    let checkpoint = self.carry_on_from(checkpoint, &skipped, true)?;
+                    return Ok(Some(Resumed { checkpoint, skipped, loaded }));
+                }
+                Err(error) if error.is_damage() => {
+                    self.context.watcher.warning(&format!("skipping a damaged checkpoint: {}", error.message()));
+                    newest_damage.get_or_insert(error);
+                    skipped.push(Checkpoint { damaged: true, ..checkpoint });
+                }
+                // An older attempt that is still running may have dropped it for a newer one.
+                Err(error)
+                    if *error.kind() == ErrorKind::NotFound
+                        && !self.context.read(|catalog| Ok(catalog.resolve(&id)?.held))? => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.mark(&skipped, None);
+        match newest_damage.map_or_else(|| self.lost_history(), |damage| Ok(Some(damage)))? {
+            Some(damage) => Err(damage.context(format!("run {:?} has no intact checkpoint", self.run())).hint(
+                "the state may be partly overwritten; put the files back from a backup, or begin anew with restart=True",
+            )),
+            None => self.state().map(|mut state| state.begin_from(None, Vec::new())).map(|()| None),
+        }
+    }
+
+    /// Resumes from exactly this checkpoint, at its step.
+    pub fn restore<T>(&self, reference: &str, load: impl FnOnce(Reader) -> Result<T>) -> Result<Resumed<T>> {
+        self.load_one(reference, true, load)
+    }
+
+    /// Begins at step 0 with what `load` takes from this checkpoint.
+    pub fn start_from<T>(&self, reference: &str, load: impl FnOnce(Reader) -> Result<T>) -> Result<Resumed<T>> {
+        self.load_one(reference, false, load)
+    }
+
+    fn load_one<T>(
+        &self,
+        reference: &str,
+        resumes: bool,
+        load: impl FnOnce(Reader) -> Result<T>,
+    ) -> Result<Resumed<T>> {
+        self.wait()?;
+        let reader = Reader::open(&self.context, reference)?;
+        let checkpoint = reader.checkpoint().clone();
+        let loaded = load(reader).inspect_err(|error| {
+            if error.is_damage() {
+                self.mark(std::slice::from_ref(&checkpoint), None);
+            }
+        })?;
+        Ok(Resumed { checkpoint: self.carry_on_from(checkpoint, &[], resumes)?, skipped: Vec::new(), loaded })
+    }
+
+    fn newest_but(&self, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {
+        if self.restart_is_unrecorded() {
+            return Ok(None);
+        }
+        self.context.read_or_empty(|catalog| {
+            let untried =
+                catalog.line(self.run()).rfind(|saved| skipped.iter().all(|other| other.id != saved.record.id));
+            Ok(untried.map(|saved| catalog.view(saved)))
+        })
+    }
+
+    /// Starting from nothing would be wrong if a damaged log entry may have been this run's checkpoint.
+    fn lost_history(&self) -> Result<Option<Error>> {
+        self.context.read_or_empty(|catalog| {
+            let has_past = |run: &crate::catalog::RunState| {
+                run.attempts.first().is_some_and(|first| first.id != self.writer.start.id)
+            };
+            let concerned = !self.writer.start.restart && catalog.runs.get(self.run()).is_some_and(has_past);
+            Ok(catalog.lost.as_ref().filter(|_| concerned).map(|(_, cause)| cause.clone()))
+        })
+    }
+
+    fn carry_on_from(&self, checkpoint: Checkpoint, skipped: &[Checkpoint], resumes: bool) -> Result<Checkpoint> {
+        self.mark(skipped, Some(&checkpoint).filter(|checkpoint| checkpoint.damaged && resumes));
+        let mut parents = vec![checkpoint.id];
+        if resumes && checkpoint.run == self.run() {
+            // What the run started from stays a parent of all its checkpoints.
+            let is_foreign = |parent: &Id| {
+                self.context.peek(|catalog| {
+                    catalog.checkpoints.get(parent).is_some_and(|saved| saved.record.run != checkpoint.run)
+                })
+            };
+            parents.extend(checkpoint.parents.iter().copied().filter(is_foreign));
+        }
+        self.state()?.begin_from(checkpoint.step.filter(|_| resumes), parents);
+        if let (true, Some(config)) = (resumes && !checkpoint.config.is_empty(), &self.writer.start.config) {
+            let changes = differences("", &checkpoint.config, config);
+            if !changes.is_empty() {
+                let label = checkpoint.label();
+                self.context
+                    .watcher
+                    .warning(&format!("the config has changed since {label}\n  {}", changes.join("\n  ")));
+            }
+        }
+        Ok(Checkpoint { damaged: checkpoint.damaged && !resumes, ..checkpoint })
+    }
+
+    /// Tells retention, so that a damaged checkpoint never takes the place of an intact one. Restoring does not depend on it.
+    fn mark(&self, damaged: &[Checkpoint], intact: Option<&Checkpoint>) {
+        let verdicts: Vec<_> =
+            damaged.iter().map(|checkpoint| (checkpoint.id, true)).chain(intact.map(|one| (one.id, false))).collect();
+        if self.enabled && !verdicts.is_empty() {
+            let _ = self.context.transact(|catalog| {
+                let is_news = |(id, damaged): &&(Id, bool)| {
+                    catalog.checkpoints.get(id).is_some_and(|saved| saved.damaged != *damaged)
+                };
+                Ok((
+                    verdicts
+                        .iter()
+                        .filter(is_news)
+                        .map(|&(checkpoint, damaged)| Change::Mark { checkpoint, damaged })
+                        .collect(),
+                    (),
+                ))
+            });
+        }
+    }
+}
+
+fn differences(prefix: &str, before: &Config, now: &Config) -> Vec<String> {
+    let show = |value: Option<&serde_json::Value>| value.map_or("not set".into(), ToString::to_string);
+    let compare = |key: &String| match (before.get(key), now.get(key)) {
+        (Some(serde_json::Value::Object(before)), Some(serde_json::Value::Object(now))) => {
+            differences(&format!("{prefix}{key}."), before, now)
+        }
+        (before, now) if before == now => Vec::new(),
+        (before, now) => vec![format!("{prefix}{}: was {}, now {}", key.escape_debug(), show(before), show(now))],
+    };
+    before.keys().chain(now.keys()).collect::<BTreeSet<_>>().into_iter().flat_map(compare).collect()
+}

@@ -1,0 +1,169 @@
+//! The memory that holds a copy of the state while a background save writes it.
+
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::parallel::{Task, threads_for};
+use crate::process::lock;
+use crate::save::{Piece, Source, Tally};
+use crate::tree::State;
+use crate::watch::Watcher;
+
+const HUGE_PAGE: usize = 2 << 20;
+const SMALL_PAGE: usize = 4 << 10;
+const ALIGNMENT: usize = 64;
+
+/// Tensors are copied in parts of this size: large enough for `memcpy` to bypass the cache, small enough to share out.
+const COPY_SIZE: usize = 32 << 20;
+
+/// Anonymous memory that is kept from save to save, since touching fresh pages costs more than the copy does.
+pub struct Memory {
+    start: NonNull<u8>,
+    size: usize,
+    /// How far it has been touched ahead of use. Locked while that goes on, and `None` once it is in use.
+    warmed: Mutex<Option<usize>>,
+}
+
+// SAFETY: the mapping belongs to no thread. Its bytes are reached only through the one `Snapshot` that an attempt
+// has at a time, or under the `warmed` lock before there is any.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Leaves room for the state to grow, which costs nothing until it is touched.
+    pub(super) fn with_room_for(bytes: usize) -> Result<Arc<Self>> {
+        let map = |size: usize| {
+            let size = size.max(1).checked_next_multiple_of(HUGE_PAGE)?;
+            // SAFETY: a new private mapping at an address of the system's choice overlaps nothing.
+            let start =
+                unsafe { mmap_anonymous(ptr::null_mut(), size, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
+            Some(Self { start: NonNull::new(start.ok()?.cast())?, size, warmed: Mutex::new(Some(0)) })
+        };
+        let memory = map(bytes.saturating_add(bytes / 2)).or_else(|| map(bytes)).ok_or_else(|| {
+            Error::new(ErrorKind::OutOfMemory, format!("no memory for a copy of the state, which takes {bytes} bytes"))
+                .hint("background=False saves without a copy")
+        })?;
+        #[cfg(target_os = "linux")]
+        // Were it shared with forked loader workers, the next save would have to copy every page on write.
+        for advice in [rustix::mm::Advice::LinuxHugepage, rustix::mm::Advice::LinuxWipeOnFork] {
+            // SAFETY: the range is our own mapping, and neither advice changes what this process sees in it.
+            let _ = unsafe { rustix::mm::madvise(memory.start.as_ptr().cast(), memory.size, advice) };
+        }
+        Ok(Arc::new(memory))
+    }
+
+    /// Where it begins, for a device that copies into it directly.
+    pub fn address(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Touches the first `bytes` on another thread. If none can be started, the first save is merely slower.
+    pub(super) fn warm(self: &Arc<Self>, bytes: usize) {
+        let memory = Arc::downgrade(self);
+        let work = move || while Weak::upgrade(&memory).is_some_and(|memory| memory.warm_next(bytes)) {};
+        let _ = std::thread::Builder::new().name("tensorkeep-warm".into()).spawn(work);
+    }
+
+    fn warm_next(&self, bytes: usize) -> bool {
+        let mut warmed = lock(&self.warmed);
+        let Some(from) = warmed.filter(|&from| from < bytes.min(self.size)) else { return false };
+        for offset in (from..from + HUGE_PAGE).step_by(SMALL_PAGE) {
+            // SAFETY: the size is a multiple of `HUGE_PAGE`, so this is within the mapping, which is not yet in use.
+            unsafe { self.start.add(offset).write_volatile(0) };
+        }
+        *warmed = Some(from + HUGE_PAGE);
+        drop(warmed);
+        // Lets a save that waits for the lock have it.
+        std::thread::yield_now();
+        true
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `with_room_for` made, and nothing refers to it any more.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.size) };
+    }
+}
+
+/// A state with a place for each of its tensors' bytes. Fill it, then give it to a background save.
+pub struct Snapshot {
+    pub(super) state: State,
+    /// Where each tensor begins, and where the last ends.
+    offsets: Vec<usize>,
+    pub(super) memory: Arc<Memory>,
+}
+
+impl Snapshot {
+    /// Uses `spare`, which no other snapshot may have, if it is large enough.
+    pub(super) fn new(state: State, spare: Option<Arc<Memory>>) -> Result<Self> {
+        let mut offsets = vec![0usize];
+        let mut end = 0usize;
+        for tensor in &state.tensors {
+            end = end.saturating_add((tensor.size() as usize).next_multiple_of(ALIGNMENT));
+            offsets.push(end);
+        }
+        let memory = spare.filter(|memory| memory.size >= end).map_or_else(|| Memory::with_room_for(end), Ok)?;
+        *lock(&memory.warmed) = None;
+        Ok(Self { state, offsets, memory })
+    }
+
+    /// The memory that it lies in.
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    /// Where in [`memory`](Self::memory) each tensor begins, and last where they all end.
+    pub fn offsets(&self) -> &[usize] {
+        &self.offsets
+    }
+
+    /// Copies the `wanted` tensors from `source`, on several threads.
+    pub fn fill(&mut self, source: &mut dyn Source, wanted: &[usize], watcher: &dyn Watcher) -> Result<()> {
+        let mut tally = Tally::new(&self.state.tensors, wanted);
+        let task = Task::new(watcher, "copying", self.state.size());
+        source.lend(wanted, &mut |pieces| {
+            let mut parts = Vec::new();
+            for piece in pieces {
+                let start = tally.count(piece)? as usize + self.offsets[piece.tensor];
+                parts.extend((start..).step_by(COPY_SIZE).zip(piece.bytes.chunks(COPY_SIZE)));
+            }
+            // With the largest first, the threads finish together.
+            parts.sort_by_key(|(_, bytes)| std::cmp::Reverse(bytes.len()));
+            let memory = &*self.memory;
+            let copy = |(): &mut (), (offset, bytes): (usize, &[u8])| {
+                // SAFETY: the tally keeps each part within its tensor's place and apart from all others,
+                // and `&mut self` keeps everyone else out of the memory.
+                unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), memory.start.add(offset).as_ptr(), bytes.len()) };
+                Ok(bytes.len() as u64)
+            };
+            match threads_for(parts.iter().map(|(_, bytes)| bytes.len() as u64).sum(), 4 << 20) {
+                1 => parts.into_iter().try_for_each(|part| task.advance(copy(&mut (), part)?)),
+                threads => task.run(&mut vec![(); threads], parts.into_iter(), copy),
+            }
+        })?;
+        tally.finish()
+    }
+}
+
+impl Source for &Snapshot {
+    fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
+        let piece = |&tensor: &usize| {
+            let size = self.state.tensors[tensor].size() as usize;
+            // SAFETY: the tensor's place lies within the mapping, and nothing writes to it while the snapshot is borrowed.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(self.memory.start.add(self.offsets[tensor]).as_ptr(), size) };
+            Piece { tensor, bytes }
+        };
+        take(&wanted.iter().map(piece).collect::<Vec<_>>())
+    }
+}

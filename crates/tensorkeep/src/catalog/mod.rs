@@ -1,0 +1,222 @@
+//! The log, folded into runs, checkpoints and live packs.
+
+mod refs;
+mod runs;
+mod views;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+pub(crate) use runs::RunState;
+use serde::{Deserialize, Serialize};
+pub use views::{AttemptRecord, Checkpoint, Filter, Run, Standing};
+
+use crate::envelope::FORMAT_VERSION;
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::log::{Change, Commit, Entry, Retirement, entry_key};
+use crate::manifest::ManifestRef;
+use crate::pack::PackRef;
+use crate::record::{Annotation, Record};
+
+/// What the log says, up to some entry.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Catalog {
+    /// The number that the next entry will have.
+    pub next: u64,
+    /// The number and id of the last entry that could be read.
+    pub last_entry: Option<(u64, Id)>,
+    pub checkpoints: BTreeMap<Id, Saved>,
+    pub runs: BTreeMap<String, RunState>,
+    pub packs: HashMap<Id, LivePack>,
+    /// The checkpoint of each manifest that is committed and not retired.
+    pub manifests: HashMap<Id, Id>,
+    /// Packs and manifests retired since this was loaded: all that can concern work begun since.
+    #[serde(skip)]
+    pub retired: HashSet<Id>,
+    /// Rises whenever retirements may have gone unseen. Work that sees it rise can rely on nothing that it wrote.
+    #[serde(skip)]
+    pub doubts: u64,
+    /// The last entry that is damaged or missing, and how.
+    #[serde(skip)]
+    pub lost: Option<(u64, Error)>,
+    /// An entry with a change that this version does not know.
+    #[serde(skip)]
+    unknown: Option<u64>,
+    /// An entry that this version may not write after.
+    #[serde(skip)]
+    closed_by: Option<u64>,
+}
+
+/// A checkpoint, with all that was said of it since its commit.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Saved {
+    pub record: Record,
+    /// The number of the entry that committed or rewound it, which orders checkpoints across runs.
+    pub entry: u64,
+    /// The attempt, by position in its run, whose config and labels it has.
+    pub settings: Option<usize>,
+    pub tags: Vec<String>,
+    pub note: Option<String>,
+    pub held: bool,
+    pub pinned: bool,
+    pub damaged: bool,
+    /// Stays after a drop, until clean-up retires the manifests.
+    pub content: Option<Arc<Content>>,
+}
+
+/// The objects that hold a checkpoint.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Content {
+    pub manifests: Vec<ManifestRef>,
+    pub packs: BTreeSet<Id>,
+}
+
+/// A pack that an entry has named and none has retired.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct LivePack {
+    pub size: u64,
+    pub first_named: u64,
+    pub last_named: u64,
+}
+
+impl Catalog {
+    pub fn apply(&mut self, entry: Entry, writer: u16) {
+        if writer > FORMAT_VERSION {
+            self.closed_by = Some(entry.number);
+        }
+        self.next = entry.number;
+        entry.changes.into_iter().for_each(|change| self.change(change));
+        self.last_entry = Some((entry.number, entry.id));
+        self.next += 1;
+    }
+
+    /// Steps over entries up to `last` that cannot be read.
+    pub fn lose(&mut self, last: u64, cause: Error) {
+        self.lost = Some((last, cause));
+        self.doubts += 1;
+        self.next = last + 1;
+    }
+
+    // A change may name what a lost entry would have introduced. It is then ignored.
+    fn change(&mut self, change: Change) {
+        match change {
+            Change::Start(start) => self.runs.entry(start.run.clone()).or_default().start(*start),
+            Change::End { run, attempt, status, ended } => {
+                self.runs.get_mut(&run).into_iter().for_each(|run| run.end(attempt, status, ended));
+            }
+            Change::Commit(commit) => self.commit(*commit),
+            Change::Drop { checkpoints } => checkpoints.into_iter().for_each(|id| self.give_up(id)),
+            Change::Retire(retirement) => self.retire(retirement),
+            Change::Pin { checkpoint, pinned } => self.edit(checkpoint, |saved| saved.pinned = pinned),
+            Change::Mark { checkpoint, damaged } => self.edit(checkpoint, |saved| saved.damaged = damaged),
+            Change::Annotate { checkpoint, annotation } => self.edit(checkpoint, |saved| saved.annotate(annotation)),
+            Change::Rewind { checkpoint, place } => self.rewind(checkpoint, place),
+            Change::Unknown(_) => self.unknown = Some(self.next),
+        }
+    }
+
+    fn edit(&mut self, id: Id, edit: impl FnOnce(&mut Saved)) {
+        self.checkpoints.get_mut(&id).map(edit);
+    }
+
+    fn commit(&mut self, Commit { record, manifests, packs }: Commit) {
+        let run = self.runs.entry(record.run.clone()).or_default();
+        let settings = run.commit(&record);
+        let tags = settings.map(|attempt| run.attempts[attempt].tags.clone()).unwrap_or_default();
+        self.manifests.extend(manifests.iter().map(|manifest| (manifest.name, record.id)));
+        packs.iter().for_each(|pack| self.name_pack(pack));
+        let content = Some(Arc::new(Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() }));
+        let entry = self.next;
+        let saved =
+            Saved { record, entry, settings, tags, note: None, held: true, pinned: false, damaged: false, content };
+        self.checkpoints.insert(saved.record.id, saved);
+    }
+
+    fn name_pack(&mut self, pack: &PackRef) {
+        let new = LivePack { size: pack.size, first_named: self.next, last_named: self.next };
+        self.packs.entry(pack.name).or_insert(new).last_named = self.next;
+    }
+
+    fn give_up(&mut self, id: Id) {
+        if let Some(saved) = self.checkpoints.get_mut(&id) {
+            saved.held = false;
+            self.runs.get_mut(&saved.record.run).map(|run| run.held.remove(&(saved.record.place, id)));
+        }
+    }
+
+    fn rewind(&mut self, id: Id, place: u64) {
+        if let Some(saved) = self.checkpoints.get_mut(&id).filter(|saved| saved.held) {
+            self.runs.get_mut(&saved.record.run).into_iter().for_each(|run| run.rewind(id, saved.record.place, place));
+            (saved.record.place, saved.entry) = (place, self.next);
+        }
+    }
+
+    fn retire(&mut self, Retirement { packs, manifests, moves }: Retirement) {
+        for manifest in &manifests {
+            if let Some(checkpoint) = self.manifests.remove(manifest) {
+                // It was dropped before, unless the entry that said so is lost.
+                self.give_up(checkpoint);
+                self.edit(checkpoint, |saved| saved.content = None);
+            }
+        }
+        packs.iter().for_each(|pack| _ = self.packs.remove(pack));
+        self.retired.extend(packs.into_iter().chain(manifests));
+        for moved in moves {
+            moved.to.iter().for_each(|pack| self.name_pack(pack));
+            let contents = self.checkpoints.values_mut().filter_map(|saved| saved.content.as_mut());
+            for content in contents.filter(|content| content.packs.contains(&moved.from)) {
+                let packs = &mut Arc::make_mut(content).packs;
+                packs.remove(&moved.from);
+                packs.extend(moved.to.iter().map(|pack| pack.name));
+            }
+        }
+    }
+
+    /// The checkpoints whose content is held.
+    pub fn held(&self) -> impl Iterator<Item = (&Saved, &Arc<Content>)> {
+        self.checkpoints.values().filter(|saved| saved.held).filter_map(|saved| Some((saved, saved.content.as_ref()?)))
+    }
+
+    /// The packs, with their sizes, whose chunks a save may share. A lost entry may have retired any before it.
+    pub fn reusable_packs(&self) -> HashMap<Id, u64> {
+        let is_safe = |pack: &LivePack| self.lost.as_ref().is_none_or(|(lost, _)| pack.first_named > *lost);
+        self.packs.iter().filter(|(_, pack)| is_safe(pack)).map(|(name, pack)| (*name, pack.size)).collect()
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        let refuse = |number| Error::too_new(format!("this version may not write after {}", entry_key(number)));
+        self.closed_by.map(refuse).map_or(Ok(()), Err)
+    }
+
+    /// Fails unless every entry was understood. Otherwise nobody can tell what is still needed.
+    pub fn check_complete(&self) -> Result<()> {
+        self.check_writable()?;
+        if let Some(number) = self.unknown {
+            return Err(Error::too_new(format!("{} holds a change of an unknown kind", entry_key(number))));
+        }
+        let hint = "saves and loads still work, but nothing is deleted until that file is put back from a backup";
+        self.lost.as_ref().map_or(Ok(()), |(_, cause)| Err(cause.clone().hint(hint)))
+    }
+}
+
+impl Saved {
+    fn annotate(&mut self, Annotation { tags, metrics, note }: Annotation) {
+        self.record.details.metrics.extend(metrics);
+        if let Some(tags) = tags {
+            self.tags = tags;
+        }
+        if let Some(note) = note {
+            self.note = Some(note).filter(|note| !note.is_empty());
+        }
+    }
+
+    /// Its content, or an error that says that it has none.
+    pub fn held_content(&self) -> Result<&Arc<Content>> {
+        self.content.as_ref().filter(|_| self.held).ok_or_else(|| {
+            Error::not_found(format!("{} was dropped, and only its record is left", self.record.label()))
+                .hint("pin a checkpoint to keep it for good")
+        })
+    }
+}

@@ -1,0 +1,92 @@
+//! Finds the checkpoint that a ref names.
+
+use super::{Catalog, RunState, Saved};
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::record::Details;
+
+const MIN_PREFIX: usize = 8;
+const FORMS: &str = "a ref is RUN, RUN@latest, RUN@best, RUN@STEP, RUN/NAME, or 8 or more digits of an id";
+
+impl Catalog {
+    /// A step, name or id may lead to a dropped checkpoint, but only where no held one fits.
+    pub fn resolve(&self, reference: &str) -> Result<&Saved> {
+        let Some(split) = reference.find(['/', '@', ':']) else { return self.resolve_word(reference) };
+        let (run, rest) = (&reference[..split], &reference[split + 1..]);
+        if run.is_empty() || rest.is_empty() {
+            return Err(Error::invalid(format!("{reference:?} is not a ref")).hint(FORMS));
+        }
+        match (&reference[split..=split], rest) {
+            ("/", name) => {
+                self.newest(run, &format!("named {name:?}"), |details| details.name.as_deref() == Some(name))
+            }
+            ("@", "latest") => self.latest(run),
+            ("@", "best") => self.best_or_why_not(run),
+            ("@", step) => {
+                match step.parse().ok().filter(|_| step.bytes().all(|byte| byte.is_ascii_digit())) {
+                    Some(step) => self.newest(run, &format!("at step {step}"), |details| details.step == Some(step)),
+                    None => Err(Error::not_found(format!("{step:?} in {reference:?} is not a step, latest or best"))
+                        .hint(FORMS)),
+                }
+            }
+            _ => Err(Error::not_found(format!("there is no model {run:?}")).hint(FORMS)),
+        }
+    }
+
+    pub fn run(&self, name: &str) -> Result<&RunState> {
+        self.runs.get(name).ok_or_else(|| {
+            let similar = self.runs.keys().find(|known| known.to_lowercase().trim() == name.to_lowercase().trim());
+            let hint = similar
+                .map_or("`tensorkeep ls` lists the runs".into(), |similar| format!("there is a run {similar:?}"));
+            Error::not_found(format!("there is no run {name:?}")).hint(hint)
+        })
+    }
+
+    fn resolve_word(&self, word: &str) -> Result<&Saved> {
+        if word.is_empty() {
+            return Err(Error::invalid("the ref is empty").hint(FORMS));
+        }
+        let bound =
+            |fill: &str| Id::parse(&(word.to_ascii_lowercase() + &fill.repeat(32usize.saturating_sub(word.len()))));
+        let (Some(low), Some(high), false) = (bound("0"), bound("f"), self.runs.contains_key(word)) else {
+            return self.latest(word);
+        };
+        let mut found = self.checkpoints.range(low..=high).map(|(_, saved)| saved);
+        match (found.next(), found.next()) {
+            (None, _) => Err(Error::not_found(format!("there is no run or checkpoint {word:?}")).hint(FORMS)),
+            _ if word.len() < MIN_PREFIX => {
+                Err(Error::not_found(format!("there is no run {word:?}, and it is too short for an id")).hint(FORMS))
+            }
+            (Some(saved), None) => Ok(saved),
+            (Some(first), Some(second)) => {
+                let (first, second) = (first.record.id, second.record.id);
+                Err(Error::conflict(format!("{word} begins both {first} and {second}")).hint("give more digits"))
+            }
+        }
+    }
+
+    fn latest(&self, run: &str) -> Result<&Saved> {
+        let since = if self.run(run)?.held.is_empty() { "" } else { " since its restart" };
+        self.line(run).next_back().ok_or_else(|| none_in(run, since))
+    }
+
+    fn best_or_why_not(&self, run: &str) -> Result<&Saved> {
+        let Some(rule) = self.run(run)?.keep().and_then(|keep| keep.best.as_ref()) else {
+            return Err(Error::not_found(format!("run {run:?} has no metric to choose its best by"))
+                .hint(r#"train with a rule such as Keep(best=1, by="val_loss", mode="min")"#));
+        };
+        self.best(run).ok_or_else(|| none_in(run, &format!(" with a number for {:?}", rule.by)))
+    }
+
+    fn newest(&self, run: &str, wanted: &str, fits: impl Fn(&Details) -> bool) -> Result<&Saved> {
+        let fits = |saved: &&Saved| saved.record.run == run && fits(&saved.record.details);
+        let held = self.run(run)?.held.iter().rev().filter_map(|(_, id)| self.checkpoints.get(id)).find(fits);
+        let dropped = || self.checkpoints.values().filter(fits).max_by_key(|saved| saved.record.place);
+        held.or_else(dropped).ok_or_else(|| none_in(run, &format!(" {wanted}")))
+    }
+}
+
+fn none_in(run: &str, wanted: &str) -> Error {
+    Error::not_found(format!("run {run:?} has no checkpoint{wanted}"))
+        .hint("`tensorkeep ls RUN` lists a run's checkpoints")
+}

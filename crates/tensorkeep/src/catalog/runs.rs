@@ -1,0 +1,160 @@
+//! One run in the catalog: its attempts, the order of its checkpoints, and who may write to it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Catalog, Saved};
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::Id;
+use crate::keep::Keep;
+use crate::record::{Config, Environment, Labels, Record, Start, Status};
+use crate::retention::{self, Candidate, Reason};
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct RunState {
+    /// In the order in which they started.
+    pub attempts: Vec<AttemptState>,
+    /// The checkpoints whose content is held, by place.
+    pub held: BTreeSet<(u64, Id)>,
+    pub next_place: u64,
+    /// Checkpoints before this place are from before a restart.
+    pub first_place: u64,
+    /// The newest attempt that saved or restarted. Older ones may not save.
+    owner: Option<usize>,
+    pub status: Status,
+    pub created: Option<Timestamp>,
+    pub updated: Option<Timestamp>,
+}
+
+/// An attempt, with the config, labels and tags that the run had from its start on.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct AttemptState {
+    pub id: Id,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+    pub status: Status,
+    pub environment: Environment,
+    pub keep: Option<Keep>,
+    pub config: Arc<Config>,
+    pub labels: Arc<Labels>,
+    pub tags: Vec<String>,
+}
+
+impl RunState {
+    pub(super) fn start(&mut self, start: Start) {
+        let before = self.attempts.last();
+        let mut tags = before.map(|before| before.tags.clone()).unwrap_or_default();
+        for tag in start.tags {
+            if !tags.contains(&tag) {
+                tags.push(tag);
+            }
+        }
+        let attempt = AttemptState {
+            id: start.id,
+            started: start.started,
+            ended: None,
+            status: Status::Running,
+            environment: start.environment,
+            keep: start.keep,
+            config: start.config.map(Arc::new).or(before.map(|before| before.config.clone())).unwrap_or_default(),
+            labels: start.labels.map(Arc::new).or(before.map(|before| before.labels.clone())).unwrap_or_default(),
+            tags,
+        };
+        if start.restart {
+            (self.first_place, self.owner) = (self.next_place, Some(self.attempts.len()));
+        }
+        self.attempts.push(attempt);
+        self.status = Status::Running;
+        self.touch(start.started);
+    }
+
+    pub(super) fn end(&mut self, attempt: Id, status: Status, ended: Timestamp) {
+        let Some(position) = self.position(attempt) else { return };
+        (self.attempts[position].status, self.attempts[position].ended) = (status, Some(ended));
+        if Some(position) >= self.owner {
+            self.status = status;
+        }
+        self.touch(ended);
+    }
+
+    /// Returns the position of the attempt whose settings the checkpoint has.
+    pub(super) fn commit(&mut self, record: &Record) -> Option<usize> {
+        self.place(record.id, record.place);
+        self.touch(record.created);
+        let position = record.attempt.and_then(|attempt| self.position(attempt));
+        if position.is_some() {
+            (self.owner, self.status) = (self.owner.max(position), Status::Running);
+        }
+        position.or(self.attempts.len().checked_sub(1))
+    }
+
+    pub(super) fn rewind(&mut self, id: Id, from: u64, to: u64) {
+        self.held.remove(&(from, id));
+        self.place(id, to);
+    }
+
+    fn place(&mut self, id: Id, place: u64) {
+        self.held.insert((place, id));
+        self.next_place = self.next_place.max(place.saturating_add(1));
+    }
+
+    fn touch(&mut self, time: Timestamp) {
+        self.created.get_or_insert(time);
+        self.updated = Some(time);
+    }
+
+    pub fn position(&self, attempt: Id) -> Option<usize> {
+        self.attempts.iter().rposition(|known| known.id == attempt)
+    }
+
+    /// The rules of the attempt that saved last. `None` keeps all.
+    pub fn keep(&self) -> Option<&Keep> {
+        self.attempts.get(self.owner?)?.keep.as_ref()
+    }
+
+    /// Fails if an attempt that started after `attempt` has taken the run.
+    pub fn check_owner(&self, name: &str, attempt: Id) -> Result<()> {
+        let Some(owner) = self.owner.filter(|&owner| self.position(attempt).is_some_and(|own| own < owner)) else {
+            return Ok(());
+        };
+        let AttemptState { environment, started, .. } = &self.attempts[owner];
+        let message =
+            format!("run {name:?} was taken over by an attempt started at {started:.0} on {}", environment.host);
+        Err(Error::new(ErrorKind::RunTakenOver, message)
+            .hint("stop this process, or give each job a run name of its own"))
+    }
+}
+
+impl Catalog {
+    /// The held checkpoints of a run since its last restart, oldest first.
+    pub fn line(&self, run: &str) -> impl DoubleEndedIterator<Item = &Saved> {
+        let places = self.runs.get(run).into_iter().flat_map(|run| run.held.range((run.first_place, Id::MIN)..));
+        places.filter_map(|(_, id)| self.checkpoints.get(id))
+    }
+
+    /// Why `keep` keeps each checkpoint in the run's [`line`](Self::line).
+    pub fn reasons(&self, run: &str, keep: &Keep) -> Vec<(Id, Vec<Reason>)> {
+        let candidates: Vec<_> = self.line(run).map(Saved::candidate).collect();
+        self.line(run).map(|saved| saved.record.id).zip(retention::reasons(&candidates, keep)).collect()
+    }
+
+    /// The run's best by the metric of its `Keep`. One known to be damaged comes only after all others.
+    pub fn best(&self, run: &str) -> Option<&Saved> {
+        let best = self.runs.get(run)?.keep()?.best.as_ref()?;
+        let among = |damaged: bool| {
+            let line = self.line(run).filter(|saved| saved.damaged == damaged);
+            best.rank(line.map(|saved| (saved, &saved.record.details.metrics))).first().map(|(saved, _)| *saved)
+        };
+        among(false).or_else(|| among(true))
+    }
+}
+
+impl Saved {
+    fn candidate(&self) -> Candidate<'_> {
+        let Record { details, created, has_nan, .. } = &self.record;
+        Candidate { details, created: *created, has_nan: *has_nan, pinned: self.pinned, damaged: self.damaged }
+    }
+}

@@ -1,0 +1,245 @@
+//! Runs and checkpoints as callers see them. Their JSON is that of `--json` and of the Python records.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Serialize, Serializer};
+
+use super::{Catalog, RunState, Saved};
+use crate::error::Result;
+use crate::id::Id;
+use crate::record::{Config, Environment, Kind, Labels, Metrics, Status, label};
+use crate::retention::Reason;
+
+/// The record of a checkpoint.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// Its name in every store.
+    pub id: Id,
+    /// The run that it belongs to.
+    pub run: String,
+    /// How many steps of training were finished.
+    pub step: Option<u64>,
+    /// The name given when it was saved.
+    pub name: Option<String>,
+    /// What it holds.
+    pub kind: Kind,
+    /// When it was saved.
+    pub created: Timestamp,
+    /// In JSON, those that are not finite are `"NaN"`, `"Infinity"` or `"-Infinity"`.
+    #[serde(serialize_with = "spell_non_finite")]
+    pub metrics: Metrics,
+    /// The checkpoints that it was made from.
+    pub parents: Vec<Id>,
+    /// The library whose objects it holds.
+    pub framework: Option<String>,
+    /// Where a tracked file was.
+    pub path: Option<String>,
+    /// Its run's tags when it was saved, unless it was annotated with others.
+    pub tags: Vec<String>,
+    /// Its run's config when it was saved.
+    pub config: Arc<Config>,
+    /// Its run's labels when it was saved.
+    pub labels: Arc<Labels>,
+    /// The raw bytes of its tensors.
+    pub size: u64,
+    /// The bytes that saving it added to the store.
+    pub added: u64,
+    /// Whether its content is present.
+    pub held: bool,
+    /// Free text from an annotation.
+    pub note: Option<String>,
+    /// Whether it is exempt from retention and removal.
+    pub pinned: bool,
+    /// Whether the last restore or check that read it found damage.
+    pub damaged: bool,
+    /// Whether any of its tensors holds a NaN.
+    pub has_nan: bool,
+}
+
+impl Checkpoint {
+    /// A name for messages, such as `gpt2@1200 (3fa9c1d2)`.
+    pub fn label(&self) -> String {
+        label(self.id, &self.run, self.step, self.name.as_deref())
+    }
+}
+
+fn spell_non_finite<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S::Ok, S::Error> {
+    let spell = |&number: &f64| match number {
+        f64::INFINITY => "Infinity".into(),
+        f64::NEG_INFINITY => "-Infinity".into(),
+        _ if number.is_nan() => "NaN".into(),
+        _ => serde_json::Value::from(number),
+    };
+    serializer.collect_map(metrics.iter().map(|(name, number)| (name, spell(number))))
+}
+
+/// Where a held checkpoint stands among those of its run.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Standing {
+    /// Whether `RUN@latest` names it.
+    pub latest: bool,
+    /// Whether `RUN@best` names it.
+    pub best: bool,
+    /// Why it is kept. With no reason, the run's next save drops it.
+    pub kept: Vec<Reason>,
+}
+
+/// A named line of work.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Run {
+    /// Its name.
+    pub name: String,
+    /// How it stands.
+    pub status: Status,
+    /// When it began.
+    pub created: Timestamp,
+    /// When an attempt last started, saved or ended.
+    pub updated: Timestamp,
+    /// The settings that were given last.
+    pub config: Arc<Config>,
+    /// The class names that were given last.
+    pub labels: Arc<Labels>,
+    /// The tags of all its attempts.
+    pub tags: Vec<String>,
+    /// Oldest first.
+    pub attempts: Vec<AttemptRecord>,
+    /// The checkpoints of other runs that its own were made from, oldest first.
+    pub inputs: Vec<Checkpoint>,
+    /// Its held checkpoints, oldest first.
+    pub outputs: Vec<Checkpoint>,
+}
+
+/// One start of a run.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct AttemptRecord {
+    /// Its id.
+    pub id: Id,
+    /// How it stands.
+    pub status: Status,
+    /// When it started.
+    pub started: Timestamp,
+    /// When it ended, if that is known.
+    pub ended: Option<Timestamp>,
+    /// Where and how it started.
+    #[serde(flatten)]
+    pub environment: Environment,
+}
+
+/// Which checkpoints to list.
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    /// Only those of this run.
+    pub run: Option<String>,
+    /// Only those with all of these tags.
+    pub tags: Vec<String>,
+    /// Only those of this framework.
+    pub framework: Option<String>,
+    /// Also those of which only the record is left.
+    pub dropped: bool,
+}
+
+impl Catalog {
+    pub fn view(&self, saved: &Saved) -> Checkpoint {
+        let record = saved.record.clone();
+        let settings = saved.settings.and_then(|attempt| self.runs.get(&record.run)?.attempts.get(attempt));
+        Checkpoint {
+            id: record.id,
+            run: record.run,
+            step: record.details.step,
+            name: record.details.name,
+            kind: record.kind,
+            created: record.created,
+            metrics: record.details.metrics,
+            parents: record.details.parents,
+            framework: record.details.framework,
+            path: record.path,
+            tags: saved.tags.clone(),
+            config: settings.map(|attempt| attempt.config.clone()).unwrap_or_default(),
+            labels: settings.map(|attempt| attempt.labels.clone()).unwrap_or_default(),
+            size: record.size,
+            added: record.added,
+            held: saved.held,
+            note: saved.note.clone(),
+            pinned: saved.pinned,
+            damaged: saved.damaged,
+            has_nan: record.has_nan,
+        }
+    }
+
+    /// Newest first.
+    pub fn list(&self, filter: &Filter) -> Vec<Checkpoint> {
+        let passes = |saved: &&Saved| {
+            (saved.held || filter.dropped)
+                && filter.run.as_ref().is_none_or(|run| *run == saved.record.run)
+                && filter.tags.iter().all(|tag| saved.tags.contains(tag))
+                && (filter.framework.is_none() || filter.framework == saved.record.details.framework)
+        };
+        let mut found: Vec<_> = self.checkpoints.values().filter(passes).collect();
+        found.sort_by_key(|saved| Reverse((saved.entry, saved.record.place)));
+        found.into_iter().map(|saved| self.view(saved)).collect()
+    }
+
+    /// The runs that `wanted` picks, by name.
+    pub fn view_runs(&self, wanted: impl Fn(&str) -> bool) -> Vec<Run> {
+        let mut inputs: HashMap<&str, Vec<&Saved>> = HashMap::new();
+        for Saved { record, .. } in self.checkpoints.values().filter(|saved| wanted(&saved.record.run)) {
+            let parents = record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
+            inputs.entry(&record.run).or_default().extend(parents.filter(|parent| parent.record.run != record.run));
+        }
+        let view =
+            |(name, run): (&String, _)| self.view_run(name, run, inputs.remove(name.as_str()).unwrap_or_default());
+        self.runs.iter().filter(|(name, _)| wanted(name)).map(view).collect()
+    }
+
+    fn view_run(&self, name: &str, run: &RunState, mut inputs: Vec<&Saved>) -> Run {
+        inputs.sort_by_key(|saved| (saved.entry, saved.record.id));
+        inputs.dedup_by_key(|saved| saved.record.id);
+        let last = run.attempts.last();
+        let attempts = run.attempts.iter().map(|attempt| AttemptRecord {
+            id: attempt.id,
+            status: attempt.status,
+            started: attempt.started,
+            ended: attempt.ended,
+            environment: attempt.environment.clone(),
+        });
+        Run {
+            name: name.into(),
+            status: run.status,
+            created: run.created.unwrap_or_default(),
+            updated: run.updated.unwrap_or_default(),
+            config: last.map(|attempt| attempt.config.clone()).unwrap_or_default(),
+            labels: last.map(|attempt| attempt.labels.clone()).unwrap_or_default(),
+            tags: last.map(|attempt| attempt.tags.clone()).unwrap_or_default(),
+            attempts: attempts.collect(),
+            inputs: inputs.into_iter().map(|saved| self.view(saved)).collect(),
+            outputs: run
+                .held
+                .iter()
+                .filter_map(|(_, id)| self.checkpoints.get(id))
+                .map(|saved| self.view(saved))
+                .collect(),
+        }
+    }
+
+    pub fn standings(&self, name: &str) -> Result<HashMap<Id, Standing>> {
+        let run = self.run(name)?;
+        let id = |saved: &Saved| saved.record.id;
+        let (latest, best) = (self.line(name).next_back().map(id), self.best(name).map(id));
+        let mut reasons: HashMap<_, _> = match run.keep() {
+            Some(keep) => self.reasons(name, keep).into_iter().collect(),
+            None => self.line(name).map(|saved| (id(saved), vec![Reason::All])).collect(),
+        };
+        let standing = |&(_, id): &(u64, Id)| {
+            let kept = reasons.remove(&id).unwrap_or_else(|| vec![Reason::BeforeRestart]);
+            (id, Standing { latest: latest == Some(id), best: best == Some(id), kept })
+        };
+        Ok(run.held.iter().map(standing).collect())
+    }
+}

@@ -1,0 +1,191 @@
+//! Decides which packs go, and where each chunk in them that is still needed will be found.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use super::Reach;
+use super::survey::Survey;
+use crate::catalog::Content;
+use crate::codec;
+use crate::context::Context;
+use crate::error::{Error, Result, split_damage};
+use crate::id::{Digest, Id};
+use crate::layout::pack_key;
+use crate::manifest::Manifest;
+use crate::pack::{PackRef, StoredChunk};
+use crate::pack_cache::OpenPack;
+
+pub(super) struct Plan {
+    pub victims: Vec<Victim>,
+}
+
+/// A pack to retire.
+pub(super) struct Victim {
+    pub name: Id,
+    /// Needed chunks that have no other sound copy.
+    pub to_copy: Vec<StoredChunk>,
+    /// Needed chunks whose sound copy is in the given pack, which may itself be a victim.
+    pub elsewhere: Vec<(Digest, PackRef)>,
+    /// The packs that hold its needed chunks afterwards. Filled in once they are copied.
+    pub homes: BTreeMap<Id, PackRef>,
+}
+
+impl Plan {
+    pub fn make(context: &Context, survey: &Survey, may_copy: bool) -> Result<Self> {
+        let mut planner =
+            Planner { context, survey, candidates: BTreeMap::new(), homes: HashMap::new(), buffer: Vec::new() };
+        let mut victims = planner.open_candidates()?;
+        if survey.reach < Reach::Everything {
+            planner.spare_the_plainly_live()?;
+        }
+        if planner.candidates.is_empty() {
+            return Ok(Self { victims });
+        }
+        context.update_index(&survey.live.iter().map(|(name, pack)| (*name, pack.size)).collect())?;
+        let needed = planner.needed_chunks()?;
+        for pack in planner.candidates.clone().into_values() {
+            context.check_interrupt()?;
+            victims.extend(planner.judge(&pack, &needed)?.filter(|victim| may_copy || victim.to_copy.is_empty()));
+        }
+        Ok(Self { victims })
+    }
+}
+
+struct Planner<'a> {
+    context: &'a Context,
+    survey: &'a Survey,
+    candidates: BTreeMap<Id, Arc<OpenPack>>,
+    /// The copy that stays of each chunk that has several; `None` if none is sound.
+    homes: HashMap<Digest, Option<PackRef>>,
+    buffer: Vec<u8>,
+}
+
+impl Planner<'_> {
+    fn open(&self, name: Id) -> Result<Option<Arc<OpenPack>>> {
+        Ok(split_damage(self.context.packs().open(&*self.context.storage, name))?.ok())
+    }
+
+    /// Returns those that cannot be read and that no checkpoint names. One that is named stays, as evidence.
+    fn open_candidates(&mut self) -> Result<Vec<Victim>> {
+        let mut unreadable = Vec::new();
+        for &name in &self.survey.candidates {
+            self.context.check_interrupt()?;
+            match self.open(name)? {
+                Some(pack) if pack.index.chunks.values().all(|chunk| codec::is_known(chunk.codec)) => {
+                    self.candidates.insert(name, pack);
+                }
+                Some(_) => {
+                    return Err(Error::too_new(format!("cannot clean up: {} uses an unknown codec", pack_key(name))));
+                }
+                None if self.survey.held.iter().any(|content| content.packs.contains(&name)) => {}
+                None => {
+                    unreadable.push(Victim { name, to_copy: Vec::new(), elsewhere: Vec::new(), homes: BTreeMap::new() })
+                }
+            }
+        }
+        Ok(unreadable)
+    }
+
+    /// `None` if a manifest is damaged, so that nobody can tell.
+    fn chunks_of(&self, content: &Content) -> Result<Option<HashSet<Digest>>> {
+        self.context.check_interrupt()?;
+        let mut chunks = HashSet::new();
+        for manifest in &content.manifests {
+            let Ok(manifest) = split_damage(Manifest::read(&*self.context.storage, manifest))? else { return Ok(None) };
+            chunks.extend(manifest.chunks().map(|(_, hash)| hash));
+        }
+        Ok(Some(chunks))
+    }
+
+    fn is_mostly_live<'a>(&self, pack: &OpenPack, live: impl Iterator<Item = &'a StoredChunk>) -> bool {
+        let bytes = |chunk: &StoredChunk| f64::from(chunk.length);
+        let (live, all) = (live.map(bytes).sum::<f64>(), pack.index.chunks.values().map(bytes).sum::<f64>());
+        self.survey.live.contains_key(&pack.name) && live > 0.0 && all - live <= all * self.survey.reach.tolerance()
+    }
+
+    /// Every checkpoint of a fine-tuning run shares the frozen packs. The newest alone shows that they stay.
+    fn spare_the_plainly_live(&mut self) -> Result<()> {
+        let mut unseen: HashSet<Id> = self.candidates.keys().copied().collect();
+        for content in &self.survey.held {
+            let first_seen: Vec<_> = content.packs.iter().filter(|name| unseen.remove(name)).collect();
+            if first_seen.is_empty() {
+                continue;
+            }
+            let chunks = self.chunks_of(content)?.unwrap_or_default();
+            for name in first_seen {
+                let pack = &self.candidates[name];
+                if self.is_mostly_live(pack, pack.index.chunks.values().filter(|chunk| chunks.contains(&chunk.hash))) {
+                    self.candidates.remove(name);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The candidates' chunks that a held checkpoint needs.
+    ///
+    /// A checkpoint whose own copy is bad relies on one in a pack that it does not name, so those count too
+    /// that name an unreadable pack, or a pack with a chunk in common with a candidate.
+    fn needed_chunks(&mut self) -> Result<HashSet<Digest>> {
+        let in_candidates: HashSet<Digest> =
+            self.candidates.values().flat_map(|pack| pack.index.chunks.keys()).copied().collect();
+        let mut concerned: HashSet<Id> = self.survey.candidates.iter().copied().collect();
+        if self.survey.reach < Reach::Everything {
+            concerned.retain(|name| self.candidates.contains_key(name));
+        }
+        {
+            let index = self.context.index();
+            concerned.extend(
+                in_candidates.iter().flat_map(|&hash| index.packs_with(hash)).chain(index.unreadable.iter().copied()),
+            );
+        }
+        let mut needed = HashSet::new();
+        for content in
+            self.survey.held.iter().filter(|content| content.packs.iter().any(|name| concerned.contains(name)))
+        {
+            match self.chunks_of(content)? {
+                Some(chunks) => needed.extend(chunks.intersection(&in_candidates)),
+                None => self.candidates.retain(|name, _| !content.packs.contains(name)),
+            }
+        }
+        Ok(needed)
+    }
+
+    fn judge(&mut self, pack: &OpenPack, needed: &HashSet<Digest>) -> Result<Option<Victim>> {
+        let (mut to_copy, mut elsewhere) = (Vec::new(), Vec::new());
+        for chunk in pack.index.in_order().into_iter().filter(|chunk| needed.contains(&chunk.hash)) {
+            match self.home_of(chunk.hash, pack.name)? {
+                Some(home) if home.name != pack.name => elsewhere.push((chunk.hash, home)),
+                _ => to_copy.push(chunk),
+            }
+        }
+        let goes = !self.is_mostly_live(pack, to_copy.iter());
+        Ok(goes.then(|| Victim { name: pack.name, to_copy, elsewhere, homes: BTreeMap::new() }))
+    }
+
+    /// Where a chunk that is in the candidate `here` belongs, if it has other copies: with the first that is sound.
+    fn home_of(&mut self, hash: Digest, here: Id) -> Result<Option<PackRef>> {
+        if let Some(home) = self.homes.get(&hash) {
+            return Ok(*home);
+        }
+        let live = &self.survey.live;
+        let mut holders: Vec<Id> =
+            self.context.index().packs_with(hash).filter(|name| live.contains_key(name)).collect();
+        if holders.iter().all(|&holder| holder == here) {
+            return Ok(None);
+        }
+        holders.sort_by_key(|name| (self.candidates.contains_key(name), live[name].first_named, *name));
+        let mut home = None;
+        for name in holders {
+            let Some(pack) = self.open(name)? else { continue };
+            let Some(chunk) = pack.index.chunks.get(&hash).filter(|chunk| codec::is_known(chunk.codec)) else {
+                continue;
+            };
+            if split_damage(chunk.read(&*self.context.storage, name, &mut self.buffer))?.is_ok() {
+                home = Some(PackRef { name, size: live[&name].size });
+                break;
+            }
+        }
+        Ok(*self.homes.entry(hash).or_insert(home))
+    }
+}

@@ -1,0 +1,88 @@
+//! What the log and the storage hold at one moment, as far as clean-up cares.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use super::Reach;
+use crate::catalog::{Catalog, Content, LivePack};
+use crate::context::Context;
+use crate::error::Result;
+use crate::id::Id;
+use crate::layout::{self, MANIFESTS, PACKS, SUMMARIES};
+use crate::log;
+use crate::storage::Storage;
+
+pub(super) struct Survey {
+    pub reach: Reach,
+    /// How many entries the log had.
+    pub entries: u64,
+    pub doubts: u64,
+    /// The contents of all held checkpoints, newest first.
+    pub held: Vec<Arc<Content>>,
+    pub live: HashMap<Id, LivePack>,
+    /// The packs to look into. Those that are not live are orphans.
+    pub candidates: BTreeSet<Id>,
+    pub dead_manifests: BTreeSet<Id>,
+    /// Bytes of temporary files that were freed on the way.
+    pub swept: u64,
+}
+
+impl Survey {
+    pub fn take(context: &Context, reach: Reach) -> Result<Self> {
+        let complete = |catalog: &Catalog| catalog.check_complete().map_err(|error| error.context("cannot clean up"));
+        context.read(complete)?;
+        // Listed before the log is read: a save that commits in between must not look like an orphan.
+        let found = if reach > Reach::Dropped { Found::list(&*context.storage)? } else { Found::default() };
+        context.read(|catalog| complete(catalog).map(|()| Self::of(catalog, reach, found)))
+    }
+
+    fn of(catalog: &Catalog, reach: Reach, found: Found) -> Self {
+        let mut held: Vec<_> = catalog.held().collect();
+        held.sort_by_key(|(saved, _)| Reverse(saved.entry));
+        let held: Vec<_> = held.into_iter().map(|(_, content)| content.clone()).collect();
+        let dropped =
+            catalog.checkpoints.values().filter(|saved| !saved.held).filter_map(|saved| saved.content.as_ref());
+
+        let mut dead_manifests: BTreeSet<Id> =
+            found.manifests.into_iter().filter(|name| !catalog.manifests.contains_key(name)).collect();
+        let mut candidates: BTreeSet<Id> =
+            found.packs.into_iter().filter(|name| !catalog.packs.contains_key(name)).collect();
+        for content in dropped {
+            dead_manifests.extend(content.manifests.iter().map(|manifest| manifest.name));
+            candidates.extend(content.packs.iter().filter(|name| catalog.packs.contains_key(name)));
+        }
+        let listed: HashSet<&Id> = held.iter().flat_map(|content| &content.packs).collect();
+        candidates.extend(catalog.packs.keys().filter(|name| reach == Reach::Everything || !listed.contains(name)));
+
+        let (entries, doubts, live) = (catalog.next, catalog.doubts, catalog.packs.clone());
+        Self { reach, entries, doubts, held, live, candidates, dead_manifests, swept: found.swept }
+    }
+}
+
+/// The objects in the storage, less those of saves that seem to be in progress.
+#[derive(Default)]
+struct Found {
+    packs: Vec<Id>,
+    manifests: Vec<Id>,
+    swept: u64,
+}
+
+impl Found {
+    fn list(storage: &dyn Storage) -> Result<Self> {
+        let mut swept = 0;
+        let mut settled = |directory: &str| {
+            let mut names = layout::list_ids(storage, directory)?;
+            let sweep = storage.sweep(directory)?;
+            swept += sweep.freed;
+            names.retain(|name| !sweep.in_progress.contains(&format!("{directory}/{name}")));
+            Ok(names)
+        };
+        let (packs, manifests): (Result<_>, Result<_>) = (settled(PACKS), settled(MANIFESTS));
+        let newest_of_log = log::directories(storage)?.into_iter().rev().take(2);
+        for directory in newest_of_log.chain([SUMMARIES.into(), String::new()]) {
+            swept += storage.sweep(&directory)?.freed;
+        }
+        Ok(Self { packs: packs?, manifests: manifests?, swept })
+    }
+}

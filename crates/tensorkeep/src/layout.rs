@@ -1,0 +1,115 @@
+//! The names in a store, the marker that makes a place one, and making a new one.
+
+use serde::{Deserialize, Serialize};
+
+use crate::envelope::FORMAT_VERSION;
+use crate::error::{Error, Result};
+use crate::id::{Id, checksum};
+use crate::storage::{Creation, Storage};
+
+pub(crate) const MARKER: &str = "tensorkeep.json";
+pub(crate) const PACKS: &str = "packs";
+pub(crate) const MANIFESTS: &str = "manifests";
+pub(crate) const LOG: &str = "log";
+pub(crate) const SUMMARIES: &str = "summaries";
+const DIRECTORIES: [&str; 4] = [PACKS, MANIFESTS, LOG, SUMMARIES];
+const GITIGNORE: &str = ".gitignore";
+
+pub(crate) fn pack_key(id: Id) -> String {
+    format!("{PACKS}/{id}")
+}
+
+pub(crate) fn manifest_key(id: Id) -> String {
+    format!("{MANIFESTS}/{id}")
+}
+
+/// The objects in `directory`. Other files there are not ours, and are never touched.
+pub(crate) fn list_ids(storage: &dyn Storage, directory: &str) -> Result<Vec<Id>> {
+    Ok(storage.list(directory)?.iter().filter_map(|name| Id::parse(name)).collect())
+}
+
+#[derive(Serialize, Deserialize, PartialEq)]
+struct Marker {
+    format: String,
+    version: u64,
+    #[serde(default)]
+    checksum: String,
+}
+
+impl Marker {
+    fn of(version: u64) -> Self {
+        let checksum = format!("{:016x}", checksum(format!("tensorkeep {version}").as_bytes()));
+        Self { format: "tensorkeep".into(), version, checksum }
+    }
+}
+
+/// What is at a location.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Found {
+    Store,
+    /// A log, and a marker that is missing or damaged. Nothing is lost: each object carries its own version.
+    UnmarkedStore,
+    NoStore,
+}
+
+pub(crate) fn look(storage: &dyn Storage) -> Result<Found> {
+    let parse = |bytes: Vec<u8>| serde_json::from_slice::<Marker>(&bytes).ok();
+    match storage.read(MARKER)?.and_then(parse).filter(|marker| marker.format == "tensorkeep") {
+        Some(marker) if marker == Marker::of(FORMAT_VERSION.into()) => Ok(Found::Store),
+        Some(Marker { version, .. }) if version > FORMAT_VERSION.into() => Err(Error::too_new(format!(
+            "{MARKER} in {} names format {version}, and this version reads up to {FORMAT_VERSION}",
+            storage.location()
+        ))),
+        _ if crate::log::exists(storage)? => Ok(Found::UnmarkedStore),
+        _ => Ok(Found::NoStore),
+    }
+}
+
+pub(crate) fn damaged_marker(storage: &dyn Storage) -> String {
+    format!(
+        "{MARKER} in {} is damaged or missing; once it is deleted, the next save writes it again",
+        storage.location()
+    )
+}
+
+pub(crate) fn no_store(storage: &dyn Storage) -> Error {
+    Error::not_found(format!("there is no tensorkeep store at {}", storage.location()))
+        .hint(format!("check the location: a store holds a {MARKER}, and is made by the first save"))
+}
+
+/// Makes the store if there is none. Several processes may do so at once.
+pub(crate) fn ensure(storage: &dyn Storage) -> Result<()> {
+    let found = look(storage)?;
+    if found == Found::Store {
+        return Ok(());
+    }
+    // The marker is written first, so names that another process is making just now show as a store on a second look.
+    if let Some(name) = taken_name(storage)?
+        && look(storage)? == Found::NoStore
+    {
+        return Err(Error::conflict(format!("cannot make a store at {}: {name} is taken", storage.location()))
+            .hint("choose another directory, such as a new one inside this"));
+    }
+    let marker = serde_json::to_string(&Marker::of(FORMAT_VERSION.into())).map_err(Error::internal)? + "\n";
+    match storage.create(MARKER, marker.as_bytes())? {
+        Creation::Created => hide_from_git(storage),
+        Creation::Taken => Ok(()),
+        Creation::Unknown(error) => Err(error),
+    }
+}
+
+fn taken_name(storage: &dyn Storage) -> Result<Option<&'static str>> {
+    let names = storage.list("")?;
+    Ok(DIRECTORIES.into_iter().chain([MARKER]).find(|ours| names.iter().any(|name| name == ours)))
+}
+
+/// Names only what is ours, since the directory may hold a user's files. A `.gitignore` of theirs is left as it is.
+fn hide_from_git(storage: &dyn Storage) -> Result<()> {
+    let patterns: String = [GITIGNORE, MARKER].iter().chain(&DIRECTORIES).map(|name| format!("/{name}\n")).collect();
+    if !matches!(storage.create(GITIGNORE, patterns.as_bytes())?, Creation::Created) {
+        for directory in DIRECTORIES {
+            storage.create(&format!("{directory}/{GITIGNORE}"), b"*\n")?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! Keeps a catalog up with the log, and adds entries that were decided on the very latest one.
+
+use crate::catalog::Catalog;
+use crate::envelope::FORMAT_VERSION;
+use crate::error::{Result, split_damage};
+use crate::id::Id;
+use crate::layout::{self, Found};
+use crate::log::{self, Change, Entry, Step};
+use crate::storage::Storage;
+use crate::summary;
+
+/// A summary is written after this many entries at the least.
+const SUMMARY_INTERVAL: u64 = 100;
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    pub catalog: Catalog,
+    /// For the caller to pass on once it holds no lock.
+    pub warnings: Vec<String>,
+    found: Option<Found>,
+    /// How many entries the newest known summary covers.
+    summarised: u64,
+}
+
+impl Ledger {
+    /// Whether there was a store at the last catch-up.
+    pub fn has_store(&self) -> bool {
+        matches!(self.found, Some(Found::Store | Found::UnmarkedStore))
+    }
+
+    pub fn catch_up(&mut self, storage: &dyn Storage) -> Result<()> {
+        let found = layout::look(storage)?;
+        if found == Found::UnmarkedStore && self.found != Some(found) {
+            self.warnings.push(layout::damaged_marker(storage));
+        }
+        if self.found.is_none() || !continues(storage, &self.catalog)? {
+            self.start_afresh(storage);
+        }
+        self.found = Some(found);
+        if found == Found::NoStore {
+            return Ok(());
+        }
+        let was_complete = self.catalog.check_complete().is_ok();
+        let walked = log::walk(storage, self.catalog.next, |step| {
+            match step {
+                Step::Entry(entry) => self.catalog.apply(entry.body, entry.writer),
+                Step::Lost { last, cause } => self.catalog.lose(last, cause),
+            }
+            Ok(())
+        });
+        if let (true, Err(error)) = (was_complete, self.catalog.check_complete()) {
+            self.warnings
+                .push(error.context(format!("part of the log in {} is unreadable", storage.location())).to_string());
+        }
+        walked
+    }
+
+    /// For a first look, and for a store that was replaced under us.
+    fn start_afresh(&mut self, storage: &dyn Storage) {
+        let doubts = self.catalog.doubts + 1;
+        let fits = |catalog: &Catalog| continues(storage, catalog).unwrap_or(false);
+        self.catalog = summary::CATALOG.newest(storage, fits).unwrap_or_default();
+        self.catalog.doubts = doubts;
+        self.summarised = self.catalog.next;
+    }
+
+    /// Appends the changes that `decide` returns, if any. After a lost race it is asked again.
+    pub fn transact<T>(
+        &mut self,
+        storage: &dyn Storage,
+        mut decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)>,
+    ) -> Result<T> {
+        loop {
+            self.catch_up(storage)?;
+            if !self.has_store() {
+                return Err(layout::no_store(storage));
+            }
+            let (changes, outcome) = decide(&self.catalog)?;
+            if changes.is_empty() {
+                return Ok(outcome);
+            }
+            self.catalog.check_writable()?;
+            let entry = Entry { number: self.catalog.next, id: Id::random()?, changes };
+            if log::append(storage, &entry)? {
+                self.catalog.apply(entry, FORMAT_VERSION);
+                self.summarise(storage);
+                return Ok(outcome);
+            }
+        }
+    }
+
+    fn summarise(&mut self, storage: &dyn Storage) {
+        // The interval grows with the catalog, so that summaries cost each entry about the same.
+        let interval = SUMMARY_INTERVAL.max(self.catalog.checkpoints.len() as u64 / 64);
+        if self.catalog.next >= self.summarised + interval && self.catalog.check_complete().is_ok() {
+            self.summarised = self.catalog.next;
+            let _ = summary::CATALOG.replace(storage, self.catalog.next, &self.catalog);
+        }
+    }
+}
+
+/// Whether the store's log is still the one that `catalog` was folded from.
+fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
+    let Some((number, id)) = catalog.last_entry else { return Ok(true) };
+    let entry = split_damage(log::read(storage, number))?;
+    Ok(matches!(entry, Ok(Some(entry)) if entry.body.id == id))
+}

@@ -1,0 +1,74 @@
+//! A crash-safe, deduplicating store for machine-learning checkpoints.
+//!
+//! A [`Store`] holds *runs*, and a run holds *checkpoints*. A checkpoint is a [`State`]: a tree of values whose leaves
+//! may be tensors. Tensors are cut into chunks, which are compressed without loss, stored once, and checked when read.
+//! A save that returns has reached the disk, and no kill or power cut tears one.
+//!
+//! ```
+//! use tensorkeep::{Details, Dtype, State, Store, Value};
+//!
+//! # let directory = tempfile::tempdir().unwrap();
+//! let store = Store::open(directory.path())?;
+//! let weights: Vec<u8> = [0.5f32, -1.25].iter().flat_map(|weight| weight.to_le_bytes()).collect();
+//!
+//! let mut state = State::default();
+//! state.tree = Value::dict([("weights", state.add_tensor(Dtype::FLOAT32, &[2])?)]);
+//! let details = Details { step: Some(100), ..Details::default() };
+//! store.save("demo", &state, &mut [&weights], details)?;
+//!
+//! assert_eq!(store.reader("demo@100")?.tensor(0)?, weights);
+//! # Ok::<(), tensorkeep::Error>(())
+//! ```
+//!
+//! A training loop uses an [`Attempt`], which adds background saves, resuming and retention.
+//! The engine never prints: it reports to a [`Watcher`]. `docs/format.md` describes the stored form.
+
+mod attempt;
+mod catalog;
+mod chunk_index;
+mod codec;
+mod context;
+mod envelope;
+mod error;
+mod gc;
+mod id;
+mod keep;
+mod layout;
+mod ledger;
+mod load;
+mod log;
+mod manifest;
+mod pack;
+mod pack_cache;
+mod parallel;
+mod period;
+mod process;
+mod record;
+mod retention;
+mod save;
+pub mod storage;
+mod store;
+mod summary;
+mod tree;
+mod usage;
+mod verify;
+mod watch;
+
+pub use attempt::{Attempt, Every, Memory, Options, Pending, Resumed, Snapshot};
+pub use catalog::{AttemptRecord, Checkpoint, Filter, Run, Standing};
+pub use envelope::FORMAT_VERSION;
+pub use error::{Error, ErrorKind, Result, catch_panic};
+pub use gc::Collected;
+pub use id::Id;
+pub use keep::{Best, Keep, Mode};
+pub use load::{Reader, Target};
+pub use manifest::CHUNK_SIZE;
+pub use period::Period;
+pub use record::{Annotation, Config, Details, Environment, Kind, Labels, Metrics, Status};
+pub use retention::Reason;
+pub use save::{Piece, Source};
+pub use store::Store;
+pub use tree::{Dtype, MAX_DEPTH, State, Tagged, Tensor, Value};
+pub use usage::{RunUsage, Usage};
+pub use verify::Report;
+pub use watch::Watcher;

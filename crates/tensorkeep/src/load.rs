@@ -1,0 +1,313 @@
+//! Loading: checked, parallel reads straight into the caller's memory.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use crate::catalog::Checkpoint;
+use crate::codec::{Decoder, grow};
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result, split_damage};
+use crate::id::{Digest, Id};
+use crate::layout::{self, PACKS};
+use crate::manifest::{Contents, Manifest};
+use crate::pack::{self, StoredChunk};
+use crate::pack_cache::OpenPack;
+use crate::parallel::{Task, threads_for};
+use crate::process::lock;
+use crate::tree::State;
+use crate::watch::Watcher;
+
+const BYTES_PER_WORKER: u64 = 2 << 20;
+
+/// Small chunks that lie side by side are fetched together, up to this many bytes.
+const READ_SIZE: u64 = 1 << 20;
+
+/// Memory to fill with some of a tensor's bytes.
+#[derive(Debug)]
+pub struct Target<'a> {
+    /// The tensor's index in [`State::tensors`].
+    pub tensor: usize,
+    /// The first byte wanted.
+    pub offset: u64,
+    /// Where they go.
+    pub bytes: &'a mut [u8],
+}
+
+/// An opened checkpoint. Its tree is at hand, and its tensors are read on request.
+#[derive(Clone)]
+pub struct Reader {
+    context: Context,
+    opened: Arc<Opened>,
+}
+
+struct Opened {
+    checkpoint: Checkpoint,
+    contents: Contents,
+    packs: Vec<Id>,
+    copies: OnceLock<Copies>,
+}
+
+/// Where chunks were seen, and the first reason why a pack could not be looked into.
+#[derive(Default)]
+struct Copies {
+    of: HashMap<Digest, Vec<Arc<OpenPack>>>,
+    unreadable: Option<Error>,
+}
+
+/// One chunk to read.
+struct Want<'a> {
+    tensor: usize,
+    hash: Digest,
+    size: usize,
+    /// How many of its bytes to skip, and where the next go. `None` only checks it.
+    into: Option<(usize, &'a mut [u8])>,
+    failure: Option<Error>,
+}
+
+/// One request to the storage.
+struct Span<'a, 'b> {
+    pack: &'b OpenPack,
+    chunks: Vec<(StoredChunk, Want<'a>)>,
+}
+
+#[derive(Default)]
+struct Worker {
+    decoder: Decoder,
+    stored: Vec<u8>,
+    raw: Vec<u8>,
+}
+
+impl Reader {
+    pub(crate) fn open(context: &Context, reference: &str) -> Result<Self> {
+        loop {
+            let (checkpoint, content) = context.read(|catalog| {
+                let saved = catalog.resolve(reference)?;
+                Ok((catalog.view(saved), saved.held_content()?.clone()))
+            })?;
+            let contents = match content.manifests[..] {
+                [manifest] => Manifest::read(&*context.storage, &manifest).and_then(Manifest::into_contents),
+                _ => Err(Error::too_new("it is made of several parts, which this version cannot load")),
+            };
+            let is_held =
+                || context.read(|catalog| Ok(catalog.checkpoints.get(&checkpoint.id).is_some_and(|saved| saved.held)));
+            match contents {
+                Ok(contents) => {
+                    let (packs, copies) = (content.packs.iter().copied().collect(), OnceLock::new());
+                    return Ok(Self {
+                        context: context.clone(),
+                        opened: Arc::new(Opened { checkpoint, contents, packs, copies }),
+                    });
+                }
+                // It was dropped just now, so the ref names another or none.
+                Err(error) if error.is_damage() && !is_held()? => {}
+                Err(error) => return Err(explain(error, &checkpoint.label())),
+            }
+        }
+    }
+
+    /// The same checkpoint, reporting to `watcher`.
+    #[must_use]
+    pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
+        Self { context: self.context.watched(watcher), opened: self.opened.clone() }
+    }
+
+    /// Its record.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.opened.checkpoint
+    }
+
+    /// Its tree, and its tensors' dtypes and shapes.
+    pub fn state(&self) -> &State {
+        &self.opened.contents.state
+    }
+
+    /// The bytes of one tensor.
+    pub fn tensor(&self, tensor: usize) -> Result<Vec<u8>> {
+        let size = self.size_of(tensor)?;
+        let mut bytes = Vec::new();
+        let no_memory = |_| Error::new(ErrorKind::OutOfMemory, format!("no memory for a tensor of {size} bytes"));
+        bytes.try_reserve_exact(size).map_err(no_memory)?;
+        bytes.resize(size, 0);
+        self.read(vec![Target { tensor, offset: 0, bytes: &mut bytes }])?;
+        Ok(bytes)
+    }
+
+    /// Fills the `targets`, and reads nothing else. After an error some are filled and some are not.
+    pub fn read(&self, targets: Vec<Target>) -> Result<()> {
+        let chunk_size = self.opened.contents.chunk_size;
+        let mut wants = Vec::new();
+        for Target { tensor, offset, mut bytes } in targets {
+            let (size, mut position) = (self.size_of(tensor)?, offset as usize);
+            if position.checked_add(bytes.len()).is_none_or(|end| end > size) {
+                let length = bytes.len();
+                return Err(Error::invalid(format!(
+                    "tensor {tensor} has {size} bytes, not {length} from byte {offset} on"
+                )));
+            }
+            while !bytes.is_empty() {
+                let (number, skip) = (position / chunk_size, position % chunk_size);
+                let part;
+                (part, bytes) = bytes.split_at_mut(bytes.len().min(chunk_size - skip));
+                position += part.len();
+                wants.push(self.want(tensor, number, Some((skip, part))));
+            }
+        }
+        self.fetch("loading", wants)
+    }
+
+    /// Fails if reading these tensors would, and needs no memory for them.
+    pub fn check(&self, tensors: &[usize]) -> Result<()> {
+        let mut wants = Vec::new();
+        for &tensor in tensors {
+            let chunks = self.size_of(tensor)?.div_ceil(self.opened.contents.chunk_size);
+            wants.extend((0..chunks).map(|number| self.want(tensor, number, None)));
+        }
+        self.fetch("checking", wants)
+    }
+
+    fn size_of(&self, tensor: usize) -> Result<usize> {
+        let found = self.state().tensors.get(tensor).map(|tensor| tensor.size() as usize);
+        found.ok_or_else(|| Error::invalid(format!("{} has no tensor {tensor}", self.checkpoint().label())))
+    }
+
+    fn want<'a>(&self, tensor: usize, number: usize, into: Option<(usize, &'a mut [u8])>) -> Want<'a> {
+        let Contents { state, chunk_size, chunks } = &self.opened.contents;
+        let size = (state.tensors[tensor].size() as usize - number * chunk_size).min(*chunk_size);
+        Want { tensor, hash: chunks[tensor][number], size, into, failure: None }
+    }
+
+    /// Tries the packs that the checkpoint had when it was opened, then those it has now, then all that there are.
+    fn fetch(&self, task: &'static str, mut wants: Vec<Want>) -> Result<()> {
+        if wants.is_empty() {
+            return Ok(());
+        }
+        let total = wants.iter().map(|want| want.size as u64).sum();
+        let task = Task::new(&*self.context.watcher, task, total);
+        let copies = match self.opened.copies.get() {
+            Some(copies) => copies,
+            None => self.locate(&self.opened.packs, None).map(|copies| self.opened.copies.get_or_init(|| copies))?,
+        };
+        wants = self.fetch_from(&task, copies, wants)?;
+        let mut searched_at = None;
+        while let Some(first) = wants.first_mut() {
+            let (retirements, packs) = self.context.read(|catalog| {
+                let content = catalog.resolve(&self.checkpoint().id.to_string())?.held_content()?;
+                Ok(((catalog.doubts, catalog.retired.len()), content.packs.iter().copied().collect::<Vec<_>>()))
+            })?;
+            // Only if no clean-up has moved anything meanwhile does a fruitless search show damage.
+            if searched_at.replace(retirements) == Some(retirements) {
+                let failure = first.failure.take().unwrap_or_else(|| Error::damaged("a chunk is in no pack"));
+                let path = &self.state().tensor_paths()[first.tensor];
+                return Err(explain(failure, &format!("{path} from {}", self.checkpoint().label())));
+            }
+            wants = self.fetch_from(&task, &self.locate(&packs, None)?, wants)?;
+            if !wants.is_empty() {
+                let everywhere = layout::list_ids(&*self.context.storage, PACKS)?;
+                let copies = self.locate(&everywhere, Some(&wants.iter().map(|want| want.hash).collect()))?;
+                wants = self.fetch_from(&task, &copies, wants)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Looks into `packs`. A search for `only` some chunks spans the whole store, and is not worth caching.
+    fn locate(&self, packs: &[Id], only: Option<&HashSet<Digest>>) -> Result<Copies> {
+        let storage = &*self.context.storage;
+        let mut copies = Copies::default();
+        for (count, &name) in packs.iter().enumerate() {
+            let opened = match only {
+                None => self.context.packs().open(storage, name),
+                Some(_) => OpenPack::read(storage, name).map(Arc::new),
+            };
+            match split_damage(opened)? {
+                Ok(pack) => {
+                    let hashes = pack.index.chunks.keys().filter(|hash| only.is_none_or(|only| only.contains(hash)));
+                    hashes.for_each(|hash| copies.of.entry(*hash).or_default().push(pack.clone()));
+                }
+                Err(damage) => _ = copies.unreadable.get_or_insert(damage),
+            }
+            if count % 64 == 63 {
+                self.context.check_interrupt()?;
+            }
+        }
+        Ok(copies)
+    }
+
+    /// Tries each copy of each chunk in turn. Returns the wants that none satisfied.
+    fn fetch_from<'a>(&self, task: &Task, copies: &Copies, mut wants: Vec<Want<'a>>) -> Result<Vec<Want<'a>>> {
+        let mut unsatisfied = Vec::new();
+        for choice in 0.. {
+            let mut found = Vec::new();
+            for mut want in wants {
+                match copies.of.get(&want.hash).and_then(|packs| packs.get(choice)) {
+                    Some(pack) => found.push((&**pack, pack.index.chunks[&want.hash], want)),
+                    None => {
+                        want.failure = want.failure.or_else(|| copies.unreadable.clone());
+                        unsatisfied.push(want);
+                    }
+                }
+            }
+            if found.is_empty() {
+                break;
+            }
+            let threads = threads_for(found.iter().map(|(_, _, want)| want.size as u64).sum(), BYTES_PER_WORKER);
+            let mut workers: Vec<_> = (0..threads).map(|_| Worker::default()).collect();
+            let failed = Mutex::new(Vec::new());
+            task.run(&mut workers, spans(found).into_iter(), |worker, span| self.read_span(worker, span, &failed))?;
+            wants = std::mem::take(&mut lock(&failed));
+        }
+        Ok(unsatisfied)
+    }
+
+    fn read_span<'a>(&self, worker: &mut Worker, span: Span<'a, '_>, failed: &Mutex<Vec<Want<'a>>>) -> Result<u64> {
+        let Span { pack, chunks } = span;
+        let start = chunks.first().map_or(0, |(chunk, _)| chunk.offset);
+        let end = chunks.last().map_or(0, |(chunk, _)| chunk.end());
+        let buffer = grow(&mut worker.stored, (end - start) as usize);
+        let read = split_damage(pack::read_exactly(&*self.context.storage, pack.name, start, buffer))?;
+        let mut done = 0;
+        for (chunk, mut want) in chunks {
+            let stored = &buffer[(chunk.offset - start) as usize..][..chunk.length as usize];
+            let outcome =
+                read.clone().and_then(|()| chunk.check(pack.name, stored)).and_then(|()| match &mut want.into {
+                    None => Ok(()),
+                    Some((_, into)) if into.len() == want.size => worker.decoder.decode(chunk.codec, stored, into),
+                    Some((skip, into)) => {
+                        let raw = grow(&mut worker.raw, want.size);
+                        worker
+                            .decoder
+                            .decode(chunk.codec, stored, raw)
+                            .map(|()| into.copy_from_slice(&raw[*skip..][..into.len()]))
+                    }
+                });
+            pack.note(chunk.hash, outcome.is_ok());
+            match split_damage(outcome)? {
+                Ok(()) => done += want.size as u64,
+                Err(damage) => lock(failed).push(Want { failure: Some(damage), ..want }),
+            }
+        }
+        Ok(done)
+    }
+}
+
+/// Orders reads as the chunks lie, and joins those of neighbours.
+fn spans<'a, 'b>(mut found: Vec<(&'b OpenPack, StoredChunk, Want<'a>)>) -> Vec<Span<'a, 'b>> {
+    found.sort_by_key(|(pack, chunk, _)| (pack.name, chunk.offset));
+    let mut spans: Vec<Span> = Vec::new();
+    for (pack, chunk, want) in found {
+        let continues = |span: &&mut Span| {
+            let (first, last) = (&span.chunks[0].0, &span.chunks[span.chunks.len() - 1].0);
+            span.pack.name == pack.name && last.end() == chunk.offset && chunk.end() - first.offset <= READ_SIZE
+        };
+        match spans.last_mut().filter(continues) {
+            Some(span) => span.chunks.push((chunk, want)),
+            None => spans.push(Span { pack, chunks: vec![(chunk, want)] }),
+        }
+    }
+    spans
+}
+
+fn explain(error: Error, what: &str) -> Error {
+    let error = error.context(format!("cannot read {what}"));
+    if error.is_damage() { error.hint("`tensorkeep verify` shows which checkpoints are intact") } else { error }
+}

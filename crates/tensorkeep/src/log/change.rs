@@ -1,0 +1,74 @@
+//! The changes that a log entry can record.
+
+use jiff::Timestamp;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+use crate::id::Id;
+use crate::manifest::ManifestRef;
+use crate::pack::PackRef;
+use crate::record::{Annotation, Record, Start, Status};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Change {
+    Start(Box<Start>),
+    End {
+        run: String,
+        attempt: Id,
+        status: Status,
+        #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
+        ended: Timestamp,
+    },
+    Commit(Box<Commit>),
+    /// Gives up the content of these checkpoints. Their records stay.
+    Drop {
+        checkpoints: Vec<Id>,
+    },
+    Retire(Retirement),
+    Pin {
+        checkpoint: Id,
+        pinned: bool,
+    },
+    /// Moves a checkpoint to a new place, after all others of its run.
+    Rewind {
+        checkpoint: Id,
+        place: u64,
+    },
+    Annotate {
+        checkpoint: Id,
+        annotation: Annotation,
+    },
+    /// What the latest check of a checkpoint found.
+    Mark {
+        checkpoint: Id,
+        damaged: bool,
+    },
+    /// A kind that a later version added.
+    #[serde(untagged, skip_serializing)]
+    Unknown(IgnoredAny),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Commit {
+    pub record: Record,
+    /// The first holds the tree; any others hold the shards of further ranks.
+    pub manifests: Vec<ManifestRef>,
+    /// Together these hold every chunk that the manifests name.
+    pub packs: Vec<PackRef>,
+}
+
+/// Names objects that nobody may use again, and that may therefore be deleted.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Retirement {
+    pub packs: Vec<Id>,
+    pub manifests: Vec<Id>,
+    pub moves: Vec<Move>,
+}
+
+/// Says which packs now hold the chunks of a retired one that are still needed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Move {
+    pub from: Id,
+    pub to: Vec<PackRef>,
+}

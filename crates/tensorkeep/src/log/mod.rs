@@ -1,0 +1,158 @@
+//! The log: numbered entries that are only ever added, by create-if-absent. It orders saves and clean-up.
+
+mod change;
+
+pub(crate) use change::{Change, Commit, Move, Retirement};
+use serde::{Deserialize, Serialize};
+
+use crate::envelope::{self, Magic, Opened};
+use crate::error::{Error, Result};
+use crate::id::Id;
+use crate::layout::{LOG, SUMMARIES};
+use crate::storage::{Creation, Storage};
+
+const MAGIC: &Magic = b"TKEEPLOG";
+const PER_DIRECTORY: u64 = 1000;
+const DIRECTORY_DIGITS: usize = 9;
+const ENTRY_DIGITS: usize = 12;
+
+/// How often an entry is sent whose fate stays unknown.
+const SENDS: u32 = 8;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub number: u64,
+    /// Tells our entry from a rival's with the same number.
+    pub id: Id,
+    pub changes: Vec<Change>,
+}
+
+fn directory_key(directory: u64) -> String {
+    format!("{LOG}/{directory:0DIRECTORY_DIGITS$}")
+}
+
+pub(crate) fn entry_key(number: u64) -> String {
+    format!("{}/{number:0ENTRY_DIGITS$}", directory_key(number / PER_DIRECTORY))
+}
+
+fn list_numbers(storage: &dyn Storage, prefix: &str, digits: usize) -> Result<Vec<u64>> {
+    let is_ours = |name: &&String| name.len() == digits && name.bytes().all(|byte| byte.is_ascii_digit());
+    let mut numbers: Vec<u64> =
+        storage.list(prefix)?.iter().filter(is_ours).filter_map(|name| name.parse().ok()).collect();
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+/// The keys of the log's directories, in order.
+pub(crate) fn directories(storage: &dyn Storage) -> Result<Vec<String>> {
+    Ok(list_numbers(storage, LOG, DIRECTORY_DIGITS)?.into_iter().map(directory_key).collect())
+}
+
+/// The numbers of the entries from `first` on, in order. Entries made meanwhile may be left out.
+pub(crate) fn list_from(storage: &dyn Storage, first: u64) -> Result<Vec<u64>> {
+    let mut numbers = Vec::new();
+    for directory in list_numbers(storage, LOG, DIRECTORY_DIGITS)? {
+        if directory >= first / PER_DIRECTORY {
+            let listed = list_numbers(storage, &directory_key(directory), ENTRY_DIGITS)?;
+            numbers.extend(listed.into_iter().filter(|&number| number >= first && number / PER_DIRECTORY == directory));
+        }
+    }
+    Ok(numbers)
+}
+
+pub(crate) fn exists(storage: &dyn Storage) -> Result<bool> {
+    Ok(!list_numbers(storage, &directory_key(0), ENTRY_DIGITS)?.is_empty())
+}
+
+pub(crate) fn read(storage: &dyn Storage, number: u64) -> Result<Option<Opened<Entry>>> {
+    let key = entry_key(number);
+    let Some(bytes) = storage.read(&key)? else { return Ok(None) };
+    let opened = envelope::open::<Entry>(MAGIC, &bytes, &key)?;
+    match opened.body.number == number {
+        true => Ok(Some(opened)),
+        false => Err(Error::damaged(format!("{key} holds entry {}", opened.body.number))),
+    }
+}
+
+/// What a walk along the log meets.
+pub(crate) enum Step {
+    Entry(Opened<Entry>),
+    /// The entries up to and including `last` are damaged or missing.
+    Lost {
+        last: u64,
+        cause: Error,
+    },
+}
+
+/// Visits everything from entry `first` to the end of the log.
+pub(crate) fn walk(storage: &dyn Storage, first: u64, mut visit: impl FnMut(Step) -> Result<()>) -> Result<()> {
+    // Without a listing, a deleted entry would look like the end, and the next writer would fill the hole.
+    let listed = list_from(storage, first)?;
+    let mut number = first;
+    loop {
+        let (last, step) = match read(storage, number) {
+            Ok(Some(entry)) => (number, Step::Entry(entry)),
+            Ok(None) => {
+                let Some(later) = listed.get(listed.partition_point(|&later| later <= number)) else { return Ok(()) };
+                let cause = Error::damaged(format!("{} is missing", entry_key(number)));
+                (later - 1, Step::Lost { last: later - 1, cause })
+            }
+            Err(cause) if cause.is_damage() => (number, Step::Lost { last: number, cause }),
+            Err(error) => return Err(error),
+        };
+        visit(step)?;
+        number = last + 1;
+    }
+}
+
+/// Tries to add `entry`. Returns `false` if another took its number.
+pub(crate) fn append(storage: &dyn Storage, entry: &Entry) -> Result<bool> {
+    let (key, bytes) = (entry_key(entry.number), envelope::seal(MAGIC, entry)?);
+    if entry.number > 0 && entry.number.is_multiple_of(PER_DIRECTORY) {
+        // The entry before may be visible but not yet durable, and syncing our own directory would not cover it.
+        storage.sync(&directory_key(entry.number / PER_DIRECTORY - 1))?;
+    }
+    let mut failure = None;
+    for send in 0..SENDS {
+        match storage.create(&key, &bytes) {
+            Ok(Creation::Created) => return Ok(true),
+            Ok(Creation::Taken) => {}
+            Ok(Creation::Unknown(error)) => failure = Some(error),
+            Err(error) if error.is_out_of_space() && spend_reserve(storage) => {
+                // Sent again only if it never arrived: otherwise it was the sync that failed, which is final.
+                if storage.stat(&key)?.is_some() {
+                    return Err(error);
+                }
+                failure = Some(error);
+                continue;
+            }
+            Err(error) => return Err(error),
+        }
+        match storage.read(&key)? {
+            Some(found) => return Ok(found == bytes),
+            None => std::thread::sleep(std::time::Duration::from_millis(4 << send)),
+        }
+    }
+    let invisible = || std::io::Error::other("the name is taken, but nothing can be read under it");
+    Err(failure
+        .unwrap_or_else(|| Error::storage("create", format!("{}/{key}", storage.location()).as_ref(), &invisible())))
+}
+
+/// Freeing space takes log entries, and so space. This file holds some back for when the disk is full.
+fn reserve_key() -> String {
+    format!("{SUMMARIES}/reserve")
+}
+
+pub(crate) fn ensure_reserve(storage: &dyn Storage) -> Result<()> {
+    if storage.stat(&reserve_key())?.is_none() {
+        // Noise, since a file system may compress zeros away.
+        let mut noise = vec![0; 32 << 10];
+        blake3::Hasher::new().finalize_xof().fill(&mut noise);
+        storage.create(&reserve_key(), &noise)?;
+    }
+    Ok(())
+}
+
+fn spend_reserve(storage: &dyn Storage) -> bool {
+    matches!(storage.stat(&reserve_key()), Ok(Some(_))) && storage.delete(&reserve_key()).is_ok()
+}

@@ -1,0 +1,90 @@
+//! The indexes of packs that this process has read lately, and which of their chunks it has found sound.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::error::Result;
+use crate::id::{Digest, Id};
+use crate::layout::pack_key;
+use crate::pack::{self, PackIndex, StoredChunk};
+use crate::process::lock;
+use crate::storage::{Stat, Storage};
+
+/// A month-long run shares the same frozen chunks again and again, and should notice if they rot meanwhile.
+const TRUSTED_FOR: Duration = Duration::from_secs(3600);
+
+/// A pack whose index has been read.
+pub(crate) struct OpenPack {
+    pub name: Id,
+    pub index: PackIndex,
+    stat: Stat,
+    opened: Instant,
+    sound: Mutex<HashSet<Digest>>,
+}
+
+impl OpenPack {
+    /// Reads the index afresh.
+    pub fn read(storage: &dyn Storage, name: Id) -> Result<Self> {
+        Self::read_with(storage, name, stat(storage, name)?)
+    }
+
+    fn read_with(storage: &dyn Storage, name: Id, stat: Stat) -> Result<Self> {
+        let index = PackIndex::read(storage, name, stat.size)?;
+        Ok(Self { name, index, stat, opened: Instant::now(), sound: Mutex::default() })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.stat.size
+    }
+
+    /// Remembers how a check of a chunk's stored bytes came out.
+    pub fn note(&self, hash: Digest, sound: bool) {
+        let mut known = lock(&self.sound);
+        if sound {
+            known.insert(hash)
+        } else {
+            known.remove(&hash)
+        };
+    }
+
+    /// Checks a chunk unless that was done lately.
+    pub fn check_once(&self, storage: &dyn Storage, chunk: &StoredChunk, buffer: &mut Vec<u8>) -> Result<()> {
+        if !lock(&self.sound).contains(&chunk.hash) {
+            chunk.read(storage, self.name, buffer)?;
+            self.note(chunk.hash, true);
+        }
+        Ok(())
+    }
+}
+
+fn stat(storage: &dyn Storage, name: Id) -> Result<Stat> {
+    storage.stat(&pack_key(name))?.ok_or_else(|| pack::missing(name))
+}
+
+#[derive(Default)]
+pub(crate) struct PackCache {
+    packs: Mutex<HashMap<Id, Arc<OpenPack>>>,
+}
+
+impl PackCache {
+    /// What is known of a pack counts only while its size and time stamp stay the same.
+    pub fn open(&self, storage: &dyn Storage, name: Id) -> Result<Arc<OpenPack>> {
+        let stat = stat(storage, name)?;
+        let known = lock(&self.packs).get(&name).cloned();
+        if let Some(pack) = known.filter(|pack| pack.stat == stat && pack.opened.elapsed() < TRUSTED_FOR) {
+            return Ok(pack);
+        }
+        let pack = Arc::new(OpenPack::read_with(storage, name, stat)?);
+        lock(&self.packs).insert(name, pack.clone());
+        Ok(pack)
+    }
+
+    pub fn forget(&self, name: Id) {
+        lock(&self.packs).remove(&name);
+    }
+
+    pub fn retain(&self, is_wanted: impl Fn(Id) -> bool) {
+        lock(&self.packs).retain(|&name, pack| is_wanted(name) && pack.opened.elapsed() < TRUSTED_FOR);
+    }
+}

@@ -1,0 +1,89 @@
+//! Runs jobs on short-lived threads while the calling thread reports progress and listens for interruption.
+//!
+//! There is no standing pool, so there is nothing for a forked child to inherit.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::RecvTimeoutError;
+
+use crate::error::{Error, ErrorKind, Result, catch_panic};
+use crate::process::lock;
+use crate::watch::Watcher;
+
+/// How long the calling thread waits before it looks at its watcher again.
+pub(crate) const POLL: Duration = Duration::from_millis(50);
+
+/// Each thread holds a few MiB of scratch space; this bounds their sum.
+const MAX_THREADS: usize = 16;
+
+/// How many threads are worth starting for `bytes` of work, if one should get at least `share` of them.
+pub(crate) fn threads_for(bytes: u64, share: u64) -> usize {
+    let cores = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    bytes.div_ceil(share).clamp(1, cores as u64) as usize
+}
+
+pub(crate) fn no_thread(cause: std::io::Error) -> Error {
+    Error::new(ErrorKind::OutOfMemory, format!("cannot start a thread: {cause}"))
+        .hint("free some memory, or raise the limit on processes")
+}
+
+/// A piece of long work, which may span several calls of [`Task::run`].
+pub(crate) struct Task<'a> {
+    watcher: &'a dyn Watcher,
+    name: &'static str,
+    total: u64,
+    done: AtomicU64,
+}
+
+impl<'a> Task<'a> {
+    pub fn new(watcher: &'a dyn Watcher, name: &'static str, total: u64) -> Self {
+        Self { watcher, name, total, done: AtomicU64::new(0) }
+    }
+
+    /// Counts `bytes` more as done, and fails if the watcher wants to stop. Only for the calling thread.
+    pub fn advance(&self, bytes: u64) -> Result<()> {
+        let done = self.done.fetch_add(bytes, Relaxed) + bytes;
+        self.watcher.progress(self.name, done.min(self.total), self.total);
+        if self.watcher.interrupted() { Err(Error::interrupted()) } else { Ok(()) }
+    }
+
+    /// Gives each job to one of `workers`, a thread each. `work` returns the bytes it dealt with. The first error stops all.
+    pub fn run<W: Send, J: Send>(
+        &self,
+        workers: &mut [W],
+        jobs: impl Iterator<Item = J> + Send,
+        work: impl Fn(&mut W, J) -> Result<u64> + Sync,
+    ) -> Result<()> {
+        let jobs = Mutex::new(jobs);
+        let stop = AtomicBool::new(false);
+        let next_job = || if stop.load(Relaxed) { None } else { lock(&jobs).next() };
+        let drain = |worker: &mut W| {
+            while let Some(job) = next_job() {
+                self.done.fetch_add(work(worker, job)?, Relaxed);
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let (report, reports) = crossbeam_channel::unbounded();
+            let mut outcome = Ok(());
+            for worker in workers {
+                let (report, drain) = (report.clone(), &drain);
+                let thread = thread::Builder::new().name("tensorkeep".into());
+                let started = thread.spawn_scoped(scope, move || report.send(catch_panic(|| drain(worker))));
+                outcome = outcome.and(started.map(drop).map_err(no_thread));
+            }
+            drop(report);
+            loop {
+                stop.store(outcome.is_err(), Relaxed);
+                outcome = match reports.recv_timeout(POLL) {
+                    Ok(result) => outcome.and(result),
+                    Err(RecvTimeoutError::Timeout) => outcome.and_then(|()| self.advance(0)),
+                    Err(RecvTimeoutError::Disconnected) => return outcome.and_then(|()| self.advance(0)),
+                };
+            }
+        })
+    }
+}

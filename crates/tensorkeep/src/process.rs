@@ -1,0 +1,38 @@
+//! State that belongs to one process, and locks that outlive a panic.
+
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+/// A value that starts afresh in a forked child, where the parent's copy may be locked or half changed.
+pub(crate) struct PerProcess<T> {
+    pid: u32,
+    value: Option<Box<T>>,
+    in_child: OnceLock<Box<PerProcess<T>>>,
+}
+
+impl<T: Default> Default for PerProcess<T> {
+    fn default() -> Self {
+        Self { pid: std::process::id(), value: Some(Box::default()), in_child: OnceLock::new() }
+    }
+}
+
+impl<T: Default> PerProcess<T> {
+    pub fn get(&self) -> &T {
+        match (&self.value, self.in_child.get()) {
+            (Some(value), None) if self.pid == std::process::id() => value,
+            _ => self.in_child.get_or_init(Box::default).get(),
+        }
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        if self.pid != std::process::id() {
+            std::mem::forget(self.value.take());
+        }
+    }
+}
+
+/// Locks a mutex even if a thread panicked with it: that panic has been reported as an error already.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

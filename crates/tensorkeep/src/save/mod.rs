@@ -1,0 +1,165 @@
+//! Saving: chunks into packs, a manifest, and then the log entry that makes the checkpoint exist.
+
+mod pipeline;
+mod reuse;
+mod source;
+mod uploads;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Mutex;
+
+use pipeline::{Pipeline, Progress};
+use reuse::Reuse;
+pub(crate) use source::Tally;
+pub use source::{Piece, Source};
+pub(crate) use uploads::Uploads;
+
+use crate::catalog::{Catalog, Checkpoint};
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::id::{Digest, Id};
+use crate::layout::{self, manifest_key, pack_key};
+use crate::log::{self, Change, Commit};
+use crate::manifest::{Manifest, ManifestRef};
+use crate::pack::PackRef;
+use crate::process::lock;
+use crate::record::{self, Details, Kind, Record};
+use crate::tree::State;
+
+/// How often a save writes again what clean-up took from under it.
+const ROUNDS: usize = 20;
+
+pub(crate) struct Save<'a> {
+    pub context: &'a Context,
+    pub run: &'a str,
+    pub attempt: Option<Id>,
+    pub state: &'a State,
+    pub details: Details,
+}
+
+pub(crate) struct Committed {
+    pub checkpoint: Checkpoint,
+    /// The first tensor that holds a NaN.
+    pub nan_in: Option<usize>,
+}
+
+impl Save<'_> {
+    pub fn run(&self, source: &mut dyn Source) -> Result<Committed> {
+        record::check_run_name(self.run)?;
+        self.details.check()?;
+        self.state.check()?;
+        let storage = &*self.context.storage;
+        let (id, created) = (Id::random()?, record::now());
+        let progress = Mutex::new(Progress::new(&self.state.tensors));
+        let mut uploads = Uploads::new(storage);
+        let mut doubts_before = None;
+        for _ in 0..ROUNDS {
+            self.context.read_or_empty(|catalog| self.check_allowed(catalog))?;
+            layout::ensure(storage)?;
+            // If there is no room for it, the save fails in a moment anyway.
+            let _ = log::ensure_reserve(storage);
+            let (doubts, live) = self.context.read(|catalog| {
+                let trusted = doubts_before.replace(catalog.doubts) == Some(catalog.doubts);
+                lock(&progress)
+                    .homes
+                    .retain(|_, home| home.is_some_and(|pack| trusted && !catalog.retired.contains(&pack.name)));
+                Ok((catalog.doubts, catalog.reusable_packs()))
+            })?;
+            self.context.update_index(&live)?;
+
+            let reuse = Reuse::new(self.context, live);
+            let tensors = &self.state.tensors;
+            Pipeline { context: self.context, uploads: &uploads, reuse: &reuse, tensors, progress: &progress }
+                .run(source)?;
+            if let Some(damage) = lock(&reuse.damage).take() {
+                self.context
+                    .watcher
+                    .warning(&format!("{damage}; this save stores it again\nhint: run `tensorkeep verify`"));
+            }
+            let mut progress = lock(&progress);
+            let manifest = write_manifest(&uploads, self.state, &progress.chunks)?;
+            let swept = uploads.publish()?;
+            if !swept.is_empty() {
+                progress.homes.retain(|_, home| home.is_some_and(|pack| !swept.contains(&pack_key(pack.name))));
+                continue;
+            }
+            let commit = self.commit_of(id, created, &progress, manifest)?;
+            if let Some(checkpoint) = self.commit(&commit, doubts)? {
+                self.remember(&progress);
+                return Ok(Committed { checkpoint, nan_in: progress.has_nan.iter().position(|&has_nan| has_nan) });
+            }
+        }
+        Err(Error::conflict(format!("clean-up removed this save's files {ROUNDS} times before it could commit them"))
+            .hint("run `tensorkeep gc` less often"))
+    }
+
+    fn check_allowed(&self, catalog: &Catalog) -> Result<()> {
+        catalog.check_writable()?;
+        let owner = catalog.runs.get(self.run).zip(self.attempt);
+        owner.map_or(Ok(()), |(run, attempt)| run.check_owner(self.run, attempt))
+    }
+
+    fn commit_of(
+        &self,
+        id: Id,
+        created: jiff::Timestamp,
+        progress: &Progress,
+        manifest: ManifestRef,
+    ) -> Result<Commit> {
+        let home = |hash| progress.homes.get(hash).copied().flatten().map(|pack| (pack.name, pack));
+        let packs: Option<BTreeMap<Id, PackRef>> = progress.chunks.iter().flatten().map(home).collect();
+        let packs = packs.ok_or_else(|| Error::internal("a chunk was not stored"))?;
+        let new_packs = progress.written.iter().filter(|(pack, _)| packs.contains_key(&pack.name));
+        let record = Record {
+            id,
+            run: self.run.into(),
+            place: 0,
+            attempt: self.attempt,
+            kind: Kind::State,
+            created,
+            details: self.details.clone(),
+            path: None,
+            size: self.state.size(),
+            added: manifest.size + new_packs.map(|(pack, _)| pack.size).sum::<u64>(),
+            has_nan: progress.has_nan.contains(&true),
+        };
+        Ok(Commit { record, manifests: vec![manifest], packs: packs.into_values().collect() })
+    }
+
+    /// Returns `None` if something that the commit names has been retired, or may have been.
+    fn commit(&self, commit: &Commit, doubts: u64) -> Result<Option<Checkpoint>> {
+        let names =
+            commit.packs.iter().map(|pack| pack.name).chain(commit.manifests.iter().map(|manifest| manifest.name));
+        let names: HashSet<Id> = names.collect();
+        let committed = self.context.transact(|catalog| {
+            self.check_allowed(catalog)?;
+            if catalog.doubts != doubts || !names.is_disjoint(&catalog.retired) {
+                return Ok((Vec::new(), false));
+            }
+            let mut commit = Box::new(commit.clone());
+            commit.record.place = catalog.runs.get(self.run).map_or(0, |run| run.next_place);
+            Ok((vec![Change::Commit(commit)], true))
+        })?;
+        if !committed {
+            return Ok(None);
+        }
+        let view =
+            self.context.peek(|catalog| catalog.checkpoints.get(&commit.record.id).map(|saved| catalog.view(saved)));
+        view.map(Some).ok_or_else(|| layout::no_store(&*self.context.storage))
+    }
+
+    fn remember(&self, progress: &Progress) {
+        let entries = self.context.peek(|catalog| catalog.next);
+        let mut index = self.context.index();
+        progress.written.iter().for_each(|(pack, hashes)| index.add(pack.name, hashes.iter()));
+        index.summarise(&*self.context.storage, entries);
+    }
+}
+
+fn write_manifest(uploads: &Uploads, state: &State, chunks: &[Vec<Digest>]) -> Result<ManifestRef> {
+    let (name, bytes) = (Id::random()?, Manifest::seal(state, chunks)?);
+    let mut upload = uploads.begin(manifest_key(name))?;
+    upload.append(&bytes)?;
+    upload.finish()?;
+    Ok(ManifestRef { name, size: bytes.len() as u64, hash: Digest::of(&bytes) })
+}

@@ -1,0 +1,177 @@
+//! Gets chunks into durable packs. Workers hash, encode and write, while other threads wait for the disk.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Mutex, OnceLock};
+use std::thread;
+
+use crossbeam_channel::{Receiver, Sender};
+
+use super::reuse::Reuse;
+use super::source::{Cutter, RawChunk, Source};
+use super::uploads::Uploads;
+use crate::codec::{Encoder, grow, has_nan};
+use crate::context::Context;
+use crate::error::{Error, Result, catch_panic};
+use crate::id::Digest;
+use crate::manifest::CHUNK_SIZE;
+use crate::pack::{PackRef, PackWriter, StoredChunk, WrittenPack};
+use crate::parallel::{Task, no_thread, threads_for};
+use crate::process::lock;
+use crate::storage::Upload;
+use crate::tree::{Dtype, Tensor};
+
+/// Little data goes to few workers, and so into few packs.
+const BYTES_PER_WORKER: u64 = 4 << 20;
+
+/// What a save has achieved so far.
+pub(super) struct Progress {
+    /// The hashes of each tensor's chunks.
+    pub chunks: Vec<Vec<Digest>>,
+    pub has_nan: Vec<bool>,
+    /// The pack that holds each chunk: `None` while a worker is dealing with it.
+    pub homes: HashMap<Digest, Option<PackRef>>,
+    /// The packs that this save wrote, with their chunks.
+    pub written: Vec<(PackRef, Vec<Digest>)>,
+}
+
+impl Progress {
+    pub fn new(tensors: &[Tensor]) -> Self {
+        let unknown = |tensor: &Tensor| vec![Digest::default(); tensor.size().div_ceil(CHUNK_SIZE as u64) as usize];
+        let (chunks, has_nan) = (tensors.iter().map(unknown).collect(), vec![false; tensors.len()]);
+        Self { chunks, has_nan, homes: HashMap::new(), written: Vec::new() }
+    }
+
+    /// The tensors with a chunk that is in no pack.
+    fn unstored(&self) -> Vec<usize> {
+        let is_stored = |hash| matches!(self.homes.get(hash), Some(Some(_)));
+        (0..self.chunks.len()).filter(|&tensor| !self.chunks[tensor].iter().all(is_stored)).collect()
+    }
+}
+
+struct Worker {
+    encoder: Encoder,
+    raw: Vec<u8>,
+    stored: Vec<u8>,
+    pack: Option<PackWriter>,
+}
+
+pub(super) struct Pipeline<'a> {
+    pub context: &'a Context,
+    pub uploads: &'a Uploads<'a>,
+    pub reuse: &'a Reuse<'a>,
+    pub tensors: &'a [Tensor],
+    pub progress: &'a Mutex<Progress>,
+}
+
+impl Pipeline<'_> {
+    /// Stores every tensor that is not stored yet, and returns once the packs are durable.
+    pub fn run(&self, source: &mut dyn Source) -> Result<()> {
+        let wanted = lock(self.progress).unstored();
+        let total = wanted.iter().map(|&tensor| self.tensors[tensor].size()).sum();
+        let threads = threads_for(total, BYTES_PER_WORKER);
+        let failed_sync = OnceLock::new();
+        thread::scope(|scope| {
+            // The bound keeps encoding from running far ahead of the disk, which would make Ctrl-C slow.
+            let (to_sync, unsynced) = crossbeam_channel::bounded(threads);
+            for _ in 0..threads {
+                let (unsynced, failed_sync) = (unsynced.clone(), &failed_sync);
+                let thread = thread::Builder::new().name("tensorkeep-sync".into());
+                thread.spawn_scoped(scope, move || sync_all(&unsynced, failed_sync)).map_err(no_thread)?;
+            }
+            let queue = SyncQueue { to_sync, failure: &failed_sync };
+            let written =
+                self.write(source, &wanted, Task::new(&*self.context.watcher, "saving", total), threads, &queue);
+            written.inspect_err(|error| _ = failed_sync.set(error.clone()))
+        })?;
+        failed_sync.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn write(
+        &self,
+        source: &mut dyn Source,
+        wanted: &[usize],
+        task: Task,
+        threads: usize,
+        queue: &SyncQueue,
+    ) -> Result<()> {
+        let worker = |_| Ok(Worker { encoder: Encoder::new()?, raw: Vec::new(), stored: Vec::new(), pack: None });
+        let mut workers = (0..threads).map(worker).collect::<Result<Vec<_>>>()?;
+        let mut cutter = Cutter::new(self.tensors, wanted);
+        let mut failure = None;
+        let lent = source.lend(wanted, &mut |pieces| {
+            let store = |worker: &mut Worker, chunk| self.store(worker, chunk, queue);
+            let stored = cutter.cut(pieces).and_then(|chunks| task.run(&mut workers, chunks.into_iter(), store));
+            stored.inspect_err(|error| failure = Some(error.clone()))
+        });
+        // Even a source that swallows an error cannot get a partial checkpoint committed.
+        failure.map_or(lent, Err)?;
+        cutter.tally.finish()?;
+        workers.iter_mut().try_for_each(|worker| self.close_pack(worker, queue))
+    }
+
+    fn store(&self, worker: &mut Worker, chunk: RawChunk, queue: &SyncQueue) -> Result<u64> {
+        // Hash and stored bytes must agree even if another thread changes the tensor meanwhile.
+        let raw = grow(&mut worker.raw, chunk.bytes.len());
+        raw.copy_from_slice(&chunk.bytes);
+        let dtype = self.tensors[chunk.tensor].dtype();
+        let (hash, has_nan) = (Digest::of(raw), has_nan(dtype, raw));
+        let is_new = {
+            let mut progress = lock(self.progress);
+            progress.chunks[chunk.tensor][chunk.number] = hash;
+            progress.has_nan[chunk.tensor] |= has_nan;
+            match progress.homes.entry(hash) {
+                Entry::Occupied(_) => false,
+                Entry::Vacant(home) => home.insert(None).is_none(),
+            }
+        };
+        if is_new {
+            match self.reuse.find(hash, &mut worker.stored) {
+                Some(pack) => _ = lock(self.progress).homes.insert(hash, Some(pack)),
+                None => self.append(worker, hash, dtype, chunk.bytes.len(), queue)?,
+            }
+        }
+        Ok(chunk.bytes.len() as u64)
+    }
+
+    fn append(&self, worker: &mut Worker, hash: Digest, dtype: Dtype, size: usize, queue: &SyncQueue) -> Result<()> {
+        let (codec, stored) = worker.encoder.encode(dtype, &worker.raw[..size])?;
+        let pack = match &mut worker.pack {
+            Some(pack) => pack,
+            none => none.insert(self.uploads.begin_pack()?),
+        };
+        pack.add(StoredChunk::new(hash, size, codec, stored), stored)?;
+        if pack.is_full() { self.close_pack(worker, queue) } else { Ok(()) }
+    }
+
+    fn close_pack(&self, worker: &mut Worker, queue: &SyncQueue) -> Result<()> {
+        let Some(writer) = worker.pack.take() else { return Ok(()) };
+        let WrittenPack { pack, upload, hashes } = writer.close()?;
+        queue.push(upload)?;
+        let mut progress = lock(self.progress);
+        progress.homes.extend(hashes.iter().map(|&hash| (hash, Some(pack))));
+        progress.written.push((pack, hashes));
+        Ok(())
+    }
+}
+
+struct SyncQueue<'a> {
+    to_sync: Sender<Box<dyn Upload>>,
+    failure: &'a OnceLock<Error>,
+}
+
+impl SyncQueue<'_> {
+    fn push(&self, upload: Box<dyn Upload>) -> Result<()> {
+        self.to_sync.send(upload).map_err(Error::internal)?;
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+/// After a failure the rest are dropped unsynced, so that no worker waits for ever.
+fn sync_all(unsynced: &Receiver<Box<dyn Upload>>, failure: &OnceLock<Error>) {
+    for upload in unsynced.iter().filter(|_| failure.get().is_none()) {
+        if let Err(error) = catch_panic(|| upload.finish()) {
+            let _ = failure.set(error);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Finds a sound stored copy of a chunk, so that a save need not write another.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use crate::codec;
+use crate::context::Context;
+use crate::id::{Digest, Id};
+use crate::pack::PackRef;
+use crate::pack_cache::OpenPack;
+use crate::process::lock;
+
+pub(super) struct Reuse<'a> {
+    context: &'a Context,
+    /// The packs that were live when the save looked, with their sizes.
+    live: HashMap<Id, u64>,
+    opened: Mutex<HashMap<Id, Option<Arc<OpenPack>>>>,
+    /// The first damage that was met.
+    pub damage: Mutex<Option<String>>,
+}
+
+impl<'a> Reuse<'a> {
+    pub fn new(context: &'a Context, live: HashMap<Id, u64>) -> Self {
+        Self { context, live, opened: Mutex::default(), damage: Mutex::default() }
+    }
+
+    /// A copy that cannot be read, for whatever reason, is no copy: writing the chunk again is always right.
+    pub fn find(&self, hash: Digest, buffer: &mut Vec<u8>) -> Option<PackRef> {
+        let hinted: Vec<Id> = self.context.index().packs_with(hash).collect();
+        hinted.into_iter().find_map(|name| {
+            let size = *self.live.get(&name)?;
+            let pack = self.open(name)?;
+            let chunk = pack.index.chunks.get(&hash).filter(|chunk| codec::is_known(chunk.codec))?;
+            match pack.check_once(&*self.context.storage, chunk, buffer) {
+                Ok(()) => Some(PackRef { name, size }),
+                Err(error) => {
+                    // A pack that vanished was most likely just cleaned up.
+                    if self.context.packs().open(&*self.context.storage, name).is_ok() {
+                        lock(&self.damage).get_or_insert(error.message().to_owned());
+                    }
+                    None
+                }
+            }
+        })
+    }
+
+    fn open(&self, name: Id) -> Option<Arc<OpenPack>> {
+        let known = lock(&self.opened).get(&name).cloned();
+        known.unwrap_or_else(|| {
+            let pack = self.context.packs().open(&*self.context.storage, name).ok();
+            lock(&self.opened).entry(name).or_insert(pack).clone()
+        })
+    }
+}

@@ -1,0 +1,268 @@
+//! A store in a directory.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind as Cause, Write};
+use std::os::fd::IntoRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::temporary::{Writer, this_machine};
+use super::{Creation, Stat, Storage, Sweep, Upload};
+use crate::error::{Error, Result};
+use crate::process::{PerProcess, lock};
+
+/// A writer that has touched none of its temporary files for this long is taken for dead.
+const GRACE: Duration = Duration::from_secs(15 * 60);
+
+/// A [`Storage`] on a file system.
+pub struct Directory {
+    root: PathBuf,
+    machine: u64,
+    /// Directories whose own names this process has made durable.
+    durable: PerProcess<Mutex<HashSet<PathBuf>>>,
+}
+
+impl Directory {
+    /// Writes nothing. A relative `root` is fixed now, so that a later change of directory does not move it.
+    pub fn new(root: impl AsRef<Path>) -> Result<Self> {
+        let root = root.as_ref();
+        let root = std::path::absolute(root).map_err(failed("find", root))?;
+        if root.is_file() {
+            return Err(failed("open a store at", &root)(Errno::NOTDIR.into()));
+        }
+        Ok(Self { root, machine: this_machine(), durable: PerProcess::default() })
+    }
+
+    /// Where an upload is written. Its key is unique, so it needs no serial number.
+    fn upload_path(&self, key: &str) -> PathBuf {
+        Writer::current(self.machine).temporary(&self.root.join(key), 0)
+    }
+
+    fn open_new(&self, path: PathBuf, target: PathBuf) -> Result<NewFile> {
+        let directory = parent(&path);
+        if !(lock(self.durable.get()).contains(directory) && directory.is_dir()) {
+            self.make_directory(directory)?;
+        }
+        let file = File::create_new(&path).map_err(failed("write", &target))?;
+        Ok(NewFile { file, target })
+    }
+
+    /// Syncs the name even if the directory exists: whoever made it may not have got that far.
+    fn make_directory(&self, directory: &Path) -> Result<()> {
+        let above = parent(directory);
+        if above.starts_with(&self.root) || !above.exists() {
+            self.make_directory(above)?;
+        }
+        match fs::create_dir(directory) {
+            Err(_) if directory.is_dir() => {}
+            Err(cause) if cause.kind() == Cause::AlreadyExists => {
+                Err(failed("create", directory)(Errno::NOTDIR.into()))?
+            }
+            made => made.map_err(failed("create", directory))?,
+        }
+        match sync_directory(above) {
+            // A user may be allowed through the directory above the store, but not to open it.
+            Err(cause) if cause.kind() == Cause::PermissionDenied && !above.starts_with(&self.root) => {}
+            synced => synced.map_err(failed("sync", above))?,
+        }
+        lock(self.durable.get()).insert(directory.to_owned());
+        Ok(())
+    }
+
+    fn create_through(&self, temporary: &Path, target: &Path, bytes: &[u8]) -> Result<Creation> {
+        let mut file = Box::new(self.open_new(temporary.to_owned(), target.to_owned())?);
+        file.append(bytes)?;
+        file.finish()?;
+        let creation = match link(temporary, target) {
+            Ok(()) => Creation::Created,
+            Err(cause) if cause.kind() == Cause::AlreadyExists => Creation::Taken,
+            Err(cause) => Creation::Unknown(failed("create", target)(cause)),
+        };
+        // After a refusal too: NFS reports one when it repeats a link that succeeded.
+        sync_directory(parent(target)).map_err(failed("sync", parent(target)))?;
+        Ok(creation)
+    }
+}
+
+impl Storage for Directory {
+    fn location(&self) -> String {
+        self.root.display().to_string()
+    }
+
+    fn list(&self, prefix: &str) -> Result<Vec<String>> {
+        let path = self.root.join(prefix);
+        let names = fs::read_dir(&path).and_then(|entries| {
+            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<_>>()
+        });
+        Ok(if_present(names, &path)?.unwrap_or_default())
+    }
+
+    fn stat(&self, key: &str) -> Result<Option<Stat>> {
+        let path = self.root.join(key);
+        if_present(
+            fs::metadata(&path).and_then(|file| Ok(Stat { size: file.len(), modified: file.modified()? })),
+            &path,
+        )
+    }
+
+    fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        let path = self.root.join(key);
+        if_present(fs::read(&path), &path)
+    }
+
+    fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool> {
+        let path = self.root.join(key);
+        match File::open(&path).and_then(|file| file.read_exact_at(buffer, offset)) {
+            Err(cause) if cause.kind() == Cause::UnexpectedEof => Ok(false),
+            read => Ok(if_present(read, &path)?.is_some()),
+        }
+    }
+
+    fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
+        let target = self.root.join(key);
+        let temporary = Writer::current(self.machine).temporary(&target, SERIAL.fetch_add(1, Relaxed));
+        // A dead process with our id may have left this name behind.
+        remove_quietly(&temporary);
+        let creation = self.create_through(&temporary, &target, bytes);
+        remove_quietly(&temporary);
+        creation
+    }
+
+    fn sync(&self, prefix: &str) -> Result<()> {
+        let path = self.root.join(prefix);
+        sync_directory(&path).map_err(failed("sync", &path))
+    }
+
+    fn upload(&self, key: &str) -> Result<Box<dyn Upload>> {
+        Ok(Box::new(self.open_new(self.upload_path(key), self.root.join(key))?))
+    }
+
+    fn publish(&self, keys: &[String]) -> Result<Vec<String>> {
+        let (mut swept, mut directories) = (Vec::new(), BTreeSet::new());
+        for key in keys {
+            let target = self.root.join(key);
+            match link(&self.upload_path(key), &target) {
+                Err(cause) if cause.kind() == Cause::NotFound => swept.push(key.clone()),
+                Err(cause) if cause.kind() != Cause::AlreadyExists => return Err(failed("create", &target)(cause)),
+                // Nobody else knows this name, so a refusal is the echo of our own link.
+                _ => _ = directories.insert(parent(&target).to_owned()),
+            }
+        }
+        directories.iter().try_for_each(|path| sync_directory(path).map_err(failed("sync", path)))?;
+        Ok(swept)
+    }
+
+    fn release(&self, key: &str) {
+        remove_quietly(&self.upload_path(key));
+    }
+
+    fn sweep(&self, prefix: &str) -> Result<Sweep> {
+        let names = self.list(prefix)?;
+        let mut by_writer: HashMap<Writer, Vec<_>> = HashMap::new();
+        for (name, (target, writer)) in names.iter().filter_map(|name| Some((name, Writer::of(name)?))) {
+            let path = self.root.join(prefix).join(name);
+            if let Ok(file) = fs::symlink_metadata(&path) {
+                by_writer.entry(writer).or_default().push((path, target, file));
+            }
+        }
+        let is_old =
+            |file: &fs::Metadata| file.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > GRACE));
+        let mut sweep = Sweep::default();
+        for (writer, files) in by_writer {
+            let dead = writer.has_exited(self.machine) || files.iter().all(|(_, _, file)| is_old(file));
+            for (path, target, file) in files {
+                if !dead {
+                    sweep.in_progress.insert(format!("{prefix}/{target}"));
+                } else if fs::remove_file(path).is_ok() && file.nlink() == 1 {
+                    sweep.freed += file.len();
+                }
+            }
+        }
+        Ok(sweep)
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        let path = self.root.join(key);
+        match fs::remove_file(&path) {
+            Err(cause) if !is_absent(&cause) => Err(failed("delete", &path)(cause)),
+            _ => Ok(()),
+        }
+    }
+}
+
+struct NewFile {
+    file: File,
+    target: PathBuf,
+}
+
+impl Upload for NewFile {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(failed("write", &self.target))
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        // Not retried: after a failed fsync Linux may drop the dirty pages and report success next time.
+        self.file.sync_all().map_err(failed("sync", &self.target))?;
+        // SAFETY: `into_raw_fd` gives up the descriptor, so it is open and is closed only here.
+        let closed = unsafe { rustix::io::try_close(self.file.into_raw_fd()) };
+        closed.map_err(|errno| failed("close", &self.target)(errno.into()))
+    }
+}
+
+/// Gives `temporary` the name `target` unless that is taken, by the best means the file system has.
+fn link(temporary: &Path, target: &Path) -> io::Result<()> {
+    let lacking = [Errno::PERM, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS, Errno::INVAL];
+    let is_lacking = |result: &io::Result<()>| {
+        result.as_ref().is_err_and(|cause| Errno::from_io_error(cause).is_some_and(|errno| lacking.contains(&errno)))
+    };
+    let mut result = fs::hard_link(temporary, target);
+    #[cfg(any(target_os = "linux", target_vendor = "apple"))]
+    if is_lacking(&result) {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        result = renameat_with(CWD, temporary, CWD, target, RenameFlags::NOREPLACE).map_err(Into::into);
+    }
+    if is_lacking(&result) {
+        // Not atomic: on such a file system only one process may write at a time.
+        result = if target.try_exists()? { Err(Cause::AlreadyExists.into()) } else { fs::rename(temporary, target) };
+    }
+    result
+}
+
+fn sync_directory(path: &Path) -> io::Result<()> {
+    match File::open(path)?.sync_all() {
+        // Some network and FUSE file systems have no such operation.
+        Err(cause) if matches!(cause.kind(), Cause::InvalidInput | Cause::Unsupported) => Ok(()),
+        synced => synced,
+    }
+}
+
+/// A temporary file that stays is taken by a later sweep.
+fn remove_quietly(path: &Path) {
+    let _ = fs::remove_file(path);
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+fn is_absent(cause: &io::Error) -> bool {
+    matches!(cause.kind(), Cause::NotFound | Cause::NotADirectory | Cause::StaleNetworkFileHandle)
+}
+
+fn if_present<T>(result: io::Result<T>, path: &Path) -> Result<Option<T>> {
+    match result {
+        Err(cause) if is_absent(&cause) => Ok(None),
+        other => other.map(Some).map_err(failed("read", path)),
+    }
+}
+
+fn failed<'a>(action: &'a str, path: &'a Path) -> impl FnOnce(io::Error) -> Error + 'a {
+    move |cause| Error::storage(action, path, &cause)
+}

@@ -1,0 +1,48 @@
+//! Names of temporary files: `<target>.<machine>-<pid>-<serial>.tmp`, so that a sweep can tell whose they are.
+
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Pid, test_kill_process};
+
+use crate::id::checksum;
+
+/// The process that writes a temporary file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Writer {
+    machine: u64,
+    pid: u32,
+}
+
+/// Tells apart the places in which a process id means the same process: hosts, boots and containers.
+pub(super) fn this_machine() -> u64 {
+    let host = rustix::system::uname().nodename().to_bytes().to_vec();
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let container = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+    checksum(&[&host, &boot, container.as_os_str().as_encoded_bytes()].concat())
+}
+
+impl Writer {
+    pub fn current(machine: u64) -> Self {
+        Self { machine, pid: std::process::id() }
+    }
+
+    pub fn temporary(self, target: &Path, serial: u64) -> PathBuf {
+        let mut path = target.as_os_str().to_owned();
+        path.push(format!(".{:016x}-{}-{serial}.tmp", self.machine, self.pid));
+        path.into()
+    }
+
+    /// The target's name and the writer, if this is the name of a temporary file.
+    pub fn of(name: &str) -> Option<(&str, Self)> {
+        let (target, tag) = name.strip_suffix(".tmp")?.rsplit_once('.')?;
+        let [machine, pid, serial] = tag.split('-').collect::<Vec<_>>()[..] else { return None };
+        let writer = Self { machine: u64::from_str_radix(machine, 16).ok()?, pid: pid.parse().ok()? };
+        (machine.len() == 16 && serial.parse::<u64>().is_ok()).then_some((target, writer))
+    }
+
+    /// `false` where that cannot be known, as for a process on another machine.
+    pub fn has_exited(self, this_machine: u64) -> bool {
+        let pid = i32::try_from(self.pid).ok().and_then(Pid::from_raw);
+        self.machine == this_machine && pid.is_some_and(|pid| test_kill_process(pid) == Err(rustix::io::Errno::SRCH))
+    }
+}

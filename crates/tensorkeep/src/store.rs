@@ -1,0 +1,207 @@
+//! The public door to a store.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::catalog::{Catalog, Checkpoint, Filter, Run, Saved, Standing};
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result};
+use crate::gc::{self, Collected, Reach};
+use crate::id::Id;
+use crate::layout::{self, Found};
+use crate::load::Reader;
+use crate::log::Change;
+use crate::record::{self, Annotation, Details};
+use crate::save::{Save, Source};
+use crate::storage::{Directory, Storage};
+use crate::tree::State;
+use crate::usage::{self, Usage};
+use crate::verify::{self, Report};
+use crate::watch::Watcher;
+
+/// A place that holds checkpoints. It is made by the first write.
+///
+/// Any number of threads and processes may use one at once, and a forked child may go on using its parent's.
+/// Clones are cheap, and share what they have read. Each call sees all that was committed before it.
+///
+/// A *ref* is `RUN` or `RUN@latest`, `RUN@best`, `RUN@STEP`, `RUN/NAME`, or 8 or more digits of an id.
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) context: Context,
+}
+
+impl Store {
+    /// `$TENSORKEEP_STORE`, or else `.tensorkeep`.
+    pub fn default_location() -> PathBuf {
+        std::env::var_os("TENSORKEEP_STORE")
+            .filter(|location| !location.is_empty())
+            .unwrap_or(".tensorkeep".into())
+            .into()
+    }
+
+    /// The store in a directory, which need not exist. Writes nothing.
+    pub fn open(location: impl AsRef<Path>) -> Result<Self> {
+        let location = location.as_ref();
+        let text = location.to_string_lossy();
+        if text.is_empty() || text.contains('\0') {
+            return Err(Error::invalid(format!("{text:?} is no location for a store")).hint("give a directory"));
+        }
+        // A URL that went through a path type has lost a slash.
+        if let Some((scheme, _)) =
+            text.split_once(":/").filter(|(scheme, _)| scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+        {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("cannot open {text}: {scheme}:// is not supported"),
+            )
+            .hint("give a directory"));
+        }
+        let home = location.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        Self::with_storage(Arc::new(Directory::new(home.as_deref().unwrap_or(location))?))
+    }
+
+    /// The store in any storage. Fails at once if a newer version made it.
+    pub fn with_storage(storage: Arc<dyn Storage>) -> Result<Self> {
+        layout::look(&*storage)?;
+        Ok(Self { context: Context::new(storage) })
+    }
+
+    /// The same store, reporting to `watcher`.
+    #[must_use]
+    pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
+        Self { context: self.context.watched(watcher) }
+    }
+
+    /// Where it is.
+    pub fn location(&self) -> String {
+        self.context.storage.location()
+    }
+
+    /// Fails unless it has been made.
+    pub fn check_exists(&self) -> Result<()> {
+        self.context.read(|_| Ok(()))
+    }
+
+    /// Saves `state`, whose tensors' bytes come from `source`, and returns once that is durable. Drops nothing.
+    pub fn save(&self, run: &str, state: &State, source: &mut dyn Source, details: Details) -> Result<Checkpoint> {
+        Ok(Save { context: &self.context, run, attempt: None, state, details }.run(source)?.checkpoint)
+    }
+
+    /// Opens a checkpoint for reading.
+    pub fn reader(&self, reference: &str) -> Result<Reader> {
+        Reader::open(&self.context, reference)
+    }
+
+    /// The record of a checkpoint, which may have been dropped.
+    pub fn get(&self, reference: &str) -> Result<Checkpoint> {
+        self.context.read(|catalog| Ok(catalog.view(catalog.resolve(reference)?)))
+    }
+
+    /// The checkpoints that pass `filter`, newest first.
+    pub fn checkpoints(&self, filter: &Filter) -> Result<Vec<Checkpoint>> {
+        self.list(|catalog| catalog.list(filter))
+    }
+
+    /// All runs, by name.
+    pub fn runs(&self) -> Result<Vec<Run>> {
+        self.list(|catalog| catalog.view_runs(|_| true))
+    }
+
+    /// A store that is yet to be made lists as empty. A directory with other things in it is more likely a mistake.
+    fn list<T>(&self, look: impl FnOnce(&Catalog) -> T) -> Result<T> {
+        let storage = &*self.context.storage;
+        let is_occupied = || Ok::<_, Error>(storage.list("")?.iter().any(|name| !name.starts_with(layout::MARKER)));
+        // Looks again, since another process may be making the store just now.
+        if layout::look(storage)? == Found::NoStore && is_occupied()? && layout::look(storage)? == Found::NoStore {
+            return Err(layout::no_store(storage));
+        }
+        self.context.read_or_empty(|catalog| Ok(look(catalog)))
+    }
+
+    /// One run.
+    pub fn run(&self, name: &str) -> Result<Run> {
+        self.context.read(|catalog| {
+            catalog.run(name)?;
+            catalog.view_runs(|run| run == name).pop().ok_or_else(|| Error::internal("a run has no view"))
+        })
+    }
+
+    /// Which of a run's held checkpoints are latest and best, and why each is kept.
+    pub fn standings(&self, run: &str) -> Result<HashMap<Id, Standing>> {
+        self.context.read(|catalog| catalog.standings(run))
+    }
+
+    /// Changes a checkpoint's tags, metrics or note.
+    pub fn annotate(&self, reference: &str, annotation: &Annotation) -> Result<Checkpoint> {
+        record::check_tags(annotation.tags.as_deref().unwrap_or_default())?;
+        record::check_metrics(&annotation.metrics)?;
+        self.change(reference, |_, saved| {
+            let change = Change::Annotate { checkpoint: saved.record.id, annotation: annotation.clone() };
+            Ok((*annotation != Annotation::default()).then_some(change))
+        })
+    }
+
+    /// Exempts a checkpoint from retention and removal, or ends that.
+    pub fn pin(&self, reference: &str, pinned: bool) -> Result<Checkpoint> {
+        self.change(reference, |_, saved| {
+            saved.held_content()?;
+            Ok((saved.pinned != pinned).then_some(Change::Pin { checkpoint: saved.record.id, pinned }))
+        })
+    }
+
+    /// Makes a checkpoint its run's latest, so that the run resumes from it.
+    pub fn rewind(&self, reference: &str) -> Result<Checkpoint> {
+        self.change(reference, |catalog, saved| {
+            saved.held_content()?;
+            Ok(Some(Change::Rewind { checkpoint: saved.record.id, place: catalog.run(&saved.record.run)?.next_place }))
+        })
+    }
+
+    fn change(
+        &self,
+        reference: &str,
+        decide: impl Fn(&Catalog, &Saved) -> Result<Option<Change>>,
+    ) -> Result<Checkpoint> {
+        let id = self.context.transact(|catalog| {
+            let saved = catalog.resolve(reference)?;
+            Ok((Vec::from_iter(decide(catalog, saved)?), saved.record.id))
+        })?;
+        self.get(&id.to_string())
+    }
+
+    /// Drops all of these checkpoints, or none. Their records stay, and the next clean-up frees their space.
+    pub fn remove(&self, references: &[impl AsRef<str>]) -> Result<Vec<Checkpoint>> {
+        self.context.transact(|catalog| {
+            let mut removed: Vec<Checkpoint> = Vec::new();
+            for reference in references {
+                let saved = catalog.resolve(reference.as_ref())?;
+                saved.held_content()?;
+                if saved.pinned {
+                    return Err(Error::conflict(format!("cannot remove {}: it is pinned", saved.record.label()))
+                        .hint("unpin it first"));
+                }
+                if removed.iter().all(|other| other.id != saved.record.id) {
+                    removed.push(Checkpoint { held: false, ..catalog.view(saved) });
+                }
+            }
+            let checkpoints: Vec<Id> = removed.iter().map(|checkpoint| checkpoint.id).collect();
+            Ok((Vec::from_iter((!checkpoints.is_empty()).then_some(Change::Drop { checkpoints })), removed))
+        })
+    }
+
+    /// Frees the space that no checkpoint needs. It is safe while others save and load.
+    pub fn gc(&self) -> Result<Collected> {
+        gc::collect(&self.context, Reach::Everything)
+    }
+
+    /// Reads and checks everything, and records which checkpoints are damaged.
+    pub fn verify(&self) -> Result<Report> {
+        verify::verify(&self.context)
+    }
+
+    /// Where the space goes.
+    pub fn usage(&self) -> Result<Usage> {
+        usage::usage(&self.context)
+    }
+}

@@ -1,0 +1,48 @@
+//! Summaries: something folded from the log, stored for fast opening. Any of them may be thrown away at any time.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::envelope::{self, Magic};
+use crate::error::Result;
+use crate::layout::SUMMARIES;
+use crate::storage::Storage;
+
+const DIGITS: usize = 12;
+
+/// One kind of summary. Each is named after the number of entries that it covers.
+pub(crate) struct Summary {
+    name: &'static str,
+    magic: &'static Magic,
+}
+
+pub(crate) const CATALOG: Summary = Summary { name: "catalog", magic: b"TKEEPCAT" };
+pub(crate) const CHUNKS: Summary = Summary { name: "chunks", magic: b"TKEEPCHK" };
+
+impl Summary {
+    /// The keys of those that exist, newest first.
+    pub fn keys(&self, storage: &dyn Storage) -> Result<Vec<String>> {
+        let is_number = |text: &str| text.len() == DIGITS && text.bytes().all(|byte| byte.is_ascii_digit());
+        let is_ours = |name: &String| name.split_once('-').is_some_and(|(kind, n)| kind == self.name && is_number(n));
+        let mut names: Vec<_> = storage.list(SUMMARIES)?.into_iter().filter(is_ours).collect();
+        names.sort_by(|a, b| b.cmp(a));
+        Ok(names.iter().map(|name| format!("{SUMMARIES}/{name}")).collect())
+    }
+
+    pub fn read<T: DeserializeOwned>(&self, storage: &dyn Storage, key: &str) -> Result<Option<T>> {
+        storage.read(key)?.map(|bytes| Ok(envelope::open(self.magic, &bytes, key)?.body)).transpose()
+    }
+
+    /// The newest that can be read and that `fits`. Failures cost only time, so they are not reported.
+    pub fn newest<T: DeserializeOwned>(&self, storage: &dyn Storage, fits: impl Fn(&T) -> bool) -> Option<T> {
+        self.keys(storage).ok()?.iter().filter_map(|key| self.read(storage, key).ok()?).find(fits)
+    }
+
+    /// Writes one that covers `entries`, and deletes the others.
+    pub fn replace(&self, storage: &dyn Storage, entries: u64, body: &impl Serialize) -> Result<()> {
+        let key = format!("{SUMMARIES}/{}-{entries:0DIGITS$}", self.name);
+        let others = self.keys(storage)?;
+        storage.create(&key, &envelope::seal(self.magic, body)?)?;
+        others.iter().filter(|other| **other != key).try_for_each(|other| storage.delete(other))
+    }
+}

@@ -1,0 +1,198 @@
+//! Reads and checks everything in a store.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Mutex;
+
+use serde::Serialize;
+use serde::de::IgnoredAny;
+
+use crate::catalog::{Checkpoint, Content};
+use crate::codec::{Decoder, grow};
+use crate::context::Context;
+use crate::error::{Error, Result, split_damage};
+use crate::id::{Digest, Id};
+use crate::layout::{self, Found, PACKS, pack_key};
+use crate::log::{self, Change, Step};
+use crate::manifest::Manifest;
+use crate::pack::{self, StoredChunk};
+use crate::pack_cache::OpenPack;
+use crate::parallel::{Task, threads_for};
+use crate::process::lock;
+use crate::summary;
+
+/// What a check of a whole store found.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Whether every held checkpoint can be read, and the log is whole.
+    pub ok: bool,
+    /// How many checkpoints were checked.
+    pub checked: u64,
+    /// The checkpoints that cannot be read, newest first.
+    pub damaged: Vec<Checkpoint>,
+    /// What is wrong, one line for each fault.
+    pub problems: Vec<String>,
+    /// Damage that costs nothing: to bytes that no checkpoint needs, or that have a sound copy.
+    pub notes: Vec<String>,
+}
+
+pub(crate) fn verify(context: &Context) -> Result<Report> {
+    let mut held = context.read(|catalog| {
+        let held = catalog.held().map(|(saved, content)| (saved.entry, saved.record.id, content.clone()));
+        Ok(held.collect::<Vec<_>>())
+    })?;
+    held.sort_by_key(|(entry, ..)| std::cmp::Reverse(*entry));
+    let mut report = Report::default();
+    check_records(context, &mut report)?;
+    let packs = check_packs(context)?;
+
+    let (mut verdicts, mut harmful) = (Vec::new(), HashSet::new());
+    for (_, id, content) in held {
+        context.check_interrupt()?;
+        verdicts.push((id, split_damage(packs.check_checkpoint(context, &content))?.err()));
+    }
+    let marks = context.read(|catalog| {
+        let mut marks = Vec::new();
+        // One that was dropped meanwhile may well have lost its files.
+        for (saved, fault) in verdicts.iter().filter_map(|(id, fault)| Some((catalog.checkpoints.get(id)?, fault))) {
+            let Ok(content) = saved.held_content() else { continue };
+            report.checked += 1;
+            if saved.damaged != fault.is_some() {
+                marks.push(Change::Mark { checkpoint: saved.record.id, damaged: fault.is_some() });
+            }
+            if let Some(fault) = fault {
+                report.problems.push(format!("{}: {}", saved.record.label(), fault.message()));
+                report.damaged.push(Checkpoint { damaged: true, ..catalog.view(saved) });
+                harmful.extend(content.packs.iter().copied());
+            }
+        }
+        for (pack, fault) in packs.faults.iter().filter(|(pack, _)| catalog.packs.contains_key(pack)) {
+            let list = if harmful.contains(pack) { &mut report.problems } else { &mut report.notes };
+            list.push(fault.message().to_owned());
+        }
+        Ok(marks)
+    })?;
+    // A store that may only be read is checked all the same.
+    let _ = context.transact(|_| Ok((marks.clone(), ())));
+    report.ok = report.problems.is_empty();
+    Ok(report)
+}
+
+/// The marker, every log entry, and the summaries.
+fn check_records(context: &Context, report: &mut Report) -> Result<()> {
+    let storage = &*context.storage;
+    if layout::look(storage)? == Found::UnmarkedStore {
+        report.problems.push(layout::damaged_marker(storage));
+    }
+    log::walk(storage, 0, |step| {
+        if let Step::Lost { cause, .. } = step {
+            report.problems.push(cause.message().to_owned());
+        }
+        context.check_interrupt()
+    })?;
+    for kind in [summary::CATALOG, summary::CHUNKS] {
+        for key in kind.keys(storage)? {
+            if let Err(damage) = split_damage(kind.read::<IgnoredAny>(storage, &key))? {
+                report.notes.push(format!("{}; it only speeds up opening, and may be deleted", damage.message()));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Packs {
+    sound: HashSet<Digest>,
+    faults: Vec<(Id, Error)>,
+}
+
+/// Goes on until no live pack is unchecked, since clean-up may move chunks while this runs.
+fn check_packs(context: &Context) -> Result<Packs> {
+    let storage = &*context.storage;
+    let (packs, mut seen) = (Mutex::new(Packs::default()), HashSet::new());
+    let mut names: BTreeSet<Id> = layout::list_ids(storage, PACKS)?.into_iter().collect();
+    let mut retirements = None;
+    loop {
+        let (now, total) = context.read(|catalog| {
+            names.extend(catalog.packs.keys());
+            names.retain(|name| seen.insert(*name));
+            let total = names.iter().filter_map(|name| catalog.packs.get(name)).map(|pack| pack.size).sum();
+            Ok((catalog.retired.len(), total))
+        })?;
+        if retirements.replace(now) == Some(now) || names.is_empty() {
+            let mut packs = std::mem::take(&mut *lock(&packs));
+            packs.faults.sort_by_key(|(pack, _)| *pack);
+            return Ok(packs);
+        }
+        let mut workers: Vec<_> = (0..threads_for(total, 8 << 20)).map(|_| Checker::default()).collect();
+        let check = |checker: &mut Checker, name| checker.check_pack(context, name, &packs);
+        Task::new(&*context.watcher, "verifying", total).run(
+            &mut workers,
+            std::mem::take(&mut names).into_iter(),
+            check,
+        )?;
+    }
+}
+
+#[derive(Default)]
+struct Checker {
+    decoder: Decoder,
+    stored: Vec<u8>,
+    raw: Vec<u8>,
+}
+
+impl Checker {
+    fn check_pack(&mut self, context: &Context, name: Id, packs: &Mutex<Packs>) -> Result<u64> {
+        let storage = &*context.storage;
+        context.packs().forget(name);
+        let pack = match split_damage(OpenPack::read(storage, name))? {
+            Ok(pack) => pack,
+            Err(damage) => {
+                lock(packs).faults.push((name, damage));
+                return Ok(0);
+            }
+        };
+        let mut fault = None;
+        for chunk in pack.index.in_order() {
+            match split_damage(self.check_chunk(context, name, &chunk))? {
+                Ok(()) => _ = lock(packs).sound.insert(chunk.hash),
+                Err(damage) => _ = fault.get_or_insert(damage),
+            }
+        }
+        let fault = fault.or(split_damage(pack::check_header(storage, name))?.err());
+        lock(packs).faults.extend(fault.map(|fault| (name, fault)));
+        Ok(pack.size())
+    }
+
+    /// Unlike a load this also checks the hash, which would show a fault in memory at the time of the save.
+    fn check_chunk(&mut self, context: &Context, pack: Id, chunk: &StoredChunk) -> Result<()> {
+        let stored = chunk.read(&*context.storage, pack, &mut self.stored)?;
+        let raw = grow(&mut self.raw, chunk.size as usize);
+        let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
+        self.decoder.decode(chunk.codec, stored, raw).map_err(|error| error.context(place()))?;
+        if Digest::of(raw) == chunk.hash {
+            Ok(())
+        } else {
+            Err(Error::damaged(format!("{} does not match its hash", place())))
+        }
+    }
+}
+
+impl Packs {
+    fn check_checkpoint(&self, context: &Context, content: &Content) -> Result<()> {
+        for manifest in &content.manifests {
+            let manifest = Manifest::read(&*context.storage, manifest)?;
+            let broken: BTreeSet<usize> =
+                manifest.chunks().filter(|(_, hash)| !self.sound.contains(hash)).map(|(tensor, _)| tensor).collect();
+            if let Some(&first) = broken.first() {
+                let path = manifest.into_contents().map(|contents| contents.state.tensor_paths().swap_remove(first));
+                let others = match broken.len() - 1 {
+                    0 => String::new(),
+                    others => format!(" and {others} more"),
+                };
+                return Err(Error::damaged(format!("{}{others} cannot be read", path.unwrap_or("a tensor".into()))));
+            }
+        }
+        Ok(())
+    }
+}

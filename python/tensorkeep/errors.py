@@ -1,0 +1,52 @@
+"""The errors, grouped by what the caller can do about them."""
+
+
+class TensorkeepError(Exception):
+    """The base of every error that tensorkeep raises."""
+
+
+class NotFound(TensorkeepError, KeyError):
+    """There is no such store, run, checkpoint or key."""
+
+    # KeyError would show the message in quotes, with its line breaks escaped.
+    __str__ = Exception.__str__
+
+
+class Damaged(TensorkeepError):
+    """Stored bytes are missing or fail their check."""
+
+
+class Mismatch(TensorkeepError):
+    """The checkpoint does not fit the registered objects."""
+
+
+class Unsupported(TensorkeepError, TypeError):
+    """A value cannot be stored, or stored data needs a newer tensorkeep."""
+
+
+class Conflict(TensorkeepError):
+    """The request clashes with what the store holds."""
+
+
+class RunTakenOver(Conflict):
+    """A newer attempt has saved into the run, so this one must stop."""
+
+
+class StorageError(TensorkeepError, OSError):
+    """The storage failed. `errno` and `filename` say how and where."""
+
+    def __str__(self) -> str:
+        return self.strerror or super().__str__()
+
+
+class Invalid(TensorkeepError, ValueError):
+    """An argument makes no sense. Catch it as `ValueError`."""
+
+
+class Preempted(SystemExit):
+    """A signal asked the process to stop, and its state is saved. The exit status is 128 + `signal`."""
+
+    @property
+    def signal(self) -> int:
+        """The number of the signal."""
+        return int(self.args[0]) - 128
