@@ -1,0 +1,73 @@
+//! The top of the command line: the options that every command takes.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::Parser;
+use serde::Serialize;
+use tensorkeep::{Result, Store};
+
+use crate::commands::Command;
+use crate::draw::{Page, escape};
+use crate::progress::Progress;
+use crate::terminal;
+
+pub const REFS: &str = "\
+A REF names a checkpoint:
+  gpt2, gpt2@latest  the one that the run gpt2 saved last
+  gpt2@1200          its newest at step 1200
+  gpt2@best          its best, by the metric of its Keep
+  gpt2/final         its newest named final
+  3fa9c1d2           an id, or its first 8 or more digits";
+
+const STATUSES: &str = "Exit status: 0 done, 1 failed, 2 usage, 3 damage found.";
+
+/// Look into and look after a store of machine-learning checkpoints
+#[derive(Parser)]
+#[command(name = "tensorkeep", bin_name = "tensorkeep", version, after_help = format!("{REFS}\n\n{STATUSES}"))]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(clap::Args)]
+#[command(next_display_order = 100)]
+pub struct Global {
+    /// The store's directory [default: $TENSORKEEP_STORE, or else .tensorkeep]
+    #[arg(long, global = true)]
+    store: Option<PathBuf>,
+    /// Print JSON instead of text
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Global {
+    /// The store, which must exist.
+    pub fn store(&self) -> Result<Store> {
+        let location = self.store.clone().unwrap_or_else(Store::default_location);
+        let store = Store::open(location)?.watched(Arc::new(Progress::new()));
+        store.check_exists()?;
+        Ok(store)
+    }
+
+    /// Prints a command's result: `record` with `--json`, and otherwise what `draw` makes.
+    pub fn print(&self, record: &impl Serialize, draw: impl FnOnce(&mut Page) -> Result<()>) -> Result<()> {
+        if self.json {
+            return terminal::print_json(record);
+        }
+        let mut page = Page::default();
+        let drawn = draw(&mut page);
+        terminal::print(&page).and(drawn)
+    }
+}
+
+pub fn parse(words: &[OsString]) -> Result<Args, clap::Error> {
+    Args::try_parse_from(words).map_err(|error| {
+        // Clap quotes what was typed as it is, so take its complaint about the escaped words instead.
+        let escaped = words.iter().map(|word| escape(&word.to_string_lossy()));
+        Args::try_parse_from(escaped).err().unwrap_or(error)
+    })
+}

@@ -1,0 +1,76 @@
+use tensorkeep::{Annotation, Checkpoint, Error, ErrorKind, Result};
+
+use crate::args::{Global, REFS};
+use crate::terminal;
+
+/// Change a checkpoint's tags, metrics or note
+#[derive(clap::Args)]
+#[command(after_help = REFS)]
+pub struct Args {
+    /// The checkpoint
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Add a tag; may be repeated
+    #[arg(long, value_name = "TAG")]
+    tag: Vec<String>,
+    /// Remove a tag; may be repeated
+    #[arg(long, value_name = "TAG")]
+    untag: Vec<String>,
+    /// Set a metric, such as accuracy=0.93; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_metric)]
+    metric: Vec<(String, f64)>,
+    /// Replace the note; an empty one removes it
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    note: Option<String>,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    args.check()?;
+    let store = global.store()?;
+    let before = store.get(&args.reference)?;
+    let annotation =
+        Annotation { tags: args.tags(&before), metrics: args.metric.into_iter().collect(), note: args.note };
+    // By id, since the ref may name another by now.
+    let checkpoint = store.annotate(&before.id.to_string(), &annotation)?;
+    for absent in args.untag.iter().filter(|tag| !before.tags.contains(tag)) {
+        terminal::warning(&format!("{} had no tag {absent:?}", before.label()));
+    }
+    global.print(&checkpoint, |page| {
+        page.line(format!("Annotated {}.", checkpoint.label()));
+        Ok(())
+    })
+}
+
+impl Args {
+    fn check(&self) -> Result<()> {
+        if self.tag.is_empty() && self.untag.is_empty() && self.metric.is_empty() && self.note.is_none() {
+            return Err(Error::new(ErrorKind::Invalid, "there is nothing to change")
+                .hint("give --tag, --untag, --metric or --note"));
+        }
+        if let Some(tag) = self.tag.iter().find(|tag| self.untag.contains(tag)) {
+            return Err(Error::new(ErrorKind::Invalid, format!("cannot both add and remove the tag {tag:?}"))
+                .hint("leave one of them out"));
+        }
+        Ok(())
+    }
+
+    /// The checkpoint's new tags, if they differ from those it has.
+    fn tags(&self, checkpoint: &Checkpoint) -> Option<Vec<String>> {
+        let mut tags = Vec::new();
+        for tag in checkpoint.tags.iter().chain(&self.tag) {
+            if !tags.contains(tag) && !self.untag.contains(tag) {
+                tags.push(tag.clone());
+            }
+        }
+        (tags != checkpoint.tags).then_some(tags)
+    }
+}
+
+fn parse_metric(text: &str) -> Result<(String, f64), &'static str> {
+    // A name may hold `=`, and a number cannot.
+    let (name, value) = text.rsplit_once('=').ok_or("write NAME=VALUE, such as accuracy=0.93")?;
+    // Text copied from a page or a file brings a typographic minus or a byte-order mark with it.
+    let value = value.trim().replace('\u{2212}', "-").parse();
+    let value = value.map_err(|_| "write the number like 0.93 or 1e-4, with no comma or unit")?;
+    Ok((name.trim_start_matches('\u{feff}').trim().into(), value))
+}

@@ -1,0 +1,130 @@
+use serde::Serialize;
+use tensorkeep::{Checkpoint, Filter, Reason, Result, Run, Standing, Store};
+
+use crate::args::Global;
+use crate::draw::Column::{Left, Right};
+use crate::draw::{self, Page, Table, spell};
+
+/// List the runs, or the checkpoints of one
+#[derive(clap::Args)]
+pub struct Args {
+    /// List this run's checkpoints, newest first
+    run: Option<String>,
+    /// Include the checkpoints of which only the record is left
+    #[arg(long, requires = "run")]
+    dropped: bool,
+    /// Only the checkpoints with this tag; repeat it to ask for several
+    #[arg(long = "tag", value_name = "TAG", requires = "run")]
+    tags: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Listed {
+    #[serde(flatten)]
+    checkpoint: Checkpoint,
+    #[serde(flatten)]
+    standing: Standing,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    let store = global.store()?;
+    let Some(run) = args.run else {
+        let runs = store.runs()?;
+        return global.print(&runs, |page| draw_runs(page, &store, &runs));
+    };
+    let filter = Filter { run: Some(run.clone()), tags: args.tags, dropped: args.dropped, ..Filter::default() };
+    let checkpoints = store.checkpoints(&filter)?;
+    // Unlike the listing, this fails for an unknown run.
+    let mut standings = store.standings(&run)?;
+    let listed: Vec<_> = checkpoints
+        .into_iter()
+        .map(|checkpoint| Listed { standing: standings.remove(&checkpoint.id).unwrap_or_default(), checkpoint })
+        .collect();
+    global.print(&listed, |page| {
+        draw_checkpoints(page, &listed);
+        Ok(())
+    })
+}
+
+fn draw_runs(page: &mut Page, store: &Store, runs: &[Run]) -> Result<()> {
+    if runs.is_empty() {
+        page.line("No runs.");
+        return Ok(());
+    }
+    let mut table = Table::new([
+        Left("RUN"),
+        Left("STATUS"),
+        Right("CHECKPOINTS"),
+        Right("LATEST STEP"),
+        Right("SIZE"),
+        Left("UPDATED"),
+        Left("TAGS"),
+    ]);
+    for run in runs {
+        let standings = store.standings(&run.name)?;
+        let latest = run.outputs.iter().find(|held| standings.get(&held.id).is_some_and(|standing| standing.latest));
+        table.row([
+            run.name.as_str().into(),
+            run.status.to_string().into(),
+            run.outputs.len().to_string().into(),
+            spell::optional(latest.and_then(|latest| latest.step)).into(),
+            spell::size(run.outputs.iter().map(|held| held.size).sum()).into(),
+            spell::time(run.updated).into(),
+            run.tags.join(", ").into(),
+        ]);
+    }
+    table.draw(page);
+    Ok(())
+}
+
+fn draw_checkpoints(page: &mut Page, listed: &[Listed]) {
+    if listed.is_empty() {
+        return page.line("No checkpoints.");
+    }
+    let mut table = Table::new([
+        Left("ID"),
+        Right("STEP"),
+        Left("NAME"),
+        Left("CREATED"),
+        Right("SIZE"),
+        Right("ADDED"),
+        Left("MARKS"),
+        Left("KEPT"),
+        Left("METRICS"),
+    ]);
+    for Listed { checkpoint, standing } in listed {
+        let kept = match &standing.kept[..] {
+            [] if checkpoint.held => "until the next save".into(),
+            reasons => reasons.iter().map(in_words).collect::<Vec<_>>().join(", "),
+        };
+        table.row([
+            checkpoint.id.short().into(),
+            spell::optional(checkpoint.step).into(),
+            spell::optional(checkpoint.name.as_ref()).into(),
+            spell::time(checkpoint.created).into(),
+            spell::size(checkpoint.size).into(),
+            spell::size(checkpoint.added).into(),
+            draw::marks(checkpoint, Some(standing)),
+            kept.into(),
+            spell::metrics(&checkpoint.metrics).into(),
+        ]);
+    }
+    table.draw(page);
+}
+
+fn in_words(reason: &Reason) -> String {
+    let words = match reason {
+        Reason::Newest => "newest",
+        Reason::Last => "among the last",
+        Reason::Best => "among the best",
+        Reason::Every => "last of its period",
+        Reason::EverySteps => "last of its step range",
+        Reason::NoNan => "newest without NaN",
+        Reason::Name => "newest of its name",
+        Reason::Pin => "pinned",
+        Reason::All => "the run keeps all",
+        Reason::BeforeRestart => "from before a restart",
+        other => return other.to_string(),
+    };
+    words.into()
+}

@@ -1,0 +1,45 @@
+//! The commands. Each is a file with `Args` and `run`, named below three times.
+
+mod annotate;
+mod du;
+mod gc;
+mod ls;
+mod pin;
+mod rewind;
+mod rm;
+mod show;
+mod verify;
+
+use tensorkeep::Result;
+
+use crate::args::Global;
+
+/// In the order of `--help`, which takes each one's summary from the comment on its `Args`.
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Ls(ls::Args),
+    Show(show::Args),
+    Du(du::Args),
+    Annotate(annotate::Args),
+    Pin(pin::Args),
+    Rewind(rewind::Args),
+    Rm(rm::Args),
+    Gc(gc::Args),
+    Verify(verify::Args),
+}
+
+impl Command {
+    pub fn run(self, global: &Global) -> Result<()> {
+        match self {
+            Self::Ls(args) => ls::run(args, global),
+            Self::Show(args) => show::run(args, global),
+            Self::Du(args) => du::run(args, global),
+            Self::Annotate(args) => annotate::run(args, global),
+            Self::Pin(args) => pin::run(args, global),
+            Self::Rewind(args) => rewind::run(args, global),
+            Self::Rm(args) => rm::run(args, global),
+            Self::Gc(args) => gc::run(args, global),
+            Self::Verify(args) => verify::run(args, global),
+        }
+    }
+}

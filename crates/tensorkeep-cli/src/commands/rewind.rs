@@ -1,0 +1,20 @@
+use tensorkeep::Result;
+
+use crate::args::{Global, REFS};
+
+/// Make a checkpoint its run's latest, so that the run resumes from it
+#[derive(clap::Args)]
+#[command(after_help = REFS)]
+pub struct Args {
+    /// The checkpoint
+    #[arg(value_name = "REF")]
+    reference: String,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    let checkpoint = global.store()?.rewind(&args.reference)?;
+    global.print(&checkpoint, |page| {
+        page.line(format!("{} is now the latest: its run resumes from it.", checkpoint.label()));
+        Ok(())
+    })
+}

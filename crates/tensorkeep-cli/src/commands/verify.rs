@@ -1,0 +1,35 @@
+use tensorkeep::{Error, ErrorKind, Report, Result};
+
+use crate::args::Global;
+use crate::draw::{Text, spell, style};
+
+/// Read and check everything in the store. Exits with 3 if it finds damage
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args, global: &Global) -> Result<()> {
+    let report = global.store()?.verify()?;
+    global.print(&report, |page| {
+        for problem in &report.problems {
+            page.line(Text::styled("damaged: ", style::BAD).then(problem));
+        }
+        for note in &report.notes {
+            page.line(Text::styled("note: ", style::NOTABLE).then(note));
+        }
+        let checked = spell::count(report.checked, "checkpoint");
+        page.line(match report.damaged.len() {
+            0 => format!("Checked {checked}: none damaged."),
+            damaged => format!("Checked {checked}: {damaged} damaged."),
+        });
+        Ok(())
+    })?;
+    if report.ok { Ok(()) } else { Err(damage(&report)) }
+}
+
+fn damage(report: &Report) -> Error {
+    let error = Error::new(ErrorKind::Damaged, "the store is damaged");
+    if report.damaged.is_empty() {
+        return error;
+    }
+    error.hint("a run resumes from its newest intact checkpoint; `tensorkeep rm` drops the damaged ones")
+}

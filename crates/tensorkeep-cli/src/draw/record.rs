@@ -1,0 +1,64 @@
+//! What is known of a checkpoint, apart from its content.
+
+use tensorkeep::{Checkpoint, Kind, Standing};
+
+use super::Column::Left;
+use super::{Page, Table, Text, spell, style};
+
+/// One line for each field that has a value.
+pub fn record(page: &mut Page, checkpoint: &Checkpoint, standing: Option<&Standing>) {
+    let mut table = Table::new([Left(""), Left("")]);
+    // A field of several lines is named on the first.
+    let mut field = |mut name: &str, lines: Vec<Text>| {
+        for line in lines {
+            table.row([Text::styled(std::mem::take(&mut name), style::HEADING), line]);
+        }
+    };
+    let kind = match checkpoint.kind {
+        Kind::State => "state",
+        Kind::Files => "files",
+    };
+    let setting = |(name, value)| spell::brief(&format!("{name} = {value}"));
+    let labels: Vec<_> = checkpoint.labels.iter().map(|(name, number)| format!("{name} = {number}")).collect();
+
+    field("id", one(checkpoint.id.to_string()));
+    field("run", one(&checkpoint.run));
+    field("step", one(spell::optional(checkpoint.step)));
+    field("name", each(&checkpoint.name));
+    field("kind", one(kind));
+    field("framework", each(&checkpoint.framework));
+    field("path", each(&checkpoint.path));
+    field("created", one(spell::exact_time(checkpoint.created)));
+    field("size", one(spell::size(checkpoint.size)));
+    field("added", one(spell::size(checkpoint.added)));
+    field("marks", one(marks(checkpoint, standing)));
+    field("parents", each(checkpoint.parents.iter().map(ToString::to_string)));
+    field("metrics", each(checkpoint.metrics.iter().map(|(name, value)| format!("{name} = {value:?}"))));
+    field("tags", one(checkpoint.tags.join(", ")));
+    field("config", each(checkpoint.config.iter().map(setting)));
+    field("labels", one(spell::brief(&labels.join(", "))));
+    field("note", each(checkpoint.note.iter().flat_map(|note| note.lines())));
+    table.draw(page);
+}
+
+fn one(text: impl Into<Text>) -> Vec<Text> {
+    Vec::from_iter(Some(text.into()).filter(|text| text.width() > 0))
+}
+
+fn each(lines: impl IntoIterator<Item = impl Into<Text>>) -> Vec<Text> {
+    lines.into_iter().map(Into::into).collect()
+}
+
+/// Such as "latest, pinned". A dropped checkpoint has no standing.
+pub fn marks(checkpoint: &Checkpoint, standing: Option<&Standing>) -> Text {
+    let marks = [
+        (standing.is_some_and(|standing| standing.latest), "latest", style::GOOD),
+        (standing.is_some_and(|standing| standing.best), "best", style::GOOD),
+        (checkpoint.pinned, "pinned", style::NOTABLE),
+        (checkpoint.damaged, "damaged", style::BAD),
+        (checkpoint.has_nan, "NaN", style::BAD),
+        (!checkpoint.held, "dropped", style::FAINT),
+    ];
+    let applying = marks.into_iter().filter(|(applies, ..)| *applies);
+    Text::join(applying.map(|(_, word, style)| Text::styled(word, style)), ", ")
+}

@@ -1,0 +1,41 @@
+//! The `tensorkeep` command line. It parses, calls the engine and draws; `docs/cli.md` describes its use.
+
+mod args;
+mod commands;
+mod draw;
+mod progress;
+mod terminal;
+
+use std::ffi::OsString;
+
+use tensorkeep::{ErrorKind, Result, catch_panic};
+
+const DONE: u8 = 0;
+const FAILED: u8 = 1;
+const USAGE: u8 = 2;
+const DAMAGE: u8 = 3;
+
+/// Runs a command line, whose first word is the program's name, and returns its exit status.
+///
+/// It never panics or ends the process, so another program may host it.
+pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    catch_panic(|| execute(args.into_iter().collect())).unwrap_or_else(|error| {
+        terminal::error(&error);
+        match error.kind() {
+            ErrorKind::Invalid => USAGE,
+            ErrorKind::Damaged => DAMAGE,
+            _ => FAILED,
+        }
+    })
+}
+
+fn execute(words: Vec<OsString>) -> Result<u8> {
+    match args::parse(&words) {
+        Ok(args) => args.command.run(&args.global).map(|()| DONE),
+        // `--help` and `--version` arrive here too.
+        Err(message) => {
+            let _ = message.print();
+            Ok(if message.use_stderr() { USAGE } else { DONE })
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! The `tensorkeep` program.
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    tensorkeep_cli::run(std::env::args_os()).into()
+}

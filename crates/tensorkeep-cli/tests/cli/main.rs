@@ -1,0 +1,11 @@
+//! Runs the real program on stores that the engine made.
+
+// These lints spare tests, but not their helpers.
+#![allow(clippy::unwrap_used)]
+
+mod changing;
+mod failures;
+mod fixture;
+mod looking;
+mod output;
+mod upkeep;

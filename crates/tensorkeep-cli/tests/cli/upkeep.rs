@@ -1,0 +1,52 @@
+//! `du`, `rm`, `gc` and `verify`.
+
+use serde_json::json;
+
+use crate::fixture::{ADDED_COLUMN, ADDED_FIELD, ANY_SIZE, Fixture, at, snapshot};
+
+#[test]
+fn gc_frees_what_rm_dropped() {
+    let fixture = Fixture::trained();
+    fixture.save("fork", 500.0, at(0));
+    snapshot!(fixture.transcript(&["rm gpt2@200 gpt2@400", "du", "gc", "gc", "du"]), ANY_SIZE);
+}
+
+#[test]
+fn rm_drops_all_or_none() {
+    let fixture = Fixture::trained();
+    assert_eq!(fixture.run(&["rm", "gpt2@400", "gpt2@999"]).status.code(), Some(1));
+    assert!(fixture.store.get("gpt2@400").unwrap().held);
+}
+
+#[test]
+fn upkeep_gives_the_engines_json() {
+    let fixture = Fixture::trained();
+    assert_eq!(fixture.json(&["rm", "gpt2@400"]), json!([fixture.store.get("gpt2@400").unwrap()]));
+    let usage = fixture.store.usage().unwrap();
+    assert_eq!(fixture.json(&["du"]), json!(usage));
+    assert_eq!(fixture.json(&["gc"]), json!({"freed": usage.unused, "left": 0}));
+    assert_eq!(
+        fixture.json(&["verify"]),
+        json!({"ok": true, "checked": 2, "damaged": [], "problems": [], "notes": []})
+    );
+}
+
+#[test]
+fn verify_finds_damage_and_ls_marks_it() {
+    let fixture = Fixture::empty();
+    fixture.save("gpt2", 1.0, at(1));
+    let before = fixture.transcript(&["verify"]);
+    fixture.damage("manifests");
+    fixture.save("gpt2", 2.0, at(2));
+    let after = fixture.transcript(&["verify", "ls gpt2", "show gpt2@1"]);
+    snapshot!(format!("{before}\n{after}"), ADDED_COLUMN, ADDED_FIELD);
+}
+
+#[test]
+fn verify_exits_with_3_after_its_json() {
+    let fixture = Fixture::trained();
+    fixture.damage("packs");
+    assert_eq!(fixture.run(&["verify", "--json"]).status.code(), Some(3));
+    let report = fixture.json(&["verify"]);
+    assert_eq!((&report["ok"], &report["damaged"][0]["step"]), (&json!(false), &json!(500)));
+}
