@@ -94,6 +94,7 @@ pub(crate) fn ensure(storage: &dyn Storage) -> Result<()> {
     match storage.create(MARKER, marker.as_bytes())? {
         Creation::Created => hide_from_git(storage),
         Creation::Taken => Ok(()),
+        Creation::Unknown(_) if look(storage)? == Found::Store => hide_from_git(storage),
         Creation::Unknown(error) => Err(error),
     }
 }

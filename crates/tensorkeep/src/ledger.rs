@@ -33,7 +33,7 @@ impl Ledger {
         if found == Found::UnmarkedStore && self.found != Some(found) {
             self.warnings.push(layout::damaged_marker(storage));
         }
-        if self.found.is_none() || !continues(storage, &self.catalog)? {
+        if self.found.is_none() || !continues(storage, &self.catalog)? || is_mended(storage, &self.catalog)? {
             self.start_afresh(storage);
         }
         self.found = Some(found);
@@ -55,7 +55,7 @@ impl Ledger {
         walked
     }
 
-    /// For a first look, and for a store that was replaced under us.
+    /// For a first look, and for a store that was replaced or mended under us.
     fn start_afresh(&mut self, storage: &dyn Storage) {
         let doubts = self.catalog.doubts + 1;
         let fits = |catalog: &Catalog| continues(storage, catalog).unwrap_or(false);
@@ -104,4 +104,10 @@ fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, id)) = catalog.last_entry else { return Ok(true) };
     let entry = split_damage(log::read(storage, number))?;
     Ok(matches!(entry, Ok(Some(entry)) if entry.body.id == id))
+}
+
+/// Whether the last entry that `catalog` had to step over can be read now.
+fn is_mended(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
+    let Some((number, _)) = catalog.lost else { return Ok(false) };
+    Ok(matches!(split_damage(log::read(storage, number))?, Ok(Some(_))))
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::catalog::Checkpoint;
-use crate::codec::{Decoder, grow};
+use crate::codec::{self, Decoder, grow};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result, split_damage};
 use crate::id::{Digest, Id};
@@ -21,6 +21,9 @@ const BYTES_PER_WORKER: u64 = 2 << 20;
 
 /// Small chunks that lie side by side are fetched together, up to this many bytes.
 const READ_SIZE: u64 = 1 << 20;
+
+/// How often a load searches for a chunk while clean-up retires only packs that its checkpoint does not name.
+const SEARCHES: usize = 4;
 
 /// Memory to fill with some of a tensor's bytes.
 #[derive(Debug)]
@@ -188,19 +191,22 @@ impl Reader {
             None => self.locate(&self.opened.packs, None).map(|copies| self.opened.copies.get_or_init(|| copies))?,
         };
         wants = self.fetch_from(&task, copies, wants)?;
-        let mut searched_at = None;
+        let (mut searched_at, mut searched_in) = (None, Vec::new());
         while let Some(first) = wants.first_mut() {
             let (retirements, packs) = self.context.read(|catalog| {
                 let content = catalog.resolve(&self.checkpoint().id.to_string())?.held_content()?;
                 Ok(((catalog.doubts, catalog.retired.len()), content.packs.iter().copied().collect::<Vec<_>>()))
             })?;
             // Only if no clean-up has moved anything meanwhile does a fruitless search show damage.
-            if searched_at.replace(retirements) == Some(retirements) {
+            // In a busy store that may never happen, so a few searches among the same packs do too.
+            let is_hopeless = searched_in.iter().filter(|&earlier| *earlier == packs).count() >= SEARCHES;
+            if searched_at.replace(retirements) == Some(retirements) || is_hopeless {
                 let failure = first.failure.take().unwrap_or_else(|| Error::damaged("a chunk is in no pack"));
                 let path = &self.state().tensor_paths()[first.tensor];
                 return Err(explain(failure, &format!("{path} from {}", self.checkpoint().label())));
             }
             wants = self.fetch_from(&task, &self.locate(&packs, None)?, wants)?;
+            searched_in.push(packs);
             if !wants.is_empty() {
                 let everywhere = layout::list_ids(&*self.context.storage, PACKS)?;
                 let copies = self.locate(&everywhere, Some(&wants.iter().map(|want| want.hash).collect()))?;
@@ -270,7 +276,8 @@ impl Reader {
             let stored = &buffer[(chunk.offset - start) as usize..][..chunk.length as usize];
             let outcome =
                 read.clone().and_then(|()| chunk.check(pack.name, stored)).and_then(|()| match &mut want.into {
-                    None => Ok(()),
+                    None if codec::is_known(chunk.codec) => Ok(()),
+                    None => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
                     Some((_, into)) if into.len() == want.size => worker.decoder.decode(chunk.codec, stored, into),
                     Some((skip, into)) => {
                         let raw = grow(&mut worker.raw, want.size);

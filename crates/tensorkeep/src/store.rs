@@ -173,6 +173,8 @@ impl Store {
     /// Drops all of these checkpoints, or none. Their records stay, and the next clean-up frees their space.
     pub fn remove(&self, references: &[impl AsRef<str>]) -> Result<Vec<Checkpoint>> {
         self.context.transact(|catalog| {
+            // An entry that cannot be understood may be the one that protects them.
+            catalog.check_complete().map_err(|error| error.context("cannot remove checkpoints"))?;
             let mut removed: Vec<Checkpoint> = Vec::new();
             for reference in references {
                 let saved = catalog.resolve(reference.as_ref())?;

@@ -15,7 +15,7 @@ use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::layout::{manifest_key, pack_key};
-use crate::log::{Change, Move, Retirement};
+use crate::log::{self, Change, Move, Retirement};
 use crate::save::Uploads;
 
 /// How often clean-up starts over because another got in its way.
@@ -78,6 +78,8 @@ fn round(context: &Context, survey: &Survey, may_copy: bool, collected: &mut Col
         return Ok(false);
     }
     let Some(retired) = context.transact(|catalog| Ok(decide(catalog, survey, &plan)))? else { return Ok(false) };
+    // If a rival's entry retired them all, we wrote none, and a power cut must not undo theirs.
+    log::sync(&*context.storage, context.peek(|catalog| catalog.next.saturating_sub(1)))?;
 
     let keys = retired.packs.into_iter().map(pack_key).chain(retired.manifests.into_iter().map(manifest_key));
     collected.freed = (collected.freed + delete(context, keys, &mut collected.left)).saturating_sub(copied);

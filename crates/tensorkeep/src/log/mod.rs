@@ -105,12 +105,17 @@ pub(crate) fn walk(storage: &dyn Storage, first: u64, mut visit: impl FnMut(Step
     }
 }
 
+/// Makes durable the entries up to `number`, which may be visible although their writers have not synced them.
+pub(crate) fn sync(storage: &dyn Storage, number: u64) -> Result<()> {
+    storage.sync(&directory_key(number / PER_DIRECTORY))
+}
+
 /// Tries to add `entry`. Returns `false` if another took its number.
 pub(crate) fn append(storage: &dyn Storage, entry: &Entry) -> Result<bool> {
     let (key, bytes) = (entry_key(entry.number), envelope::seal(MAGIC, entry)?);
     if entry.number > 0 && entry.number.is_multiple_of(PER_DIRECTORY) {
-        // The entry before may be visible but not yet durable, and syncing our own directory would not cover it.
-        storage.sync(&directory_key(entry.number / PER_DIRECTORY - 1))?;
+        // Syncing our own directory would not cover the entry before.
+        sync(storage, entry.number - 1)?;
     }
     let mut failure = None;
     for send in 0..SENDS {

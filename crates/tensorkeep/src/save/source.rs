@@ -112,7 +112,10 @@ impl<'a> Cutter<'a> {
                 (part, bytes) = bytes.split_at(bytes.len().min(end - position));
                 position += part.len();
                 let joined = match self.unfinished.remove(&tensor) {
-                    Some(start) => Cow::Owned([&start, part].concat()),
+                    Some(mut start) => {
+                        start.extend_from_slice(part);
+                        Cow::Owned(start)
+                    }
                     None => Cow::Borrowed(part),
                 };
                 match position == end {

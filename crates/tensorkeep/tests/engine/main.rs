@@ -1,0 +1,15 @@
+//! The engine through its public API, on a real directory, with faults and rivals at chosen points.
+
+#![allow(clippy::expect_used, clippy::panic, clippy::print_stderr, clippy::unwrap_used)]
+
+mod damage;
+mod faults;
+mod lost_entries;
+mod places;
+mod races;
+mod refs;
+mod round_trips;
+mod space;
+mod summaries;
+mod support;
+mod versions;
