@@ -1,5 +1,6 @@
 //! A rival's whole operation at every point of another, and real threads.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
@@ -73,13 +74,15 @@ fn clean_up_spares_orphans_that_are_committed_meanwhile() {
     let entry = start.read(&entry_key(1));
     start.delete(&entry_key(1));
     at_every_point(&start, |place, point| {
-        let (shared, entry) = (place.clone(), entry.clone());
+        let (shared, late) = (place.clone(), entry.clone());
         let commit = move |_: &Store| {
             if !shared.path(&entry_key(1)).exists() {
-                shared.write(&entry_key(1), &entry);
+                shared.write(&entry_key(1), &late);
             }
         };
         collect(&point.racing(place, commit));
+        let is_committed = place.read(&entry_key(1)) == entry;
+        assert_eq!(load(&place.open(), "new").ok(), is_committed.then(|| vec![2, 3]));
         assert_recovers(place);
     });
 }
@@ -122,13 +125,21 @@ fn a_load_follows_chunks_that_are_repacked() {
 }
 
 #[test]
-fn a_load_follows_chunks_that_are_repacked_twice() {
-    let start = store_of(&[("old", &[1, 2, 3]), ("half", &[1, 2]), ("kept", &[1])]);
-    at_every_point(&start, |place, point| {
-        let reader = point.racing(place, remove_and_collect("half")).reader("kept").unwrap();
-        remove_and_collect("old")(&place.open());
-        assert_eq!(read(&reader).unwrap(), [1]);
+fn a_load_follows_chunks_that_are_repacked_again_and_again() {
+    // Each checkpoint needs a little less of the one pack than the one before, so each removal moves the rest.
+    let place = Place::new();
+    (1..=20).rev().for_each(|count| _ = save(&place.open(), "run", &Vec::from_iter(1..=count)).unwrap());
+    let (to_remove, shared) = (Mutex::new(held(&place.open()).split_off(1)), place.clone());
+    let store = place.hooked(move |operation| {
+        if operation.is("stat", "packs")
+            && let Some(oldest) = to_remove.lock().unwrap().pop()
+        {
+            shared.open().remove(&[oldest.id.to_string()]).and_then(|_| shared.open().gc()).unwrap();
+        }
+        Verdict::Pass
     });
+    assert_eq!(load(&store, "run").unwrap(), [1]);
+    assert_eq!(held(&store).len(), 1);
 }
 
 #[test]
