@@ -1,0 +1,160 @@
+"""A reader written from docs/format.md alone. It shares no code with the engine, so it fails if the two part ways."""
+
+import json
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import tensorkeep
+import zstandard
+from blake3 import blake3
+from xxhash import xxh3_64_intdigest as checksum
+
+
+def open_envelope(data, magic):
+    found, reader, _writer, compression = struct.unpack_from("<8sHHB", data)
+    assert (found, reader) == (magic, 1)
+    assert checksum(data[:-8]) == int.from_bytes(data[-8:], "little")
+    body = data[13:-8]
+    return msgpack.unpackb(zstandard.decompress(body) if compression else body)
+
+
+def decode_planes(stored, size):
+    width, rotate = stored[:2]
+    position, planes = 2 + 4 * width, []
+    for length in struct.unpack_from(f"<{width}I", stored, 2):
+        plane = stored[position : position + length]
+        planes.append(np.frombuffer(plane if length == size // width else zstandard.decompress(plane), np.uint8))
+        position += length
+    elements = np.stack(planes, axis=1).view(f"<u{width}")
+    if rotate:
+        elements = (elements >> 1) | (elements << (8 * width - 1))
+    return elements.tobytes()
+
+
+CODECS = {0: lambda stored, _: stored, 1: lambda stored, _: zstandard.decompress(stored), 2: decode_planes}
+
+
+@dataclass
+class Held:
+    record: dict
+    manifest: dict
+    packs: set
+
+
+class Reader:
+    def __init__(self, root: Path):
+        self.root, self.held, self.codecs_met, self.moves_met = root, {}, set(), 0
+        marker = json.loads((root / "tensorkeep.json").read_text())
+        assert marker == {"format": "tensorkeep", "version": 1, "checksum": f"{checksum(b'tensorkeep 1'):016x}"}
+        for number, path in enumerate(sorted(root.glob(f"log/{'[0-9]' * 9}/{'[0-9]' * 12}"))):
+            entry = open_envelope(path.read_bytes(), b"TKEEPLOG")
+            assert entry["number"] == int(path.name) == number
+            for change in entry["changes"]:
+                self.apply(*change.popitem())
+
+    def apply(self, kind, change):
+        if kind == "commit":
+            [manifest] = change["manifests"]
+            packs = {pack["name"] for pack in change["packs"]}
+            self.held[change["record"]["id"]] = Held(change["record"], manifest, packs)
+        elif kind == "drop":
+            for checkpoint in change["checkpoints"]:
+                del self.held[checkpoint]
+        elif kind == "retire":
+            for held in self.held.values():
+                for move in change["moves"]:
+                    if move["from"] in held.packs:
+                        held.packs |= {pack["name"] for pack in move["to"]}
+                        self.moves_met += 1
+                held.packs -= set(change["packs"])
+
+    def latest(self, run):
+        return max((held for held in self.held.values() if held.record["run"] == run), key=lambda h: h.record["place"])
+
+    def chunks_in(self, name):
+        pack = (self.root / "packs" / name.hex()).read_bytes()
+        assert pack.startswith(b"TKEEPPAK\x01\x00")
+        length = int.from_bytes(pack[-4:], "little")
+        for row in open_envelope(pack[-4 - length : -4], b"TKEEPIDX")["chunks"]:
+            stored = pack[row["offset"] : row["offset"] + row["length"]]
+            assert checksum(stored) == row["checksum"]
+            raw = CODECS[row["codec"]](stored, row["size"])
+            assert (len(raw), blake3(raw).digest()) == (row["size"], row["hash"])
+            self.codecs_met.add(row["codec"])
+            yield row["hash"], raw
+
+    def load(self, run):
+        held = self.latest(run)
+        data = (self.root / "manifests" / held.manifest["name"].hex()).read_bytes()
+        assert (len(data), blake3(data).digest()) == (held.manifest["size"], held.manifest["hash"])
+        manifest = open_envelope(data, b"TKEEPMAN")
+        chunks = {digest: raw for pack in held.packs for digest, raw in self.chunks_in(pack)}
+
+        def array(tensor):
+            parts = [chunks[digest] for digest in tensor["chunks"]]
+            assert all(len(part) == manifest["chunk_size"] for part in parts[:-1])
+            return np.frombuffer(b"".join(parts), tensor["dtype"]).reshape(tensor["shape"])
+
+        return build(manifest["tree"], [array(tensor) for tensor in manifest["tensors"]])
+
+
+def build(value, tensors):
+    if value == "none":
+        return None
+    [(kind, held)] = value.items()
+    match kind:
+        case "bool" | "int" | "float" | "str" | "bytes":
+            return held
+        case "list":
+            return [build(item, tensors) for item in held]
+        case "tuple":
+            return tuple(build(item, tensors) for item in held)
+        case "dict":
+            return {build(key, tensors): build(item, tensors) for key, item in held}
+        case "tensor":
+            return tensors[held]
+        case "tagged":
+            return build(held["value"], tensors)
+    raise AssertionError(f"the format has no value of kind {kind!r}")
+
+
+def test_a_checkpoint_and_its_record(tmp_path):
+    weights = np.random.default_rng(0).standard_normal((700, 1000), np.float32)
+    saved = tensorkeep.Store(tmp_path).save({"w": weights, "n": 3}, "run", step=1)
+
+    reader = Reader(tmp_path)
+    np.testing.assert_equal(reader.load("run"), {"w": weights, "n": 3})
+    record = reader.latest("run").record
+    assert (record["id"].hex(), record["kind"], record["size"]) == (saved.id, "state", weights.nbytes)
+    assert record["details"]["step"] == 1
+
+
+def test_every_codec_and_plain_value(tmp_path):
+    ramp = np.arange(-3000, 3000)
+    arrays = {dtype: ramp.astype(dtype) for dtype in ["uint8", "int16", "int64", "float16", "float64", "complex64"]}
+    arrays |= {"scalar": np.array(1.5), "empty": np.zeros((0, 3), np.float32)}
+    plain = [None, True, -(2**63), 0.1, "é", b"\x00", (1, [2]), {3: {}}]
+    tensorkeep.Store(tmp_path).save({"arrays": arrays, "plain": plain}, "run")
+
+    reader = Reader(tmp_path)
+    loaded = reader.load("run")
+    assert repr(loaded["plain"]) == repr(plain)
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(loaded["arrays"][name], array, strict=True)
+    assert reader.codecs_met == set(CODECS)
+
+
+def test_a_checkpoint_whose_chunks_were_moved(tmp_path):
+    frozen, old, new = np.random.default_rng(0).standard_normal((3, 1000))
+    store = tensorkeep.Store(tmp_path)
+    store.save([frozen, old], "run", step=1)
+    store.save([frozen, new], "run", step=2)
+    store.remove("run@1")
+    store.gc()
+
+    reader = Reader(tmp_path)
+    np.testing.assert_equal(reader.load("run"), [frozen, new])
+    assert (len(reader.held), reader.moves_met) == (1, 1)
