@@ -43,6 +43,10 @@ class Invalid(TensorkeepError, ValueError):
     """An argument makes no sense. Catch it as `ValueError`."""
 
 
+class NameTaken(Conflict, ValueError):
+    """Two things were given one name. Catch it as `Conflict` or `ValueError`."""
+
+
 class Preempted(SystemExit):
     """A signal asked the process to stop, and its state is saved. The exit status is 128 + `signal`."""
 

@@ -84,6 +84,20 @@ impl Keep {
 }
 
 impl Best {
+    /// The rule made of three optional arguments, which must be given together or not at all.
+    pub fn from_parts(count: Option<u64>, by: Option<String>, mode: Option<&str>) -> Result<Option<Self>> {
+        let lacking = [("best", count.is_none()), ("by", by.is_none()), ("mode", mode.is_none())];
+        match (count, by, mode) {
+            (None, None, None) => Ok(None),
+            (Some(count), Some(by), Some(mode)) => Ok(Some(Self { count, by, mode: mode.parse()? })),
+            _ => {
+                let names: Vec<_> = lacking.iter().filter(|(_, lacks)| *lacks).map(|(name, _)| *name).collect();
+                Err(Error::invalid(format!("keeping the best needs {} too", names.join(" and ")))
+                    .hint(r#"give all three, as in Keep(best=1, by="val_loss", mode="min")"#))
+            }
+        }
+    }
+
     /// The metric, unless it is missing or NaN: those are never best.
     pub(crate) fn score(&self, metrics: &Metrics) -> Option<f64> {
         metrics.get(&self.by).copied().filter(|score| !score.is_nan())

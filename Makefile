@@ -1,0 +1,43 @@
+# Needs Rust, Python 3.11 or later, and make. Everything else is installed into .venv and target.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+.PHONY: demo test bench lint install lock
+
+demo: .venv/.demo install
+	$(BIN)/python examples/demo.py
+
+test: lint install
+	cargo test --locked --workspace --exclude tensorkeep-python
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+bench: .venv/.bench install
+	$(BIN)/python benchmarks/run.py
+
+lint: .venv/.test
+	cargo fmt --check
+	PYO3_PYTHON=$(CURDIR)/$(BIN)/python cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+# The tests, the demo and the benchmark all run against the wheel, as a user's code would.
+install: .venv/.demo
+	rm -rf build/wheel
+	$(BIN)/maturin build --quiet --locked --release --interpreter $(BIN)/python --out build/wheel
+	$(INSTALL) --reinstall build/wheel/*.whl
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--group test --group bench --output-file requirements/lock.txt
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv==0.13.15
+
+# One stamp for each dependency group of pyproject.toml.
+.venv/.%: requirements/lock.txt | $(BIN)/uv
+	$(INSTALL) --constraint requirements/lock.txt --group $*
+	touch $@

@@ -1,0 +1,206 @@
+//! One start of a run, and what its saves are made of.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use tensorkeep::{Best, Environment, Error, Every, Memory, Metrics, Options, Resumed};
+
+use crate::call::{Logger, call, call_back, call_for_json, exception, from_json};
+use crate::memory::Lender;
+use crate::reader::Reader;
+use crate::store::Store;
+use crate::tree::{DetailParts, StateParts};
+
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Keep(tensorkeep::Keep);
+
+#[pymethods]
+impl Keep {
+    #[new]
+    fn new(
+        last: Option<u64>,
+        every: Option<&str>,
+        every_steps: Option<u64>,
+        best: Option<u64>,
+        by: Option<String>,
+        mode: Option<&str>,
+    ) -> PyResult<Self> {
+        let make = || {
+            let (every, best) = (every.map(str::parse).transpose()?, Best::from_parts(best, by, mode)?);
+            let keep = tensorkeep::Keep { last, every, every_steps, best };
+            keep.check().map(|()| Self(keep))
+        };
+        make().map_err(exception)
+    }
+}
+
+#[derive(FromPyObject)]
+enum EveryArgument {
+    Steps(NonZeroU64),
+    Period(String),
+}
+
+/// [`Options`] as a dict. Config and labels are JSON.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct OptionParts {
+    every: Option<EveryArgument>,
+    keep: Option<Py<Keep>>,
+    restart: bool,
+    read_only: bool,
+    config: String,
+    labels: String,
+    tags: Vec<String>,
+    command: Vec<String>,
+    directory: PathBuf,
+    versions: BTreeMap<String, String>,
+}
+
+/// The checkpoint and the skipped ones as JSON, and what the loading function returned.
+type Outcome = (String, Py<PyAny>);
+
+fn outcome(resumed: Resumed<Py<PyAny>>) -> tensorkeep::Result<Outcome> {
+    Ok((serde_json::to_string(&(resumed.checkpoint, resumed.skipped)).map_err(Error::internal)?, resumed.loaded))
+}
+
+fn load_with(load: &Py<PyAny>) -> impl FnMut(tensorkeep::Reader) -> tensorkeep::Result<Py<PyAny>> {
+    |reader| call_back(|py| load.call1(py, (Reader(reader),)))
+}
+
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Attempt(tensorkeep::Attempt);
+
+#[pymethods]
+impl Attempt {
+    #[new]
+    fn new(py: Python, store: &Store, run: &str, parts: OptionParts) -> PyResult<Self> {
+        let (config, labels) = (from_json("config", &parts.config)?, from_json("labels", &parts.labels)?);
+        let keep = parts.keep.map(|keep| keep.get().0.clone());
+        let OptionParts { every, restart, read_only, tags, command, directory, versions, .. } = parts;
+        call(py, || {
+            let every = match every {
+                Some(EveryArgument::Steps(steps)) => Some(Every::Steps(steps)),
+                Some(EveryArgument::Period(period)) => Some(Every::Period(period.parse()?)),
+                None => None,
+            };
+            let environment = Environment::describe(&command, &directory, versions);
+            let options = Options { every, keep, restart, read_only, config, labels, tags, environment };
+            tensorkeep::Attempt::start(&store.0, run, options).map(Self)
+        })
+    }
+
+    fn step(&self) -> PyResult<u64> {
+        self.0.step().map_err(exception)
+    }
+
+    /// `None` also for a step that is no plain number, which the full tick then explains.
+    fn quick_tick(&self, step: &Bound<PyAny>) -> Option<bool> {
+        self.0.quick_tick(step.extract().ok()?)
+    }
+
+    fn tick(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<bool> {
+        call(py, || self.0.tick(step, metrics))
+    }
+
+    fn has_unsaved(&self) -> bool {
+        self.0.has_unsaved()
+    }
+
+    fn reserve(&self, py: Python, bytes: usize) -> PyResult<()> {
+        call(py, || self.0.reserve(bytes))
+    }
+
+    fn plan_save(&self, py: Python, details: DetailParts) -> PyResult<Option<DetailParts>> {
+        call(py, || Ok(self.0.plan_save(details.into())?.map(Into::into)))
+    }
+
+    fn save(&self, py: Python, state: StateParts, lend: Py<PyAny>, details: DetailParts) -> PyResult<Pending> {
+        let state = state.into_state()?;
+        call(py, || self.0.save(&state, &mut Lender(lend), details.into()).map(Pending))
+    }
+
+    fn snapshot(&self, py: Python, state: StateParts) -> PyResult<Snapshot> {
+        let state = state.into_state()?;
+        call(py, || Ok(Snapshot(Some(self.0.snapshot(state)?))))
+    }
+
+    fn save_in_background(&self, py: Python, snapshot: &mut Snapshot, details: DetailParts) -> PyResult<Pending> {
+        let snapshot = snapshot.0.take().ok_or_else(used_up)?;
+        call(py, || self.0.save_in_background(snapshot, details.into()).map(Pending))
+    }
+
+    fn resume(&self, py: Python, load: Py<PyAny>) -> PyResult<Option<Outcome>> {
+        call(py, || self.0.resume(load_with(&load))?.map(outcome).transpose())
+    }
+
+    fn restore(&self, py: Python, reference: &str, load: Py<PyAny>) -> PyResult<Outcome> {
+        call(py, || outcome(self.0.restore(reference, load_with(&load))?))
+    }
+
+    fn start_from(&self, py: Python, reference: &str, load: Py<PyAny>) -> PyResult<Outcome> {
+        call(py, || outcome(self.0.start_from(reference, load_with(&load))?))
+    }
+
+    fn wait(&self, py: Python) -> PyResult<()> {
+        call(py, || self.0.wait())
+    }
+
+    fn close(&self, py: Python, status: &str) -> PyResult<()> {
+        let status = from_json("status", &format!("{status:?}"))?;
+        call(py, || self.0.close(status))
+    }
+}
+
+fn used_up() -> PyErr {
+    exception(Error::internal("a snapshot was used after its save began"))
+}
+
+#[pyclass(module = "tensorkeep._engine")]
+pub struct Snapshot(Option<tensorkeep::Snapshot>);
+
+#[pymethods]
+impl Snapshot {
+    fn fill(&mut self, py: Python, lend: Py<PyAny>, wanted: Vec<usize>) -> PyResult<()> {
+        let snapshot = self.0.as_mut().ok_or_else(used_up)?;
+        call(py, || snapshot.fill(&mut Lender(lend), &wanted, &Logger))
+    }
+
+    fn staging(&self) -> PyResult<Staging> {
+        Ok(Staging(self.0.as_ref().ok_or_else(used_up)?.memory().clone()))
+    }
+
+    fn offsets(&self) -> PyResult<&[usize]> {
+        Ok(self.0.as_ref().ok_or_else(used_up)?.offsets())
+    }
+}
+
+/// Keeps the staging memory mapped while a device has it pinned.
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Staging(Arc<Memory>);
+
+#[pymethods]
+impl Staging {
+    fn address(&self) -> usize {
+        self.0.address() as usize
+    }
+}
+
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Pending(tensorkeep::Pending);
+
+#[pymethods]
+impl Pending {
+    fn done(&self) -> bool {
+        self.0.done()
+    }
+
+    /// The checkpoint, or `null` once `timeout` has passed.
+    fn result(&self, py: Python, timeout: Option<f64>) -> PyResult<String> {
+        let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        call_for_json(py, || self.0.result(timeout, &Logger))
+    }
+}

@@ -1,0 +1,118 @@
+//! Calls the engine without the GIL, and carries exceptions, warnings and Ctrl-C across it.
+
+use std::cell::{Cell, RefCell};
+use std::time::{Duration, Instant};
+
+use pyo3::exceptions::PyMemoryError;
+use pyo3::prelude::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tensorkeep::{Error, ErrorKind, Watcher, catch_panic};
+
+/// Taking the GIL can take milliseconds when another thread is busy, so it is not done more often than this.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(40);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
+
+thread_local! {
+    /// The exception that made Python code stop the engine call now running on this thread.
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    static LAST_SIGNAL_CHECK: Cell<Instant> = Cell::new(Instant::now());
+    static LAST_PROGRESS: Cell<Instant> = Cell::new(Instant::now());
+}
+
+pub fn call<T: Send>(py: Python, work: impl FnOnce() -> tensorkeep::Result<T> + Send) -> PyResult<T> {
+    LAST_SIGNAL_CHECK.set(Instant::now());
+    LAST_PROGRESS.set(Instant::now());
+    let outcome = py.detach(|| catch_panic(work));
+    RAISED.take().map_or_else(|| outcome.map_err(exception), Err)
+}
+
+/// [`call`] for what returns records.
+pub fn call_for_json<T: Serialize>(py: Python, work: impl FnOnce() -> tensorkeep::Result<T> + Send) -> PyResult<String> {
+    call(py, || serde_json::to_string(&work()?).map_err(Error::internal))
+}
+
+pub fn from_json<T: DeserializeOwned>(what: &str, json: &str) -> PyResult<T> {
+    serde_json::from_str(json).map_err(|cause| exception(Error::new(ErrorKind::Invalid, format!("bad {what}: {cause}"))))
+}
+
+/// Runs Python code from within [`call`]. The engine acts on damage; any other exception passes through it unchanged.
+pub fn call_back<T>(work: impl FnOnce(Python) -> PyResult<T>) -> tensorkeep::Result<T> {
+    Python::attach(|py| {
+        work(py).map_err(|raised| {
+            let is = |name| class(py, name).is_ok_and(|class| raised.is_instance(py, &class));
+            let kind = [("Damaged", ErrorKind::Damaged), ("NotFound", ErrorKind::NotFound)].into_iter().find(|(name, _)| is(name));
+            let Some((_, kind)) = kind else {
+                RAISED.set(Some(raised));
+                return Error::new(ErrorKind::Interrupted, "interrupted");
+            };
+            let text = raised.value(py).to_string();
+            match text.split_once("\nhint: ") {
+                Some((message, hint)) => Error::new(kind, message).hint(hint),
+                None => Error::new(kind, text),
+            }
+        })
+    })
+}
+
+fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import("tensorkeep.errors")?.getattr(name)
+}
+
+pub fn exception(error: Error) -> PyErr {
+    let text = error.to_string();
+    let name = match error.kind() {
+        ErrorKind::NotFound => "NotFound",
+        ErrorKind::Damaged => "Damaged",
+        ErrorKind::Unsupported => "Unsupported",
+        ErrorKind::Conflict => "Conflict",
+        ErrorKind::RunTakenOver => "RunTakenOver",
+        ErrorKind::Invalid => "Invalid",
+        ErrorKind::Storage { .. } => "StorageError",
+        ErrorKind::OutOfMemory => return PyMemoryError::new_err(text),
+        _ => "TensorkeepError",
+    };
+    Python::attach(|py| {
+        let made = class(py, name).and_then(|class| match error.kind() {
+            ErrorKind::Storage { errno, path } => class.call1((errno, text, path.as_os_str())),
+            _ => class.call1((text,)),
+        });
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    })
+}
+
+/// Reports to the `tensorkeep` logger, and stops work when a signal handler raises.
+pub struct Logger;
+
+impl Logger {
+    fn log(level: &str, message: &str) {
+        let _ = call_back(|py| {
+            py.import("logging")?.call_method1("getLogger", ("tensorkeep",))?.call_method1(level, ("%s", message)).map(drop)
+        });
+    }
+}
+
+fn is_time(last: &'static std::thread::LocalKey<Cell<Instant>>, interval: Duration) -> bool {
+    let is_time = last.get().elapsed() >= interval;
+    if is_time {
+        last.set(Instant::now());
+    }
+    is_time
+}
+
+impl Watcher for Logger {
+    fn progress(&self, task: &'static str, done: u64, total: u64) {
+        if is_time(&LAST_PROGRESS, PROGRESS_INTERVAL) {
+            Self::log("info", &format!("{task}: {} of {} MB", done / 1_000_000, total / 1_000_000));
+        }
+    }
+
+    fn warning(&self, message: &str) {
+        Self::log("warning", message);
+    }
+
+    fn interrupted(&self) -> bool {
+        RAISED.with_borrow(Option::is_some)
+            || (is_time(&LAST_SIGNAL_CHECK, SIGNAL_INTERVAL) && call_back(|py| py.check_signals()).is_err())
+    }
+}

@@ -1,0 +1,41 @@
+//! `tensorkeep._engine`: converts arguments and errors, and releases the GIL. Records cross as the JSON of `--json`.
+
+mod attempt;
+mod call;
+mod memory;
+mod reader;
+mod store;
+mod tree;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _engine {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::attempt::{Attempt, Keep, Pending, Snapshot, Staging};
+    #[pymodule_export]
+    use crate::reader::Reader;
+    #[pymodule_export]
+    use crate::store::Store;
+    #[pymodule_export]
+    use crate::tree::{Slot, Tagged};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const MAX_DEPTH: usize = tensorkeep::MAX_DEPTH;
+
+    /// The size of an element of each dtype, by name.
+    #[pyfunction]
+    fn dtypes() -> std::collections::HashMap<&'static str, usize> {
+        tensorkeep::Dtype::all().iter().map(|dtype| (dtype.name(), dtype.size())).collect()
+    }
+
+    /// Runs the command line, and returns its exit status.
+    #[pyfunction]
+    fn main(py: Python, arguments: Vec<std::ffi::OsString>) -> u8 {
+        py.detach(|| tensorkeep_cli::run(arguments))
+    }
+}

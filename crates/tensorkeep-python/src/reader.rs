@@ -1,0 +1,46 @@
+//! An opened checkpoint.
+
+use pyo3::prelude::*;
+use tensorkeep::Target;
+
+use crate::call::{call, call_for_json};
+use crate::memory::Span;
+use crate::tree::to_python;
+
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Reader(pub tensorkeep::Reader);
+
+#[pymethods]
+impl Reader {
+    fn checkpoint(&self, py: Python) -> PyResult<String> {
+        call_for_json(py, || Ok(self.0.checkpoint()))
+    }
+
+    fn label(&self) -> String {
+        self.0.checkpoint().label()
+    }
+
+    #[pyo3(signature = (keys = None))]
+    fn tree<'py>(&self, py: Python<'py>, keys: Option<Vec<String>>) -> PyResult<Bound<'py, PyAny>> {
+        let tree = &self.0.state().tree;
+        let pruned = keys.map(|keys| call(py, || tree.select(&keys))).transpose()?;
+        to_python(py, pruned.as_ref().unwrap_or(tree))
+    }
+
+    fn resume<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &self.0.state().resume)
+    }
+
+    fn tensors(&self) -> Vec<(&'static str, &[u64])> {
+        self.0.state().tensors.iter().map(|tensor| (tensor.dtype().name(), tensor.shape())).collect()
+    }
+
+    fn read(&self, py: Python, mut targets: Vec<(usize, u64, Span)>) -> PyResult<()> {
+        let targets = targets.iter_mut().map(|(tensor, offset, span)| Target { tensor: *tensor, offset: *offset, bytes: span.bytes_mut() });
+        call(py, || self.0.read(targets.collect()))
+    }
+
+    fn check(&self, py: Python, tensors: Vec<usize>) -> PyResult<()> {
+        call(py, || self.0.check(&tensors))
+    }
+}

@@ -1,0 +1,77 @@
+//! A store.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use tensorkeep::{Annotation, Filter, Metrics};
+
+use crate::call::{Logger, call, call_for_json};
+use crate::memory::Lender;
+use crate::reader::Reader;
+use crate::tree::{DetailParts, StateParts};
+
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Store(pub tensorkeep::Store);
+
+#[pymethods]
+impl Store {
+    #[new]
+    fn new(py: Python, location: Option<PathBuf>) -> PyResult<Self> {
+        let location = location.unwrap_or_else(tensorkeep::Store::default_location);
+        call(py, || Ok(Self(tensorkeep::Store::open(location)?.watched(Arc::new(Logger)))))
+    }
+
+    fn location(&self) -> String {
+        self.0.location()
+    }
+
+    fn save(&self, py: Python, run: &str, state: StateParts, lend: Py<PyAny>, details: DetailParts) -> PyResult<String> {
+        let state = state.into_state()?;
+        call_for_json(py, || self.0.save(run, &state, &mut Lender(lend), details.into()))
+    }
+
+    fn reader(&self, py: Python, reference: &str) -> PyResult<Reader> {
+        call(py, || self.0.reader(reference).map(Reader))
+    }
+
+    fn get(&self, py: Python, reference: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.get(reference))
+    }
+
+    fn checkpoints(&self, py: Python, run: Option<String>, tags: Vec<String>, framework: Option<String>, dropped: bool) -> PyResult<String> {
+        call_for_json(py, || self.0.checkpoints(&Filter { run, tags, framework, dropped }))
+    }
+
+    fn runs(&self, py: Python) -> PyResult<String> {
+        call_for_json(py, || self.0.runs())
+    }
+
+    fn run(&self, py: Python, name: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.run(name))
+    }
+
+    fn annotate(&self, py: Python, reference: &str, tags: Option<Vec<String>>, metrics: Metrics, note: Option<String>) -> PyResult<String> {
+        call_for_json(py, || self.0.annotate(reference, &Annotation { tags, metrics, note }))
+    }
+
+    fn pin(&self, py: Python, reference: &str, pinned: bool) -> PyResult<String> {
+        call_for_json(py, || self.0.pin(reference, pinned))
+    }
+
+    fn rewind(&self, py: Python, reference: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.rewind(reference))
+    }
+
+    fn remove(&self, py: Python, reference: &str) -> PyResult<()> {
+        call(py, || self.0.remove(&[reference]).map(drop))
+    }
+
+    fn gc(&self, py: Python) -> PyResult<u64> {
+        call(py, || Ok(self.0.gc()?.freed))
+    }
+
+    fn verify(&self, py: Python) -> PyResult<String> {
+        call_for_json(py, || self.0.verify())
+    }
+}

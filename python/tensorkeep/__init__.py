@@ -1,0 +1,46 @@
+"""Checkpoints that training can trust. The names exported here are the public ones; the submodules are not."""
+
+from . import _engine
+from .batches import Batches
+from .checkpointer import Checkpointer
+from .errors import (
+    Conflict,
+    Damaged,
+    Mismatch,
+    NotFound,
+    Preempted,
+    RunTakenOver,
+    StorageError,
+    TensorkeepError,
+    Unsupported,
+)
+from .keep import Keep
+from .live.handles import Callback, Global
+from .records import Attempt, Checkpoint, Pending, Report, Restored, Run
+from .store import Store
+
+__version__ = _engine.VERSION
+
+__all__ = [
+    "Attempt",
+    "Batches",
+    "Callback",
+    "Checkpoint",
+    "Checkpointer",
+    "Conflict",
+    "Damaged",
+    "Global",
+    "Keep",
+    "Mismatch",
+    "NotFound",
+    "Pending",
+    "Preempted",
+    "Report",
+    "Restored",
+    "Run",
+    "RunTakenOver",
+    "StorageError",
+    "Store",
+    "TensorkeepError",
+    "Unsupported",
+]

@@ -1,0 +1,238 @@
+"""Saves and resumes a training loop."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from . import _engine, arguments, process
+from .arguments import Metrics, Ref
+from .errors import Invalid, Preempted, TensorkeepError, Unsupported
+from .keep import Keep, rules_of
+from .live.registry import Registry
+from .live.restore import Loader
+from .records import Pending, Restored, Status, checkpoint_from
+from .signals import Signals
+from .state.staging import Stager
+from .store import Location, Store
+
+log = logging.getLogger("tensorkeep")
+
+_DEFAULT_KEEP = Keep(last=2, every="4h")
+
+
+class Checkpointer:
+    """Saves the registered objects into a run, and restores them in place.
+
+    Args:
+        store: A directory or a `Store`.
+        run: The run's name. Opening it again continues the run.
+        state: The objects to register, by name.
+        every: When `tick` saves: at the multiples of a number of steps, or after a duration such as `"10m"`.
+        keep: Which checkpoints stay: a `Keep`, or `"all"`.
+        background: Whether a save returns once the state is copied. `False` waits until durable, and makes no copy.
+        rng: Whether the Python, NumPy and torch random streams are saved and restored.
+        on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `tick` saves and raises `Preempted`.
+        restart: Begins the run anew. Its earlier checkpoints stay until removed.
+        config: The run's settings. Restoring under other settings warns.
+        labels: The run's class names and their numbers.
+        tags: Added to the run's tags.
+        enabled: `False` writes nothing, and still restores.
+        allow_pickle: Whether objects with no stored form of their own are pickled and unpickled.
+    """
+
+    def __init__(
+        self,
+        store: Store | Location | None,
+        run: str,
+        *,
+        state: Mapping[str, object] | None = None,
+        every: int | str | timedelta | None = None,
+        keep: Keep | Literal["all"] = _DEFAULT_KEEP,
+        background: bool = True,
+        rng: bool = True,
+        on_signal: bool | Iterable[int] = False,
+        restart: bool = False,
+        config: object = None,
+        labels: Mapping[str, int] | None = None,
+        tags: Iterable[str] = (),
+        enabled: bool = True,
+        allow_pickle: bool = False,
+    ) -> None:
+        self.store = store if isinstance(store, Store) else Store(store)
+        self._run = arguments.text("the run's name", run)
+        self._registry = Registry(rng, allow_pickle)
+        if not isinstance(state, Mapping | None):
+            raise Unsupported(f'state is a {type(state).__name__}\nhint: name each object, as in {{"model": model}}')
+        for name, obj in (state or {}).items():
+            self.register(name, obj)
+        self._signals = Signals(on_signal)
+        self._stager = Stager() if background else None
+        self._has_reserved = not (background and enabled)
+        self._was_preempted = False
+        options = {
+            "every": _schedule(every),
+            "keep": rules_of(keep),
+            "restart": bool(restart),
+            "read_only": not enabled,
+            "config": arguments.config(config),
+            "labels": arguments.labels(labels),
+            "tags": arguments.texts("tags", tags),
+        }
+        self._attempt = _engine.Attempt(self.store._engine, run, options | process.describe())
+        self._signals.install()
+        process.close_when_forgotten(self, self._attempt, self._signals)
+
+    def __repr__(self) -> str:
+        return f"Checkpointer({self.store.location!r}, {self._run!r})"
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps, as of the last `restore`, `tick` or `save`."""
+        return self._attempt.step()
+
+    def register(self, name: str, obj: object, *, optional: bool = False, per_rank: bool = False) -> None:
+        """Adds an object to the state. An `optional` one that is absent or fails to load only warns.
+
+        `per_rank` says that it differs from rank to rank, which changes nothing in a single process.
+        """
+        self._registry.add(name, obj, optional)
+
+    def __setitem__(self, name: str, obj: object) -> None:
+        self.register(name, obj)
+
+    def restore(
+        self,
+        source: Ref | None = None,
+        *,
+        start_from: Ref | None = None,
+        only: Iterable[str] | None = None,
+        strict: bool = True,
+    ) -> Restored | None:
+        """Resumes from the run's newest intact checkpoint, or from exactly `source`. Returns `None` on a first start.
+
+        If the run has no checkpoint, `start_from` loads the modules alone from that one, at step 0. `only` names the
+        objects to load instead. With `strict=False`, what does not fit is reported rather than refused.
+        """
+        if source is not None and start_from is not None:
+            raise Invalid("restore got both a source and start_from\nhint: give one of them")
+        names = None if only is None else self._registry.known(arguments.texts("only", only))
+        outcome: tuple[str, Loader] | None
+        if source is not None:
+            loader = Loader(self._registry, names, strict, check_first=True)
+            outcome = self._attempt.restore(arguments.ref(source), loader.load)
+        elif start_from is None:
+            outcome = self._attempt.resume(Loader(self._registry, names, strict).load)
+        else:
+            start = arguments.ref(start_from)
+            loader = Loader(self._registry, names, strict, check_first=True, starts_anew=True)
+            outcome = self._attempt.resume(Loader(self._registry, None, strict=True).load)
+            outcome = outcome or self._attempt.start_from(start, loader.load)
+        if outcome is None:
+            return None
+        (record, skipped), loader = json.loads(outcome[0]), outcome[1]
+        checkpoint, skipped = checkpoint_from(record), [checkpoint_from(one) for one in skipped]
+        log.info("run %r goes on at step %d, from %r", self._run, self.step, checkpoint)
+        return Restored(checkpoint, self.step, loader.extras, skipped, loader.missing, loader.unexpected)
+
+    def tick(self, step: int, metrics: Metrics | None = None) -> Pending | None:
+        """Notes that `step` steps are finished. Saves if that is due, or if the metric of `keep` is among the best."""
+        is_due = None if metrics is not None else self._attempt.quick_tick(step)
+        if is_due is None:
+            is_due = self._attempt.tick(arguments.count("step", step), arguments.metrics(metrics))
+            if not self._has_reserved:
+                self._has_reserved = True
+                self._attempt.reserve(self._registry.estimate_size())
+        if self._signals.received:
+            self._save_unsaved()
+            self.wait()
+            raise self._preempted()
+        return self.save() if is_due else None
+
+    def save(
+        self,
+        step: int | None = None,
+        *,
+        name: str | None = None,
+        metrics: Metrics | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> Pending:
+        """Saves the state as it is now, after waiting for the save before. `extras` come back from `restore`."""
+        step, name = arguments.optional_count("step", step), arguments.optional_text("name", name)
+        planned = self._attempt.plan_save((step, name, arguments.metrics(metrics), [], None))
+        if planned is None:
+            return Pending(None)
+        log.info("saving %s@%d", self._run, planned[0])
+        state, encoder = self._registry.capture({} if extras is None else extras)
+        details = (*planned[:-1], encoder.framework)
+        if self._stager is None:
+            return Pending(self._attempt.save(state, encoder.lend, details))
+        snapshot = self._attempt.snapshot(state)
+        self._stager.fill(snapshot, encoder)
+        return Pending(self._attempt.save_in_background(snapshot, details))
+
+    def wait(self) -> None:
+        """Returns once every save so far is durable, or raises why one is not."""
+        self._attempt.wait()
+
+    def close(self) -> None:
+        """Saves the last ticked step if it is unsaved, waits until that is durable, and ends the attempt."""
+        try:
+            self._save_unsaved()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._end("preempted" if self._signals.received or self._was_preempted else "finished")
+        if self._signals.received:
+            raise self._preempted()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._abandon(error)
+
+    def _save_unsaved(self) -> None:
+        """A failure of the save before is raised too, but only after this one has had its chance."""
+        try:
+            self.wait()
+        except TensorkeepError:
+            if self._attempt.has_unsaved():
+                self.save().result()
+            raise
+        if self._attempt.has_unsaved():
+            self.save()
+
+    def _preempted(self) -> Preempted:
+        number, self._signals.received, self._was_preempted = self._signals.received or 0, None, True
+        log.warning("signal %d: run %r stops at step %d", number, self._run, self.step)
+        return Preempted(128 + number)
+
+    def _abandon(self, cause: BaseException) -> None:
+        """Ends without a save, and without hiding `cause` behind another error."""
+        exits_well = isinstance(cause, SystemExit) and not cause.code
+        try:
+            self._end("preempted" if isinstance(cause, Preempted) else "finished" if exits_well else "failed")
+        except TensorkeepError as error:
+            log.error("a background save failed: %s", error)
+
+    def _end(self, status: Status) -> None:
+        try:
+            self._attempt.close(status)
+        finally:
+            self._signals.uninstall()
+            if self._stager:
+                self._stager.release()
+
+
+def _schedule(every: int | str | timedelta | None) -> int | str | None:
+    if isinstance(every, str | timedelta):
+        return arguments.duration("every", every)
+    return arguments.optional_count("every, which is steps or a duration,", every, 1)

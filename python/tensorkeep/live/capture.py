@@ -1,0 +1,82 @@
+"""Walks registered objects, and turns their state into a tree."""
+
+import enum
+from typing import Any
+
+from .._engine import Tagged
+from ..state.encode import Encoder
+from ..state.nodes import join
+from . import handles, modules, objects, optimizers
+from .handles import Callback, Global
+
+
+class Capturer(Encoder):
+    """What is registered may hold plain objects, as they will be there to restore into. A state dict may not.
+
+    With `survey`, no object is asked for its state: that finds the modules, and whatever could never be saved.
+    """
+
+    def __init__(self, allow_pickle: bool, survey: bool = False) -> None:
+        super().__init__(allow_pickle)
+        self.modules: dict[str, Any] = {}
+        self.optimizers: list[tuple[Any, Tagged]] = []
+        self._survey, self._is_live = survey, False
+
+    def capture(self, obj: object, path: str) -> Any:
+        if isinstance(obj, Global):
+            if obj.name not in obj.namespace and not self._survey:
+                raise self.refusal(path, f"there is no global {obj.name!r}", "give it a value before the first save")
+            obj = obj.namespace.get(obj.name)
+        self._is_live = True
+        try:
+            return self.encode(obj, path)
+        finally:
+            self._is_live = False
+
+    def name_parameters(self) -> None:
+        """Once all modules are known."""
+        names = modules.parameter_names(self.modules) if self.optimizers else {}
+        for optimizer, node in self.optimizers:
+            node.attrs["parameters"] = optimizers.describe_parameters(optimizer, names)
+
+    def encode_other(self, value: Any, path: str) -> Any:
+        if not self._is_live:
+            return super().encode_other(value, path)
+        if callback := handles.as_callback(value):
+            return self._encode_state(value, callback, path)
+        kind = type(value)
+        if objects.is_code(value):
+            return Tagged("code", None)
+        if isinstance(value, enum.Enum):
+            return self.tagged("enum", value.value, {"class": objects.class_name(kind)}, path)
+        if isinstance(value, Global):
+            raise self.refusal(path, "a Global is inside another object", "register it by itself")
+        if not objects.is_plain(kind):
+            return super().encode_other(value, path)
+        attributes = {name: self.encode(item, join(path, name)) for name, item in objects.attributes(value).items()}
+        attrs: dict[str, Any] = {"class": objects.class_name(kind)}
+        if not isinstance(value, objects.CONTAINERS):
+            return Tagged("object", attributes, attrs)
+        return Tagged("object", self.encode(_contents(value), path), attrs | {"attributes": attributes})
+
+    def _encode_state(self, obj: Any, callback: Callback, path: str) -> Tagged:
+        state = None
+        if not self._survey:
+            state = modules.state_of(obj) if handles.is_module(obj) else callback.save()
+        self._is_live = False
+        try:
+            node = Tagged("state", self.encode(state, path))
+        finally:
+            self._is_live = True
+        if handles.is_module(obj):
+            self.modules[path] = obj
+        elif handles.is_optimizer(obj):
+            self.optimizers.append((obj, node))
+        return node
+
+
+def _contents(container: Any) -> Any:
+    """The items of an instance of a subclass, in a built-in container."""
+    if isinstance(container, dict):
+        return dict(container.items())
+    return next(base for base in objects.CONTAINERS if isinstance(container, base))(container)

@@ -1,0 +1,79 @@
+"""Ways to register what is not an object with state of its own, and how to tell the objects that are."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import Unsupported
+
+
+class Callback:
+    """State that `save()` returns and `load(state)` takes back."""
+
+    def __init__(self, save: Callable[[], Any], load: Callable[[Any], object]) -> None:
+        if not (callable(save) and callable(load)):
+            raise Unsupported("Callback takes two functions\nhint: pass save and load themselves, without calling them")
+        self.save, self.load = save, load
+
+
+class Global:
+    """A global variable of the module that makes this."""
+
+    def __init__(self, name: str) -> None:
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise Unsupported(f'{name!r} is not the name of a variable\nhint: give it as text, as in Global("epoch")')
+        self.name = name
+        self.namespace = sys._getframe(1).f_globals
+
+    def __repr__(self) -> str:
+        return f"Global({self.name!r})"
+
+
+def is_a(obj: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class of a library that may not be in use."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(obj, kind)
+
+
+def is_module(obj: object) -> bool:
+    return is_a(obj, "torch.nn", "Module")
+
+
+def is_optimizer(obj: object) -> bool:
+    return is_a(obj, "torch.optim", "Optimizer")
+
+
+def as_callback(obj: Any) -> Callback | None:
+    """How to get and set the state of an object that knows its own."""
+    if isinstance(obj, Callback):
+        return obj
+    if isinstance(obj, random.Random):
+        return None if isinstance(obj, random.SystemRandom) else Callback(obj.getstate, obj.setstate)
+    if _has_methods(obj, "state_dict", "load_state_dict"):
+        is_loader = is_a(obj, "torch.utils.data", "DataLoader")
+        return Callback(obj.state_dict, (lambda state: _load_loader(obj, state)) if is_loader else obj.load_state_dict)
+    if is_a(obj, "torch", "Generator"):
+        return Callback(obj.get_state, obj.set_state)
+    if is_a(obj, "numpy.random", "Generator"):
+        obj = obj.bit_generator
+    if is_a(obj, "numpy.random", "BitGenerator"):
+        return Callback(lambda: obj.state, lambda state: setattr(obj, "state", state))
+    if is_a(obj, "numpy.random", "RandomState"):
+        return Callback(lambda: obj.get_state(legacy=False), obj.set_state)
+    return None
+
+
+def _has_methods(obj: object, *names: str) -> bool:
+    # A dict that answers to any attribute must not be asked: some make up an entry for it.
+    holder = type(obj) if isinstance(obj, dict | list | tuple) else obj
+    try:
+        return not isinstance(obj, type) and all(callable(getattr(holder, name, None)) for name in names)
+    except KeyError:
+        return False
+
+
+def _load_loader(loader: Any, state: object) -> None:
+    loader.load_state_dict(state)
+    # A StatefulDataLoader now builds its iterator. That draws from the global stream, which is restored afterwards.
+    loader.state_dict()

@@ -1,0 +1,247 @@
+"""Plans how a saved tree goes into live objects. Planning changes nothing: the functions that it returns do."""
+
+import collections
+import enum
+import functools
+import logging
+from typing import Any
+
+from .._engine import Reader, Tagged
+from ..state import libraries
+from ..state.decode import Decoder, Later
+from ..state.nodes import holds_tensors, join, plain, tags_around
+from . import handles, modules, objects, optimizers, placement
+from .findings import Findings
+from .placement import Offer
+
+ABSENT: Any = object()
+"""In place of a live object, where there is none."""
+
+_KINDS: dict[str, type] = {
+    "ordered_dict": collections.OrderedDict,
+    "counter": collections.Counter,
+    "defaultdict": collections.defaultdict,
+    "deque": collections.deque,
+    "set": set,
+    "bytearray": bytearray,
+}
+_FAMILIES = (*objects.CONTAINERS, bytearray)
+
+
+def is_array(obj: object) -> bool:
+    return handles.is_a(obj, "torch", "Tensor") or libraries.writable(obj) is not None
+
+
+class Merger(Decoder):
+    """`merge` restores into a live object. `plan` makes a new one, as for an item that a live list lacks."""
+
+    def __init__(self, reader: Reader, allow_pickle: bool, parameter_names: dict[int, list[str]]) -> None:
+        super().__init__(reader, None, allow_pickle)
+        self.parameter_names = parameter_names
+        self.findings = Findings()
+        self.offers: list[Offer] = []
+        self._merged: dict[int, tuple[object, Any, Later]] = {}
+
+    def describe_node(self, node: Any) -> tuple[str, tuple[int, ...]] | None:
+        """The dtype and shape of a dense array."""
+        slot = placement.slot_of(node)
+        if slot is None:
+            return None
+        dtype, shape = self.describe(slot)
+        return (node.attrs["dtype"], shape[:-1]) if type(node) is Tagged and "dtype" in node.attrs else (dtype, shape)
+
+    def refuse(self, live: object, path: str, why: str) -> Later:
+        self.findings.lack(path, why)
+        return lambda: None if live is ABSENT else live
+
+    def borrow(self, live: object, node: Any, path: str) -> Later:
+        """The saved value for a module or optimizer to load: read into `live` if that can take it, or else fresh."""
+        return self._offer(live, node, path, is_owned=True) if placement.slot_of(node) else self.plan(node, path)
+
+    def _offer(self, live: object, node: Any, path: str, is_owned: bool) -> Offer:
+        self.offers.append(Offer(live, node, path, is_owned))
+        return self.offers[-1]
+
+    def merge_registered(self, live: Any, node: Any, path: str) -> Later:
+        """Unlike what is inside it, a registered object cannot be replaced by another."""
+        if not is_array(live):
+            return self.merge(live, node, path, must_stay=True)
+        stored = self.describe_node(node)
+        if stored is None and not any(tag.startswith(("torch_", "numpy_")) for tag in tags_around(node)):
+            return self.refuse(live, path, "saved as something other than an array")
+        if stored and stored[1] != tuple(live.shape):
+            return self.refuse(live, path, f"saved {stored[1]}, here {tuple(live.shape)}")
+        self.findings.count_object()
+        return functools.partial(placement.overwrite, self._offer(live, node, path, is_owned=False))
+
+    def merge(self, live: Any, node: Any, path: str, must_stay: bool = False) -> Later:
+        tags = tags_around(node)
+        if "code" in tags and live is not ABSENT:
+            return lambda: live
+        if live is ABSENT or (type(live) in (int, float, str, bool, type(None)) and not must_stay):
+            return self.plan(node, path)
+        if is_array(live):
+            return functools.partial(placement.adopt, self._offer(live, node, path, is_owned=False))
+        shared = tags.get("shared", {}).get("id")
+        if id(live) in self._merged:
+            # One live object cannot become two saved ones.
+            _, first_shared, later = self._merged[id(live)]
+            return later if shared is not None and shared == first_shared else self.plan(node, path)
+        found = self._merge_state(live, node, path) or self._merge_contents(live, node, path, must_stay)
+        if found is None:
+            why = f"cannot go into the {type(live).__name__} here, being saved as something else"
+            return self.refuse(live, path, why) if must_stay else self.plan(node, path)
+        later = functools.cache(found)
+        if not isinstance(live, tuple | enum.Enum):
+            self._merged[id(live)] = (live, shared, later)
+        if shared is not None:
+            self.once(("shared", shared), lambda: later)
+        return later
+
+    def _merge_state(self, live: Any, node: Any, path: str) -> Later | None:
+        callback = handles.as_callback(live)
+        if callback is None:
+            return None
+        if handles.is_module(live) and (later := modules.plan(live, node, path, self)):
+            return later
+        if handles.is_optimizer(live) and (later := optimizers.plan(live, node, path, self)):
+            return later
+        # Its tensors are fresh: unknown code may well clear its own before it reads from those it is given.
+        while type(node) is Tagged and node.tag in ("shared", "state"):
+            node = node.value
+        state = self.plan(node, path)
+        self.findings.count_object()
+
+        def load() -> Any:
+            callback.load(state())
+            return live
+
+        return load
+
+    def _merge_contents(self, live: Any, node: Any, path: str, must_stay: bool) -> Later | None:
+        tags = tags_around(node)
+        family = next((kind for kind in _FAMILIES if isinstance(live, kind)), None)
+        saved_kind = next((_KINDS[tag] for tag in tags if tag in _KINDS), type(plain(node)))
+        saved_class = tags.get("object", tags.get("enum", {})).get("class")
+        if isinstance(live, enum.Enum) or "enum" in tags:
+            is_same = saved_class and saved_class.endswith(f":{type(live).__qualname__}")
+            return self._plan_enum(type(live), node, path) if is_same else None
+        if not must_stay and ("state" in tags or not _is_same_class(type(live), saved_class, saved_kind)):
+            return None
+        if family is None:
+            fits = objects.is_plain(type(live)) and saved_kind is dict and not objects.is_code(live)
+            later = self._merge_attributes(live, plain(node), path) if fits else None
+        elif issubclass(saved_kind, family):
+            items = self._merge_items(live, node, path)
+            attributes = self._merge_attributes(live, tags.get("object", {}).get("attributes", {}), path)
+            later = functools.partial(_in_turn, attributes, items)
+        else:
+            later = None
+        if later and must_stay:
+            self.findings.count_object()
+        return later
+
+    def _merge_attributes(self, live: Any, saved: dict[Any, Any], path: str) -> Later:
+        """Attributes that were not saved stay: the class may have gained them since."""
+        here = objects.attributes(live)
+        self._keep_stateful(here, saved, path)
+        values = {}
+        for name, node in saved.items():
+            if type(name) is str and objects.can_hold(live, name):
+                values[name] = self.merge(here.get(name, ABSENT), node, join(path, name))
+            else:
+                self.findings.leave(join(path, name), f"saved, but a {type(live).__name__} has no such attribute")
+
+        def fill() -> Any:
+            objects.set_attributes(live, {name: value() for name, value in values.items()})
+            return live
+
+        return fill
+
+    def _keep_stateful(self, here: dict[Any, Any], saved: Any, path: str) -> dict[Any, Any]:
+        """A module that the checkpoint lacks is a difference, not an item to take out."""
+        kept = {key: item for key, item in here.items() if key not in saved and handles.as_callback(item)}
+        for key in kept:
+            self.findings.lack(join(path, key), "not in the checkpoint")
+        return kept
+
+    def _merge_items(self, live: Any, node: Any, path: str) -> Later:
+        if isinstance(live, dict):
+            contents = self._merge_dict(live, plain(node), path)
+        elif isinstance(live, set | bytearray):
+            while node.tag in ("shared", "object"):
+                node = node.value
+            contents = self.plan(node, path)
+        else:
+            contents = self._merge_sequence(dict(enumerate(live)), plain(node), path)
+
+        def fill() -> Any:
+            items = contents()
+            if isinstance(live, tuple):
+                is_same = len(items) == len(live) and all(new is old for new, old in zip(items, live, strict=True))
+                return live if is_same else tuple.__new__(type(live), items)
+            live.clear()
+            if isinstance(live, dict):
+                for key, item in items.items():
+                    live[key] = item
+            else:
+                (live.update if isinstance(live, set) else live.extend)(items)
+            return live
+
+        return fill
+
+    def _merge_sequence(self, here: dict[int, Any], saved: Any, path: str) -> Later:
+        items = [self.merge(here.get(index, ABSENT), node, join(path, index)) for index, node in enumerate(saved)]
+        kept = self._keep_stateful(here, range(len(saved)), path)
+        return lambda: [item() for item in items] + list(kept.values())
+
+    def _merge_dict(self, live: dict[Any, Any], saved: dict[Any, Any], path: str) -> Later:
+        here, live_keys, seen, entries = dict(live.items()), list(live), set(), []
+        for position, (key_node, node) in enumerate(saved.items()):
+            if holds_tensors(key_node) or tags_around(key_node).keys() & {"object", "state", "code"}:
+                # A parameter, say, is known by its identity, which only its position can tell.
+                live_key = live_keys[position] if position < len(live_keys) else ABSENT
+                key, step = self.merge(live_key, key_node, join(path, position)), join(path, position)
+            else:
+                key = functools.cache(self.plan(key_node, path))
+                live_key, step = key(), join(path, key())
+            seen.add(live_key)
+            entries.append((key, self.merge(here.get(live_key, ABSENT), node, step)))
+        kept = self._keep_stateful(here, seen, path)
+        return lambda: {key(): item() for key, item in entries} | kept
+
+    def plan_live(self, node: Tagged, path: str) -> Later:
+        if node.tag == "code":
+            logging.getLogger("tensorkeep").warning(
+                "%s was a function or class, which is not saved: it is None now", path
+            )
+            return lambda: None
+        if node.tag == "state":
+            return self.refuse(ABSENT, path, "saved from an object with a state of its own, and there is none here")
+        kind = objects.find_class(node.attrs["class"])
+        if kind and node.tag == "enum" and issubclass(kind, enum.Enum):
+            return self._plan_enum(kind, node, path)
+        empty = objects.make_empty(kind) if kind and node.tag == "object" and objects.may_make(kind) else ABSENT
+        if empty is not ABSENT and (later := self._merge_contents(empty, node, path, must_stay=False)):
+            return later
+        return self.refuse(
+            ABSENT, path, f"saved from a {node.attrs['class']}; there is none here, and none can be made"
+        )
+
+    def _plan_enum(self, kind: type[enum.Enum], node: Tagged, path: str) -> Later:
+        value = self.plan(node.value, path)
+        return lambda: kind(value())
+
+
+def _in_turn(first: Later, second: Later) -> Any:
+    first()
+    return second()
+
+
+def _is_same_class(live: type, saved_class: str | None, saved_kind: type) -> bool:
+    """A saved class that can no longer be found is taken to have been renamed."""
+    if saved_class is None:
+        return live is saved_kind
+    return saved_class.endswith(f":{live.__qualname__}") or (
+        objects.find_class(saved_class) is None and live not in (*_FAMILIES, *_KINDS.values())
+    )

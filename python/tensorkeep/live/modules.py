@@ -1,0 +1,125 @@
+"""torch modules: their names without wrappers, and restoring them in their own memory."""
+
+import collections
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ..state.decode import Later
+from ..state.nodes import join, plain, tags_around
+from .handles import is_a
+
+if TYPE_CHECKING:
+    from .merge import Merger
+
+_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+)
+
+
+def _unwrapper(module: Any) -> Callable[[str], str]:
+    """Takes the wrappers' steps out of a dotted name. A layer of the user's that is called `module` stays."""
+    wrapped = {
+        f"{prefix}.{attribute}".lstrip(".")
+        for prefix, part in module.named_modules(remove_duplicate=False)
+        for library, name, attribute in _WRAPPERS
+        if is_a(part, library, name)
+    }
+
+    def unwrap(name: str) -> str:
+        steps = name.split(".")
+        return ".".join(step for depth, step in enumerate(steps, 1) if ".".join(steps[:depth]) not in wrapped)
+
+    return unwrap if wrapped else lambda name: name
+
+
+def state_of(module: Any) -> Any:
+    state, unwrap = module.state_dict(), _unwrapper(module)
+    if not isinstance(state, dict):
+        return state
+    unwrapped: Any = collections.OrderedDict((unwrap(key), value) for key, value in state.items())
+    if hasattr(state, "_metadata"):
+        # A wrapper comes before what it wraps, whose entry therefore wins.
+        unwrapped._metadata = collections.OrderedDict((unwrap(key), value) for key, value in state._metadata.items())
+    return unwrapped
+
+
+def parameter_names(modules: dict[str, Any]) -> dict[int, list[str]]:
+    """All paths of each parameter, by its `id`."""
+    names = collections.defaultdict(list)
+    for path, module in modules.items():
+        unwrap = _unwrapper(module)
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            names[id(parameter)].append(join(path, unwrap(name)))
+    return names
+
+
+def plan(module: Any, node: Any, path: str, merger: "Merger") -> Later | None:
+    """`None` if its state is not a dict of names, and so has no meaning to us."""
+    live, unwrap = module.state_dict(), _unwrapper(module)
+    if not isinstance(live, dict):
+        return None
+    if type(plain(node)) is not dict:
+        return merger.refuse(module, path, "saved as something other than a module")
+    keys = {unwrap(key): key for key in live}
+    saved = _without_foreign_wrappers(plain(node), keys)
+    entries, cast = {}, []
+    for name, key in keys.items():
+        here, where = live[key], join(path, name)
+        if name not in saved:
+            merger.findings.lack(where, "not in the checkpoint")
+            continue
+        stored = merger.describe_node(saved[name])
+        if is_a(here, "torch", "Tensor") and not is_a(here, "torch.nn.parameter", "UninitializedTensorMixin"):
+            if here.is_meta:
+                merger.findings.lack(where, "on the meta device here, where it can hold no values")
+                continue
+            if stored and stored[1] != tuple(here.shape) and not _may_resize(module, key):
+                merger.findings.lack(where, f"saved {stored[1]}, here {tuple(here.shape)}")
+                continue
+            if stored and stored[0] != str(here.dtype).removeprefix("torch."):
+                cast.append(f"{name} was saved as {stored[0]}, and is {here.dtype} here")
+        entries[key] = merger.borrow(here, saved[name], where)
+    for name in (name for name in saved if name not in keys):
+        merger.findings.leave(join(path, name), "saved, but not in the module")
+    merger.findings.count_module(len(keys), len(entries))
+    versions = merger.plan(tags_around(node).get("ordered_dict", {}).get("attributes", {}), path)
+
+    def load() -> Any:
+        state: Any = collections.OrderedDict((key, entry()) for key, entry in entries.items())
+        saved_versions = versions().get("_metadata", {})
+        state._metadata = {
+            key: saved_versions.get(unwrap(key), own) for key, own in getattr(live, "_metadata", {}).items()
+        }
+        if cast:
+            logging.getLogger("tensorkeep").warning("%d tensors of %r change their dtype: %s", len(cast), path, cast[0])
+        module.load_state_dict(state, **({} if len(entries) == len(keys) else {"strict": False}))
+        return module
+
+    return load
+
+
+def _without_foreign_wrappers(saved: dict[Any, Any], known: dict[str, str]) -> dict[Any, Any]:
+    """A state dict that others saved may still show DDP and `torch.compile` in its names."""
+
+    def unwrap(name: Any) -> Any:
+        if name in known or not isinstance(name, str):
+            return name
+        bare = ".".join(step for step in name.split(".") if step != "_orig_mod")
+        while bare not in known and bare.startswith("module."):
+            bare = bare.removeprefix("module.")
+        return bare if bare in known and bare not in saved else name
+
+    return {unwrap(name): node for name, node in saved.items()}
+
+
+def _may_resize(module: Any, key: str) -> bool:
+    """Observers of quantization, for one, give their buffers the saved shape as they load."""
+    prefix, _, name = key.rpartition(".")
+    try:
+        owner = module.get_submodule(prefix)
+    except AttributeError:
+        return False
+    return name not in owner._parameters and not owner._load_from_state_dict.__module__.startswith("torch.nn.")

@@ -1,0 +1,124 @@
+"""torch optimizers: their state follows each parameter's name, and keeps its own dtypes."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..state.decode import Later
+from ..state.nodes import join, plain, tags_around
+
+if TYPE_CHECKING:
+    from .merge import Merger
+
+_PARAMETER_SHAPED = ("exp_avg", "momentum_buffer", "square_avg", "sum")
+
+
+class _Saved(NamedTuple):
+    """A parameter as the checkpoint knows it. A state dict that others saved tells only `key` and `group`."""
+
+    key: Any
+    group: int
+    name: str | None = None
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+
+
+def _parameters(optimizer: Any) -> list[tuple[int, Any]]:
+    return [(number, one) for number, group in enumerate(optimizer.param_groups) for one in group["params"]]
+
+
+def _describe(parameter: Any) -> tuple[tuple[int, ...] | None, str]:
+    is_lazy = sys.modules["torch"].nn.parameter.is_lazy(parameter)
+    return None if is_lazy else tuple(parameter.shape), str(parameter.dtype).removeprefix("torch.")
+
+
+def describe_parameters(optimizer: Any, names: dict[int, list[str]]) -> list[Any]:
+    """The name, shape and dtype of each, in the order of the state dict."""
+    return [(min(names.get(id(one), ()), default=None), *_describe(one)) for _, one in _parameters(optimizer)]
+
+
+def plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | None:
+    """`None` if the saved state is not in torch's usual form, and so has no meaning to us."""
+    whole = plain(node)
+    states, groups = (plain(whole.get(key)) if type(whole) is dict else None for key in ("state", "param_groups"))
+    if type(states) is not dict or type(groups) is not list or not all("params" in plain(group) for group in groups):
+        return None
+    if len(groups) != len(optimizer.param_groups):
+        return merger.refuse(optimizer, path, f"saved with {len(groups)} groups, here {len(optimizer.param_groups)}")
+    keys = [(key, number) for number, group in enumerate(groups) for key in plain(plain(group)["params"])]
+    known = tags_around(node).get("state", {}).get("parameters") or [()] * len(keys)
+    saved = [_Saved(*key, *more) for key, more in zip(keys, known, strict=False)]
+    live = _parameters(optimizer)
+
+    entries, keep_dtypes = {}, set()
+    for index, (label, match) in _match(live, saved, path, merger).items():
+        (group, parameter), state = live[index], plain(states.get(match.key, {}))
+        shape, dtype = _describe(parameter)
+        saved_shape = match.shape if match.shape is not None else _shape_in(state, merger)
+        if None not in (shape, saved_shape) and shape != saved_shape:
+            merger.findings.lack(label, f"saved for a parameter of {saved_shape}, here {shape}")
+        elif match.group != group:
+            merger.findings.lack(label, f"saved in group {match.group}, here in group {group}")
+        elif match.key in states:
+            entries[index] = _plan_state(optimizer.state.get(parameter, {}), state, label, merger)
+            keep_dtypes |= {index} if match.dtype in (None, dtype) else set()
+    merger.findings.count_object()
+    rest = merger.plan({key: item for key, item in whole.items() if key != "state"}, path)
+
+    def load() -> Any:
+        state = rest() | {"state": {index: entry() for index, entry in entries.items()}}
+        state["param_groups"] = [dict(group) for group in state["param_groups"]]
+        for number, group in enumerate(state["param_groups"]):
+            group["params"] = [index for index, (owner, _) in enumerate(live) if owner == number]
+            group.pop("param_names", None)
+        _load_exactly(optimizer, state, {index: live[index][1] for index in keep_dtypes})
+        return optimizer
+
+    return load
+
+
+def _match(live: list[Any], saved: list[_Saved], path: str, merger: "Merger") -> dict[int, tuple[str, _Saved]]:
+    """By name where both sides have one. The rest pair up in order."""
+    names = [merger.parameter_names.get(id(parameter), []) for _, parameter in live]
+    labels = [join(path, min(known, default=index)) for index, known in enumerate(names)]
+    by_name = {one.name: one for one in saved if one.name}
+    matches = {index: by_name.pop(name) for index, known in enumerate(names) for name in known if name in by_name}
+    taken = {one.key for one in matches.values()}
+    spare = [one for one in saved if one.key not in taken]
+    for index in (index for index in range(len(live)) if index not in matches):
+        fits = (one for one in spare if not (one.name and names[index]) and one.group == live[index][0])
+        if match := next(fits, None):
+            matches[index] = match
+            spare.remove(match)
+        else:
+            merger.findings.lack(labels[index], "not in the saved optimizer")
+    for one in spare:
+        merger.findings.leave(join(path, one.name or one.key), "saved, but not in the optimizer")
+    return {index: (labels[index], matches[index]) for index in sorted(matches)}
+
+
+def _shape_in(state: Any, merger: "Merger") -> tuple[int, ...] | None:
+    stored = (merger.describe_node(state[key]) for key in _PARAMETER_SHAPED if type(state) is dict and key in state)
+    return next((found[1] for found in stored if found), None)
+
+
+def _plan_state(live: Any, saved: Any, path: str, merger: "Merger") -> Later:
+    if type(saved) is not dict or not isinstance(live, dict) or not all(type(key) is str for key in saved):
+        return merger.plan(saved, path)
+    items = {key: merger.borrow(live.get(key), node, join(path, key)) for key, node in saved.items()}
+    return lambda: {key: item() for key, item in items.items()}
+
+
+def _load_exactly(optimizer: Any, state: dict[str, Any], exact: dict[int, Any]) -> None:
+    """`load_state_dict` casts state to its parameter's dtype, and mangles text. For the `exact` ones that is undone."""
+    torch = sys.modules["torch"]
+    can_preserve = len(exact) == len(state["state"]) and hasattr(torch.optim, "preserve_state_dtype_on_load")
+    with torch.optim.preserve_state_dtype_on_load() if can_preserve else contextlib.nullcontext():
+        optimizer.load_state_dict(state)
+    for index, parameter in exact.items():
+        saved, loaded = state["state"][index], optimizer.state.get(parameter)
+        for key in saved.keys() & loaded.keys() if isinstance(saved, dict) and loaded else ():
+            if isinstance(saved[key], str):
+                loaded[key] = saved[key]
+            elif torch.is_tensor(saved[key]) and torch.is_tensor(loaded[key]) and saved[key].dtype != loaded[key].dtype:
+                loaded[key] = saved[key].to(loaded[key].device)

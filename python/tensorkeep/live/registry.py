@@ -1,0 +1,102 @@
+"""The objects that a `Checkpointer` saves and restores."""
+
+import enum
+import itertools
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from .. import arguments
+from ..errors import Invalid, NameTaken, NotFound, Unsupported
+from ..state import libraries
+from . import handles, modules, objects, rng
+from .capture import Capturer
+from .handles import Global
+from .merge import is_array
+
+
+class Entry(NamedTuple):
+    obj: Any
+    optional: bool
+
+
+class Registry:
+    def __init__(self, with_rng: bool, allow_pickle: bool) -> None:
+        self.with_rng, self.allow_pickle = with_rng, allow_pickle
+        self.entries: dict[str, Entry] = {}
+
+    def add(self, name: str, obj: object, optional: bool) -> None:
+        if not arguments.text("an object's name", name):
+            raise Invalid('an object\'s name is empty\nhint: give one such as "model"')
+        if name in self.entries:
+            raise NameTaken(f"{name!r} is registered already\nhint: give each object a name of its own")
+        if handles.is_a(obj, "torch.utils.data", "DataLoader") and not handles.as_callback(obj):
+            raise Unsupported(
+                f"cannot register {name!r}: a DataLoader does not know how far it has been read\n"
+                "hint: register and iterate tensorkeep.Batches(loader)"
+            )
+        if not (isinstance(obj, Global) or _can_change(obj)):
+            raise Unsupported(
+                f"cannot register {name!r}: this {type(obj).__name__} cannot be restored in place\n"
+                'hint: put it in a dict and register that, or use Global("name") or Callback(save, load)'
+            )
+        # What could never be saved is better refused now than at the first save.
+        Capturer(self.allow_pickle, survey=True).capture(obj, name)
+        self.entries[name] = Entry(obj, bool(optional))
+
+    def known(self, names: list[str]) -> list[str]:
+        for name in (name for name in names if name not in self.entries):
+            raise NotFound(f"{name!r} is not registered\nhint: the registered names are {list(self.entries)}")
+        return names
+
+    def is_modules(self, name: str) -> bool:
+        """Whether the entry is a module, or a container of nothing but modules."""
+        obj = self.entries[name].obj
+        return _is_modules(obj.namespace.get(obj.name) if isinstance(obj, Global) else obj)
+
+    def capture(self, extras: Mapping[str, Any]) -> tuple[Any, Capturer]:
+        """The state as the engine takes it, and the encoder that lends its tensors."""
+        if not isinstance(extras, Mapping):
+            raise Invalid(f'extras is {extras!r}, which is not a dict\nhint: name each value, as in {{"epoch": 3}}')
+        for name in (name for name in arguments.texts("the names of extras", extras) if name in self.entries):
+            raise NameTaken(f"the extra {name!r} has the name of a registered object\nhint: rename it")
+        capturer = Capturer(self.allow_pickle)
+        tree = {name: capturer.capture(entry.obj, name) for name, entry in self.entries.items()}
+        tree |= {name: capturer.encode(value, name) for name, value in extras.items()}
+        capturer.name_parameters()
+        # Last, since asking an object for its state may draw from the streams.
+        resume = {"extras": list(extras)} | ({"rng": rng.capture()} if self.with_rng else {})
+        return capturer.finish(tree, capturer.encode(resume, "")), capturer
+
+    def _survey(self) -> Capturer:
+        capturer = Capturer(self.allow_pickle, survey=True)
+        for name, entry in self.entries.items():
+            capturer.capture(entry.obj, name)
+        return capturer
+
+    def parameter_names(self) -> dict[int, list[str]]:
+        return modules.parameter_names(self._survey().modules)
+
+    def estimate_size(self) -> int:
+        """The bytes of the arrays that can be seen without asking any object for its state."""
+        survey = self._survey()
+        held = [itertools.chain(module.parameters(), module.buffers()) for module in survey.modules.values()]
+        states = (state for optimizer, _ in survey.optimizers for state in getattr(optimizer, "state", {}).values())
+        held += [itertools.chain(state.values()) for state in states if isinstance(state, dict)]
+        arrays = [*survey.arrays, *filter(None, map(libraries.writable, itertools.chain(*held)))]
+        sizes = {array.identity() or id(array): array.size for array in arrays}
+        return sum(sizes.values())
+
+
+def _can_change(obj: object) -> bool:
+    if isinstance(obj, tuple):
+        return all(map(_can_change, obj))
+    if handles.as_callback(obj) or is_array(obj) or isinstance(obj, bytearray):
+        return True
+    is_value = objects.is_code(obj) or isinstance(obj, enum.Enum | PurePath)
+    return objects.is_plain(type(obj)) and not is_value
+
+
+def _is_modules(obj: object) -> bool:
+    items = list(obj.values()) if isinstance(obj, dict) else obj if isinstance(obj, list | tuple) else []
+    return handles.is_module(obj) or (bool(items) and all(map(_is_modules, items)))

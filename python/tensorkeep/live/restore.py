@@ -1,0 +1,158 @@
+"""Restores a checkpoint into the registered objects: plan and check everything, read, and only then load."""
+
+import logging
+from typing import Any, Self
+
+from .._engine import Reader
+from ..errors import Mismatch, Unsupported
+from ..state.decode import Decoder, Later
+from ..state.nodes import holds_tensors, plain, tags_around
+from . import handles, placement, rng
+from .findings import Findings
+from .handles import Global
+from .merge import ABSENT, Merger
+from .registry import Registry
+
+log = logging.getLogger("tensorkeep")
+
+
+class Loader:
+    """Loads one checkpoint after another until one is intact, and then tells what it left out.
+
+    Tensors are read straight into live memory, so damage found half-way leaves that half overwritten. The next
+    checkpoint puts it right if it is sure to overwrite the same. If not, or with `check_first`, all is read twice.
+    """
+
+    def __init__(
+        self,
+        registry: Registry,
+        only: list[str] | None,
+        strict: bool,
+        *,
+        check_first: bool = False,
+        starts_anew: bool = False,
+    ) -> None:
+        self._registry, self._only, self._strict = registry, only, strict
+        self._check_first, self._starts_anew = check_first or not strict, starts_anew
+        self.extras: dict[Any, Any] = {}
+        self.missing: list[str] = []
+        self.unexpected: list[str] = []
+
+    def load(self, reader: Reader) -> Self:
+        registry, label = self._registry, reader.label()
+        names = self._only if self._only is not None else list(registry.entries)
+        if self._starts_anew and self._only is None:
+            names = [name for name in names if registry.is_modules(name)]
+        saved = self._entries_of(reader.tree(), names)
+        merger = Merger(reader, registry.allow_pickle, registry.parameter_names())
+        findings, steps, warnings = self._plan(merger, saved, names)
+        if findings.nothing_fits() and (findings.lines or (self._starts_anew and not warnings)):
+            raise Mismatch(
+                f"cannot restore from {label}: nothing in it fits{findings.describe()}\n"
+                f"hint: it holds {_abridged(list(saved))}; register objects by those names, or use only=[...]"
+            )
+        if findings.lines and self._strict:
+            raise Mismatch(
+                f"cannot restore from {label}{findings.describe()}\nhint: restore(strict=False) loads the rest"
+            )
+        placement.settle(merger.offers, merger)
+
+        values = Decoder(reader, "cpu", registry.allow_pickle)
+        resume = values.plan(reader.resume(), "")() or {}
+        extras, unregistered = self._plan_extras(values, saved, resume.get("extras"))
+        values.read()
+        if self._check_first or any(registry.entries[name].optional for name in steps):
+            merger.check()
+        merger.read()
+
+        self.missing, self.unexpected = findings.missing, findings.unexpected + unregistered
+        self.extras = {name: extra() for name, extra in extras.items()}
+        for name, step in steps.items():
+            self._apply(name, step, label)
+        if registry.with_rng and "rng" in resume and not self._starts_anew:
+            rng.restore(resume["rng"])
+        if findings.lines:
+            warnings.append(f"not everything was restored{findings.describe()}")
+        if unregistered:
+            warnings.append(f"it holds {_abridged(unregistered)}, which nobody registered")
+        for warning in warnings:
+            log.warning("%s: %s", label, warning)
+        return self
+
+    def _entries_of(self, tree: Any, names: list[str]) -> dict[Any, Any]:
+        """A bare state dict counts as the entry of the one module that is to be loaded."""
+        entries = plain(tree) if type(plain(tree)) is dict else {}
+        if len(names) == 1 and handles.is_module(self._registry.entries[names[0]].obj):
+            is_named = type(plain(entries.get(names[0]))) is dict
+            is_of_objects = any("state" in tags_around(node) for node in entries.values())
+            if not is_named and not is_of_objects and any(map(placement.slot_of, entries.values())):
+                return {names[0]: tree}
+        return entries
+
+    def _plan(
+        self, merger: Merger, saved: dict[Any, Any], names: list[str]
+    ) -> tuple[Findings, dict[str, Later], list[str]]:
+        findings, steps, warnings = Findings(), {}, []
+        # Optional ones come last, so that one that is given up has taken nothing from the others.
+        for name in sorted(names, key=lambda name: self._registry.entries[name].optional):
+            obj, optional = self._registry.entries[name]
+            merger.findings, offers = Findings(), len(merger.offers)
+            try:
+                step = self._plan_one(merger, obj, saved, name)
+            except Unsupported as error:
+                if not optional:
+                    raise
+                step = merger.refuse(obj, name, str(error))
+            if optional and merger.findings.lines and (self._strict or name not in saved):
+                warnings.append(f"the optional {name!r} is left as it is{merger.findings.describe()}")
+                findings.missing.append(name)
+                del merger.offers[offers:]
+            else:
+                findings.add(merger.findings)
+                steps[name] = step
+        return findings, {name: steps[name] for name in names if name in steps}, warnings
+
+    def _plan_one(self, merger: Merger, obj: Any, saved: dict[Any, Any], name: str) -> Later:
+        if name not in saved:
+            return merger.refuse(obj, name, "not in the checkpoint")
+        if not isinstance(obj, Global):
+            return merger.merge_registered(obj, saved[name], name)
+        value = merger.merge(obj.namespace.get(obj.name, ABSENT), saved[name], name)
+        merger.findings.count_object()
+        return lambda: obj.namespace.update({obj.name: value()})
+
+    def _plan_extras(
+        self, values: Decoder, saved: dict[Any, Any], meant: list[str] | None
+    ) -> tuple[dict[Any, Later], list[str]]:
+        """`meant` is what a `Checkpointer` saved as extras. In what others saved, all plain values count as such."""
+        extras, unregistered = {}, []
+        takes_part = self._only is not None or self._starts_anew
+        for key_node, node in saved.items():
+            name = values.plan(key_node, "")()
+            is_meant = name in meant if meant is not None else not holds_tensors(node)
+            if name in self._registry.entries or (takes_part and not is_meant):
+                continue
+            try:
+                extras[name] = values.plan(node, str(name))
+            except Unsupported:
+                if meant is not None and is_meant:
+                    raise
+                is_meant = False
+            if not is_meant:
+                unregistered.append(str(name))
+        return extras, unregistered
+
+    def _apply(self, name: str, step: Later, label: str) -> None:
+        try:
+            step()
+        except Exception as error:
+            if not self._registry.entries[name].optional or isinstance(error, MemoryError):
+                error.add_note(f"while restoring {name!r} from {label}; the registered objects are partly restored")
+                raise
+            log.warning("%s: the optional %r failed to load: %s: %s", label, name, type(error).__name__, error)
+            self.missing.append(name)
+
+
+def _abridged(names: list[Any]) -> str:
+    shown = ", ".join(map(repr, names[:8])) or "no named entries"
+    return shown + (f" and {len(names) - 8} more" if len(names) > 8 else "")

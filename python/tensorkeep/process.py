@@ -1,0 +1,42 @@
+"""What an attempt records of this process, and how it ends when nobody closes it."""
+
+import logging
+import os
+import platform
+import sys
+import weakref
+from typing import Any
+
+from . import _engine, arguments
+from .errors import TensorkeepError
+from .signals import Signals
+
+_LIBRARIES = ["torch", "numpy", "jax", "lightning", "pytorch_lightning", "transformers", "sklearn", "xgboost"]
+
+
+def describe() -> dict[str, Any]:
+    versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return {
+        "command": [arguments.printable(word) for word in sys.orig_argv],
+        "directory": (script and os.path.dirname(script)) or ".",
+        "versions": {"python": platform.python_version()} | versions,
+    }
+
+
+def close_when_forgotten(owner: object, attempt: _engine.Attempt, signals: Signals) -> None:
+    """Waits for the save in flight when `owner` is collected or the process exits, and logs a failure."""
+    finalizer = weakref.finalize(owner, _close, attempt, signals, getattr(sys, "last_value", None))
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        # Its forked children leave without running the usual exit handlers.
+        sys.modules["multiprocessing.util"].Finalize(None, finalizer, exitpriority=0)
+
+
+def _close(attempt: _engine.Attempt, signals: Signals, error_before: object) -> None:
+    signals.uninstall()
+    crashed = getattr(sys, "last_value", None) is not error_before
+    try:
+        attempt.close("preempted" if signals.received else "failed" if crashed else "finished")
+    except (TensorkeepError, MemoryError) as error:
+        logging.getLogger("tensorkeep").error("a background save failed: %s", error)

@@ -1,0 +1,154 @@
+"""What a store tells of its runs and checkpoints, and what saves and restores return."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, TypeAlias
+
+from . import _engine
+
+Status: TypeAlias = Literal["running", "finished", "failed", "preempted"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint:
+    """The record of a checkpoint, as it was when asked for. Two records of one checkpoint are equal."""
+
+    id: str
+    run: str
+    step: int | None
+    name: str | None
+    kind: Literal["state", "files"]
+    created: datetime
+    metrics: dict[str, float]
+    parents: list[str]
+    """The ids of the checkpoints that it was made from."""
+    framework: str | None
+    path: str | None
+    """Where a tracked file was."""
+    tags: list[str]
+    config: dict[str, Any]
+    labels: dict[str, int]
+    size: int
+    """The raw bytes of its tensors."""
+    added: int
+    """The bytes that saving it added to the store."""
+    held: bool
+    """Whether its content is present."""
+    note: str | None
+    pinned: bool
+    damaged: bool
+    """Whether the last restore or `verify` that read it found damage."""
+    has_nan: bool
+
+    def __eq__(self, other: object) -> bool:
+        return self.id == other.id if isinstance(other, Checkpoint) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        shown: dict[str, object] = {"id": self.id[:8], "run": self.run, "step": self.step, "name": self.name}
+        shown |= {"metrics": self.metrics or None, "held": None if self.held else False}
+        return f"Checkpoint({', '.join(f'{name}={value!r}' for name, value in shown.items() if value is not None)})"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of a run."""
+
+    id: str
+    status: Status
+    started: datetime
+    ended: datetime | None
+    command: list[str]
+    host: str
+    git_commit: str | None
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A named line of work, as it was when asked for."""
+
+    name: str
+    status: Status
+    """A process that was killed outright leaves this at `"running"`."""
+    created: datetime = field(repr=False)
+    updated: datetime = field(repr=False)
+    config: dict[str, Any] = field(repr=False)
+    labels: dict[str, int] = field(repr=False)
+    tags: list[str]
+    attempts: list[Attempt] = field(repr=False)
+    inputs: list[Checkpoint] = field(repr=False)
+    """The checkpoints of other runs that it was made from, oldest first."""
+    outputs: list[Checkpoint] = field(repr=False)
+    """Its held checkpoints, oldest first."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `Store.verify` found."""
+
+    ok: bool
+    checked: int
+    damaged: list[Checkpoint]
+    problems: list[str]
+    notes: list[str]
+    """Damage that costs nothing, since no checkpoint needs those bytes."""
+
+
+@dataclass(frozen=True)
+class Restored:
+    """What `Checkpointer.restore` did."""
+
+    checkpoint: Checkpoint
+    step: int
+    extras: dict[Any, Any] = field(repr=False)
+    """The saved entries that no registered object took."""
+    skipped: list[Checkpoint]
+    """The damaged checkpoints that were passed over, newest first."""
+    missing: list[str]
+    """The paths of what was not restored, being absent from the checkpoint or of another shape there."""
+    unexpected: list[str]
+    """The paths of what was saved, but has no place in the registered objects."""
+
+
+class Pending:
+    """A save that may still be in flight."""
+
+    def __init__(self, save: _engine.Pending | None) -> None:
+        self._save = save
+
+    def done(self) -> bool:
+        """Whether the save has ended, well or badly."""
+        return self._save is None or self._save.done()
+
+    def result(self, timeout: float | None = None) -> Checkpoint:
+        """Waits until the checkpoint is durable. With `enabled=False` there is none, and this returns `None`."""
+        if self._save is None:
+            return None  # type: ignore[return-value]  # An optional type would burden every ordinary caller.
+        fields = json.loads(self._save.result(timeout))
+        if fields is None:
+            raise TimeoutError(f"the save is still in flight after {timeout} s\nhint: it goes on; wait again")
+        return checkpoint_from(fields)
+
+
+def checkpoint_from(fields: dict[str, Any]) -> Checkpoint:
+    fields["metrics"] = {name: float(value) for name, value in fields["metrics"].items()}
+    return Checkpoint(**_with_times(fields, "created"))
+
+
+def run_from(fields: dict[str, Any]) -> Run:
+    parts: dict[str, Any] = {name: [checkpoint_from(one) for one in fields[name]] for name in ("inputs", "outputs")}
+    parts["attempts"] = [Attempt(**_with_times(one, "started", "ended")) for one in fields["attempts"]]
+    return Run(**_with_times(fields, "created", "updated") | parts)
+
+
+def report_from(fields: dict[str, Any]) -> Report:
+    fields["damaged"] = [checkpoint_from(one) for one in fields["damaged"]]
+    return Report(**fields)
+
+
+def _with_times(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+    return fields | {name: fields[name] and datetime.fromisoformat(fields[name]) for name in names}

@@ -1,0 +1,1 @@
+"""Python values to and from the engine's trees, with one module for each array library."""

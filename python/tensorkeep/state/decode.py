@@ -1,0 +1,114 @@
+"""Turns a tree into Python values, in two phases: plan and allocate, then read all tensors at once and build."""
+
+import functools
+import pickle
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias, TypeVar
+
+from .._engine import Reader, Slot, Tagged
+from ..errors import Unsupported
+from . import arrays, libraries, standard_types
+from .arrays import Array
+from .nodes import join
+
+T = TypeVar("T")
+
+Later: TypeAlias = Callable[[], Any]
+"""Returns a value, once the tensors have been read."""
+
+_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+_HOLD_BYTES = ("bytes", "bytearray", "pickle")
+_LIVE_TAGS = ("object", "enum", "state", "code")
+
+
+class Decoder:
+    """Decodes the values of one checkpoint. With `device=None`, torch tensors go to the kind they were saved from."""
+
+    def __init__(self, reader: Reader, device: Any, allow_pickle: bool) -> None:
+        self.device = device
+        self._reader, self._allow_pickle = reader, allow_pickle
+        self._tensors = reader.tensors()
+        self._targets: list[tuple[int, Array]] = []
+        self._made: dict[Hashable, Any] = {}
+
+    def describe(self, slot: Slot) -> tuple[str, tuple[int, ...]]:
+        """The dtype and shape of a stored tensor."""
+        dtype, shape = self._tensors[slot.index]
+        return dtype, tuple(shape)
+
+    def fill(self, slot: Slot, array: Array) -> None:
+        """Has `read` fill `array`, which must have the tensor's dtype and shape."""
+        if (array.dtype, array.shape) != self.describe(slot):
+            raise Unsupported(f"a stored {self.describe(slot)} does not fit a {array.dtype, array.shape}")
+        self._targets.append((slot.index, array))
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returned the first time for this key. This is what keeps ties."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: T = self._made[key]
+        return made
+
+    def check(self) -> None:
+        """Raises `Damaged` if `read` would, and changes nothing."""
+        self._reader.check(list({index for index, _ in self._targets}))
+
+    def read(self) -> None:
+        arrays.read_into(self._reader, self._targets)
+
+    def plan(self, node: Any, path: str) -> Later:
+        kind = type(node)
+        if kind in _ATOMS:
+            return lambda: node
+        if kind is Slot:
+            name = "torch" if libraries.is_installed("torch") else "numpy"
+            return libraries.needed_for(name, path).plan(node, self, path)
+        if kind is Tagged:
+            return self._plan_tagged(node, path)
+        if kind is dict:
+            keys = [self.plan(key, path) for key in node]
+            items = [self.plan(item, join(path, key)) for key, item in node.items()]
+            return lambda: {key(): item() for key, item in zip(keys, items, strict=True)}
+        if _ATOMS.issuperset(map(type, node)):
+            return lambda: kind(node)
+        items = [self.plan(item, join(path, index)) for index, item in enumerate(node)]
+        return lambda: kind([item() for item in items])
+
+    def plan_attrs(self, node: Tagged, path: str) -> Callable[[], dict[str, Any]]:
+        return self.plan(node.attrs, path)
+
+    def plan_live(self, node: Tagged, path: str) -> Later:
+        """As a value, what a `Checkpointer` saved of an object is just its contents."""
+        return self.plan(node.value, path)
+
+    def _plan_tagged(self, node: Tagged, path: str) -> Later:
+        tag = node.tag
+        if tag == "shared":
+            return self.once((tag, node.attrs["id"]), lambda: functools.cache(self.plan(node.value, path)))
+        if tag in _LIVE_TAGS:
+            return self.plan_live(node, path)
+        if (library := tag.partition("_")[0]) in libraries.NAMES:
+            return libraries.needed_for(library, path).plan(node, self, path)
+        if tag == "pickle" and not self._allow_pickle:
+            raise Unsupported(
+                f"{path or 'the value'} is a pickled {node.attrs['class']}, and unpickling runs stored code\n"
+                "hint: pass allow_pickle=True if you trust the checkpoint"
+            )
+        build = standard_types.BUILDERS.get(tag) if tag != "pickle" else lambda data, _: pickle.loads(data)
+        if build is None:
+            raise self.unknown(node, path)
+        is_bulk = tag in _HOLD_BYTES and type(node.value) is Slot
+        value = self._plan_bytes(node.value) if is_bulk else self.plan(node.value, path)
+        attrs = self.plan_attrs(node, path)
+        return lambda: build(value(), attrs())
+
+    def _plan_bytes(self, slot: Slot) -> Later:
+        data = bytearray(self.describe(slot)[1][0])
+        self.fill(slot, arrays.Bytes(data))
+        return lambda: data
+
+    def unknown(self, node: Tagged, path: str) -> Unsupported:
+        return Unsupported(
+            f"{path or 'the value'} is of the unknown type {node.tag!r}\n"
+            "hint: upgrade tensorkeep, or leave it out with keys"
+        )

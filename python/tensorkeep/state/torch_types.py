@@ -1,0 +1,187 @@
+"""torch's dense tensors, dtypes, sizes and devices."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from .._engine import Slot, Tagged
+from ..errors import Unsupported
+from . import torch_layouts
+from .arrays import ELEMENT_SIZES, Array, Span, blocks
+from .decode import Decoder, Later
+from .encode import Encoder
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class TorchArray(Array):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(name_of(tensor.dtype), tuple(tensor.shape))
+        self.tensor, self.is_on_cuda = tensor, tensor.is_cuda
+
+    def identity(self) -> Hashable:
+        tensor = self.tensor
+        return tensor.data_ptr(), tensor.device, self.dtype, self.shape, tensor.stride(), _is_lazy(tensor)
+
+    def span(self) -> Span | None:
+        tensor = self.tensor
+        return _span(tensor) if tensor.is_cpu and tensor.is_contiguous() and not any(_is_lazy(tensor)) else None
+
+    def bits(self) -> torch.Tensor:
+        """The same memory as integers where possible, since torch cannot copy every dtype."""
+        tensor = self.tensor.detach()
+        return tensor if any(_is_lazy(tensor)) else tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+    def read_blocks(self) -> Iterator[Span]:
+        for block in blocks(self.bits(), self.tensor.element_size()):
+            yield _span(torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block))
+
+    def write_blocks(self, fill: Callable[[Span], None]) -> None:
+        for block in blocks(self.bits(), self.tensor.element_size()):
+            staged = torch.empty(block.shape, dtype=block.dtype, device="cpu")
+            fill(_span(staged))
+            with torch.inference_mode(block.is_inference()):
+                block.copy_(staged)
+
+
+def _span(tensor: torch.Tensor) -> Span:
+    return tensor.data_ptr(), tensor.nbytes, tensor
+
+
+def _is_lazy(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """A conjugate or negative view holds other bytes than its values."""
+    return tensor.is_conj(), tensor.is_neg()
+
+
+@functools.cache
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str, path: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise Unsupported(f"{path or 'the tensor'} is of dtype {name}, which this torch lacks\nhint: upgrade torch")
+    return dtype
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """Sharding and offloading libraries free a tensor's storage and leave its shape."""
+    if tensor.is_contiguous():
+        extent = tensor.numel()
+    else:
+        extent = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (int(tensor.storage_offset()) + extent) * tensor.element_size()
+    return not tensor.numel() or (tensor.untyped_storage().nbytes() >= needed and tensor.data_ptr() != 0)
+
+
+def encode(value: Any, encoder: Encoder, path: str) -> Any:
+    kind = type(value)
+    if kind in _PLAIN or (isinstance(value, torch.Tensor) and value.is_nested):
+        return _encode_tensor(value, encoder, path)
+    if kind is torch.dtype:
+        return Tagged("torch_dtype", name_of(value))
+    if kind is torch.device:
+        return Tagged("torch_device", str(value))
+    if kind is torch.Size:
+        return Tagged("torch_size", None, {"items": tuple(value)})
+    if kind is torch.qscheme:
+        return Tagged("torch_qscheme", str(value).removeprefix("torch."))
+    return NotImplemented
+
+
+def _encode_tensor(tensor: torch.Tensor, encoder: Encoder, path: str) -> Any:
+    attrs: dict[str, Any] = {}
+    node: Slot | Tagged
+    if not _is_dense(tensor):
+        node = encoder.once(tensor, path, lambda *_: encoder.tagged(*torch_layouts.take_apart(tensor.detach()), path))
+    elif name_of(tensor.dtype) not in ELEMENT_SIZES:
+        return NotImplemented
+    elif not _has_memory(tensor):
+        raise encoder.refusal(path, "this tensor's storage has been freed", "gather it before saving")
+    else:
+        node = encoder.add(TorchArray(tensor))
+        # Kernels may round differently in another memory format, so exact resuming needs this.
+        if not tensor.is_contiguous() and tensor.permute(order := _dim_order(tensor)).is_contiguous():
+            attrs["dim_order"] = order
+    if type(tensor) is torch.nn.Parameter:
+        attrs["parameter"] = True
+    if tensor.requires_grad:
+        attrs["requires_grad"] = True
+    if not (tensor.is_cpu or tensor.is_meta):
+        attrs["device"] = tensor.device.type
+    return Tagged("torch", node, attrs) if attrs else node
+
+
+def _dim_order(tensor: torch.Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+
+
+def plan(node: Any, decoder: Decoder, path: str) -> Later:
+    if type(node) is Slot or node.tag in torch_layouts.BUILDERS:
+        return _plan_tensor(node, {}, decoder, path)
+    if node.tag == "torch":
+        return _plan_tensor(node.value, node.attrs, decoder, path)
+    if node.tag == "torch_dtype":
+        return lambda: dtype_named(node.value, path)
+    if node.tag == "torch_device":
+        return lambda: torch.device(node.value)
+    if node.tag == "torch_size":
+        return lambda: torch.Size(node.attrs["items"])
+    if node.tag == "torch_qscheme" and isinstance(scheme := vars(torch).get(node.value), torch.qscheme):
+        return lambda: scheme
+    raise decoder.unknown(node, path)
+
+
+def _plan_tensor(node: Any, attrs: dict[str, Any], decoder: Decoder, path: str) -> Later:
+    device = decoder.device if decoder.device is not None else _available(attrs.get("device", "cpu"))
+    flags = (attrs.get("parameter", False), attrs.get("requires_grad", False))
+    if type(node) is Slot:
+        tensor = decoder.once(("torch", node.index), lambda: _allocate(node, attrs, device, decoder, path))
+        return lambda: decoder.once(("torch", node.index, flags), lambda: _with_flags(tensor, *flags))
+    if node.tag not in torch_layouts.BUILDERS:
+        inner = decoder.plan(node, path)
+        return lambda: _with_flags(inner(), *flags)
+    value, parts, build = (
+        decoder.plan(node.value, path),
+        decoder.plan_attrs(node, path),
+        torch_layouts.BUILDERS[node.tag],
+    )
+    return lambda: _with_flags(build(value(), **parts()), *flags)
+
+
+def _available(device_type: str) -> str:
+    backend = getattr(torch, device_type, None)
+    return device_type if backend and hasattr(backend, "is_available") and backend.is_available() else "cpu"
+
+
+def _allocate(slot: Slot, attrs: dict[str, Any], device: Any, decoder: Decoder, path: str) -> torch.Tensor:
+    name, shape = decoder.describe(slot)
+    dtype = dtype_named(name, path)
+    if "dim_order" in attrs:
+        tensor = torch.empty_permuted(shape, attrs["dim_order"], dtype=dtype, device=device)
+    else:
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+    if not tensor.is_meta:
+        decoder.fill(slot, TorchArray(tensor))
+    return tensor
+
+
+def _with_flags(tensor: torch.Tensor, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.detach().requires_grad_() if requires_grad else tensor
+
+
+def writable(value: Any) -> Array | None:
+    if type(value) not in _PLAIN or not _is_dense(value) or name_of(value.dtype) not in ELEMENT_SIZES:
+        return None
+    is_expanded = not value.is_contiguous() and 0 in value.stride()
+    return TorchArray(value) if _has_memory(value) and not is_expanded else None

@@ -1,0 +1,117 @@
+"""Checkpoints as values."""
+
+import json
+import os
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from . import _engine, arguments
+from .arguments import Metrics, Ref
+from .records import Checkpoint, Report, Run, checkpoint_from, report_from, run_from
+from .state.decode import Decoder
+from .state.encode import Encoder
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+class Store:
+    """A directory of checkpoints: by default `$TENSORKEEP_STORE`, or else `./.tensorkeep`. The first write makes it.
+
+    A ref is `RUN`, `RUN@latest`, `RUN@best`, `RUN@STEP`, `RUN/NAME`, 8 or more digits of an id, or a `Checkpoint`.
+    Any number of threads and processes may use one store at once.
+    """
+
+    def __init__(self, location: Location | None = None) -> None:
+        self._engine = _engine.Store(location)
+
+    @property
+    def location(self) -> str:
+        """Where it is."""
+        return self._engine.location()
+
+    def __repr__(self) -> str:
+        return f"Store({self.location!r})"
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+        return Store, (self.location,)
+
+    def save(
+        self,
+        obj: object,
+        run: str,
+        *,
+        step: int | None = None,
+        name: str | None = None,
+        metrics: Metrics | None = None,
+        parents: Iterable[Ref] = (),
+        allow_pickle: bool = False,
+    ) -> Checkpoint:
+        """Saves a tree of tensors and values as the run's latest, and returns once that is durable. Drops nothing."""
+        run, name = arguments.text("the run's name", run), arguments.optional_text("name", name)
+        step, numbers = arguments.optional_count("step", step), arguments.metrics(metrics)
+        ids = [self.get(parent).id for parent in ([parents] if isinstance(parents, Ref) else parents)]
+        encoder = Encoder(allow_pickle)
+        state = encoder.finish(encoder.encode(obj, ""))
+        details = (step, name, numbers, list(dict.fromkeys(ids)), encoder.framework)
+        return checkpoint_from(json.loads(self._engine.save(run, state, encoder.lend, details)))
+
+    def load(
+        self, ref: Ref, *, keys: Iterable[str] | None = None, device: Any = "cpu", allow_pickle: bool = False
+    ) -> Any:
+        """The tree that was saved, with torch tensors on `device`.
+
+        `keys` are globs over `/`-joined paths: the tree comes back pruned to them, and only they are read.
+        """
+        reader = self._engine.reader(arguments.ref(ref))
+        decoder = Decoder(reader, device, allow_pickle)
+        build = decoder.plan(reader.tree(None if keys is None else arguments.texts("keys", keys)), "")
+        decoder.read()
+        return build()
+
+    def get(self, ref: Ref) -> Checkpoint:
+        """The record of a checkpoint, also of one that was dropped."""
+        return checkpoint_from(json.loads(self._engine.get(arguments.ref(ref))))
+
+    def checkpoints(
+        self, run: str | None = None, *, tags: Iterable[str] = (), framework: str | None = None, dropped: bool = False
+    ) -> list[Checkpoint]:
+        """Newest first. Each has all of `tags`. `dropped` adds those of which only the record is left."""
+        run, framework = arguments.optional_text("run", run), arguments.optional_text("framework", framework)
+        found = self._engine.checkpoints(run, arguments.texts("tags", tags), framework, bool(dropped))
+        return [checkpoint_from(fields) for fields in json.loads(found)]
+
+    def runs(self) -> list[Run]:
+        """All runs, by name."""
+        return [run_from(fields) for fields in json.loads(self._engine.runs())]
+
+    def run(self, name: str) -> Run:
+        """One run."""
+        return run_from(json.loads(self._engine.run(arguments.text("the run's name", name))))
+
+    def annotate(
+        self, ref: Ref, *, tags: Iterable[str] | None = None, metrics: Metrics | None = None, note: str | None = None
+    ) -> Checkpoint:
+        """Replaces a checkpoint's tags or note, or adds to its metrics."""
+        tags, note = None if tags is None else arguments.texts("tags", tags), arguments.optional_text("note", note)
+        changed = self._engine.annotate(arguments.ref(ref), tags, arguments.metrics(metrics), note)
+        return checkpoint_from(json.loads(changed))
+
+    def pin(self, ref: Ref, pinned: bool = True) -> Checkpoint:
+        """Exempts a checkpoint from `Keep` and `remove`, or ends that."""
+        return checkpoint_from(json.loads(self._engine.pin(arguments.ref(ref), bool(pinned))))
+
+    def rewind(self, ref: Ref) -> Checkpoint:
+        """Makes a checkpoint its run's latest, so that the run resumes from it."""
+        return checkpoint_from(json.loads(self._engine.rewind(arguments.ref(ref))))
+
+    def remove(self, ref: Ref) -> None:
+        """Drops a checkpoint. Its record stays; `gc`, or a `Checkpointer`'s next save, frees its space."""
+        self._engine.remove(arguments.ref(ref))
+
+    def gc(self) -> int:
+        """Frees the space that no checkpoint needs, and returns how many bytes. Safe while others save and load."""
+        return self._engine.gc()
+
+    def verify(self) -> Report:
+        """Reads and checks everything."""
+        return report_from(json.loads(self._engine.verify()))
