@@ -26,7 +26,14 @@ impl Store {
         self.0.location()
     }
 
-    fn save(&self, py: Python, run: &str, state: StateParts, lend: Py<PyAny>, details: DetailParts) -> PyResult<String> {
+    fn save(
+        &self,
+        py: Python,
+        run: &str,
+        state: StateParts,
+        lend: Py<PyAny>,
+        details: DetailParts,
+    ) -> PyResult<String> {
         let state = state.into_state()?;
         call_for_json(py, || self.0.save(run, &state, &mut Lender(lend), details.into()))
     }
@@ -39,7 +46,14 @@ impl Store {
         call_for_json(py, || self.0.get(reference))
     }
 
-    fn checkpoints(&self, py: Python, run: Option<String>, tags: Vec<String>, framework: Option<String>, dropped: bool) -> PyResult<String> {
+    fn checkpoints(
+        &self,
+        py: Python,
+        run: Option<String>,
+        tags: Vec<String>,
+        framework: Option<String>,
+        dropped: bool,
+    ) -> PyResult<String> {
         call_for_json(py, || self.0.checkpoints(&Filter { run, tags, framework, dropped }))
     }
 
@@ -51,7 +65,14 @@ impl Store {
         call_for_json(py, || self.0.run(name))
     }
 
-    fn annotate(&self, py: Python, reference: &str, tags: Option<Vec<String>>, metrics: Metrics, note: Option<String>) -> PyResult<String> {
+    fn annotate(
+        &self,
+        py: Python,
+        reference: &str,
+        tags: Option<Vec<String>>,
+        metrics: Metrics,
+        note: Option<String>,
+    ) -> PyResult<String> {
         call_for_json(py, || self.0.annotate(reference, &Annotation { tags, metrics, note }))
     }
 

@@ -14,7 +14,7 @@ use crate::pack::{self, StoredChunk};
 use crate::pack_cache::OpenPack;
 use crate::parallel::{Task, threads_for};
 use crate::process::lock;
-use crate::tree::State;
+use crate::tree::{State, Target};
 use crate::watch::Watcher;
 
 const BYTES_PER_WORKER: u64 = 2 << 20;
@@ -24,17 +24,6 @@ const READ_SIZE: u64 = 1 << 20;
 
 /// How often a load searches for a chunk while clean-up retires only packs that its checkpoint does not name.
 const SEARCHES: usize = 4;
-
-/// Memory to fill with some of a tensor's bytes.
-#[derive(Debug)]
-pub struct Target<'a> {
-    /// The tensor's index in [`State::tensors`].
-    pub tensor: usize,
-    /// The first byte wanted.
-    pub offset: u64,
-    /// Where they go.
-    pub bytes: &'a mut [u8],
-}
 
 /// An opened checkpoint. Its tree is at hand, and its tensors are read on request.
 #[derive(Clone)]

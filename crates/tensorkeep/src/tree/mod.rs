@@ -47,6 +47,17 @@ impl Tensor {
     }
 }
 
+/// Memory to fill with some of a tensor's bytes.
+#[derive(Debug)]
+pub struct Target<'a> {
+    /// The tensor's index in [`State::tensors`].
+    pub tensor: usize,
+    /// The first byte wanted.
+    pub offset: u64,
+    /// Where they go.
+    pub bytes: &'a mut [u8],
+}
+
 /// A state checkpoint without its tensors' bytes.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct State {

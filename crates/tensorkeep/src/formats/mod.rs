@@ -1,0 +1,130 @@
+//! Other libraries' tensor files: `torch.save`, safetensors, `.npy` and `.npz`. Reading them runs no stored code.
+//!
+//! Each parser only describes a file, as a tree and the places where its tensors lie. One reader serves them all.
+
+mod blobs;
+mod bytes;
+mod contents;
+mod explain;
+mod gather;
+mod limits;
+mod nodes;
+mod read;
+mod safetensors;
+mod write;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use bytes::{Bytes, DiskFile};
+pub use contents::Segment;
+pub use explain::explain_unknown;
+pub use nodes::UNKNOWN;
+pub use write::write;
+
+use crate::error::{Error, Result};
+use crate::tree::{State, Target};
+use crate::watch::Watcher;
+use blobs::BlobReader;
+use contents::Contents;
+
+/// A format of files that hold tensors.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    /// The zip archive that `torch.save` writes.
+    Torch,
+    /// The stream that `torch.save` wrote before torch 1.6. It is only read.
+    TorchLegacy,
+    /// A safetensors file.
+    Safetensors,
+    /// One NumPy array.
+    Npy,
+    /// A zip archive of NumPy arrays.
+    Npz,
+}
+
+impl Format {
+    /// What it is called in listings and messages.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Torch => "torch",
+            Self::TorchLegacy => "torch-legacy",
+            Self::Safetensors => "safetensors",
+            Self::Npy => "npy",
+            Self::Npz => "npz",
+        }
+    }
+
+    /// The format that the suffix of `path` stands for.
+    pub fn for_suffix(path: &Path) -> Option<Self> {
+        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
+            "pt" | "pth" | "ckpt" | "bin" => Some(Self::Torch),
+            "safetensors" => Some(Self::Safetensors),
+            "npy" => Some(Self::Npy),
+            "npz" => Some(Self::Npz),
+            _ => None,
+        }
+    }
+}
+
+/// An opened tensor file. Its tree is at hand, and its tensors are read on request.
+pub struct TensorFile {
+    name: String,
+    format: Format,
+    contents: Contents,
+    blobs: BlobReader,
+}
+
+impl TensorFile {
+    /// Tells the format by content, and gives `None` if it is no tensor format. `name` is for messages.
+    ///
+    /// A truncated or lying file is `Damaged`. One beyond the limits in `docs/file-formats.md` is `Unsupported`.
+    pub fn open(bytes: Arc<dyn Bytes>, name: &str) -> Result<Option<Self>> {
+        let described = describe(&*bytes).map_err(|error| explain::failure(error, name))?;
+        Ok(described.map(|(format, contents)| {
+            let blobs = BlobReader::new(bytes, contents.blobs.len());
+            Self { name: name.to_owned(), format, contents, blobs }
+        }))
+    }
+
+    /// The format that it turned out to have.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Its tree, and its tensors' dtypes and shapes.
+    pub fn state(&self) -> &State {
+        &self.contents.state
+    }
+
+    /// Fills the `targets` with row-major, little-endian bytes. After an error none of them can be trusted.
+    ///
+    /// The first read from a zip entry checks the CRC of all of it.
+    pub fn read(&self, targets: Vec<Target>, watcher: &dyn Watcher) -> Result<()> {
+        read::read(&self.contents, &self.blobs, targets, watcher).map_err(|error| self.explain(error))
+    }
+
+    /// Checks every CRC, and keeps nothing.
+    pub fn check(&self, watcher: &dyn Watcher) -> Result<()> {
+        read::check(&self.contents, &self.blobs, watcher).map_err(|error| self.explain(error))
+    }
+
+    /// Where raw tensor data lies in the file, sorted and disjoint.
+    pub fn segments(&self) -> Vec<Segment> {
+        self.contents.segments()
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        explain::failure(error, &self.name)
+    }
+}
+
+fn describe(bytes: &dyn Bytes) -> Result<Option<(Format, Contents)>> {
+    let start = bytes::start_of(bytes)?;
+    let described =
+        if safetensors::is_start(&start) { Some((Format::Safetensors, safetensors::describe(bytes)?)) } else { None };
+    if let Some((_, contents)) = &described {
+        contents.check_limits(bytes.size())?;
+    }
+    Ok(described)
+}
