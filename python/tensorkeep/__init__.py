@@ -17,6 +17,7 @@ from .errors import (
 from .keep import Keep
 from .live.handles import Callback, Global
 from .records import Attempt, Checkpoint, Pending, Report, Restored, Run
+from .state.placeholder import Placeholder
 from .store import Store
 
 __version__ = _engine.VERSION
@@ -34,6 +35,7 @@ __all__ = [
     "Mismatch",
     "NotFound",
     "Pending",
+    "Placeholder",
     "Preempted",
     "Report",
     "Restored",

@@ -8,6 +8,7 @@ import os
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ from .errors import Invalid
 from .records import Checkpoint
 
 Ref: TypeAlias = str | Checkpoint
+Source: TypeAlias = Ref | os.PathLike[str]
 Metrics: TypeAlias = Mapping[str, Any]
 
 _MAX_CONFIG_DEPTH = 32
@@ -52,6 +54,19 @@ def texts(what: str, values: str | Iterable[str]) -> list[str]:
 
 def ref(value: Ref) -> str:
     return value.id if isinstance(value, Checkpoint) else text("the ref", value)
+
+
+def source(value: Source) -> str | tuple[str] | Path:
+    """Only plain text may be either a ref or a path."""
+    if isinstance(value, Checkpoint):
+        return (value.id,)
+    return value if isinstance(value, str) and is_unicode(value) else Path(path("the source", value))
+
+
+def path(what: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise Invalid(f"{what} is {value!r}\nhint: give a str or a Path")
+    return os.fsdecode(value)
 
 
 def count(what: str, value: Any, least: int = 0) -> int:

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from . import _engine, arguments, process
-from .arguments import Metrics, Ref
+from .arguments import Metrics, Source
 from .errors import Invalid, Preempted, TensorkeepError, Unsupported
 from .keep import Keep, rules_of
 from .live.registry import Registry
@@ -105,9 +105,9 @@ class Checkpointer:
 
     def restore(
         self,
-        source: Ref | None = None,
+        source: Source | None = None,
         *,
-        start_from: Ref | None = None,
+        start_from: Source | None = None,
         only: Iterable[str] | None = None,
         strict: bool = True,
     ) -> Restored | None:
@@ -115,6 +115,7 @@ class Checkpointer:
 
         If the run has no checkpoint, `start_from` loads the modules alone from that one, at step 0. `only` names the
         objects to load instead. With `strict=False`, what does not fit is reported rather than refused.
+        Either may be a ref, a file, a directory or an http(s) URL.
         """
         if source is not None and start_from is not None:
             raise Invalid("restore got both a source and start_from\nhint: give one of them")
@@ -122,11 +123,11 @@ class Checkpointer:
         outcome: tuple[str, Loader] | None
         if source is not None:
             loader = Loader(self._registry, names, strict, check_first=True)
-            outcome = self._attempt.restore(arguments.ref(source), loader.load)
+            outcome = self._attempt.restore(arguments.source(source), loader.load)
         elif start_from is None:
             outcome = self._attempt.resume(Loader(self._registry, names, strict).load)
         else:
-            start = arguments.ref(start_from)
+            start = arguments.source(start_from)
             loader = Loader(self._registry, names, strict, check_first=True, starts_anew=True)
             outcome = self._attempt.resume(Loader(self._registry, None, strict=True).load)
             outcome = outcome or self._attempt.start_from(start, loader.load)

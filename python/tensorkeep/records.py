@@ -25,12 +25,14 @@ class Checkpoint:
     """The ids of the checkpoints that it was made from."""
     framework: str | None
     path: str | None
-    """Where a tracked file was."""
+    """Where its files came from: a path, or a URL without login and query."""
+    digest: str | None
+    """Identifies its files by their content. For one file it is its BLAKE3."""
     tags: list[str]
     config: dict[str, Any]
     labels: dict[str, int]
     size: int
-    """The raw bytes of its tensors."""
+    """The raw bytes of its tensors or files."""
     added: int
     """The bytes that saving it added to the store."""
     held: bool

@@ -3,10 +3,11 @@
 import json
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from . import _engine, arguments
-from .arguments import Metrics, Ref
+from .arguments import Metrics, Ref, Source
 from .records import Checkpoint, Report, Run, checkpoint_from, report_from, run_from
 from .state.decode import Decoder
 from .state.encode import Encoder
@@ -56,17 +57,36 @@ class Store:
         return checkpoint_from(json.loads(self._engine.save(run, state, encoder.lend, details)))
 
     def load(
-        self, ref: Ref, *, keys: Iterable[str] | None = None, device: Any = "cpu", allow_pickle: bool = False
+        self, ref: Source, *, keys: Iterable[str] | None = None, device: Any = "cpu", allow_pickle: bool = False
     ) -> Any:
-        """The tree that was saved, with torch tensors on `device`.
+        """The tree that was saved, with torch tensors on `device`. A tensor file, a directory or a URL loads too.
 
         `keys` are globs over `/`-joined paths: the tree comes back pruned to them, and only they are read.
         """
-        reader = self._engine.reader(arguments.ref(ref))
+        reader = self._engine.reader(arguments.source(ref))
         decoder = Decoder(reader, device, allow_pickle)
         build = decoder.plan(reader.tree(None if keys is None else arguments.texts("keys", keys)), "")
         decoder.read()
         return build()
+
+    def import_path(
+        self, source: Location, run: str, *, name: str | None = None, step: int | None = None
+    ) -> list[Checkpoint]:
+        """Copies in a file, a model directory, an http(s) URL or a directory of checkpoints. Oldest first.
+
+        What the run already holds is returned, and not added again. Stray and damaged files are logged and skipped.
+        """
+        run, name = arguments.text("the run's name", run), arguments.optional_text("name", name)
+        found = self._engine.import_path(arguments.source(source), run, name, arguments.optional_count("step", step))
+        return [checkpoint_from(fields) for fields in json.loads(found)]
+
+    def export(self, ref: Source, dest: Location, *, key: str | None = None) -> Path:
+        """Writes state, or its part at the path `key`, as the suffix of `dest` says: `.safetensors`, `.pt` or `.npz`.
+
+        Files come out byte for byte, unless the suffix names another tensor format.
+        """
+        dest, key = arguments.path("the destination", dest), arguments.optional_text("key", key)
+        return self._engine.export(arguments.source(ref), dest, key)
 
     def get(self, ref: Ref) -> Checkpoint:
         """The record of a checkpoint, also of one that was dropped."""

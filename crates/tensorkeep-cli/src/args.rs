@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use clap::Parser;
 use serde::Serialize;
-use tensorkeep::{Result, Store};
+use tensorkeep::{Result, SourceName, Store};
 
 use crate::commands::Command;
 use crate::draw::{Page, escape};
@@ -20,6 +20,10 @@ A REF names a checkpoint:
   gpt2@best          its best, by the metric of its Keep
   gpt2/final         its newest named final
   3fa9c1d2           an id, or its first 8 or more digits";
+
+pub const SOURCES: &str = "\
+A SOURCE is a ref such as gpt2@1200, a file, a directory or an http(s) URL.
+A directory of checkpoints stands for its newest intact one.";
 
 const STATUSES: &str = "Exit status: 0 done, 1 failed, 2 usage, 3 damage found.";
 
@@ -47,10 +51,15 @@ pub struct Global {
 impl Global {
     /// The store, which must exist.
     pub fn store(&self) -> Result<Store> {
-        let location = self.store.clone().unwrap_or_else(Store::default_location);
-        let store = Store::open(location)?.watched(Arc::new(Progress::new()));
+        let store = self.any_store()?;
         store.check_exists()?;
         Ok(store)
+    }
+
+    /// The store, which may be yet to be made.
+    pub fn any_store(&self) -> Result<Store> {
+        let location = self.store.clone().unwrap_or_else(Store::default_location);
+        Ok(Store::open(location)?.watched(Arc::new(Progress::new())))
     }
 
     /// Prints a command's result: `record` with `--json`, and otherwise what `draw` makes.
@@ -62,6 +71,11 @@ impl Global {
         let drawn = draw(&mut page);
         terminal::print(&page).and(drawn)
     }
+}
+
+/// What is not Unicode can only be a path.
+pub fn source(word: OsString) -> SourceName {
+    word.into_string().map_or_else(|word| SourceName::Path(word.into()), SourceName::Text)
 }
 
 pub fn parse(words: &[OsString]) -> Result<Args, clap::Error> {

@@ -12,6 +12,7 @@ use tensorkeep::{Best, Environment, Error, Every, Memory, Metrics, Options, Resu
 use crate::call::{Logger, call, call_back, call_for_json, exception, from_json};
 use crate::memory::Lender;
 use crate::reader::Reader;
+use crate::source::SourceArgument;
 use crate::store::Store;
 use crate::tree::{DetailParts, StateParts};
 
@@ -137,12 +138,12 @@ impl Attempt {
         call(py, || self.0.resume(load_with(&load))?.map(outcome).transpose())
     }
 
-    fn restore(&self, py: Python, reference: &str, load: Py<PyAny>) -> PyResult<Outcome> {
-        call(py, || outcome(self.0.restore(reference, load_with(&load))?))
+    fn restore(&self, py: Python, source: SourceArgument, load: Py<PyAny>) -> PyResult<Outcome> {
+        call(py, || outcome(self.0.restore(source, load_with(&load))?))
     }
 
-    fn start_from(&self, py: Python, reference: &str, load: Py<PyAny>) -> PyResult<Outcome> {
-        call(py, || outcome(self.0.start_from(reference, load_with(&load))?))
+    fn start_from(&self, py: Python, source: SourceArgument, load: Py<PyAny>) -> PyResult<Outcome> {
+        call(py, || outcome(self.0.start_from(source, load_with(&load))?))
     }
 
     fn wait(&self, py: Python) -> PyResult<()> {

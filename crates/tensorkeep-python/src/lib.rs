@@ -4,6 +4,7 @@ mod attempt;
 mod call;
 mod memory;
 mod reader;
+mod source;
 mod store;
 mod tree;
 

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use tensorkeep::Target;
 
-use crate::call::{call, call_for_json};
+use crate::call::call;
 use crate::memory::Span;
 use crate::tree::to_python;
 
@@ -12,12 +12,8 @@ pub struct Reader(pub tensorkeep::Reader);
 
 #[pymethods]
 impl Reader {
-    fn checkpoint(&self, py: Python) -> PyResult<String> {
-        call_for_json(py, || Ok(self.0.checkpoint()))
-    }
-
-    fn label(&self) -> String {
-        self.0.checkpoint().label()
+    fn label(&self) -> &str {
+        self.0.label()
     }
 
     #[pyo3(signature = (keys = None))]

@@ -9,6 +9,7 @@ use tensorkeep::{Annotation, Filter, Metrics};
 use crate::call::{Logger, call, call_for_json};
 use crate::memory::Lender;
 use crate::reader::Reader;
+use crate::source::SourceArgument;
 use crate::tree::{DetailParts, StateParts};
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
@@ -38,8 +39,23 @@ impl Store {
         call_for_json(py, || self.0.save(run, &state, &mut Lender(lend), details.into()))
     }
 
-    fn reader(&self, py: Python, reference: &str) -> PyResult<Reader> {
-        call(py, || self.0.reader(reference).map(Reader))
+    fn reader(&self, py: Python, source: SourceArgument) -> PyResult<Reader> {
+        call(py, || self.0.open_source(source)?.reader().map(Reader))
+    }
+
+    fn import_path(
+        &self,
+        py: Python,
+        source: SourceArgument,
+        run: &str,
+        name: Option<&str>,
+        step: Option<u64>,
+    ) -> PyResult<String> {
+        call_for_json(py, || Ok(self.0.import(source, run, name, step)?.checkpoints))
+    }
+
+    fn export(&self, py: Python, source: SourceArgument, dest: PathBuf, key: Option<&str>) -> PyResult<PathBuf> {
+        call(py, || Ok(self.0.open_source(source)?.export(&dest, key)?.path))
     }
 
     fn get(&self, py: Python, reference: &str) -> PyResult<String> {

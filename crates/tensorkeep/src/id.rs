@@ -59,17 +59,29 @@ impl<'de> Deserialize<'de> for Id {
     }
 }
 
-/// The BLAKE3 hash of some bytes: the identity of a chunk, and the seal of a manifest.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Digest(#[serde(with = "serde_bytes")] [u8; 32]);
+/// The BLAKE3 hash of some bytes: the identity of a chunk or of files. Shown as 64 hexadecimal digits.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Deserialize)]
+pub struct Digest(#[serde(with = "serde_bytes")] pub(crate) [u8; 32]);
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl Serialize for Digest {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() { serializer.collect_str(self) } else { serializer.serialize_bytes(&self.0) }
+    }
+}
 
 impl Digest {
-    pub fn of(bytes: &[u8]) -> Self {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
         Self(blake3::hash(bytes).into())
     }
 
     /// Enough of the hash to guess where a chunk is.
-    pub fn prefix(&self) -> u64 {
+    pub(crate) fn prefix(&self) -> u64 {
         u64::from_be_bytes(std::array::from_fn(|i| self.0[i]))
     }
 }

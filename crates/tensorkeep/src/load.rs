@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::catalog::Checkpoint;
 use crate::codec::{self, Decoder, grow};
 use crate::context::Context;
-use crate::error::{Error, ErrorKind, Result, split_damage};
+use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
 use crate::layout::{self, PACKS};
 use crate::manifest::{Contents, Manifest};
@@ -25,9 +25,9 @@ const READ_SIZE: u64 = 1 << 20;
 /// How often a load searches for a chunk while clean-up retires only packs that its checkpoint does not name.
 const SEARCHES: usize = 4;
 
-/// An opened checkpoint. Its tree is at hand, and its tensors are read on request.
+/// The tensors of a checkpoint's manifest, read on request. Those of a files checkpoint are the segments of its files.
 #[derive(Clone)]
-pub struct Reader {
+pub(crate) struct Stored {
     context: Context,
     opened: Arc<Opened>,
 }
@@ -69,8 +69,8 @@ struct Worker {
     raw: Vec<u8>,
 }
 
-impl Reader {
-    pub(crate) fn open(context: &Context, reference: &str) -> Result<Self> {
+impl Stored {
+    pub fn open(context: &Context, reference: &str) -> Result<Self> {
         loop {
             let (checkpoint, content) = context.read(|catalog| {
                 let saved = catalog.resolve(reference)?;
@@ -113,15 +113,8 @@ impl Reader {
         &self.opened.contents.state
     }
 
-    /// The bytes of one tensor.
-    pub fn tensor(&self, tensor: usize) -> Result<Vec<u8>> {
-        let size = self.size_of(tensor)?;
-        let mut bytes = Vec::new();
-        let no_memory = |_| Error::new(ErrorKind::OutOfMemory, format!("no memory for a tensor of {size} bytes"));
-        bytes.try_reserve_exact(size).map_err(no_memory)?;
-        bytes.resize(size, 0);
-        self.read(vec![Target { tensor, offset: 0, bytes: &mut bytes }])?;
-        Ok(bytes)
+    pub fn contents(&self) -> &Contents {
+        &self.opened.contents
     }
 
     /// Fills the `targets`, and reads nothing else. After an error some are filled and some are not.
@@ -163,7 +156,7 @@ impl Reader {
     }
 
     fn want<'a>(&self, tensor: usize, number: usize, into: Option<(usize, &'a mut [u8])>) -> Want<'a> {
-        let Contents { state, chunk_size, chunks } = &self.opened.contents;
+        let Contents { state, chunk_size, chunks, .. } = &self.opened.contents;
         let size = (state.tensors[tensor].size() as usize - number * chunk_size).min(*chunk_size);
         Want { tensor, hash: chunks[tensor][number], size, into, failure: None }
     }
@@ -191,7 +184,7 @@ impl Reader {
             let is_hopeless = searched_in.iter().filter(|&earlier| *earlier == packs).count() >= SEARCHES;
             if searched_at.replace(retirements) == Some(retirements) || is_hopeless {
                 let failure = first.failure.take().unwrap_or_else(|| Error::damaged("a chunk is in no pack"));
-                let path = &self.state().tensor_paths()[first.tensor];
+                let path = self.opened.contents.path_of(first.tensor);
                 return Err(explain(failure, &format!("{path} from {}", self.checkpoint().label())));
             }
             wants = self.fetch_from(&task, &self.locate(&packs, None)?, wants)?;

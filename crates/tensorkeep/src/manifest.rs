@@ -33,6 +33,8 @@ pub(crate) struct Manifest {
     resume: Value,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     files: Vec<StoredFile>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    directory: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,12 +57,20 @@ struct Shard {
 }
 
 /// A file whose bytes are those of its segments, which are tensors, one after another.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct StoredFile {
-    path: String,
-    executable: bool,
-    segments: Vec<usize>,
+pub(crate) struct StoredFile {
+    pub path: String,
+    pub executable: bool,
+    pub segments: Vec<usize>,
+}
+
+/// The files of a checkpoint. One of state has none.
+#[derive(Debug, Default)]
+pub(crate) struct Listing {
+    pub files: Vec<StoredFile>,
+    /// Whether they were a directory's, however many they are.
+    pub directory: bool,
 }
 
 /// A state, and the chunks of each of its tensors.
@@ -68,11 +78,20 @@ pub(crate) struct Contents {
     pub state: State,
     pub chunk_size: usize,
     pub chunks: Vec<Vec<Digest>>,
+    pub listing: Listing,
+}
+
+impl Contents {
+    /// For messages: the file that a tensor is part of, or else its path in the tree.
+    pub fn path_of(&self, tensor: usize) -> String {
+        let file = self.listing.files.iter().find(|file| file.segments.contains(&tensor));
+        file.map_or_else(|| self.state.tensor_paths().swap_remove(tensor), |file| file.path.clone())
+    }
 }
 
 impl Manifest {
     /// The stored form of `state`, whose tensors were cut into `chunks` of [`CHUNK_SIZE`].
-    pub fn seal(state: &State, chunks: &[Vec<Digest>]) -> Result<Vec<u8>> {
+    pub fn seal(state: &State, chunks: &[Vec<Digest>], listing: &Listing) -> Result<Vec<u8>> {
         let stored = |(tensor, chunks): (&Tensor, &Vec<Digest>)| StoredTensor {
             dtype: tensor.dtype(),
             shape: tensor.shape().to_vec(),
@@ -84,7 +103,8 @@ impl Manifest {
             tensors: state.tensors.iter().zip(chunks).map(stored).collect(),
             tree: state.tree.clone(),
             resume: state.resume.clone(),
-            files: Vec::new(),
+            files: listing.files.clone(),
+            directory: listing.directory,
         };
         envelope::seal(MAGIC, &manifest)
     }
@@ -103,10 +123,10 @@ impl Manifest {
         self.tensors.iter().enumerate().flat_map(|(index, tensor)| tensor.chunks.iter().map(move |&hash| (index, hash)))
     }
 
-    /// Fails for what the format allows but this version does not load: files and shards.
+    /// Fails for what the format allows but this version does not load: shards.
     pub fn into_contents(self) -> Result<Contents> {
-        if !self.files.is_empty() || self.tensors.iter().any(|tensor| tensor.shard.is_some()) {
-            return Err(Error::too_new("it holds files or shards, which this version cannot load"));
+        if self.tensors.iter().any(|tensor| tensor.shard.is_some()) {
+            return Err(Error::too_new("it holds shards, which this version cannot load"));
         }
         let malformed = |cause: &str| Error::damaged(format!("its manifest is malformed: {cause}"));
         if !(1..=MAX_CHUNK).contains(&self.chunk_size) {
@@ -123,6 +143,10 @@ impl Manifest {
             chunks.push(stored.chunks);
         }
         state.check().map_err(|error| malformed(error.message()))?;
-        Ok(Contents { state, chunk_size: self.chunk_size as usize, chunks })
+        if self.files.iter().flat_map(|file| &file.segments).any(|&segment| segment >= chunks.len()) {
+            return Err(malformed("a file names a tensor that is not there"));
+        }
+        let listing = Listing { files: self.files, directory: self.directory };
+        Ok(Contents { state, chunk_size: self.chunk_size as usize, chunks, listing })
     }
 }

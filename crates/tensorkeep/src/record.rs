@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::id::Id;
+use crate::id::{Digest, Id};
 use crate::keep::Keep;
 
 /// Numbers that describe a checkpoint, by name. They may be NaN.
@@ -63,14 +63,26 @@ pub(crate) struct Record {
     #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
     pub created: Timestamp,
     pub details: Details,
-    /// Where a tracked file was.
+    /// Where its files came from.
     pub path: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
     pub size: u64,
     pub added: u64,
     pub has_nan: bool,
 }
 
 impl Record {
+    /// Whether it only tells of files that were never copied. Any content adds at least a manifest.
+    pub fn is_without_content(&self) -> bool {
+        self.added == 0
+    }
+
+    /// Whether it came into `run` from outside, if it is a parent there.
+    pub fn is_foreign_to(&self, run: &str) -> bool {
+        self.run != run || self.is_without_content()
+    }
+
     pub fn label(&self) -> String {
         label(self.id, &self.run, self.details.step, self.details.name.as_deref())
     }

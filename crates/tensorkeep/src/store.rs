@@ -10,8 +10,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::gc::{self, Collected, Reach};
 use crate::id::Id;
 use crate::layout::{self, Found};
-use crate::load::Reader;
 use crate::log::Change;
+use crate::reader::Reader;
 use crate::record::{self, Annotation, Details};
 use crate::save::{Save, Source};
 use crate::storage::{Directory, Storage};
@@ -88,7 +88,7 @@ impl Store {
         Ok(Save { context: &self.context, run, attempt: None, state, details }.run(source)?.checkpoint)
     }
 
-    /// Opens a checkpoint for reading.
+    /// Opens a checkpoint for reading as state. [`open_source`](Self::open_source) also takes files and URLs.
     pub fn reader(&self, reference: &str) -> Result<Reader> {
         Reader::open(&self.context, reference)
     }

@@ -185,7 +185,7 @@ impl Packs {
             let broken: BTreeSet<usize> =
                 manifest.chunks().filter(|(_, hash)| !self.sound.contains(hash)).map(|(tensor, _)| tensor).collect();
             if let Some(&first) = broken.first() {
-                let path = manifest.into_contents().map(|contents| contents.state.tensor_paths().swap_remove(first));
+                let path = manifest.into_contents().map(|contents| contents.path_of(first));
                 let others = match broken.len() - 1 {
                     0 => String::new(),
                     others => format!(" and {others} more"),

@@ -6,6 +6,8 @@ import pathlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from .placeholder import Placeholder
+
 Parts: TypeAlias = tuple[str, Any, dict[str, Any]]
 """A tag, the nearest plain value, and whatever else it takes to rebuild the value."""
 
@@ -27,6 +29,8 @@ def take_apart(value: Any) -> Parts | None:
         return "deque", list(value), {"maxlen": value.maxlen}
     if kind is set or kind is frozenset:
         return kind.__name__, None, {"items": list(value)}
+    if kind is Placeholder:
+        return "unknown", value.contents, {"class": value.name, "args": value.args}
     if kind is complex:
         return "complex", None, {"real": value.real, "imag": value.imag}
     if kind in _PATHS.values():
@@ -82,6 +86,7 @@ BUILDERS: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
     "set": lambda _, attrs: set(attrs["items"]),
     "frozenset": lambda _, attrs: frozenset(attrs["items"]),
     "complex": lambda _, attrs: complex(attrs["real"], attrs["imag"]),
+    "unknown": lambda contents, attrs: Placeholder(attrs["class"], contents, attrs.get("args", ())),
     "path": lambda text, attrs: _PATHS[attrs["type"]](text),
     "date": lambda text, _: datetime.date.fromisoformat(text),
     "timedelta": lambda _, attrs: datetime.timedelta(**attrs),

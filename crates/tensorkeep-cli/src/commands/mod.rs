@@ -1,8 +1,11 @@
 //! The commands. Each is a file with `Args` and `run`, named below three times.
 
 mod annotate;
+mod diff;
 mod du;
+mod export;
 mod gc;
+mod import;
 mod ls;
 mod pin;
 mod rewind;
@@ -19,7 +22,10 @@ use crate::args::Global;
 pub enum Command {
     Ls(ls::Args),
     Show(show::Args),
+    Diff(diff::Args),
     Du(du::Args),
+    Import(import::Args),
+    Export(export::Args),
     Annotate(annotate::Args),
     Pin(pin::Args),
     Rewind(rewind::Args),
@@ -33,7 +39,10 @@ impl Command {
         match self {
             Self::Ls(args) => ls::run(args, global),
             Self::Show(args) => show::run(args, global),
+            Self::Diff(args) => diff::run(args, global),
             Self::Du(args) => du::run(args, global),
+            Self::Import(args) => import::run(args, global),
+            Self::Export(args) => export::run(args, global),
             Self::Annotate(args) => annotate::run(args, global),
             Self::Pin(args) => pin::run(args, global),
             Self::Rewind(args) => rewind::run(args, global),

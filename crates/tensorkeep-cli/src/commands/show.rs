@@ -1,23 +1,34 @@
+use std::ffi::OsString;
+
 use serde::Serialize;
-use tensorkeep::{Checkpoint, Dtype, Reader, Result, State, Value};
+use tensorkeep::{Checkpoint, Dtype, ErrorKind, FileEntry, Files, Reader, Result, State, Value};
 
-use crate::args::{Global, REFS};
-use crate::draw;
+use crate::args::{Global, SOURCES, source};
+use crate::draw::Column::{Left, Right};
+use crate::draw::{self, Page, Table, spell};
 
-/// Show a checkpoint's record and its tree of tensors and values
+/// Show the record and the tree of tensors and values of a checkpoint or file
 #[derive(clap::Args)]
-#[command(after_help = REFS)]
+#[command(after_help = SOURCES)]
 pub struct Args {
-    /// The checkpoint
-    #[arg(value_name = "REF")]
-    reference: String,
+    /// What to show
+    source: OsString,
 }
 
 #[derive(Serialize)]
 struct Shown<'a> {
     #[serde(flatten)]
-    checkpoint: &'a Checkpoint,
+    subject: Subject<'a>,
+    format: Option<&'static str>,
+    files: &'a [FileEntry],
     tensors: Vec<ShownTensor<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Subject<'a> {
+    Checkpoint(&'a Checkpoint),
+    Files { path: Option<&'a str>, size: Option<u64> },
 }
 
 #[derive(Serialize)]
@@ -29,24 +40,55 @@ struct ShownTensor<'a> {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let store = global.store()?;
-    let checkpoint = store.get(&args.reference)?;
-    // By id, since the ref may name another by now.
-    let reader = checkpoint.held.then(|| store.reader(&checkpoint.id.to_string())).transpose();
-    // The record is worth showing even if the tree cannot be read.
-    let state = reader.as_ref().ok().and_then(Option::as_ref).map(Reader::state);
-    let shown = Shown { checkpoint: &checkpoint, tensors: state.map(tensors).unwrap_or_default() };
+    let store = global.any_store()?;
+    let opened = store.open_source(source(args.source))?;
+    let (checkpoint, files) = (opened.checkpoint(), opened.files());
+    // A record is worth showing even if its tree cannot be read.
+    let reader = match opened.reader() {
+        Err(error) if checkpoint.is_none() && files.is_some_and(|files| files.entries().len() == 1) => {
+            return Err(error);
+        }
+        Err(error) if *error.kind() == ErrorKind::Unsupported && files.is_some() => Ok(None),
+        Err(_) if checkpoint.is_some_and(|checkpoint| !checkpoint.held) => Ok(None),
+        other => other.map(Some),
+    };
+    let readable = reader.as_ref().ok().and_then(Option::as_ref);
+    let plain = Subject::Files { path: files.map(Files::place), size: files.map(Files::size) };
+    let shown = Shown {
+        subject: checkpoint.map_or(plain, Subject::Checkpoint),
+        format: readable.and_then(Reader::format).map(|format| format.name()),
+        files: files.map(Files::entries).unwrap_or_default(),
+        tensors: readable.map(|reader| tensors(reader.state())).unwrap_or_default(),
+    };
     global.print(&shown, |page| {
-        draw::record(page, &checkpoint, store.standings(&checkpoint.run)?.get(&checkpoint.id));
-        page.line("");
-        if let Some(state) = state {
-            draw::tree(page, state);
-        } else if !checkpoint.held {
-            page.line("It was dropped, and only this record is left.");
+        match checkpoint {
+            Some(checkpoint) => draw::record(page, checkpoint, store.standings(&checkpoint.run)?.get(&checkpoint.id)),
+            None => page.line(spell::optional(files.map(Files::place))),
+        }
+        list_files(page, shown.files);
+        if let Some(reader) = readable {
+            page.line("");
+            shown.format.inspect(|format| page.line(format!("In the {format} format:")));
+            draw::tree(page, reader.state());
+        } else if let Some(checkpoint) = checkpoint.filter(|checkpoint| !checkpoint.held) {
+            page.line("");
+            page.line(match checkpoint.added {
+                0 => "Its files were not copied, and there is only this record.",
+                _ => "It was dropped, and only this record is left.",
+            });
         }
         Ok(())
     })?;
     reader.map(drop)
+}
+
+fn list_files(page: &mut Page, files: &[FileEntry]) {
+    if !files.is_empty() {
+        let mut table = Table::new([Left("FILE"), Right("SIZE")]);
+        files.iter().for_each(|file| table.row([(&file.path).into(), spell::size(file.size).into()]));
+        page.line("");
+        table.draw(page);
+    }
 }
 
 /// A tied tensor comes once for each path to it.

@@ -1,5 +1,6 @@
 //! Turns records into text. Nothing here reads a store or writes to the terminal.
 
+mod diff;
 mod escape;
 mod page;
 mod record;
@@ -7,6 +8,7 @@ pub mod spell;
 mod table;
 mod tree;
 
+pub use diff::diff;
 pub use escape::{escape, escape_json};
 pub use page::{Page, Text};
 pub use record::{marks, record};

@@ -28,6 +28,7 @@ pub fn record(page: &mut Page, checkpoint: &Checkpoint, standing: Option<&Standi
     field("kind", one(kind));
     field("framework", each(&checkpoint.framework));
     field("path", each(&checkpoint.path));
+    field("digest", one(spell::optional(checkpoint.digest)));
     field("created", one(spell::exact_time(checkpoint.created)));
     field("size", one(spell::size(checkpoint.size)));
     field("added", one(spell::size(checkpoint.added)));
@@ -57,7 +58,7 @@ pub fn marks(checkpoint: &Checkpoint, standing: Option<&Standing>) -> Text {
         (checkpoint.pinned, "pinned", style::NOTABLE),
         (checkpoint.damaged, "damaged", style::BAD),
         (checkpoint.has_nan, "NaN", style::BAD),
-        (!checkpoint.held, "dropped", style::FAINT),
+        (!checkpoint.held, if checkpoint.added == 0 { "not copied" } else { "dropped" }, style::FAINT),
     ];
     let applying = marks.into_iter().filter(|(applies, ..)| *applies);
     Text::join(applying.map(|(_, word, style)| Text::styled(word, style)), ", ")

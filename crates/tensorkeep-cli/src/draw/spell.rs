@@ -44,7 +44,7 @@ pub fn metrics(metrics: &Metrics) -> String {
 }
 
 /// Four significant digits, but never zeros in place of whole ones.
-fn rounded(value: f64) -> String {
+pub fn rounded(value: f64) -> String {
     if (1e3..1e15).contains(&value.abs()) {
         return format!("{value:.0}");
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use tensorkeep::formats::UNKNOWN;
 use tensorkeep::{State, Value};
 
 use super::Column::{Left, Right};
@@ -36,7 +37,10 @@ impl Drawing<'_> {
         }
         let children = value.children();
         let has_tensors = !value.tensors().is_empty();
-        if children.is_empty() || (!has_tensors && suits_one_line(value, &children)) {
+        if children.is_empty() && is_placeholder(value) {
+            return self.table.row([name, Text::styled(tags(value).join(", "), style::FAINT)]);
+        }
+        if children.is_empty() || (!has_tensors && !holds_placeholder(value) && suits_one_line(value, &children)) {
             return self.table.row([name, glimpse(value, children.len())]);
         }
         self.table.row([name, Text::styled(tags(value).join(", "), style::FAINT)]);
@@ -75,10 +79,21 @@ impl Drawing<'_> {
 fn tags(mut value: &Value) -> Vec<String> {
     let mut tags = Vec::new();
     while let Value::Tagged(tagged) = value {
-        tags.push(tagged.tag.clone());
+        tags.push(match tagged.attrs.get("class") {
+            Some(Value::Str(class)) if tagged.tag == UNKNOWN => format!("placeholder for {}", spell::brief(class)),
+            _ => tagged.tag.clone(),
+        });
         value = &tagged.value;
     }
     tags
+}
+
+fn is_placeholder(value: &Value) -> bool {
+    matches!(value, Value::Tagged(tagged) if tagged.tag == UNKNOWN || is_placeholder(&tagged.value))
+}
+
+fn holds_placeholder(value: &Value) -> bool {
+    is_placeholder(value) || value.children().into_iter().any(|(_, child)| holds_placeholder(child))
 }
 
 /// Whether it is short, or a flat list, whose start says enough.

@@ -6,9 +6,10 @@ use super::Attempt;
 use crate::catalog::Checkpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
-use crate::load::Reader;
 use crate::log::Change;
+use crate::reader::Reader;
 use crate::record::Config;
+use crate::source::{Opened, SourceName};
 
 /// What a restore did.
 #[derive(Debug)]
@@ -57,31 +58,59 @@ impl Attempt {
         }
     }
 
-    /// Resumes from exactly this checkpoint, at its step.
-    pub fn restore<T>(&self, reference: &str, load: impl FnOnce(Reader) -> Result<T>) -> Result<Resumed<T>> {
-        self.load_one(reference, true, load)
+    /// Resumes from exactly this source, at its step.
+    pub fn restore<T>(
+        &self,
+        source: impl Into<SourceName>,
+        load: impl FnOnce(Reader) -> Result<T>,
+    ) -> Result<Resumed<T>> {
+        self.load_one(&source.into(), true, load)
     }
 
-    /// Begins at step 0 with what `load` takes from this checkpoint.
-    pub fn start_from<T>(&self, reference: &str, load: impl FnOnce(Reader) -> Result<T>) -> Result<Resumed<T>> {
-        self.load_one(reference, false, load)
+    /// Begins at step 0 with what `load` takes from this source.
+    pub fn start_from<T>(
+        &self,
+        source: impl Into<SourceName>,
+        load: impl FnOnce(Reader) -> Result<T>,
+    ) -> Result<Resumed<T>> {
+        self.load_one(&source.into(), false, load)
     }
 
     fn load_one<T>(
         &self,
-        reference: &str,
+        source: &SourceName,
         resumes: bool,
         load: impl FnOnce(Reader) -> Result<T>,
     ) -> Result<Resumed<T>> {
         self.wait()?;
-        let reader = Reader::open(&self.context, reference)?;
-        let checkpoint = reader.checkpoint().clone();
+        let opened = Opened::find(&self.context, source)?;
+        let reader = opened.reader()?;
+        let Some(checkpoint) = opened.checkpoint().cloned() else {
+            return self.load_files(&opened, reader, resumes, load);
+        };
         let loaded = load(reader).inspect_err(|error| {
             if error.is_damage() {
                 self.mark(std::slice::from_ref(&checkpoint), None);
             }
         })?;
         Ok(Resumed { checkpoint: self.carry_on_from(checkpoint, &[], resumes)?, skipped: Vec::new(), loaded })
+    }
+
+    /// Files outside the store get a record, so that they can be a parent.
+    fn load_files<T>(
+        &self,
+        opened: &Opened,
+        reader: Reader,
+        resumes: bool,
+        load: impl FnOnce(Reader) -> Result<T>,
+    ) -> Result<Resumed<T>> {
+        let files = opened.files().ok_or_else(|| Error::internal("a source is neither a checkpoint nor files"))?;
+        let details = files.details(Some(&reader));
+        let loaded = load(reader)?;
+        let step = details.step;
+        let (checkpoint, is_recorded) = files.identify(&self.context, self.run(), details, self.enabled)?;
+        self.state()?.begin_from(step.filter(|_| resumes), Vec::from_iter(is_recorded.then_some(checkpoint.id)));
+        Ok(Resumed { checkpoint, skipped: opened.skipped(self.run())?, loaded })
     }
 
     fn newest_but(&self, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {
@@ -113,7 +142,7 @@ impl Attempt {
             // What the run started from stays a parent of all its checkpoints.
             let is_foreign = |parent: &Id| {
                 self.context.peek(|catalog| {
-                    catalog.checkpoints.get(parent).is_some_and(|saved| saved.record.run != checkpoint.run)
+                    catalog.checkpoints.get(parent).is_some_and(|saved| saved.record.is_foreign_to(&checkpoint.run))
                 })
             };
             parents.extend(checkpoint.parents.iter().copied().filter(is_foreign));

@@ -127,10 +127,8 @@ impl Catalog {
         let tags = settings.map(|attempt| run.attempts[attempt].tags.clone()).unwrap_or_default();
         self.manifests.extend(manifests.iter().map(|manifest| (manifest.name, record.id)));
         packs.iter().for_each(|pack| self.name_pack(pack));
-        let content = Some(Arc::new(Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() }));
-        let entry = self.next;
-        let saved =
-            Saved { record, entry, settings, tags, note: None, held: true, pinned: false, damaged: false, content };
+        let content = Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() };
+        let saved = Saved { entry: self.next, settings, tags, ..Saved::new(record, Some(content)) };
         self.checkpoints.insert(saved.record.id, saved);
     }
 
@@ -202,6 +200,22 @@ impl Catalog {
 }
 
 impl Saved {
+    pub fn new(record: Record, content: Option<Content>) -> Self {
+        let content = content.filter(|_| !record.is_without_content()).map(Arc::new);
+        let held = content.is_some();
+        Self {
+            record,
+            entry: 0,
+            settings: None,
+            tags: Vec::new(),
+            note: None,
+            held,
+            pinned: false,
+            damaged: false,
+            content,
+        }
+    }
+
     fn annotate(&mut self, Annotation { tags, metrics, note }: Annotation) {
         self.record.details.metrics.extend(metrics);
         if let Some(tags) = tags {
@@ -215,6 +229,13 @@ impl Saved {
     /// Its content, or an error that says that it has none.
     pub fn held_content(&self) -> Result<&Arc<Content>> {
         self.content.as_ref().filter(|_| self.held).ok_or_else(|| {
+            if let (true, Some(path)) = (self.record.is_without_content(), &self.record.path) {
+                return Error::not_found(format!(
+                    "{} is only a record: its files were not copied",
+                    self.record.label()
+                ))
+                .hint(format!("they were at {path}"));
+            }
             Error::not_found(format!("{} was dropped, and only its record is left", self.record.label()))
                 .hint("pin a checkpoint to keep it for good")
         })

@@ -82,9 +82,12 @@ impl RunState {
 
     /// Returns the position of the attempt whose settings the checkpoint has.
     pub(super) fn commit(&mut self, record: &Record) -> Option<usize> {
-        self.place(record.id, record.place);
         self.touch(record.created);
         let position = record.attempt.and_then(|attempt| self.position(attempt));
+        if record.is_without_content() {
+            return position;
+        }
+        self.place(record.id, record.place);
         if position.is_some() {
             (self.owner, self.status) = (self.owner.max(position), Status::Running);
         }

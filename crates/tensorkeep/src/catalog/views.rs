@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 
 use super::{Catalog, RunState, Saved};
 use crate::error::Result;
-use crate::id::Id;
+use crate::id::{Digest, Id};
 use crate::record::{Config, Environment, Kind, Labels, Metrics, Status, label};
 use crate::retention::Reason;
 
@@ -36,15 +36,17 @@ pub struct Checkpoint {
     pub parents: Vec<Id>,
     /// The library whose objects it holds.
     pub framework: Option<String>,
-    /// Where a tracked file was.
+    /// Where its files came from: a path, or a URL without login and query.
     pub path: Option<String>,
+    /// Identifies its files by their content. See [`Files::digest`](crate::Files::digest).
+    pub digest: Option<Digest>,
     /// Its run's tags when it was saved, unless it was annotated with others.
     pub tags: Vec<String>,
     /// Its run's config when it was saved.
     pub config: Arc<Config>,
     /// Its run's labels when it was saved.
     pub labels: Arc<Labels>,
-    /// The raw bytes of its tensors.
+    /// The raw bytes of its tensors or files.
     pub size: u64,
     /// The bytes that saving it added to the store.
     pub added: u64,
@@ -160,6 +162,7 @@ impl Catalog {
             parents: record.details.parents,
             framework: record.details.framework,
             path: record.path,
+            digest: record.digest,
             tags: saved.tags.clone(),
             config: settings.map(|attempt| attempt.config.clone()).unwrap_or_default(),
             labels: settings.map(|attempt| attempt.labels.clone()).unwrap_or_default(),
@@ -191,7 +194,10 @@ impl Catalog {
         let mut inputs: HashMap<&str, Vec<&Saved>> = HashMap::new();
         for Saved { record, .. } in self.checkpoints.values().filter(|saved| wanted(&saved.record.run)) {
             let parents = record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
-            inputs.entry(&record.run).or_default().extend(parents.filter(|parent| parent.record.run != record.run));
+            inputs
+                .entry(&record.run)
+                .or_default()
+                .extend(parents.filter(|parent| parent.record.is_foreign_to(&record.run)));
         }
         let view =
             |(name, run): (&String, _)| self.view_run(name, run, inputs.remove(name.as_str()).unwrap_or_default());

@@ -112,7 +112,9 @@ fn add_tensor(contents: &mut Contents, entry: &Entry, blob: usize) -> Result<Val
         ("F6_E2M3" | "F6_E3M2", _) => 6,
         (_, Some(dtype)) => 8 * dtype.size() as u128,
         _ => {
-            return Err(Error::new(ErrorKind::Unsupported, format!("unknown dtype {name:?}")).hint("upgrade tensorkeep"));
+            return Err(
+                Error::new(ErrorKind::Unsupported, format!("unknown dtype {name:?}")).hint("upgrade tensorkeep")
+            );
         }
     };
     let size = contents.blobs[blob].size;

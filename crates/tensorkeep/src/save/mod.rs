@@ -6,7 +6,7 @@ mod source;
 mod uploads;
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use pipeline::{Pipeline, Progress};
 use reuse::Reuse;
@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::id::{Digest, Id};
 use crate::layout::{self, manifest_key, pack_key};
 use crate::log::{self, Change, Commit};
-use crate::manifest::{Manifest, ManifestRef};
+use crate::manifest::{Listing, Manifest, ManifestRef};
 use crate::pack::PackRef;
 use crate::process::lock;
 use crate::record::{self, Details, Kind, Record};
@@ -37,6 +37,14 @@ pub(crate) struct Save<'a> {
     pub details: Details,
 }
 
+/// What makes a save one of files, whose segments are the state's tensors.
+pub(crate) struct SavedFiles<'a> {
+    pub listing: &'a Listing,
+    pub path: &'a str,
+    /// Known once the source has lent all bytes.
+    pub digest: &'a OnceLock<Digest>,
+}
+
 pub(crate) struct Committed {
     pub checkpoint: Checkpoint,
     /// The first tensor that holds a NaN.
@@ -45,6 +53,10 @@ pub(crate) struct Committed {
 
 impl Save<'_> {
     pub fn run(&self, source: &mut dyn Source) -> Result<Committed> {
+        self.run_for(source, None)
+    }
+
+    pub fn run_for(&self, source: &mut dyn Source, files: Option<SavedFiles>) -> Result<Committed> {
         record::check_run_name(self.run)?;
         self.details.check()?;
         self.state.check()?;
@@ -77,13 +89,17 @@ impl Save<'_> {
                     .warning(&format!("{damage}; this save stores it again\nhint: run `tensorkeep verify`"));
             }
             let mut progress = lock(&progress);
-            let manifest = write_manifest(&uploads, self.state, &progress.chunks)?;
+            let manifest = write_manifest(&uploads, self.state, &progress.chunks, files.as_ref())?;
             let swept = uploads.publish()?;
             if !swept.is_empty() {
                 progress.homes.retain(|_, home| home.is_some_and(|pack| !swept.contains(&pack_key(pack.name))));
                 continue;
             }
-            let commit = self.commit_of(id, created, &progress, manifest)?;
+            let mut commit = self.commit_of(id, created, &progress, manifest)?;
+            if let Some(SavedFiles { path, digest, .. }) = files {
+                let record = &mut commit.record;
+                (record.kind, record.path, record.digest) = (Kind::Files, Some(path.into()), digest.get().copied());
+            }
             if let Some(checkpoint) = self.commit(&commit, doubts)? {
                 self.remember(&progress);
                 return Ok(Committed { checkpoint, nan_in: progress.has_nan.iter().position(|&has_nan| has_nan) });
@@ -119,6 +135,7 @@ impl Save<'_> {
             created,
             details: self.details.clone(),
             path: None,
+            digest: None,
             size: self.state.size(),
             added: manifest.size + new_packs.map(|(pack, _)| pack.size).sum::<u64>(),
             has_nan: progress.has_nan.contains(&true),
@@ -156,8 +173,14 @@ impl Save<'_> {
     }
 }
 
-fn write_manifest(uploads: &Uploads, state: &State, chunks: &[Vec<Digest>]) -> Result<ManifestRef> {
-    let (name, bytes) = (Id::random()?, Manifest::seal(state, chunks)?);
+fn write_manifest(
+    uploads: &Uploads,
+    state: &State,
+    chunks: &[Vec<Digest>],
+    files: Option<&SavedFiles>,
+) -> Result<ManifestRef> {
+    let bytes = Manifest::seal(state, chunks, files.map_or(&Listing::default(), |files| files.listing))?;
+    let name = Id::random()?;
     let mut upload = uploads.begin(manifest_key(name))?;
     upload.append(&bytes)?;
     upload.finish()?;

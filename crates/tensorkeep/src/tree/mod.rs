@@ -11,7 +11,7 @@ pub use value::{MAX_DEPTH, Tagged, Value};
 use crate::error::{Error, Result};
 
 /// The dtype and shape of a tensor. Its bytes are little-endian, in row-major order.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
 pub struct Tensor {
     dtype: Dtype,
     shape: Vec<u64>,

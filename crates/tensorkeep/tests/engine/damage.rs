@@ -18,7 +18,7 @@ fn a_flipped_bit_in_any_file_gives_the_right_data_or_an_error() {
     start.open().gc().unwrap();
     let load_codecs = |store: &Store| {
         let reader = store.reader("codecs")?;
-        assert_eq!((reader.state(), reader.checkpoint().id), (&state, saved.id));
+        assert_eq!((reader.state(), reader.checkpoint().unwrap().id), (&state, saved.id));
         (0..3).try_for_each(|tensor| reader.tensor(tensor).map(|found| assert_eq!(found, bytes[tensor])))
     };
 

@@ -34,7 +34,7 @@ fn every_dtype_keeps_its_shape_and_bits() {
     let saved = place.open().save("run", &state, &mut bytes, Details::default()).unwrap();
 
     let reader = place.open().reader("run").unwrap();
-    assert_eq!((reader.state(), reader.checkpoint()), (&state, &saved));
+    assert_eq!((reader.state(), reader.checkpoint().unwrap()), (&state, &saved));
     assert!((0..bytes.len()).all(|tensor| reader.tensor(tensor).unwrap() == bytes[tensor]));
     assert!(place.open().verify().unwrap().ok);
 }

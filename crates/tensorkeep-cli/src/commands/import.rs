@@ -1,0 +1,41 @@
+use std::ffi::OsString;
+
+use tensorkeep::Result;
+
+use crate::args::{Global, source};
+use crate::draw::Column::{Left, Right};
+use crate::draw::{Table, spell};
+
+/// Copy a file, a model directory, a URL or a directory of checkpoints into a run
+#[derive(clap::Args)]
+pub struct Args {
+    /// A path, or an http(s) URL, which may end in #sha256=HASH
+    source: OsString,
+    /// The run to add to
+    #[arg(long)]
+    run: String,
+    /// The checkpoint's name [default: that of the file, without its suffix]
+    #[arg(long)]
+    name: Option<String>,
+    /// Its step [default: from the file's name or contents]
+    #[arg(long)]
+    step: Option<u64>,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    let imported = global.any_store()?.import(source(args.source), &args.run, args.name.as_deref(), args.step)?;
+    global.print(&imported, |page| {
+        let mut table = Table::new([Left("ID"), Right("STEP"), Left("NAME"), Right("SIZE"), Right("ADDED")]);
+        for one in &imported.checkpoints {
+            let (step, name) = (spell::optional(one.step), spell::optional(one.name.as_ref()));
+            table.row([one.id.short(), step, name, spell::size(one.size), spell::size(one.added)].map(Into::into));
+        }
+        table.draw(page);
+        let known = imported.checkpoints.len() as u64 - imported.new;
+        let remarks = [(known, "already there"), (imported.skipped.len() as u64, "skipped")];
+        let remarks = remarks.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("; {count} {what}"));
+        let new = spell::count(imported.new, "checkpoint");
+        page.line(format!("Imported {new} into {}{}.", args.run, remarks.collect::<String>()));
+        Ok(())
+    })
+}

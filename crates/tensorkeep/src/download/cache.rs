@@ -1,0 +1,182 @@
+//! The directory of downloads. Each URL has a few files there, named by its hash and guarded by a lock.
+
+use std::collections::HashMap;
+use std::fs::{self, File, OpenOptions};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+
+use crate::error::{Error, Result};
+use crate::files::{file_error, lossy_name, names_in};
+use crate::id::Digest;
+use crate::parallel::POLL;
+use crate::source::expand_home;
+use crate::watch::Watcher;
+
+const DEFAULT_LIMIT: u64 = 20_000_000_000;
+const COMPLETE: &str = "file";
+const PARTIAL: &str = "part";
+/// Tells the server which version the partial file is of.
+const VALIDATOR: &str = "validator";
+/// Its time is that of the last use.
+const LOCK: &str = "lock";
+
+pub(super) struct Cache {
+    directory: PathBuf,
+    limit: u64,
+}
+
+/// One URL's files, which no other process changes until this is dropped.
+pub(super) struct Slot {
+    stem: PathBuf,
+    lock: File,
+}
+
+impl Cache {
+    pub fn from_environment() -> Result<Self> {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let own = variable("TENSORKEEP_CACHE").map(|path| expand_home(Path::new(&path)));
+        let shared = variable("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let root =
+            own.or_else(|| Some(shared.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("tensorkeep")));
+        let root =
+            root.ok_or_else(|| Error::invalid("there is no place for downloads").hint("set $TENSORKEEP_CACHE"))?;
+        let limit =
+            variable("TENSORKEEP_CACHE_SIZE").map_or(Ok(DEFAULT_LIMIT), |text| parse_size(&text.to_string_lossy()))?;
+        Ok(Self { directory: root.join("downloads"), limit })
+    }
+
+    /// Waits for any other process that is fetching the same URL.
+    pub fn claim(&self, key: &Digest, watcher: &dyn Watcher) -> Result<Slot> {
+        fs::create_dir_all(&self.directory).map_err(|cause| unusable(&self.directory, &cause))?;
+        loop {
+            if let Some(slot) = self.try_claim(&key.to_string())? {
+                let _ = slot.lock.set_modified(SystemTime::now());
+                return Ok(slot);
+            }
+            if watcher.interrupted() {
+                return Err(Error::interrupted());
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+
+    fn try_claim(&self, key: &str) -> Result<Option<Slot>> {
+        let stem = self.directory.join(key);
+        let path = stem.with_extension(LOCK);
+        let failed = |cause| unusable(&path, &cause);
+        let lock = OpenOptions::new().append(true).create(true).open(&path).map_err(failed)?;
+        match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::WOULDBLOCK | Errno::INTR) => return Ok(None),
+            other => other.map_err(|errno| failed(errno.into()))?,
+        }
+        // Whoever held the lock may have removed its file, and a lock on that would keep nobody out.
+        let inode = lock.metadata().map_err(failed)?.ino();
+        Ok(path.metadata().is_ok_and(|named| named.ino() == inode).then_some(Slot { stem, lock }))
+    }
+
+    /// Removes the least recently used downloads that nobody is fetching, until the rest fit. Open files stay readable.
+    pub fn trim(&self) {
+        let mut downloads: HashMap<String, (Option<SystemTime>, u64)> = HashMap::new();
+        for path in names_in(&self.directory).unwrap_or_default() {
+            let name = lossy_name(&path);
+            let is_key = |key: &str| key.len() == 64 && key.bytes().all(|byte| byte.is_ascii_hexdigit());
+            if let (Some((key, kind)), Ok(seen)) =
+                (name.split_once('.').filter(|(key, _)| is_key(key)), path.metadata())
+            {
+                let (used, size) = downloads.entry(key.into()).or_default();
+                *size += seen.len();
+                *used = if kind == LOCK { seen.modified().ok() } else { *used };
+            }
+        }
+        let mut total: u64 = downloads.values().map(|(_, size)| size).sum();
+        let mut downloads = Vec::from_iter(downloads);
+        downloads.sort_by_key(|(_, (used, _))| *used);
+        for (key, (_, size)) in downloads {
+            if (total > self.limit || size == 0)
+                && let Ok(Some(slot)) = self.try_claim(&key)
+            {
+                slot.clear();
+                let _ = fs::remove_file(slot.stem.with_extension(LOCK));
+                total -= size;
+            }
+        }
+    }
+}
+
+impl Slot {
+    pub fn open_complete(&self) -> Option<File> {
+        File::open(self.stem.with_extension(COMPLETE)).ok()
+    }
+
+    pub fn open_partial(&self) -> Result<File> {
+        let opened = OpenOptions::new().read(true).append(true).create(true).open(self.stem.with_extension(PARTIAL));
+        opened.map_err(|cause| self.failure(&cause))
+    }
+
+    pub fn validator(&self) -> Option<String> {
+        fs::read_to_string(self.stem.with_extension(VALIDATOR)).ok().filter(|validator| !validator.is_empty())
+    }
+
+    /// Empties the partial file for good before it is said to be of another version.
+    pub fn restart(&self, partial: &File, validator: &str) -> Result<()> {
+        let emptied = partial.set_len(0).and_then(|()| partial.sync_all());
+        emptied
+            .and_then(|()| fs::write(self.stem.with_extension(VALIDATOR), validator))
+            .map_err(|cause| self.failure(&cause))
+    }
+
+    pub fn complete(&self) -> Result<()> {
+        let _ = fs::remove_file(self.stem.with_extension(VALIDATOR));
+        fs::rename(self.stem.with_extension(PARTIAL), self.stem.with_extension(COMPLETE))
+            .map_err(|cause| self.failure(&cause))
+    }
+
+    pub fn clear(&self) {
+        for kind in [VALIDATOR, PARTIAL, COMPLETE] {
+            let _ = fs::remove_file(self.stem.with_extension(kind));
+        }
+    }
+
+    pub fn failure(&self, cause: &std::io::Error) -> Error {
+        unusable(&self.stem.with_extension(PARTIAL), cause)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // Closing would not do: a child that was forked meanwhile has the file open too.
+        let _ = flock(&self.lock, FlockOperation::Unlock);
+    }
+}
+
+fn unusable(path: &Path, cause: &std::io::Error) -> Error {
+    file_error("write", path, cause).hint("set $TENSORKEEP_CACHE to another directory for downloads")
+}
+
+fn parse_size(text: &str) -> Result<u64> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, unit) = lower.split_at(lower.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(lower.len()));
+    let base = if unit.contains('i') { 1024f64 } else { 1000f64 };
+    let power = ["", "k", "m", "g", "t"].iter().position(|prefix| *prefix == unit.trim_end_matches(['i', 'b']));
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number >= 0.0 => Ok((number * base.powi(power as i32)) as u64),
+        _ => Err(Error::invalid(format!("$TENSORKEEP_CACHE_SIZE is {text:?}, which is no size"))
+            .hint("give one such as 50GB")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_with_or_without_a_unit() {
+        let sizes = ["0", "1500", " 1.5 kB", "50G", "2MiB"].map(|text| parse_size(text).unwrap());
+        assert_eq!(sizes, [0, 1500, 1500, 50_000_000_000, 2 << 20]);
+        assert!(["-1", "GB", "1,5GB", "5 parsecs"].iter().all(|text| parse_size(text).is_err()));
+    }
+}

@@ -1,0 +1,58 @@
+//! Gets the file at an http(s) URL, through a cache that processes share.
+
+mod cache;
+mod transfer;
+mod url;
+
+use std::sync::Arc;
+
+use cache::{Cache, Slot};
+pub(crate) use url::Url;
+
+use crate::error::{Error, Result, split_damage};
+use crate::files::Files;
+use crate::import::examine;
+use crate::parallel::Task;
+use crate::reader::Reader;
+use crate::watch::Watcher;
+
+pub(crate) fn fetch(url: &Url, watcher: &Arc<dyn Watcher>) -> Result<Files> {
+    let cache = Cache::from_environment()?;
+    let slot = cache.claim(&url.key(), &**watcher)?;
+    if let Some(file) = slot.open_complete() {
+        let files = Files::downloaded(&url.shown, &url.name, file)?;
+        if split_damage(check_hash(url, &files, &**watcher))?.is_ok() {
+            return Ok(files);
+        }
+        slot.clear();
+    }
+    let files = download(url, &slot, watcher);
+    cache.trim();
+    files
+}
+
+fn download(url: &Url, slot: &Slot, watcher: &Arc<dyn Watcher>) -> Result<Files> {
+    transfer::run(url, slot, &**watcher)?;
+    let files = Files::downloaded(&url.shown, &url.name, slot.open_partial()?)?;
+    split_damage(check_hash(url, &files, &**watcher))?.inspect_err(|_| slot.clear())?;
+    // An error page or a torn file is not kept for next time. Whoever reads it says what is wrong with it.
+    let read = examine(&files, watcher, Err).and_then(|_| Reader::of_files(&files, watcher));
+    match read {
+        Err(error) if error.is_damage() => slot.clear(),
+        _ => slot.complete()?,
+    }
+    Ok(files)
+}
+
+fn check_hash(url: &Url, files: &Files, watcher: &dyn Watcher) -> Result<()> {
+    let Some(expected) = &url.sha256 else { return Ok(()) };
+    let mut hasher = ring::digest::Context::new(&ring::digest::SHA256);
+    let task = Task::new(watcher, "checking", files.size());
+    files.entries().iter().try_for_each(|entry| entry.stream(&task, |bytes| Ok(_ = hasher.update(bytes))))?;
+    let found = hex::encode(hasher.finish());
+    if found != *expected {
+        return Err(Error::damaged(format!("{} has the SHA-256 {found}, not {expected}", url.shown))
+            .hint("check the URL and the hash; the file may have been replaced"));
+    }
+    Ok(())
+}

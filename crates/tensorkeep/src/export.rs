@@ -1,0 +1,184 @@
+//! Writes a source out: files byte for byte, or state in another library's format.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::files::{FileEntry, Files, file_error, names};
+use crate::formats::{self, Format};
+use crate::id::Id;
+use crate::parallel::Task;
+use crate::source::{Opened, expand_home};
+use crate::tree::Value;
+use crate::watch::{Unwatched, Watcher};
+
+/// What an export wrote.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Exported {
+    /// The file or directory.
+    pub path: PathBuf,
+    /// Its bytes.
+    pub size: u64,
+}
+
+impl Opened {
+    /// Writes state, or its part at the path `key`, as the suffix of `dest` says. Files come out byte for byte, unless
+    /// the suffix names another tensor format.
+    ///
+    /// `dest` appears whole or not at all. It may replace a file or an empty directory.
+    pub fn export(&self, dest: &Path, key: Option<&str>) -> Result<Exported> {
+        if dest.as_os_str().is_empty() {
+            return Err(Error::invalid("the destination is empty").hint("give the path to write to"));
+        }
+        let (dest, watcher) = (&expand_home(dest), &*self.watcher);
+        let format = Format::for_suffix(dest).filter(|_| !means_directory(dest));
+        match (self.files().filter(|_| key.is_none()), format) {
+            (Some(files), None) => copy(files, dest, watcher),
+            (Some(files), Some(format)) if is_already(files, dest, format)? => copy(files, dest, watcher),
+            (_, Some(format)) => self.convert(format, dest, key),
+            (_, None) => {
+                self.reader()?;
+                Err(Error::invalid(format!("the name {} does not say which format to write", dest.display()))
+                    .hint("give a file name that ends in .safetensors, .pt, .pth or .npz"))
+            }
+        }
+    }
+
+    fn convert(&self, format: Format, dest: &Path, key: Option<&str>) -> Result<Exported> {
+        // The writer reports the progress of the whole.
+        let reader = self.reader()?.watched(Arc::new(Unwatched));
+        let state = reader.state();
+        let tree = key.map_or(Ok(&state.tree), |key| {
+            subtree(&state.tree, key).ok_or_else(|| {
+                Error::not_found(format!("{} has no key {key:?}", reader.label()))
+                    .hint("`tensorkeep show` lists its tree")
+            })
+        })?;
+        let staged = Staged::beside(dest, false)?;
+        let mut file = create(&staged.path, false, dest)?;
+        let notes = formats::write(format, state, tree, &|targets| reader.read(targets), &mut file, &*self.watcher)?;
+        let size =
+            file.sync_all().and_then(|()| file.metadata()).map_err(|cause| file_error("write", dest, &cause))?.len();
+        notes.iter().for_each(|note| self.watcher.warning(note));
+        staged.publish(size)
+    }
+}
+
+fn means_directory(dest: &Path) -> bool {
+    dest.is_dir() || dest.as_os_str().as_encoded_bytes().ends_with(b"/")
+}
+
+/// Whether `dest` asks for no other format than the one that `files` have.
+fn is_already(files: &Files, dest: &Path, format: Format) -> Result<bool> {
+    let Some(file) = files.single() else { return Ok(false) };
+    if Path::new(&file.path).extension() == dest.extension() {
+        return Ok(true);
+    }
+    let own = files.parse(file)?.map(|parsed| parsed.format());
+    Ok(own == Some(format) || (own, format) == (Some(Format::TorchLegacy), Format::Torch))
+}
+
+/// A step of a path may itself hold slashes.
+fn subtree<'a>(tree: &'a Value, path: &str) -> Option<&'a Value> {
+    tree.children().into_iter().find_map(|(step, child)| match path.strip_prefix(&step)? {
+        "" | "/" => Some(child),
+        rest => subtree(child, rest.strip_prefix('/')?),
+    })
+}
+
+fn copy(files: &Files, dest: &Path, watcher: &dyn Watcher) -> Result<Exported> {
+    files.entries().iter().try_for_each(|entry| names::check_relative(&entry.path))?;
+    let task = Task::new(watcher, "exporting", files.size());
+    if let Some(entry) = files.single() {
+        let dest = if means_directory(dest) { &dest.join(&entry.path) } else { dest };
+        let staged = Staged::beside(dest, false)?;
+        copy_file(entry, &staged.path, dest, &task)?;
+        return staged.publish(entry.size);
+    }
+    let staged = Staged::beside(dest, true)?;
+    let mut directories = BTreeSet::new();
+    for entry in files.entries() {
+        let (path, shown) = (staged.path.join(&entry.path), dest.join(&entry.path));
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|cause| file_error("write", &shown, &cause))?;
+        copy_file(entry, &path, &shown, &task)?;
+        directories.extend(Path::new(&entry.path).ancestors().skip(1));
+    }
+    directories.into_iter().try_for_each(|directory| sync_directory(&staged.path.join(directory)))?;
+    staged.publish(files.size())
+}
+
+fn copy_file(entry: &FileEntry, path: &Path, shown: &Path, task: &Task) -> Result<()> {
+    let failed = |cause| file_error("write", shown, &cause);
+    let mut file = create(path, entry.executable, shown)?;
+    entry.stream(task, |bytes| file.write_all(bytes).map_err(failed))?;
+    file.sync_all().map_err(failed)
+}
+
+fn create(path: &Path, executable: bool, shown: &Path) -> Result<File> {
+    let mode = if executable { 0o777 } else { 0o666 };
+    let created = OpenOptions::new().read(true).write(true).create_new(true).mode(mode).open(path);
+    created.map_err(|cause| file_error("write", shown, &cause))
+}
+
+fn sync_directory(directory: &Path) -> Result<()> {
+    match File::open(directory).and_then(|opened| opened.sync_all()) {
+        // Some file systems cannot, and a directory may be writable without being readable.
+        Err(cause)
+            if !matches!(
+                cause.kind(),
+                io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported | io::ErrorKind::PermissionDenied
+            ) =>
+        {
+            Err(file_error("sync", directory, &cause))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A temporary name beside the destination. What is left under it is removed when this is dropped.
+struct Staged<'a> {
+    dest: &'a Path,
+    parent: PathBuf,
+    path: PathBuf,
+}
+
+impl<'a> Staged<'a> {
+    fn beside(dest: &'a Path, is_directory: bool) -> Result<Self> {
+        let obstacle = match fs::metadata(dest) {
+            Err(_) => None,
+            Ok(seen) if !is_directory => (!seen.is_file()).then_some("is not a regular file"),
+            Ok(_) => fs::read_dir(dest)
+                .map_or(true, |mut entries| entries.next().is_some())
+                .then_some("is not an empty directory"),
+        };
+        if let Some(obstacle) = obstacle {
+            return Err(Error::new(ErrorKind::Conflict, format!("{} exists, and {obstacle}", dest.display()))
+                .hint("choose another destination, or remove it first"));
+        }
+        let failed = |cause| file_error("write", dest, &cause);
+        let absolute = std::path::absolute(dest).map_err(failed)?;
+        let parent = absolute.parent().unwrap_or(&absolute).to_owned();
+        fs::create_dir_all(&parent).map_err(failed)?;
+        Ok(Self { dest, path: parent.join(format!(".tensorkeep-{}.tmp", Id::random()?)), parent })
+    }
+
+    fn publish(self, size: u64) -> Result<Exported> {
+        let renamed = std::path::absolute(self.dest).and_then(|dest| fs::rename(&self.path, dest));
+        renamed.map_err(|cause| file_error("write", self.dest, &cause))?;
+        sync_directory(&self.parent)?;
+        Ok(Exported { path: self.dest.into(), size })
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path).or_else(|_| fs::remove_dir_all(&self.path));
+    }
+}

@@ -1,0 +1,146 @@
+//! Brings files into a store: one checkpoint, or a whole directory of them.
+
+mod pointer;
+mod series;
+mod soundness;
+
+use std::path::Path;
+
+use serde::Serialize;
+pub(crate) use series::Series;
+pub(crate) use soundness::examine;
+
+use crate::catalog::{Checkpoint, Saved};
+use crate::download;
+use crate::error::{Error, Result, split_damage};
+use crate::files::Files;
+use crate::load::Stored;
+use crate::record::{self, Details};
+use crate::source::{Outside, SourceName};
+use crate::store::Store;
+use crate::watch::Watcher;
+
+/// What an import did.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Imported {
+    /// Oldest first, with those that the run already had.
+    pub checkpoints: Vec<Checkpoint>,
+    /// How many of them are new.
+    pub new: u64,
+    /// What was left out.
+    pub skipped: Vec<Skipped>,
+}
+
+/// A stray or damaged file or directory.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// Where it is.
+    pub path: String,
+    /// What is wrong with it.
+    pub reason: String,
+}
+
+impl Store {
+    /// Copies a file, a model directory, a URL or a directory of checkpoints into `run`. What the run holds is not added again.
+    ///
+    /// `name` and `step` replace those that the files suggest, and so suit only one checkpoint.
+    pub fn import(
+        &self,
+        source: impl Into<SourceName>,
+        run: &str,
+        name: Option<&str>,
+        step: Option<u64>,
+    ) -> Result<Imported> {
+        record::check_run_name(run)?;
+        let given = Details { name: name.map(Into::into), step, ..Details::default() };
+        given.check()?;
+        let watcher = &self.context.watcher;
+        let files = match source.into().outside()? {
+            Outside::Url(url) => download::fetch(&url, watcher)?,
+            Outside::Path(path) => match Series::recognise(&path, watcher)? {
+                Some(series) => return self.import_series(&series, run, &given),
+                None => Files::at(&path, &**watcher)?,
+            },
+        };
+        let mut imported = Imported::default();
+        let reader = examine(&files, watcher, |damage| {
+            watcher.warning(&format!("{}; it is imported as it is", damage.message()));
+            Ok(())
+        })?;
+        self.add(run, &files, files.details(reader.as_ref()), &given, &mut imported)?;
+        Ok(imported)
+    }
+
+    fn import_series(&self, series: &Series, run: &str, given: &Details) -> Result<Imported> {
+        if series.members.len() > 1 && *given != Details::default() {
+            let (directory, count) = (series.directory.display(), series.members.len());
+            return Err(Error::invalid(format!(
+                "{directory} holds {count} checkpoints, which cannot share a name or step"
+            ))
+            .hint("leave those out, or import one of them"));
+        }
+        let watcher = &self.context.watcher;
+        let mut imported = Imported::default();
+        for stray in &series.strays {
+            let reason = format!("{} is not a checkpoint", stray.display());
+            imported.skipped.push(Skipped::warn(stray, &reason, &**watcher));
+        }
+        for member in &series.members {
+            match split_damage(series.open(member, watcher))? {
+                Ok((files, reader)) => self.add(run, &files, files.details(reader.as_ref()), given, &mut imported)?,
+                Err(damage) => imported.skipped.push(Skipped::warn(&member.path, damage.message(), &**watcher)),
+            }
+        }
+        let latest = imported.checkpoints.last().ok_or_else(|| series.none_intact())?.id.to_string();
+        // An older one that was missing last time must not become the latest by coming later.
+        if imported.new > 0 && self.get(run).is_ok_and(|now| now.id.to_string() != latest) {
+            self.rewind(&latest)?;
+        }
+        Ok(imported)
+    }
+
+    fn add(&self, run: &str, files: &Files, found: Details, given: &Details, imported: &mut Imported) -> Result<()> {
+        let details = Details { name: given.name.clone().or(found.name), step: given.step.or(found.step), ..found };
+        let checkpoint = match self.already_in(run, files, &details)? {
+            Some(known) => known,
+            None => {
+                imported.new += 1;
+                self.save_files(run, files, details)?
+            }
+        };
+        imported.checkpoints.push(checkpoint);
+        Ok(())
+    }
+
+    /// Hashes the files only if all else agrees, so that a first import need not.
+    fn already_in(&self, run: &str, files: &Files, details: &Details) -> Result<Option<Checkpoint>> {
+        let is_alike = |Saved { record, damaged, .. }: &&Saved| {
+            (record.size, record.details.step, &record.details.name) == (files.size(), details.step, &details.name)
+                && !damaged
+        };
+        let alike: Vec<Checkpoint> = self.context.read_or_empty(|catalog| {
+            Ok(catalog.line(run).rev().filter(is_alike).map(|saved| catalog.view(saved)).collect())
+        })?;
+        if alike.is_empty() {
+            return Ok(None);
+        }
+        let digest = files.digest(&*self.context.watcher)?;
+        for known in alike.into_iter().filter(|checkpoint| checkpoint.digest == Some(digest)) {
+            // People delete the originals after an import, so the copy that stands for them must be sound.
+            let check = |stored: Stored| stored.check(&Vec::from_iter(0..stored.state().tensors.len()));
+            if split_damage(Stored::open(&self.context, &known.id.to_string()).and_then(check))?.is_ok() {
+                return Ok(Some(known));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Skipped {
+    fn warn(path: &Path, reason: &str, watcher: &dyn Watcher) -> Self {
+        watcher.warning(&format!("skipped: {reason}"));
+        Self { path: path.to_string_lossy().into_owned(), reason: reason.into() }
+    }
+}

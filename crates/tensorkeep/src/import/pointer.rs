@@ -1,0 +1,49 @@
+//! The small file in which a trainer names its latest checkpoint.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::error::Result;
+use crate::files::file_error;
+
+pub(super) const NAMES: [&str; 2] = ["last_checkpoint", "last_checkpoint.txt"];
+
+const MAX_SIZE: u64 = 64 << 10;
+
+/// The name that it holds, which is empty if there is none. A path counts for its last part: directories get moved.
+pub(super) fn read(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_SIZE).read_to_end(&mut bytes));
+    read.map_err(|cause| file_error("read", path, &cause))?;
+    Ok(name_in(&bytes))
+}
+
+fn name_in(bytes: &[u8]) -> String {
+    let utf16 = |units: &[u8], decode: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&units.as_chunks().0.iter().copied().map(decode).collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes),
+        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    let is_padding = |c: char| c.is_whitespace() || c.is_control() || matches!(c, '\u{feff}' | '"' | '\'');
+    let line = text.split(['\r', '\n']).map(|line| line.trim_matches(is_padding)).find(|line| !line.is_empty());
+    line.and_then(|line| line.rsplit(['/', '\\']).find(|part| !part.is_empty())).unwrap_or_default().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_found_however_it_was_typed() {
+        let utf16: Vec<u8> = "\u{feff}a b.pth\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let typed = ["a b.pth", "\u{feff}a b.pth\r\n", "\n /old/a b.pth \n\n", "\"C:\\out\\a b.pth\"\r", "x/a b.pth/"];
+        for bytes in typed.map(str::as_bytes).into_iter().chain([&utf16[..]]) {
+            assert_eq!(name_in(bytes), "a b.pth");
+        }
+        assert_eq!(name_in(b" \r\n\0\0"), "");
+    }
+}

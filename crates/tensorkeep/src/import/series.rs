@@ -1,0 +1,184 @@
+//! Recognises a directory in which a trainer left one checkpoint after another, and puts them in order.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::{Skipped, examine, pointer};
+use crate::error::{Error, ErrorKind, Result, split_damage};
+use crate::files::{Files, lossy_name, names, names_in};
+use crate::layout::MARKER;
+use crate::reader::Reader;
+use crate::reader::shards::is_index;
+use crate::reader::weights::USUAL_NAMES;
+use crate::watch::{Unwatched, Watcher};
+
+pub(crate) struct Series {
+    pub directory: PathBuf,
+    /// Oldest first.
+    pub members: Vec<Member>,
+    pub strays: Vec<PathBuf>,
+}
+
+pub(crate) struct Member {
+    /// The series' own directory stands for the finished model that a trainer saved beside its checkpoints.
+    pub path: PathBuf,
+    has_weights: bool,
+    order: Order,
+}
+
+/// Compared field by field.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Order {
+    is_last_without_step: bool,
+    step: Option<u64>,
+    epoch: Option<u64>,
+    is_no_companion: bool,
+    modified: Option<SystemTime>,
+}
+
+impl Series {
+    /// `None` for anything else, such as a file or the directory of one model.
+    pub fn recognise(directory: &Path, watcher: &Arc<dyn Watcher>) -> Result<Option<Self>> {
+        if !directory.is_dir() || directory.join(MARKER).exists() {
+            return Ok(None);
+        }
+        let directory = std::path::absolute(directory).unwrap_or_else(|_| directory.into());
+        let has_name = |path: &PathBuf, names: &[&str]| path.is_file() && names.contains(&&*lossy_name(path));
+        let (pointers, paths): (Vec<_>, Vec<_>) =
+            names_in(&directory)?.into_iter().partition(|path| has_name(path, &pointer::NAMES));
+        let is_model = names::labelled_step_in(&lossy_name(&directory)).is_some()
+            && pointers.is_empty()
+            && !has_several_steps(&paths)
+            || paths.iter().any(|path| has_name(path, &USUAL_NAMES) || is_index(&lossy_name(path)));
+        let pointer = pointers.iter().max_by_key(|path| modified(path));
+        let pointed = pointer.map(|path| pointer::read(path)).transpose()?;
+        let (members, strays): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| {
+            let name = lossy_name(path);
+            let is_checkpoint = match path.is_dir() {
+                true => is_checkpoint_directory(&name) || pointed.as_ref() == Some(&name),
+                false => !is_model && path.is_file() && names::has_model_suffix(&name),
+            };
+            is_checkpoint && !name.starts_with('.')
+        });
+        let is_in_sequence = |path: &PathBuf| {
+            let name = lossy_name(path);
+            path.is_dir()
+                || names::step_in(&name).or(names::epoch_in(&name)).is_some()
+                || (names::says_last(&name) && members.len() > 1)
+        };
+        if members.is_empty() || (pointer.is_none() && !members.iter().any(is_in_sequence)) {
+            return Ok(None);
+        }
+
+        let mut series = Self { directory, members: Vec::new(), strays };
+        for path in members {
+            series.members.push(Member::at(path));
+            if watcher.interrupted() {
+                return Err(Error::interrupted());
+            }
+        }
+        if is_model {
+            let order = Order { is_last_without_step: true, ..Order::default() };
+            series.members.push(Member { path: series.directory.clone(), has_weights: true, order });
+            series.strays.clear();
+        }
+        series.members.sort_by_key(|member| member.order.clone());
+        if let Some((pointer, name)) = pointer.zip(pointed) {
+            series.follow(pointer, &name, &**watcher);
+        }
+        Ok(Some(series))
+    }
+
+    fn follow(&mut self, pointer: &Path, name: &str, watcher: &dyn Watcher) {
+        let find =
+            |spell: fn(&str) -> &str| self.members.iter().rposition(|member| spell(&lossy_name(&member.path)) == name);
+        match find(|whole| whole).or_else(|| find(names::stem)) {
+            Some(position) => self.members[position..].rotate_left(1),
+            None => {
+                let fault =
+                    if name.is_empty() { "is empty".into() } else { format!("names {name:?}, which is not there") };
+                watcher.warning(&format!("{} {fault}; going by steps and times instead", pointer.display()));
+            }
+        }
+    }
+
+    /// A member's files, and their state if they have one. Any damage in them is an error.
+    pub fn open(&self, member: &Member, watcher: &Arc<dyn Watcher>) -> Result<(Files, Option<Reader>)> {
+        let unfinished = |cause| Error::damaged(format!("{} is unfinished: {cause}", member.path.display()));
+        let found = match member.path == self.directory {
+            true => Files::under(&self.directory, &**watcher, |name| {
+                self.members.iter().all(|other| other.path != self.directory.join(name))
+            }),
+            false => Files::at(&member.path, &**watcher),
+        };
+        let files =
+            found.map_err(
+                |error| if *error.kind() == ErrorKind::NotFound { unfinished("it has no files") } else { error },
+            )?;
+        let reader = examine(&files, watcher, Err)?;
+        let is_like = |other: &Member| {
+            other.path.is_dir() == member.path.is_dir()
+                && (other.path.is_dir() || other.path.extension() == member.path.extension())
+        };
+        if !member.has_weights && self.members.iter().any(|other| other.has_weights && is_like(other)) {
+            return Err(unfinished("unlike the others, it holds no weights"));
+        }
+        Ok((files, reader))
+    }
+
+    /// Also returns the damaged ones that it passed, newest first.
+    pub fn newest_intact(&self, watcher: &Arc<dyn Watcher>) -> Result<(Files, Vec<Skipped>)> {
+        let mut skipped = Vec::new();
+        for member in self.members.iter().rev() {
+            match split_damage(self.open(member, watcher))? {
+                Ok((files, _)) => return Ok((files, skipped)),
+                Err(damage) => skipped.push(Skipped::warn(&member.path, damage.message(), &**watcher)),
+            }
+        }
+        Err(self.none_intact())
+    }
+
+    pub fn none_intact(&self) -> Error {
+        Error::damaged(format!("{} holds no intact checkpoint", self.directory.display()))
+            .hint("the warnings say what is wrong with each")
+    }
+}
+
+impl Member {
+    /// Whatever goes wrong here shows again when it is opened.
+    fn at(path: PathBuf) -> Self {
+        let (name, quiet): (_, Arc<dyn Watcher>) = (lossy_name(&path), Arc::new(Unwatched));
+        let files = Files::at(&path, &*quiet).ok();
+        let has_weights = files.as_ref().is_some_and(|files| match files.single() {
+            Some(file) => !matches!(files.parse(file), Ok(None)),
+            None => files
+                .entries()
+                .iter()
+                .any(|file| names::has_model_suffix(&file.path) && !names::is_companion(&file.path)),
+        });
+        let step = names::step_in(&name).or_else(|| Reader::of_files(&files?, &quiet).ok()?.step_entry());
+        let order = Order {
+            is_last_without_step: step.is_none() && names::says_last(&name),
+            step,
+            epoch: names::epoch_in(&name),
+            is_no_companion: !names::is_companion(&name),
+            modified: modified(&path),
+        };
+        Self { path, has_weights, order }
+    }
+}
+
+/// Trainers write `tmp-checkpoint-500` or the like first, and rename it once it is whole.
+fn is_checkpoint_directory(name: &str) -> bool {
+    names::labelled_step_in(name).or(names::epoch_in(name)).is_some() && !name.contains("tmp")
+}
+
+fn has_several_steps(paths: &[PathBuf]) -> bool {
+    let steps = paths.iter().filter_map(|path| names::step_in(&lossy_name(path)));
+    steps.clone().min() != steps.max()
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|seen| seen.modified()).ok()
+}

@@ -1,0 +1,140 @@
+//! The one way to read state, from a checkpoint or from files in a tensor format.
+
+pub(crate) mod shards;
+pub(crate) mod weights;
+
+use std::sync::Arc;
+
+use weights::Weights;
+
+use crate::catalog::Checkpoint;
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result};
+use crate::files::Files;
+use crate::formats::Format;
+use crate::id::Digest;
+use crate::load::Stored;
+use crate::tree::{State, Target, Value};
+use crate::watch::Watcher;
+
+/// The entries that training scripts keep their step in.
+const STEP_ENTRIES: [&str; 3] = ["step", "global_step", "iteration"];
+
+/// Opened state. Its tree is at hand, and its tensors are read on request.
+#[derive(Clone)]
+pub struct Reader {
+    checkpoint: Option<Arc<Checkpoint>>,
+    label: String,
+    tensors: Tensors,
+}
+
+#[derive(Clone)]
+enum Tensors {
+    Stored(Stored),
+    InFiles(Arc<Weights>, Arc<dyn Watcher>),
+}
+
+impl Reader {
+    pub(crate) fn open(context: &Context, reference: &str) -> Result<Self> {
+        Self::of_checkpoint(Stored::open(context, reference)?, &context.watcher)
+    }
+
+    pub(crate) fn of_checkpoint(stored: Stored, watcher: &Arc<dyn Watcher>) -> Result<Self> {
+        let (checkpoint, label) = (Some(Arc::new(stored.checkpoint().clone())), stored.checkpoint().label());
+        Ok(match Files::in_checkpoint(&stored) {
+            Some(files) => {
+                let way_out = |error: Error| match error.kind() {
+                    ErrorKind::Unsupported => error.hint("`export` gives back its files, byte for byte"),
+                    _ => error,
+                };
+                Self { checkpoint, ..Self::of_files(&files, watcher).map_err(way_out)? }
+            }
+            None => Self { checkpoint, label, tensors: Tensors::Stored(stored) },
+        })
+    }
+
+    /// The state in a tensor file, in shards with their index, or in the one obvious weights file of a directory.
+    pub fn of_files(files: &Files, watcher: &Arc<dyn Watcher>) -> Result<Self> {
+        let tensors = Tensors::InFiles(Arc::new(Weights::open(files)?), watcher.clone());
+        Ok(Self { checkpoint: None, label: files.place().into(), tensors })
+    }
+
+    /// The same state, reporting to `watcher`.
+    #[must_use]
+    pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
+        let tensors = match &self.tensors {
+            Tensors::Stored(stored) => Tensors::Stored(stored.watched(watcher)),
+            Tensors::InFiles(weights, _) => Tensors::InFiles(weights.clone(), watcher),
+        };
+        Self { tensors, ..self.clone() }
+    }
+
+    /// Its record. Files outside a store have none.
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.checkpoint.as_deref()
+    }
+
+    /// A name for messages.
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+
+    /// The format of the files that it is read from, if it is.
+    pub fn format(&self) -> Option<Format> {
+        match &self.tensors {
+            Tensors::Stored(_) => None,
+            Tensors::InFiles(weights, _) => weights.format(),
+        }
+    }
+
+    /// Its tree, and its tensors' dtypes and shapes.
+    pub fn state(&self) -> &State {
+        match &self.tensors {
+            Tensors::Stored(stored) => stored.state(),
+            Tensors::InFiles(weights, _) => weights.state(),
+        }
+    }
+
+    /// The bytes of one tensor.
+    pub fn tensor(&self, tensor: usize) -> Result<Vec<u8>> {
+        // The read refuses a tensor that is not there.
+        let size = self.state().tensors.get(tensor).map_or(0, |tensor| tensor.size() as usize);
+        let mut bytes = Vec::new();
+        let no_memory = |_| Error::new(ErrorKind::OutOfMemory, format!("no memory for a tensor of {size} bytes"));
+        bytes.try_reserve_exact(size).map_err(no_memory)?;
+        bytes.resize(size, 0);
+        self.read(vec![Target { tensor, offset: 0, bytes: &mut bytes }])?;
+        Ok(bytes)
+    }
+
+    /// Fills the `targets`. After an error some are filled and some are not.
+    pub fn read(&self, targets: Vec<Target>) -> Result<()> {
+        match &self.tensors {
+            Tensors::Stored(stored) => stored.read(targets),
+            Tensors::InFiles(weights, watcher) => weights.read(targets, &**watcher),
+        }
+    }
+
+    /// Fails if reading these tensors would, and needs no memory for them.
+    pub fn check(&self, tensors: &[usize]) -> Result<()> {
+        match &self.tensors {
+            Tensors::Stored(stored) => stored.check(tensors),
+            Tensors::InFiles(weights, watcher) => weights.check(tensors, self.checkpoint.is_some(), &**watcher),
+        }
+    }
+
+    /// Where these are equal, so are two tensors' bytes.
+    pub(crate) fn chunks(&self, tensor: usize) -> Option<&[Digest]> {
+        match &self.tensors {
+            Tensors::Stored(stored) => Some(&stored.contents().chunks[tensor]),
+            Tensors::InFiles(..) => None,
+        }
+    }
+
+    pub(crate) fn step_entry(&self) -> Option<u64> {
+        STEP_ENTRIES.iter().find_map(|name| match self.state().tree.get(name)?.plain() {
+            Value::Int(step) => u64::try_from(*step).ok(),
+            _ => None,
+        })
+    }
+}

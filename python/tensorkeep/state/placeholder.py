@@ -1,0 +1,16 @@
+"""What stands for a pickled object whose class is never imported."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """An object from a `torch.save` file that only running its code could rebuild. What it held is here, as data."""
+
+    name: str
+    """Its class, or the function that would have made it, such as `argparse.Namespace`."""
+    contents: Any = field(repr=False)
+    """Its attributes or items."""
+    args: Any = field(default=(), repr=False)
+    """What it would have been called with."""
