@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use flate2::{Decompress, FlushDecompress};
 
-use super::bytes::{Bytes, read_range};
+use super::bytes::{Bytes, read_range, zeroed};
 use super::contents::{Blob, Place};
+use super::limits;
 use crate::error::{Error, Result};
 use crate::process::lock;
 
@@ -43,11 +44,7 @@ impl BlobReader {
     }
 }
 
-pub(super) fn read_blobs(
-    bytes: &dyn Bytes,
-    ranges: Vec<(&Blob, u64, &mut [u8])>,
-    last: &mut Option<Inflater>,
-) -> Result<()> {
+fn read_blobs(bytes: &dyn Bytes, ranges: Vec<(&Blob, u64, &mut [u8])>, last: &mut Option<Inflater>) -> Result<()> {
     let mut stored = Vec::new();
     for (blob, from, into) in ranges.into_iter().filter(|(_, _, into)| !into.is_empty()) {
         match blob.place {
@@ -63,6 +60,22 @@ pub(super) fn read_blobs(
     if stored.is_empty() { Ok(()) } else { bytes.read(stored) }
 }
 
+/// Up to `length` bytes from the start of a blob, unchecked.
+pub(super) fn read_start(bytes: &dyn Bytes, blob: &Blob, length: u64) -> Result<Vec<u8>> {
+    let mut start = zeroed(length.min(blob.size))?;
+    read_blobs(bytes, vec![(blob, 0, &mut start)], &mut None)?;
+    Ok(start)
+}
+
+pub(super) fn read_whole(bytes: &dyn Bytes, blob: &Blob) -> Result<Vec<u8>> {
+    if let Place::Deflated { length, .. } = blob.place {
+        limits::inflation(length).check(blob.size)?;
+    }
+    let whole = read_start(bytes, blob, blob.size)?;
+    check_crc(blob, crc32fast::hash(&whole))?;
+    Ok(whole)
+}
+
 pub(super) fn check_crc(blob: &Blob, found: u32) -> Result<()> {
     match blob.crc {
         Some(wanted) if wanted != found => Err(Error::damaged(format!("{:?} fails its CRC check", blob.name))),
@@ -70,7 +83,7 @@ pub(super) fn check_crc(blob: &Blob, found: u32) -> Result<()> {
     }
 }
 
-pub(super) struct Inflater {
+struct Inflater {
     offset: u64,
     length: u64,
     stream: Decompress,

@@ -1,6 +1,7 @@
 //! How much a file may ask for. `docs/file-formats.md` lists the same figures.
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::tree::MAX_DEPTH;
 
 pub(super) struct Limit {
     pub most: u64,
@@ -9,6 +10,13 @@ pub(super) struct Limit {
 
 /// The same as the safetensors library's.
 pub(super) const SAFETENSORS_HEADER: Limit = Limit { most: 100_000_000, what: "bytes of header" };
+pub(super) const NPY_HEADER: Limit = Limit { most: 1 << 20, what: "bytes of header" };
+pub(super) const NPY_NESTING: Limit = Limit { most: 32, what: "levels of nesting in a dtype" };
+pub(super) const ZIP_DIRECTORY: Limit = Limit { most: 256 << 20, what: "bytes of zip directory" };
+pub(super) const PICKLE_SIZE: Limit = Limit { most: 4 << 30, what: "bytes of pickle" };
+pub(super) const PICKLE_STEPS: Limit = Limit { most: 32_000_000, what: "pickle instructions" };
+pub(super) const NESTING: Limit = Limit { most: MAX_DEPTH as u64, what: "levels of nesting" };
+pub(super) const NAME: Limit = Limit { most: 4300, what: "characters in a class's name or a decimal number" };
 pub(super) const DIMENSIONS: Limit = Limit { most: 64, what: "dimensions in a tensor" };
 pub(super) const TENSORS: Limit = Limit { most: 2_000_000, what: "tensors" };
 
@@ -16,6 +24,18 @@ pub(super) const TENSORS: Limit = Limit { most: 2_000_000, what: "tensors" };
 pub(super) fn expansion(file_size: u64, data_size: u64) -> Limit {
     let most = file_size.saturating_mul(64).max(data_size).saturating_add(4 << 30);
     Limit { most, what: "bytes of expanded or overlapping tensors" }
+}
+
+/// For what must be held whole. Tensors are inflated piece by piece, and need no such limit.
+pub(super) fn inflation(compressed_size: u64) -> Limit {
+    let most = compressed_size.saturating_mul(100).saturating_add(16 << 20);
+    Limit { most, what: "bytes of memory at a suspect decompression ratio" }
+}
+
+/// A pickle can name a value again in two bytes, and a tree holds it in each place.
+pub(super) fn tree(pickle_size: u64) -> Limit {
+    let most = pickle_size.saturating_mul(64).min(pickle_size.saturating_add(2 << 30)).saturating_add(64 << 20);
+    Limit { most, what: "bytes of memory for values that repeat" }
 }
 
 impl Limit {

@@ -9,9 +9,13 @@ mod explain;
 mod gather;
 mod limits;
 mod nodes;
+mod numpy;
+mod pickle;
 mod read;
 mod safetensors;
+mod torch;
 mod write;
+mod zip;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -22,7 +26,7 @@ pub use explain::explain_unknown;
 pub use nodes::UNKNOWN;
 pub use write::write;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::tree::{State, Target};
 use crate::watch::Watcher;
 use blobs::BlobReader;
@@ -121,10 +125,38 @@ impl TensorFile {
 
 fn describe(bytes: &dyn Bytes) -> Result<Option<(Format, Contents)>> {
     let start = bytes::start_of(bytes)?;
-    let described =
-        if safetensors::is_start(&start) { Some((Format::Safetensors, safetensors::describe(bytes)?)) } else { None };
+    let described = if numpy::is_start(&start) {
+        Some((Format::Npy, numpy::describe_npy(bytes)?))
+    } else if torch::is_legacy_start(&start) {
+        Some((Format::TorchLegacy, torch::describe_legacy(bytes)?))
+    } else if zip::is_start(&start) {
+        describe_zip(bytes, &start)?
+    } else if safetensors::is_start(&start) {
+        Some((Format::Safetensors, safetensors::describe(bytes)?))
+    } else {
+        None
+    };
     if let Some((_, contents)) = &described {
         contents.check_limits(bytes.size())?;
     }
     Ok(described)
+}
+
+fn describe_zip(bytes: &dyn Bytes, start: &[u8]) -> Result<Option<(Format, Contents)>> {
+    let entries = match zip::entries(bytes) {
+        Ok(entries) => entries,
+        Err(error) => {
+            // What is wrong with an archive of something else is not for us to say.
+            let is_ours = zip::first_name(start).is_none_or(|name| name.ends_with(".npy") || torch::is_record(&name));
+            let is_about_content = error.is_damage() || *error.kind() == ErrorKind::Unsupported;
+            return if is_about_content && !is_ours { Ok(None) } else { Err(error) };
+        }
+    };
+    Ok(if let Some(folder) = torch::folder_of(&entries) {
+        Some((Format::Torch, torch::describe_zip(bytes, &folder, entries)?))
+    } else if entries.iter().all(|entry| entry.name.ends_with(".npy")) {
+        Some((Format::Npz, numpy::describe_npz(bytes, entries)?))
+    } else {
+        None
+    })
 }

@@ -104,7 +104,7 @@ impl Value {
         }
     }
 
-    pub(super) fn path_step(&self) -> String {
+    pub(crate) fn path_step(&self) -> String {
         match self.plain() {
             Self::Str(text) => text.clone(),
             _ => self.to_string(),

@@ -2,7 +2,13 @@
 
 mod feed;
 mod flat;
+mod numpy;
+mod pickler;
 mod safetensors;
+mod torch;
+mod torch_tensors;
+mod torch_values;
+mod zip;
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -40,7 +46,10 @@ pub fn write(
     let (input, mut out, mut warnings) = (Input { state, read, watcher }, BufWriter::new(out), Warnings::default());
     match format {
         Format::Safetensors => safetensors::write(input, tree, &mut out, &mut warnings),
-        _ => Err(refusal(format!("the {} format is only read", format.name()))),
+        Format::Torch => torch::write(input, tree, &mut out, &mut warnings),
+        Format::Npy => numpy::write_npy(input, tree, &mut out, &mut warnings),
+        Format::Npz => numpy::write_npz(input, tree, &mut out, &mut warnings),
+        Format::TorchLegacy => Err(refusal("torch's legacy format is only read".into()).hint("export to .pt")),
     }?;
     out.flush().map_err(write_failure)?;
     Ok(warnings.into_messages())
