@@ -5,6 +5,7 @@
 
 mod changing;
 mod failures;
+mod files;
 mod fixture;
 mod looking;
 mod output;

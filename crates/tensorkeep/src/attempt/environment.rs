@@ -43,7 +43,7 @@ fn without_secrets(command: &[String]) -> Vec<String> {
                 HIDDEN.into()
             }
             Some((option, _)) if is_secret(option) => format!("{option}={HIDDEN}"),
-            _ => without_login(word),
+            _ => without_query(without_login(word)),
         }
     };
     command.iter().enumerate().map(hide).collect()
@@ -57,14 +57,21 @@ fn without_login(word: &str) -> String {
     login.unwrap_or_else(|| word.into())
 }
 
+/// Signed links carry their secret there.
+fn without_query(word: String) -> String {
+    word.split_once('?')
+        .filter(|(url, _)| url.contains("://"))
+        .map_or(word.clone(), |(url, _)| format!("{url}?{HIDDEN}"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn secrets_are_left_out_and_the_rest_stays() {
-        let given = "train.py --hf-token abc --API_KEY=abc db.password=abc --data https://me:abc@host/a@b --tokenizer gpt2 --max-tokens=9";
-        let kept = "train.py --hf-token *** --API_KEY=*** db.password=*** --data https://***@host/a@b --tokenizer gpt2 --max-tokens=9";
+        let given = "train.py --hf-token abc --API_KEY=abc db.password=abc --data https://me:abc@host/a@b?sig=abc --tokenizer gpt2 --max-tokens=9";
+        let kept = "train.py --hf-token *** --API_KEY=*** db.password=*** --data https://***@host/a@b?*** --tokenizer gpt2 --max-tokens=9";
         assert_eq!(without_secrets(&given.split(' ').map(String::from).collect::<Vec<_>>()).join(" "), kept);
     }
 }

@@ -4,6 +4,7 @@
 
 mod damage;
 mod faults;
+mod files;
 mod lost_entries;
 mod places;
 mod races;

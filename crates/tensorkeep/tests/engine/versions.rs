@@ -139,19 +139,26 @@ fn an_unknown_codec_dtype_or_field_is_unsupported_and_stops_clean_up() {
 }
 
 #[test]
-fn files_and_shards_cannot_be_loaded_but_clean_up_keeps_their_chunks() {
-    let files = json!([{"path": "model.pt", "executable": false, "segments": [0]}]);
-    let (files, shard) =
-        (rmp_serde::to_vec(&files).unwrap(), rmp_serde::to_vec(&json!({"of": 0, "start": [0]})).unwrap());
-    let edits: [(&[u8], _); 2] = [
-        (b"\x84\xaachunk_size", [b"\x85\xa5files", &files[..], b"\xaachunk_size"].concat()),
-        (b"\x83\xa5dtype", [b"\x84\xa5shard", &shard[..], b"\xa5dtype"].concat()),
-    ];
-    for (from, to) in edits {
-        let place = forged(|place| edit_manifest(place, from, &to));
-        assert_refused(&place, |store| load(store, "future"));
-        assert!(place.open().gc().unwrap().freed > 0);
-        let report = place.open().verify().unwrap();
-        assert!(report.ok && report.checked == 2, "{report:?}");
+fn shards_cannot_be_loaded_but_clean_up_keeps_their_chunks() {
+    let shard = rmp_serde::to_vec(&json!({"of": 0, "start": [0]})).unwrap();
+    let to = [b"\x84\xa5shard", &shard[..], b"\xa5dtype"].concat();
+    let place = forged(|place| edit_manifest(place, b"\x83\xa5dtype", &to));
+    assert_refused(&place, |store| load(store, "future"));
+    assert!(place.open().gc().unwrap().freed > 0);
+    let report = place.open().verify().unwrap();
+    assert!(report.ok && report.checked == 2, "{report:?}");
+}
+
+#[test]
+fn a_stored_path_that_leads_outside_is_not_exported() {
+    let outside = tempfile::tempdir().unwrap();
+    let absolute = outside.path().join("escaped");
+    for path in ["../escaped", "a/../../escaped", absolute.to_str().unwrap()] {
+        let files = rmp_serde::to_vec(&json!([{"path": path, "executable": false, "segments": [0]}])).unwrap();
+        let to = [b"\x85\xa5files", &files[..], b"\xaachunk_size"].concat();
+        let place = forged(|place| edit_manifest(place, b"\x84\xaachunk_size", &to));
+        let exported = place.open().open_source("future").unwrap().export(&outside.path().join("dest/"), None);
+        assert_eq!(kind_of(exported), ErrorKind::Damaged);
+        assert_eq!(outside.path().read_dir().unwrap().count(), 0);
     }
 }
