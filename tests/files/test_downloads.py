@@ -158,7 +158,7 @@ def test_the_cache_drops_what_was_used_least_recently(store, server, monkeypatch
     monkeypatch.setenv("TENSORKEEP_CACHE_SIZE", "0")
     Path("cache/downloads/mine.txt").write_text("stays")
     assert store.load(f"{server.url}/1")["w"][0] == 1
-    assert [path.name for path in Path("cache/downloads").glob("*.[!l]*")] == ["mine.txt"]
+    assert {path.read_bytes() for path in Path("cache/downloads").iterdir()} == {weights(1), b"", b"stays"}
 
 
 def test_processes_share_one_download(server):

@@ -33,9 +33,10 @@ def test_every_old_file_comes_back_byte_for_byte(store, old_files, tmp_path):
     assert store.verify().ok
 
 
-def test_all_old_files_come_back_as_one_directory(store, old_files, tmp_path, contents):
-    [checkpoint] = store.import_path(old_files, "old")
-    assert contents(store.export(checkpoint, tmp_path / "out")) == contents(old_files)
+def test_directories_of_old_files_come_back_whole(store, old_files, contents):
+    for directory in [old_files, *filter(Path.is_dir, old_files.iterdir())]:
+        [checkpoint] = store.import_path(directory, "old")
+        assert contents(store.export(checkpoint, directory.name)) == contents(directory)
 
 
 def test_a_file_is_recorded_with_its_place_and_content(store, write_weights):
@@ -130,6 +131,15 @@ def test_the_same_weights_in_any_format_are_stored_once(store, contents):
         store.import_path(name, "run")
         assert all(np.array_equal(tensor, state[key]) for key, tensor in store.load("run").items())
     assert sum(map(len, contents(Path(store.location) / "packs").values())) <= 1.02 * one
+
+
+@pytest.mark.parametrize(("name", "data"), [("a.json", b"{}"), ("a.bin", bytes(999)), ("a.pkl", b"N."), ("a.txt", b"")])
+def test_small_or_blank_files_of_other_formats_are_not_damaged(store, name, data):
+    Path(name).write_bytes(data)
+    store.import_path(name, "run")
+    assert store.export("run", "out").read_bytes() == data
+    with pytest.raises(tensorkeep.Unsupported, match="export"):
+        store.load("run")
 
 
 def test_other_formats_are_compressed_and_point_to_export(store):

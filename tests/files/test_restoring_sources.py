@@ -134,6 +134,13 @@ def test_what_is_no_source_is_refused(store, source):
         ckpt.restore(source)
 
 
+def test_a_missing_run_is_not_taken_for_a_file_of_its_name(store, write_weights):
+    write_weights("base.pt", 1)
+    store.save(1, "other")
+    with pytest.raises(tensorkeep.NotFound, match='no run "base"'):
+        store.load("base")
+
+
 def test_odd_paths_are_paths(store, write_weights, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in ("a@b:c.pt", "run/final.pt", "12345678"):

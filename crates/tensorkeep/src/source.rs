@@ -7,7 +7,7 @@ use crate::catalog::Checkpoint;
 use crate::context::Context;
 use crate::download::{self, Url};
 use crate::error::{Error, ErrorKind, Result};
-use crate::files::{Files, names};
+use crate::files::{Files, names, no_such_path};
 use crate::import::{Series, Skipped};
 use crate::load::Stored;
 use crate::reader::Reader;
@@ -136,6 +136,10 @@ impl Opened {
     }
 
     fn of_path(path: &Path, watcher: &Arc<dyn Watcher>) -> Result<Self> {
+        // Only an import takes a prefix: a missing run `gpt2` must not turn into whatever `gpt2.*` there is.
+        if matches!(path.try_exists(), Ok(false)) {
+            return Err(no_such_path(path));
+        }
         let (files, skipped) = match Series::recognise(path, watcher)? {
             Some(series) => series.newest_intact(watcher)?,
             None => (Files::at(path, &**watcher)?, Vec::new()),

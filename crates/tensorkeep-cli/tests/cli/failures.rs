@@ -66,7 +66,7 @@ fn bad_usage_exits_with_2() {
     let fixture = Fixture::trained();
     snapshot!(fixture.transcript(&["verfy", "rm", "ls --dropped", "show @best", "ls --store="]));
     assert_eq!(fixture.run(&[]).status.code(), Some(2));
-    let not_unicode = fixture.command(&["show"]).arg(OsStr::from_bytes(b"caf\xe9")).output().unwrap();
+    let not_unicode = fixture.command(&["pin"]).arg(OsStr::from_bytes(b"caf\xe9")).output().unwrap();
     assert_eq!(not_unicode.status.code(), Some(2));
 }
 

@@ -48,7 +48,12 @@ fn check_hash(url: &Url, files: &Files, watcher: &dyn Watcher) -> Result<()> {
     let Some(expected) = &url.sha256 else { return Ok(()) };
     let mut hasher = ring::digest::Context::new(&ring::digest::SHA256);
     let task = Task::new(watcher, "checking", files.size());
-    files.entries().iter().try_for_each(|entry| entry.stream(&task, |bytes| Ok(_ = hasher.update(bytes))))?;
+    for entry in files.entries() {
+        entry.stream(&task, |bytes| {
+            hasher.update(bytes);
+            Ok(())
+        })?;
+    }
     let found = hex::encode(hasher.finish());
     if found != *expected {
         return Err(Error::damaged(format!("{} has the SHA-256 {found}, not {expected}", url.shown))

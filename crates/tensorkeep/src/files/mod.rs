@@ -14,7 +14,7 @@ use std::sync::Arc;
 use disk::SteadyFile;
 pub(crate) use disk::file_error;
 use serde::Serialize;
-pub(crate) use walk::{lossy_name, names_in};
+pub(crate) use walk::{lossy_name, names_in, no_such_path};
 
 use crate::error::{Error, Result};
 use crate::formats::{Bytes, Format, TensorFile};

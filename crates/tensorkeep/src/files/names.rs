@@ -77,7 +77,9 @@ pub(crate) fn step_in(name: &str) -> Option<u64> {
         let last = stem(name).rsplit(['-', '_']).next()?;
         let is_other = |word: &String| PART_WORDS.contains(&word.as_str());
         let last_label = words(name).into_iter().rev().nth(1).unwrap_or_default();
+        // Numbered arrays are the parts of something, such as a joblib dump.
         let is_step = has_model_suffix(name)
+            && !name.ends_with(".npy")
             && last.bytes().all(|byte| byte.is_ascii_digit())
             && !EPOCH_WORDS.contains(&last_label.as_str())
             && !words(name).iter().any(is_other);
@@ -108,7 +110,7 @@ mod tests {
     #[test]
     fn other_numbers_are_no_steps() {
         let without = "resnet50.pth model-00001-of-00002.safetensors checkpoint-00001-of-00002.bin rng_state_0.pth \
-            epoch_3.pth epoch=3.ckpt loss-0.25.pt llama-3 mp_rank_00.pt last-v1.ckpt model-99999999999999999999.pt .pt";
+            epoch_3.pth epoch=3.ckpt loss-0.25.pt llama-3 a.pkl_01.npy last-v1.ckpt model-99999999999999999999.pt .pt";
         without.split_whitespace().for_each(|name| assert_eq!(step_in(name), None, "{name}"));
     }
 

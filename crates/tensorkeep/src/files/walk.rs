@@ -41,7 +41,7 @@ impl Files {
     }
 
     fn with_prefix(path: &Path, watcher: &dyn Watcher) -> Result<Self> {
-        let missing = || Error::not_found(format!("there is no file or directory {}", path.display()));
+        let missing = || no_such_path(path);
         let name = path.file_name().and_then(|name| name.to_str()).ok_or_else(missing)?;
         // What an unfinished save of the path itself leaves behind is no stand-in for it.
         let is_sibling = |sibling: &str| {
@@ -103,6 +103,10 @@ impl Walk<'_> {
             Ok(seen) => Ok(seen),
         })
     }
+}
+
+pub(crate) fn no_such_path(path: &Path) -> Error {
+    Error::not_found(format!("there is no file or directory {}", path.display()))
 }
 
 /// The paths in a directory, sorted.

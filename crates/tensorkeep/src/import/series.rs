@@ -44,30 +44,22 @@ impl Series {
             return Ok(None);
         }
         let directory = std::path::absolute(directory).unwrap_or_else(|_| directory.into());
-        let has_name = |path: &PathBuf, names: &[&str]| path.is_file() && names.contains(&&*lossy_name(path));
-        let (pointers, paths): (Vec<_>, Vec<_>) =
-            names_in(&directory)?.into_iter().partition(|path| has_name(path, &pointer::NAMES));
-        let is_model = names::labelled_step_in(&lossy_name(&directory)).is_some()
-            && pointers.is_empty()
-            && !has_several_steps(&paths)
-            || paths.iter().any(|path| has_name(path, &USUAL_NAMES) || is_index(&lossy_name(path)));
+        let is_pointer = |path: &PathBuf| path.is_file() && pointer::NAMES.contains(&&*lossy_name(path));
+        let (pointers, paths): (Vec<_>, Vec<_>) = names_in(&directory)?.into_iter().partition(is_pointer);
         let pointer = pointers.iter().max_by_key(|path| modified(path));
         let pointed = pointer.map(|path| pointer::read(path)).transpose()?;
+        let is_model = paths.iter().any(|path| is_usual_weights(&lossy_name(path)))
+            || (pointer.is_none() && is_one_step(&directory, &paths));
         let (members, strays): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| {
             let name = lossy_name(path);
+            let is_pointed_to = pointed.as_ref() == Some(&name);
             let is_checkpoint = match path.is_dir() {
-                true => is_checkpoint_directory(&name) || pointed.as_ref() == Some(&name),
-                false => !is_model && path.is_file() && names::has_model_suffix(&name),
+                true => is_pointed_to || is_checkpoint_directory(&name),
+                false => !is_model && path.is_file() && (is_pointed_to || names::has_model_suffix(&name)),
             };
             is_checkpoint && !name.starts_with('.')
         });
-        let is_in_sequence = |path: &PathBuf| {
-            let name = lossy_name(path);
-            path.is_dir()
-                || names::step_in(&name).or(names::epoch_in(&name)).is_some()
-                || (names::says_last(&name) && members.len() > 1)
-        };
-        if members.is_empty() || (pointer.is_none() && !members.iter().any(is_in_sequence)) {
+        if members.is_empty() || (pointer.is_none() && !are_in_sequence(&members)) {
             return Ok(None);
         }
 
@@ -174,9 +166,23 @@ fn is_checkpoint_directory(name: &str) -> bool {
     names::labelled_step_in(name).or(names::epoch_in(name)).is_some() && !name.contains("tmp")
 }
 
-fn has_several_steps(paths: &[PathBuf]) -> bool {
+fn is_usual_weights(name: &str) -> bool {
+    USUAL_NAMES.contains(&name) || is_index(name)
+}
+
+/// Whether it is named for a step, and its files are not named for several.
+fn is_one_step(directory: &Path, paths: &[PathBuf]) -> bool {
     let steps = paths.iter().filter_map(|path| names::step_in(&lossy_name(path)));
-    steps.clone().min() != steps.max()
+    names::labelled_step_in(&lossy_name(directory)).is_some() && steps.clone().min() == steps.max()
+}
+
+/// Otherwise they are the parts of one model, like `encoder.pt` and `decoder.pt`.
+fn are_in_sequence(paths: &[PathBuf]) -> bool {
+    let is_numbered = |name: &str| names::step_in(name).or(names::epoch_in(name)).is_some();
+    paths
+        .iter()
+        .map(|path| lossy_name(path))
+        .any(|name| is_numbered(&name) || (paths.len() > 1 && names::says_last(&name)))
 }
 
 fn modified(path: &Path) -> Option<SystemTime> {

@@ -10,7 +10,7 @@ use weights::Weights;
 use crate::catalog::Checkpoint;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
-use crate::files::Files;
+use crate::files::{FileEntry, Files};
 use crate::formats::Format;
 use crate::id::Digest;
 use crate::load::Stored;
@@ -43,11 +43,7 @@ impl Reader {
         let (checkpoint, label) = (Some(Arc::new(stored.checkpoint().clone())), stored.checkpoint().label());
         Ok(match Files::in_checkpoint(&stored) {
             Some(files) => {
-                let way_out = |error: Error| match error.kind() {
-                    ErrorKind::Unsupported => error.hint("`export` gives back its files, byte for byte"),
-                    _ => error,
-                };
-                Self { checkpoint, ..Self::of_files(&files, watcher).map_err(way_out)? }
+                Self { checkpoint, ..Self::of_files(&files, watcher).map_err(|error| point_to_export(error, &files))? }
             }
             None => Self { checkpoint, label, tensors: Tensors::Stored(stored) },
         })
@@ -137,4 +133,16 @@ impl Reader {
             _ => None,
         })
     }
+}
+
+/// Stored bytes in no tensor format are not damaged, however much they may look like a failed download.
+fn point_to_export(error: Error, files: &Files) -> Error {
+    let is_other_format = |entry: &FileEntry| !shards::is_index(&entry.path) && matches!(files.parse(entry), Ok(None));
+    if *error.kind() == ErrorKind::Unsupported
+        || (error.is_damage() && weights::choose(files).is_ok_and(is_other_format))
+    {
+        return Error::new(ErrorKind::Unsupported, error.message())
+            .hint("`export` gives back its files, byte for byte");
+    }
+    error
 }
