@@ -106,7 +106,9 @@ impl Walk<'_> {
 }
 
 pub(crate) fn no_such_path(path: &Path) -> Error {
-    Error::not_found(format!("there is no file or directory {}", path.display()))
+    let text = path.to_string_lossy();
+    let error = Error::not_found(format!("there is no file or directory {text}"));
+    if text.trim() == text { error } else { error.hint(format!("{text:?} begins or ends with white space")) }
 }
 
 /// The paths in a directory, sorted.
