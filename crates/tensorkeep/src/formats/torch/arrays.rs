@@ -159,8 +159,20 @@ fn nearest_plain(dtype: Dtype, bytes: &[u8]) -> Value {
     match dtype.name() {
         "bool" => Value::Bool(bits != 0),
         "int8" | "int16" | "int32" | "int64" => Value::Int((bits << unused) as i64 >> unused),
+        "float16" => Value::Float(half_value(bits as u16)),
         "float32" => Value::Float(f32::from_bits(bits as u32).into()),
         "float64" => Value::Float(f64::from_bits(bits)),
         _ => Value::None,
     }
+}
+
+fn half_value(bits: u16) -> f64 {
+    let (exponent, fraction) = (i32::from(bits >> 10 & 0x1f), f64::from(bits & 0x3ff));
+    let magnitude = match exponent {
+        0 => fraction * 2f64.powi(-24),
+        0x1f if fraction == 0.0 => f64::INFINITY,
+        0x1f => f64::NAN,
+        _ => (1024.0 + fraction) * 2f64.powi(exponent - 25),
+    };
+    if bits & 0x8000 == 0 { magnitude } else { -magnitude }
 }

@@ -147,7 +147,8 @@ impl Builder {
 
     /// A tensor with Python attributes, which are dropped, or one of a subclass, which becomes a placeholder.
     fn subclass(&mut self, rebuild: Node, class: Node, args: Node, state: Node) -> Result<Option<Value>> {
-        let rebuild = known!(rebuild.global().filter(|name| name.starts_with("torch._utils.")));
+        // These never nest in a real file, and a chain of them would escape the limit on nesting.
+        let rebuild = known!(rebuild.global().filter(|name| !name.contains("_rebuild_from_type")));
         let (class, args) = (known!(class.global()), known!(args.fields()));
         self.spend(class.len())?;
         Ok(Some(match self.torch(rebuild, &args)? {
