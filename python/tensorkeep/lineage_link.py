@@ -1,0 +1,19 @@
+"""Lets stores and checkpointers share their lineage with tracking, without importing it."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .store import Store
+    from .tracking.run import TrackedRun
+
+tracked: "TrackedRun | None" = None
+
+
+def parents_in(store: "Store") -> list[str]:
+    """The ids of the models that this process has loaded. `store` gets a record of each that it lacks."""
+    return tracked._parents_in(store) if tracked else []
+
+
+def note_load(store: "Store", checkpoint: str, obj: object = None) -> None:
+    if tracked:
+        tracked._note_load(store, checkpoint, obj)

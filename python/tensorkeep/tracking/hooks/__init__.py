@@ -1,0 +1,18 @@
+"""The hooks, in one module for each library. None of them imports its library."""
+
+from ...errors import Invalid
+from ..hook import Hook
+from . import torch
+
+ALL: list[Hook] = [*torch.HOOKS]
+
+_SPELLINGS = {"pytorch": "torch", "scikit-learn": "sklearn", "scikit_learn": "sklearn"}
+
+
+def frameworks(names: list[str], added: list[Hook]) -> list[str]:
+    """The names as hooks report them. A misspelt one would silently record nothing, so it is refused."""
+    known = {"sklearn"} | {hook.framework for hook in [*ALL, *added] if hook.framework}
+    spelled = [name if name in known else _SPELLINGS.get(name.lower(), name.lower()) for name in names]
+    for name in (name for name in spelled if name not in known):
+        raise Invalid(f"there is no framework {name!r}\nhint: choose from {', '.join(sorted(known))}")
+    return spelled

@@ -1,0 +1,81 @@
+"""Tells models from data, and which library a model is of."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+_MODEL_CLASSES = {
+    "torch.nn.modules.module.Module": "torch",
+    "torch.export.exported_program.ExportedProgram": "torch",
+    "xgboost.core.Booster": "xgboost",
+    "xgboost.sklearn.XGBModel": "xgboost",
+    "lightgbm.basic.Booster": "lightgbm",
+    "lightgbm.sklearn.LGBMModel": "lightgbm",
+    "keras.src.layers.layer.Layer": "keras",
+    "sklearn.base.BaseEstimator": "sklearn",
+}
+"""The first that fits wins."""
+
+_PARAMETER = re.compile(r"(^|[._])(weight|bias|kernel)(_[a-z]+_l\d+)?$|\.\d+\.")
+_MODEL_KEYS = frozenset(["state_dict", "model_state_dict", "param_groups"])
+_MODEL_FILE = re.compile(r"(?<![a-z])(model|weights|checkpoint|ckpt)(?![a-z])", re.IGNORECASE)
+
+_DEPTH, _BREADTH = 3, 32
+"""How far into containers the rule looks, so that judging a large data file takes no time."""
+
+_frameworks: dict[type, str | None] = {}
+
+
+def _framework_of_class(kind: type) -> str | None:
+    if kind not in _frameworks:
+        bases = {f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__}
+        _frameworks[kind] = next((framework for name, framework in _MODEL_CLASSES.items() if name in bases), None)
+    return _frameworks[kind]
+
+
+def _parts(obj: object, depth: int = _DEPTH) -> Iterator[Any]:
+    yield obj
+    items = obj.values() if isinstance(obj, dict) else obj if isinstance(obj, list | tuple) else None
+    if items and depth:
+        for item in itertools.islice(items, _BREADTH if depth == _DEPTH or isinstance(obj, dict) else 2):
+            yield from _parts(item, depth - 1)
+
+
+def framework_of(obj: object) -> str | None:
+    """Of the first model object in `obj`. A pipeline or search counts as the booster in it, if there is one."""
+    for part in _parts(obj):
+        framework = _framework_of_class(type(part))
+        if framework == "sklearn":
+            inner = [vars(part).get(name) for name in ("steps", "best_estimator_", "estimator", "estimators")]
+            found = (framework_of(one) for one in _parts(inner) if _framework_of_class(type(one)))
+            return next((one for one in found if one != "sklearn"), framework)
+        if framework:
+            return framework
+    return None
+
+
+def are_parameters(names: Iterable[object]) -> bool:
+    """Whether these look like the keys of a state dict. A lone `weight` is more likely that of a sample."""
+    keys = [name for name in itertools.islice(names, _BREADTH) if isinstance(name, str)]
+    found = [key for key in keys if _PARAMETER.search(key)]
+    return any("." in key for key in found) or (bool(found) and len(found) == len(keys))
+
+
+def is_model(obj: object, path: str | None) -> bool:
+    for part in _parts(obj):
+        if _framework_of_class(type(part)) or (isinstance(part, dict) and _is_state_dict(part)):
+            return True
+    return path is not None and _MODEL_FILE.search(os.path.basename(path)) is not None
+
+
+def _is_state_dict(entries: Mapping[Any, Any]) -> bool:
+    if "_metadata" in getattr(entries, "__dict__", ()) or entries.keys() & _MODEL_KEYS:
+        return True
+    return hasattr(next(iter(entries.values()), None), "shape") and are_parameters(entries)
+
+
+def step_of(obj: object) -> int | None:
+    steps = (obj.get(key) for key in ("global_step", "step", "iteration")) if type(obj) is dict else ()
+    return next((step for step in steps if type(step) is int and 0 <= step < 2**63), None)

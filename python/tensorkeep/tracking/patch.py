@@ -1,0 +1,123 @@
+"""Puts a wrapper around a library's function, and takes it off again."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Around: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Is called instead, with the original function and the arguments."""
+
+Undo: TypeAlias = Callable[[], None]
+
+
+def find(module: object, name: str) -> tuple[object, str, Any]:
+    """The owner, the attribute and the function that a dotted name leads to."""
+    *path, attribute = name.split(".")
+    owner = functools.reduce(getattr, path, module)
+    found = inspect.getattr_static(owner, attribute) if isinstance(owner, type) else getattr(owner, attribute)
+    function = found.__func__ if isinstance(found, classmethod | staticmethod | types.MethodType) else found
+    if isinstance(function, type) or not callable(function):
+        raise TypeError(f"{name} is not a function")
+    return owner, attribute, function
+
+
+def positions(function: Callable[..., Any]) -> dict[str, int]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return {}
+    by_position = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return {one.name: position for position, one in enumerate(parameters) if one.kind in by_position}
+
+
+def takes(function: Callable[..., Any], parameter: str) -> bool:
+    """Also true where that cannot be known."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        return True
+    return parameter in parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+
+
+def wrap(owner: object, attribute: str, function: Any, around: Around) -> Undo:
+    if isinstance(function, types.FunctionType):
+        return _swap_code(function, around)
+    return _rebind(owner, attribute, function, around)
+
+
+def _swap_code(function: Any, around: Around) -> Undo:
+    """The function stays the same object, so every name that it was imported under leads to the wrapper too."""
+    code, own = function.__code__, dict(vars(function))
+    original = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(original, function)
+    del original.__wrapped__  # type: ignore[attr-defined]
+    vars(original).update(own)
+    added = {"__signature__": inspect.signature(function), "__wrapped__": original}
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return around(original, args, kwargs)
+
+    template = _template(len(code.co_freevars))
+    constants = tuple(call if constant == "call" else constant for constant in template.co_consts)
+    function.__code__ = template.replace(co_consts=constants, co_name=code.co_name, co_qualname=code.co_qualname)
+    vars(function).update(added | own)
+
+    def undo() -> None:
+        function.__code__ = code
+        for name in added.keys() - own.keys():
+            vars(function).pop(name, None)
+
+    return undo
+
+
+@functools.cache
+def _template(free_variables: int) -> types.CodeType:
+    """New code must have as many free variables as the old. It has the library's globals, so it calls a constant."""
+    names = ", ".join(f"_{number}" for number in range(free_variables))
+    source = (
+        f"def outer({names}):\n"
+        "    def inner(*args, **kwargs):\n"
+        "        call = 'call'\n"
+        "        return call(args, kwargs)\n"
+        f"        ({names})\n"
+        "    return inner\n"
+    )
+    namespace: dict[str, Any] = {}
+    exec(compile(source, "<tensorkeep hook>", "exec"), namespace)
+    code: types.CodeType = namespace["outer"](*[None] * free_variables).__code__
+    return code
+
+
+def _rebind(owner: object, attribute: str, function: Any, around: Around) -> Undo:
+    """A function written in C cannot be changed, so the names for it are: its owner's, and those of all modules."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(function, args, kwargs)
+
+    was_own = attribute in vars(owner)
+    setattr(owner, attribute, wrapper)
+    if isinstance(owner, types.ModuleType):
+        _rename_everywhere(attribute, function, wrapper)
+
+    def undo() -> None:
+        if isinstance(owner, types.ModuleType):
+            _rename_everywhere(attribute, wrapper, function)
+        elif vars(owner).get(attribute) is wrapper:
+            setattr(owner, attribute, function) if was_own else delattr(owner, attribute)
+
+    return undo
+
+
+def _rename_everywhere(attribute: str, old: object, new: object) -> None:
+    """Searching every module for aliases would take long, so only the script is searched for those."""
+    for name, module in list(sys.modules.items()):
+        # Asking a lazy module for an attribute in the usual way would import what is behind it.
+        namespace = object.__getattribute__(module, "__dict__") if isinstance(module, types.ModuleType) else {}
+        for key in list(namespace) if name == "__main__" else [attribute]:
+            if namespace.get(key) is old:
+                namespace[key] = new

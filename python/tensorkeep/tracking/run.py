@@ -1,0 +1,293 @@
+"""Starts and ends tracking. A process tracks into one run at a time."""
+
+import atexit
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from .. import _engine, arguments, lineage_link, process
+from ..arguments import Ref
+from ..errors import Invalid, Preempted, StorageError, Unsupported
+from ..keep import Keep, rules_of
+from ..records import Checkpoint, Status, checkpoint_from
+from ..store import Location, Store
+from . import children, hooks
+from .hook import Hook
+from .installer import Installer
+from .observer import AUDITED, Observer
+from .overrides import Overrides
+from .recorder import Filters, Listener, Recorder
+
+log = logging.getLogger("tensorkeep")
+
+_current: "TrackedRun | None" = None
+_added_hooks: list[Hook] = []
+_has_process_hooks = False
+
+
+class TrackedRun:
+    """What `track` returns. Use it as a context manager, call `close`, or let it end with the process."""
+
+    def __init__(self, name: str, store: Store | None) -> None:
+        self.name, self.store = name, store
+        self._observer: Observer | None = None
+        self._error_before = getattr(sys, "last_value", None)
+
+    def _start(self, store: Store, settings: dict[str, Any], own: dict[str, Any], *listeners: Listener | None) -> None:
+        """`settings` are handed down to child processes, and `own` are not."""
+        keep = settings.get("keep")
+        self._options = own | {
+            "attempt": settings.get("attempt"),
+            "copy": settings.get("copy", True),
+            "keep": rules_of(Keep(**keep)) if isinstance(keep, dict) else None,
+            "keep_all": keep == "all",
+        }
+        self._overrides = Overrides(store, settings.get("inputs") or {})
+        tracker = _engine.Tracker(store._engine, self.name, self._options | {"parents": [], "blocking": _is_worker()})
+        filters = Filters(settings.get("include"), settings.get("exclude") or [], settings.get("frameworks"))
+        self._observer = Observer(Recorder(tracker, filters, *listeners), self._overrides)
+        self._installer = Installer(self._observer.observe)
+        self._installer.add([*hooks.ALL, *_added_hooks])
+        inputs = {path: checkpoint.id for path, checkpoint in self._overrides.checkpoints.items()}
+        handed_down = {"store": store.location, "run": self.name, "attempt": tracker.attempt(), "inputs": inputs}
+        self._bequest = children.Bequest(settings | handed_down)
+
+    def __repr__(self) -> str:
+        return f"TrackedRun({self.name!r}, {self.store!r})"
+
+    @property
+    def inputs(self) -> list[Checkpoint]:
+        """What this start of the run has loaded, oldest first."""
+        return self._records(_engine.Tracker.inputs)
+
+    @property
+    def outputs(self) -> list[Checkpoint]:
+        """What this start of the run has saved, oldest first. Those that were dropped since are not `held`."""
+        return self._records(_engine.Tracker.outputs)
+
+    @property
+    def hooks(self) -> dict[str, str]:
+        """For each function: `"active"`, `"waiting"` for its library to be imported, or `"failed: "` and why."""
+        return dict(self._installer.status) if self._observer else {}
+
+    def _records(self, ask: Callable[[_engine.Tracker], str]) -> list[Checkpoint]:
+        self.wait()
+        found = self._observer and self._observer.guard(ask, self._observer.recorder.tracker)
+        return [checkpoint_from(fields) for fields in json.loads(found or "[]")]
+
+    def wait(self) -> None:
+        """Returns once all that was saved and loaded so far is on record, or a warning has said why not."""
+        if self._observer:
+            self._observer.guard(self._observer.recorder.catch_up)
+            self._observer.guard(self._observer.recorder.tracker.wait)
+
+    def close(self) -> None:
+        """Waits, removes the hooks, and marks the run as finished."""
+        self._end("finished")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        exits_well = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._end("preempted" if isinstance(error, Preempted) else "finished" if exits_well else "failed")
+
+    def _end(self, status: Status) -> None:
+        global _current
+        observer = self._observer
+        if observer is None or not observer.is_open:
+            return
+        observer.is_open = False
+        if _current is self:
+            _current = lineage_link.tracked = None
+        observer.guard(self._installer.remove)
+        self._bequest.withdraw()
+        observer.guard(observer.recorder.catch_up, lambda _: True)
+        observer.guard(observer.recorder.tracker.close, status)
+        self._overrides.close()
+        if self._options["attempt"] is None and (unused := self._overrides.checkpoints.keys() - self._overrides.used):
+            log.warning("this process never loaded %s, for which an input was given", ", ".join(sorted(unused)))
+
+    def _parents_in(self, store: Store) -> list[str]:
+        observer = self._observer
+        return (observer and observer.guard(observer.recorder.tracker.parents, store._engine)) or []
+
+    def _note_load(self, store: Store, checkpoint: str, obj: object) -> None:
+        if observer := self._observer:
+            ticket = observer.guard(observer.recorder.tracker.loaded_checkpoint, store._engine, checkpoint)
+            if ticket is not None:
+                observer.guard(observer.recorder.note_origin, obj, ticket)
+
+    def _before_fork(self) -> None:
+        self._parents_at_fork = self._parents_in(self.store) if self.store else []
+
+    def _after_fork(self) -> None:
+        """A forked child may leave without any warning, so it records each save before it goes on."""
+        if self._observer and self.store:
+            self._installer.after_fork()
+            self._options["attempt"] = self._observer.recorder.tracker.attempt()
+            options = self._options | {"parents": self._parents_at_fork, "blocking": True}
+            self._observer.recorder.after_fork(_engine.Tracker(self.store._engine, self.name, options))
+
+
+def track(
+    run: str | None = None,
+    *,
+    store: Store | Location | None = None,
+    copy: bool = True,
+    keep: Keep | Literal["all"] | None = None,
+    include: Iterable[str] | None = None,
+    exclude: Iterable[str] | None = None,
+    frameworks: Iterable[str] | None = None,
+    inputs: Mapping[Location, Ref] | None = None,
+    config: object = None,
+    labels: Mapping[str, int] | None = None,
+    tags: Iterable[str] = (),
+    on_save: Listener | None = None,
+    on_load: Listener | None = None,
+) -> TrackedRun:
+    """Records every model that this process and its children save or load from now on. A second call closes the first.
+
+    Args:
+        run: The run's name: by default the script's.
+        store: A directory or a `Store`.
+        copy: `False` records only the path and hash of each save.
+        keep: `"all"`, or a `Keep` for each path. By default the store holds what the script holds, and the
+            previous version of each file that it overwrote.
+        include: Globs. If given, exactly the files that match are recorded, whatever they hold.
+        exclude: Globs of files that are never recorded.
+        frameworks: If given, only these are recorded. `"numpy"` is recorded only on request.
+        inputs: A load of one of these paths reads that checkpoint instead.
+        config: The run's settings.
+        labels: The run's class names and their numbers.
+        tags: Added to the run's tags.
+        on_save: Is given each save's `Event`, which it may change. Returning `False` skips the save.
+        on_load: The same for loads.
+    """
+    if not all(listener is None or callable(listener) for listener in (on_save, on_load)):
+        raise Invalid("on_save and on_load must be functions\nhint: each takes an event")
+    if not isinstance(inputs, Mapping | None):
+        raise Invalid(f'inputs is {inputs!r}\nhint: map paths to refs, as in {{"pretrained.pt": "chat:prod"}}')
+    settings = {
+        "copy": bool(copy),
+        "keep": _plain_keep(keep),
+        "include": None if include is None else arguments.texts("include", include),
+        "exclude": None if exclude is None else arguments.texts("exclude", exclude),
+        "frameworks": None
+        if frameworks is None
+        else hooks.frameworks(arguments.texts("frameworks", frameworks), _added_hooks),
+        "inputs": {os.fspath(path): arguments.ref(ref) for path, ref in (inputs or {}).items()},
+    }
+    own = {
+        "config": arguments.config(config),
+        "labels": arguments.labels(labels),
+        "tags": arguments.texts("tags", tags),
+    }
+    if _current:
+        _current.close()
+    inherited = children.inherited()
+    name = arguments.text("the run's name", run) if run is not None else inherited.get("run") or _script_name()
+    if name == inherited.get("run"):
+        settings["inputs"] = settings["inputs"] | (inherited.get("inputs") or {})  # type: ignore[operator]
+    return _begin(
+        name, inherited.get("store") if store is None else store, settings, own | process.describe(), on_save, on_load
+    )
+
+
+def join_inherited() -> None:
+    """Tracks into the run of the process that started this one."""
+    if settings := children.inherited():
+        own = {"config": "null", "labels": "null", "tags": [], "command": [], "directory": ".", "versions": {}}
+        _begin(settings["run"], settings["store"], settings, own, None, None)
+
+
+def _begin(
+    name: str,
+    store: Store | Location | None,
+    settings: dict[str, Any],
+    own: dict[str, Any],
+    *listeners: Listener | None,
+) -> TrackedRun:
+    global _current
+    try:
+        store = store if isinstance(store, Store) else Store(store)
+    except (StorageError, Unsupported) as error:
+        if settings.get("inputs"):
+            raise
+        log.warning("nothing will be tracked: %s", error)
+        return TrackedRun(name, None)
+    tracked = TrackedRun(name, store)
+    tracked._start(store, settings, own, *listeners)
+    _current = lineage_link.tracked = tracked
+    _hook_the_process()
+    return tracked
+
+
+def add_hook(
+    function: str, *, saves: str | None = None, loads: str | None = None, framework: str | None = None
+) -> None:
+    """Tracks a function of your own library, now and in every later `track` of this process.
+
+    Args:
+        function: As `"module:name"` or `"module:Class.method"`. The module is not imported for this.
+        saves: The name of the parameter with the path or file that it saves to.
+        loads: The name of the parameter with the path or file that it loads from.
+        framework: What to record as the framework: by default the module's package.
+    """
+    if not (isinstance(function, str) and re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", function)):
+        raise Invalid(f'{function!r} does not name a function\nhint: write it as in "mylib.io:Model.save"')
+    if (saves is None) == (loads is None):
+        raise Invalid('give either saves or loads\nhint: it names the parameter with the path, as in saves="path"')
+    parameter = arguments.text("the parameter's name", loads if saves is None else saves)
+    framework = arguments.optional_text("framework", framework) or re.split("[.:]", function)[0]
+    _added_hooks.append(Hook(function, "load" if saves is None else "save", parameter, framework, is_model=True))
+    if _current:
+        _current._installer.add(_added_hooks)
+
+
+def _plain_keep(keep: Keep | Literal["all"] | None) -> object:
+    if keep is not None:
+        rules_of(keep)
+    if not isinstance(keep, Keep):
+        return keep
+    counts = {name: arguments.optional_count(name, getattr(keep, name)) for name in ("last", "every_steps", "best")}
+    return asdict(keep) | counts | {"every": keep.every and arguments.duration("every", keep.every)}
+
+
+def _script_name() -> str:
+    return _engine.run_name_for(sys.orig_argv)
+
+
+def _is_worker() -> bool:
+    """Pools end their workers without letting them finish."""
+    return any(word.startswith(("--multiprocessing-fork", "--process-name")) for word in sys.orig_argv)
+
+
+def _hook_the_process() -> None:
+    """None of these can be removed, so they are added once, and do nothing while nothing is tracked."""
+    global _has_process_hooks
+    if _has_process_hooks:
+        return
+    _has_process_hooks = True
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if _current and event in AUDITED and (observer := _current._observer):
+            observer.audit(event, arguments)
+
+    def at_exit() -> None:
+        if _current:
+            _current._end("failed" if getattr(sys, "last_value", None) is not _current._error_before else "finished")
+
+    sys.addaudithook(audit)
+    atexit.register(at_exit)
+    os.register_at_fork(
+        before=lambda: _current and _current._before_fork(), after_in_child=lambda: _current and _current._after_fork()
+    )
