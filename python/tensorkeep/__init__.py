@@ -19,6 +19,9 @@ from .live.handles import Callback, Global
 from .records import Attempt, Checkpoint, Pending, Report, Restored, Run
 from .state.placeholder import Placeholder
 from .store import Store
+from .tracking.origins import origin
+from .tracking.recorder import Event
+from .tracking.run import TrackedRun, add_hook, track
 
 __version__ = _engine.VERSION
 
@@ -30,6 +33,7 @@ __all__ = [
     "Checkpointer",
     "Conflict",
     "Damaged",
+    "Event",
     "Global",
     "Keep",
     "Mismatch",
@@ -44,5 +48,9 @@ __all__ = [
     "StorageError",
     "Store",
     "TensorkeepError",
+    "TrackedRun",
     "Unsupported",
+    "add_hook",
+    "origin",
+    "track",
 ]

@@ -7,7 +7,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from . import _engine, arguments, process
+from . import _engine, arguments, lineage_link, process
 from .arguments import Metrics, Source
 from .errors import Invalid, Preempted, TensorkeepError, Unsupported
 from .keep import Keep, rules_of
@@ -135,6 +135,7 @@ class Checkpointer:
             return None
         (record, skipped), loader = json.loads(outcome[0]), outcome[1]
         checkpoint, skipped = checkpoint_from(record), [checkpoint_from(one) for one in skipped]
+        lineage_link.note_load(self.store, checkpoint.id)
         log.info("run %r goes on at step %d, from %r", self._run, self.step, checkpoint)
         return Restored(checkpoint, self.step, loader.extras, skipped, loader.missing, loader.unexpected)
 
@@ -167,7 +168,8 @@ class Checkpointer:
             return Pending(None)
         log.info("saving %s@%d", self._run, planned[0])
         state, encoder = self._registry.capture({} if extras is None else extras)
-        details = (*planned[:-1], encoder.framework)
+        parents = list(dict.fromkeys([*planned[3], *lineage_link.parents_in(self.store)]))
+        details = (*planned[:3], parents, encoder.framework)
         if self._stager is None:
             return Pending(self._attempt.save(state, encoder.lend, details))
         snapshot = self._attempt.snapshot(state)

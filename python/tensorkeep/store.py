@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from . import _engine, arguments
+from . import _engine, arguments, lineage_link
 from .arguments import Metrics, Ref, Source
 from .records import Checkpoint, Report, Run, checkpoint_from, report_from, run_from
 from .state.decode import Decoder
@@ -51,6 +51,7 @@ class Store:
         run, name = arguments.text("the run's name", run), arguments.optional_text("name", name)
         step, numbers = arguments.optional_count("step", step), arguments.metrics(metrics)
         ids = [self.get(parent).id for parent in ([parents] if isinstance(parents, Ref) else parents)]
+        ids += lineage_link.parents_in(self)
         encoder = Encoder(allow_pickle)
         state = encoder.finish(encoder.encode(obj, ""))
         details = (step, name, numbers, list(dict.fromkeys(ids)), encoder.framework)
@@ -67,7 +68,10 @@ class Store:
         decoder = Decoder(reader, device, allow_pickle)
         build = decoder.plan(reader.tree(None if keys is None else arguments.texts("keys", keys)), "")
         decoder.read()
-        return build()
+        loaded = build()
+        if checkpoint := reader.checkpoint_id():
+            lineage_link.note_load(self, checkpoint, loaded)
+        return loaded
 
     def import_path(
         self, source: Location, run: str, *, name: str | None = None, step: int | None = None

@@ -17,7 +17,7 @@ use crate::store::Store;
 use crate::tree::{DetailParts, StateParts};
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
-pub struct Keep(tensorkeep::Keep);
+pub struct Keep(pub tensorkeep::Keep);
 
 #[pymethods]
 impl Keep {
@@ -45,7 +45,7 @@ enum EveryArgument {
     Period(String),
 }
 
-/// [`Options`] as a dict. Config and labels are JSON.
+/// The part of [`Options`] that is not a [`StartParts`], in the same dict.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct OptionParts {
@@ -53,12 +53,24 @@ struct OptionParts {
     keep: Option<Py<Keep>>,
     restart: bool,
     read_only: bool,
-    config: String,
-    labels: String,
-    tags: Vec<String>,
+}
+
+/// What an attempt records of itself. Config and labels are JSON.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct StartParts {
+    pub config: String,
+    pub labels: String,
+    pub tags: Vec<String>,
     command: Vec<String>,
     directory: PathBuf,
     versions: BTreeMap<String, String>,
+}
+
+impl StartParts {
+    pub fn environment(&self) -> Environment {
+        Environment::describe(&self.command, &self.directory, self.versions.clone())
+    }
 }
 
 /// The checkpoint and the skipped ones as JSON, and what the loading function returned.
@@ -78,17 +90,18 @@ pub struct Attempt(tensorkeep::Attempt);
 #[pymethods]
 impl Attempt {
     #[new]
-    fn new(py: Python, store: &Store, run: &str, parts: OptionParts) -> PyResult<Self> {
-        let (config, labels) = (from_json("config", &parts.config)?, from_json("labels", &parts.labels)?);
-        let keep = parts.keep.map(|keep| keep.get().0.clone());
-        let OptionParts { every, restart, read_only, tags, command, directory, versions, .. } = parts;
+    fn new(py: Python, store: &Store, run: &str, parts: &Bound<PyAny>) -> PyResult<Self> {
+        let (OptionParts { every, keep, restart, read_only }, start) =
+            (parts.extract()?, parts.extract::<StartParts>()?);
+        let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
+        let keep = keep.map(|keep| keep.get().0.clone());
         call(py, || {
             let every = match every {
                 Some(EveryArgument::Steps(steps)) => Some(Every::Steps(steps)),
                 Some(EveryArgument::Period(period)) => Some(Every::Period(period.parse()?)),
                 None => None,
             };
-            let environment = Environment::describe(&command, &directory, versions);
+            let (environment, tags) = (start.environment(), start.tags);
             let options = Options { every, keep, restart, read_only, config, labels, tags, environment };
             tensorkeep::Attempt::start(&store.0, run, options).map(Self)
         })

@@ -6,6 +6,7 @@ mod memory;
 mod reader;
 mod source;
 mod store;
+mod tracker;
 mod tree;
 
 use pyo3::prelude::*;
@@ -21,6 +22,8 @@ mod _engine {
     #[pymodule_export]
     use crate::store::Store;
     #[pymodule_export]
+    use crate::tracker::Tracker;
+    #[pymodule_export]
     use crate::tree::{Slot, Tagged};
 
     #[pymodule_export]
@@ -32,6 +35,11 @@ mod _engine {
     #[pyfunction]
     fn dtypes() -> std::collections::HashMap<&'static str, usize> {
         tensorkeep::Dtype::all().iter().map(|dtype| (dtype.name(), dtype.size())).collect()
+    }
+
+    #[pyfunction]
+    fn run_name_for(command: Vec<String>) -> String {
+        tensorkeep::run_name_for(&command)
     }
 
     /// Runs the command line, and returns its exit status.

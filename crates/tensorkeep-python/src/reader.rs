@@ -16,6 +16,10 @@ impl Reader {
         self.0.label()
     }
 
+    fn checkpoint_id(&self) -> Option<String> {
+        self.0.checkpoint().map(|checkpoint| checkpoint.id.to_string())
+    }
+
     #[pyo3(signature = (keys = None))]
     fn tree<'py>(&self, py: Python<'py>, keys: Option<Vec<String>>) -> PyResult<Bound<'py, PyAny>> {
         let tree = &self.0.state().tree;

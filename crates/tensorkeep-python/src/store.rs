@@ -73,6 +73,10 @@ impl Store {
         call_for_json(py, || self.0.checkpoints(&Filter { run, tags, framework, dropped }))
     }
 
+    fn check_held(&self, py: Python, reference: &str) -> PyResult<()> {
+        call(py, || self.0.get_held(reference).map(drop))
+    }
+
     fn runs(&self, py: Python) -> PyResult<String> {
         call_for_json(py, || self.0.runs())
     }

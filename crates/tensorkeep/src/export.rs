@@ -9,12 +9,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::environment::expand_home;
 use crate::error::{Error, ErrorKind, Result};
 use crate::files::{FileEntry, Files, file_error, names};
 use crate::formats::{self, Format};
 use crate::id::Id;
 use crate::parallel::Task;
-use crate::source::{Opened, expand_home};
+use crate::source::Opened;
 use crate::tree::Value;
 use crate::watch::{Unwatched, Watcher};
 

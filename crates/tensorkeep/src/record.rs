@@ -67,20 +67,44 @@ pub(crate) struct Record {
     pub path: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,
+    /// The digests of the largest of several files, by which they are known even among other companions.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<Digest>,
+    /// The tracker that saw it being saved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tracker: Option<Id>,
+    /// Its own, besides those of its run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
     pub size: u64,
     pub added: u64,
     pub has_nan: bool,
 }
 
+/// What files are known by.
+#[derive(Debug, Clone)]
+pub(crate) struct Identity {
+    pub digest: Digest,
+    /// Largest first.
+    pub members: Vec<Digest>,
+}
+
+/// What tracking adds to a record.
+pub(crate) struct Tracked {
+    pub tracker: Id,
+    pub attempt: Id,
+    pub tags: Vec<String>,
+}
+
 impl Record {
-    /// Whether it only tells of files that were never copied. Any content adds at least a manifest.
-    pub fn is_without_content(&self) -> bool {
-        self.added == 0
+    pub fn tracked(self, tracked: Option<&Tracked>) -> Self {
+        let Some(Tracked { tracker, attempt, tags }) = tracked else { return self };
+        Self { tracker: Some(*tracker), attempt: Some(*attempt), tags: tags.clone(), ..self }
     }
 
-    /// Whether it came into `run` from outside, if it is a parent there.
-    pub fn is_foreign_to(&self, run: &str) -> bool {
-        self.run != run || self.is_without_content()
+    pub fn known_as(self, identity: Option<&Identity>) -> Self {
+        let members = identity.map(|identity| identity.members.clone()).unwrap_or_default();
+        Self { digest: identity.map(|identity| identity.digest), members, ..self }
     }
 
     pub fn label(&self) -> String {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::catalog::Checkpoint;
 use crate::context::Context;
 use crate::download::{self, Url};
+use crate::environment::expand_home;
 use crate::error::{Error, ErrorKind, Result};
 use crate::files::{Files, names, no_such_path};
 use crate::import::{Series, Skipped};
@@ -69,11 +70,6 @@ impl SourceName {
         }
         Ok(Outside::Path(expand_home(path)))
     }
-}
-
-pub(crate) fn expand_home(path: &Path) -> PathBuf {
-    let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    in_home.unwrap_or_else(|| path.into())
 }
 
 /// What a source turned out to be.

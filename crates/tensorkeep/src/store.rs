@@ -98,6 +98,13 @@ impl Store {
         self.context.read(|catalog| Ok(catalog.view(catalog.resolve(reference)?)))
     }
 
+    /// Like [`get`](Self::get), but fails unless its content is present.
+    pub fn get_held(&self, reference: &str) -> Result<Checkpoint> {
+        self.context.read(|catalog| {
+            catalog.resolve(reference).and_then(|saved| saved.held_content().map(|_| catalog.view(saved)))
+        })
+    }
+
     /// The checkpoints that pass `filter`, newest first.
     pub fn checkpoints(&self, filter: &Filter) -> Result<Vec<Checkpoint>> {
         self.list(|catalog| catalog.list(filter))

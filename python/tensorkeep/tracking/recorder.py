@@ -90,7 +90,7 @@ class Recorder:
         if path is None or not self._filters.admit(use, path):
             return
         if (parts := self._describe(use, path, self._on_load)) is not None:
-            self.note_origin(use.obj, self.tracker.loaded(path, *parts))
+            self.note_origin(use.obj, self.tracker.loaded(path, parts))
 
     def note_origin(self, obj: object, ticket: int) -> None:
         origins.remember(obj, functools.partial(_look_up, self.tracker, ticket))
@@ -109,11 +109,11 @@ class Recorder:
         elif (parts := self._describe(use, path, self._on_save)) is not None:
             descriptor = targets.descriptor_of(use.target)
             if descriptor is None:
-                self.tracker.saved(path, *parts)
+                self.tracker.saved(path, parts)
             else:
                 file = OpenFile(use.target, descriptor)
                 self._await_closing(
-                    _Unfinished(file, os.path.abspath(path), lambda final: self.tracker.saved(final, *parts))
+                    _Unfinished(file, os.path.abspath(path), lambda final: self.tracker.saved(final, parts))
                 )
 
     def _remember_refused(self, path: str | None, use: Use) -> None:
@@ -130,14 +130,14 @@ class Recorder:
             with self._lock:
                 self._unfinished = [one for one in self._unfinished if not one.file.is_at(path)]
 
-    def _describe(self, use: Use, path: str, listener: Listener | None) -> tuple[Any, ...] | None:
+    def _describe(self, use: Use, path: str, listener: Listener | None) -> "_engine._Used | None":
         """What the tracker takes besides the path, unless `listener` turns the event down."""
         path = os.path.abspath(path)
         name, step = os.path.basename(path), models.step_of(use.obj) if use.step is None else use.step
         event = Event(use.url or path, use.framework, use.name or name, step, dict(use.metrics))
         if listener and listener(event) is False:
             return None
-        details = (
+        details: _engine._Details = (
             arguments.optional_count("step", event.step),
             None if event.name == name else arguments.optional_text("name", event.name),
             arguments.metrics(event.metrics),

@@ -263,7 +263,7 @@ def _plain_keep(keep: Keep | Literal["all"] | None) -> object:
 
 
 def _script_name() -> str:
-    return _engine.run_name_for(sys.orig_argv)
+    return _engine.run_name_for([arguments.printable(word) for word in sys.orig_argv])
 
 
 def _is_worker() -> bool:

@@ -123,6 +123,7 @@ fn in_words(reason: &Reason) -> String {
         Reason::Name => "newest of its name",
         Reason::Pin => "pinned",
         Reason::All => "the run keeps all",
+        Reason::Tracked => "tracked",
         Reason::BeforeRestart => "from before a restart",
         other => return other.to_string(),
     };

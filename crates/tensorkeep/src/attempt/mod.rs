@@ -16,7 +16,7 @@ pub use pending::Pending;
 pub use resume::Resumed;
 pub use schedule::Every;
 pub use staging::{Memory, Snapshot};
-use writer::Writer;
+pub(crate) use writer::Writer;
 
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result, catch_panic};
@@ -198,9 +198,9 @@ impl Attempt {
             self.wait()?;
         }
         if !may_write
-            && let Some(latest) = self
-                .context
-                .read_or_empty(|catalog| Ok(catalog.line(self.run()).next_back().map(|saved| saved.record.label())))?
+            && let Some(latest) = self.context.read_or_empty(|catalog| {
+                Ok(catalog.resumable(self.run()).next_back().map(|saved| saved.record.label()))
+            })?
         {
             return Err(Error::conflict(format!("run {:?} already has checkpoints, up to {latest}", self.run()))
                 .hint("call restore() first to continue it, or pass restart=True to begin anew"));
@@ -228,7 +228,7 @@ impl Attempt {
         let ranked = self.context.peek(|catalog| {
             rule.rank(
                 catalog
-                    .line(self.run())
+                    .resumable(self.run())
                     .filter(|saved| !saved.damaged)
                     .map(|saved| ((), &saved.record.details.metrics)),
             )

@@ -119,7 +119,7 @@ impl Attempt {
         }
         self.context.read_or_empty(|catalog| {
             let untried =
-                catalog.line(self.run()).rfind(|saved| skipped.iter().all(|other| other.id != saved.record.id));
+                catalog.resumable(self.run()).rfind(|saved| skipped.iter().all(|other| other.id != saved.record.id));
             Ok(untried.map(|saved| catalog.view(saved)))
         })
     }
@@ -142,7 +142,7 @@ impl Attempt {
             // What the run started from stays a parent of all its checkpoints.
             let is_foreign = |parent: &Id| {
                 self.context.peek(|catalog| {
-                    catalog.checkpoints.get(parent).is_some_and(|saved| saved.record.is_foreign_to(&checkpoint.run))
+                    catalog.checkpoints.get(parent).is_some_and(|saved| saved.is_foreign_to(&checkpoint.run))
                 })
             };
             parents.extend(checkpoint.parents.iter().copied().filter(is_foreign));

@@ -18,7 +18,7 @@ use crate::tree::State;
 /// How often clean-up lists the store for what killed saves left behind.
 const LEFTOVERS_INTERVAL: Duration = Duration::from_secs(600);
 
-pub(super) struct Writer {
+pub(crate) struct Writer {
     pub start: Start,
     started: AtomicBool,
     saved_nan: AtomicBool,
@@ -99,7 +99,7 @@ impl Writer {
     }
 
     /// Returns the bytes freed.
-    fn clean_up(&self, context: &Context, is_short_of_space: bool) -> Result<u64> {
+    pub fn clean_up(&self, context: &Context, is_short_of_space: bool) -> Result<u64> {
         let cleared = lock(&self.leftovers_cleared)
             .take()
             .filter(|when| when.elapsed() < LEFTOVERS_INTERVAL && !is_short_of_space);

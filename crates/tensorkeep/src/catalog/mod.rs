@@ -2,6 +2,7 @@
 
 mod refs;
 mod runs;
+mod tracked;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -59,6 +60,8 @@ pub(crate) struct Saved {
     pub settings: Option<usize>,
     pub tags: Vec<String>,
     pub note: Option<String>,
+    /// Whether it was committed with content. If not, it is only a record of something that is elsewhere.
+    pub copied: bool,
     pub held: bool,
     pub pinned: bool,
     pub damaged: bool,
@@ -113,6 +116,12 @@ impl Catalog {
             Change::Mark { checkpoint, damaged } => self.edit(checkpoint, |saved| saved.damaged = damaged),
             Change::Annotate { checkpoint, annotation } => self.edit(checkpoint, |saved| saved.annotate(annotation)),
             Change::Rewind { checkpoint, place } => self.rewind(checkpoint, place),
+            Change::Input { run, attempt, checkpoint } => {
+                self.runs.entry(run).or_default().inputs.push((attempt, checkpoint));
+            }
+            Change::Rename { checkpoint, path, name, step } => self.edit(checkpoint, |Saved { record, .. }| {
+                (record.path, record.details.name, record.details.step) = (Some(path), name, step);
+            }),
             Change::Unknown(_) => self.unknown = Some(self.next),
         }
     }
@@ -123,8 +132,9 @@ impl Catalog {
 
     fn commit(&mut self, Commit { record, manifests, packs }: Commit) {
         let run = self.runs.entry(record.run.clone()).or_default();
-        let settings = run.commit(&record);
-        let tags = settings.map(|attempt| run.attempts[attempt].tags.clone()).unwrap_or_default();
+        let settings = run.commit(&record, !manifests.is_empty());
+        let mut tags = settings.map(|attempt| run.attempts[attempt].tags.clone()).unwrap_or_default();
+        add_tags(&mut tags, record.tags.iter().cloned());
         self.manifests.extend(manifests.iter().map(|manifest| (manifest.name, record.id)));
         packs.iter().for_each(|pack| self.name_pack(pack));
         let content = Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() };
@@ -199,9 +209,17 @@ impl Catalog {
     }
 }
 
+fn add_tags(tags: &mut Vec<String>, more: impl IntoIterator<Item = String>) {
+    for tag in more {
+        if !tags.contains(&tag) {
+            tags.push(tag);
+        }
+    }
+}
+
 impl Saved {
     pub fn new(record: Record, content: Option<Content>) -> Self {
-        let content = content.filter(|_| !record.is_without_content()).map(Arc::new);
+        let content = content.filter(|content| !content.manifests.is_empty()).map(Arc::new);
         let held = content.is_some();
         Self {
             record,
@@ -209,11 +227,17 @@ impl Saved {
             settings: None,
             tags: Vec::new(),
             note: None,
+            copied: held,
             held,
             pinned: false,
             damaged: false,
             content,
         }
+    }
+
+    /// Whether it came into `run` from outside, if it is a parent there.
+    pub fn is_foreign_to(&self, run: &str) -> bool {
+        self.record.run != run || !self.copied
     }
 
     fn annotate(&mut self, Annotation { tags, metrics, note }: Annotation) {
@@ -229,7 +253,7 @@ impl Saved {
     /// Its content, or an error that says that it has none.
     pub fn held_content(&self) -> Result<&Arc<Content>> {
         self.content.as_ref().filter(|_| self.held).ok_or_else(|| {
-            if let (true, Some(path)) = (self.record.is_without_content(), &self.record.path) {
+            if let (false, Some(path)) = (self.copied, &self.record.path) {
                 return Error::not_found(format!(
                     "{} is only a record: its files were not copied",
                     self.record.label()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Saved};
+use super::{Catalog, Saved, add_tags};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
 use crate::keep::Keep;
@@ -19,6 +19,8 @@ pub(crate) struct RunState {
     pub attempts: Vec<AttemptState>,
     /// The checkpoints whose content is held, by place.
     pub held: BTreeSet<(u64, Id)>,
+    /// Each attempt that tracked a load, and the checkpoint that it loaded.
+    pub inputs: Vec<(Id, Id)>,
     pub next_place: u64,
     /// Checkpoints before this place are from before a restart.
     pub first_place: u64,
@@ -47,11 +49,7 @@ impl RunState {
     pub(super) fn start(&mut self, start: Start) {
         let before = self.attempts.last();
         let mut tags = before.map(|before| before.tags.clone()).unwrap_or_default();
-        for tag in start.tags {
-            if !tags.contains(&tag) {
-                tags.push(tag);
-            }
-        }
+        add_tags(&mut tags, start.tags);
         let attempt = AttemptState {
             id: start.id,
             started: start.started,
@@ -81,14 +79,15 @@ impl RunState {
     }
 
     /// Returns the position of the attempt whose settings the checkpoint has.
-    pub(super) fn commit(&mut self, record: &Record) -> Option<usize> {
+    pub(super) fn commit(&mut self, record: &Record, copied: bool) -> Option<usize> {
         self.touch(record.created);
         let position = record.attempt.and_then(|attempt| self.position(attempt));
-        if record.is_without_content() {
+        if !copied {
             return position;
         }
         self.place(record.id, record.place);
-        if position.is_some() {
+        // Tracking only watches, so it takes the run from nobody.
+        if position.is_some() && record.tracker.is_none() {
             (self.owner, self.status) = (self.owner.max(position), Status::Running);
         }
         position.or(self.attempts.len().checked_sub(1))
@@ -115,7 +114,7 @@ impl RunState {
 
     /// The rules of the attempt that saved last. `None` keeps all.
     pub fn keep(&self) -> Option<&Keep> {
-        self.attempts.get(self.owner?)?.keep.as_ref()
+        self.owner.map_or(self.attempts.last(), |owner| self.attempts.get(owner))?.keep.as_ref()
     }
 
     /// Fails if an attempt that started after `attempt` has taken the run.
@@ -138,10 +137,15 @@ impl Catalog {
         places.filter_map(|(_, id)| self.checkpoints.get(id))
     }
 
-    /// Why `keep` keeps each checkpoint in the run's [`line`](Self::line).
+    /// The part of the [`line`](Self::line) that a training loop resumes from and thins out: all but tracked files.
+    pub fn resumable(&self, run: &str) -> impl DoubleEndedIterator<Item = &Saved> {
+        self.line(run).filter(|saved| saved.record.tracker.is_none())
+    }
+
+    /// Why `keep` keeps each [`resumable`](Self::resumable) checkpoint.
     pub fn reasons(&self, run: &str, keep: &Keep) -> Vec<(Id, Vec<Reason>)> {
-        let candidates: Vec<_> = self.line(run).map(Saved::candidate).collect();
-        self.line(run).map(|saved| saved.record.id).zip(retention::reasons(&candidates, keep)).collect()
+        let candidates: Vec<_> = self.resumable(run).map(Saved::candidate).collect();
+        self.resumable(run).map(|saved| saved.record.id).zip(retention::reasons(&candidates, keep)).collect()
     }
 
     /// The run's best by the metric of its `Keep`. One known to be damaged comes only after all others.
@@ -156,7 +160,7 @@ impl Catalog {
 }
 
 impl Saved {
-    fn candidate(&self) -> Candidate<'_> {
+    pub fn candidate(&self) -> Candidate<'_> {
         let Record { details, created, has_nan, .. } = &self.record;
         Candidate { details, created: *created, has_nan: *has_nan, pinned: self.pinned, damaged: self.damaged }
     }

@@ -194,17 +194,15 @@ impl Catalog {
         let mut inputs: HashMap<&str, Vec<&Saved>> = HashMap::new();
         for Saved { record, .. } in self.checkpoints.values().filter(|saved| wanted(&saved.record.run)) {
             let parents = record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
-            inputs
-                .entry(&record.run)
-                .or_default()
-                .extend(parents.filter(|parent| parent.record.is_foreign_to(&record.run)));
+            inputs.entry(&record.run).or_default().extend(parents.filter(|parent| parent.is_foreign_to(&record.run)));
         }
         let view =
             |(name, run): (&String, _)| self.view_run(name, run, inputs.remove(name.as_str()).unwrap_or_default());
         self.runs.iter().filter(|(name, _)| wanted(name)).map(view).collect()
     }
 
-    fn view_run(&self, name: &str, run: &RunState, mut inputs: Vec<&Saved>) -> Run {
+    fn view_run<'a>(&'a self, name: &str, run: &RunState, mut inputs: Vec<&'a Saved>) -> Run {
+        inputs.extend(run.inputs.iter().filter_map(|(_, input)| self.checkpoints.get(input)));
         inputs.sort_by_key(|saved| (saved.entry, saved.record.id));
         inputs.dedup_by_key(|saved| saved.record.id);
         let last = run.attempts.last();
@@ -242,6 +240,11 @@ impl Catalog {
             Some(keep) => self.reasons(name, keep).into_iter().collect(),
             None => self.line(name).map(|saved| (id(saved), vec![Reason::All])).collect(),
         };
+        reasons.extend(
+            self.line(name)
+                .filter(|saved| saved.record.tracker.is_some())
+                .map(|saved| (id(saved), vec![Reason::Tracked])),
+        );
         let standing = |&(_, id): &(u64, Id)| {
             let kept = reasons.remove(&id).unwrap_or_else(|| vec![Reason::BeforeRestart]);
             (id, Standing { latest: latest == Some(id), best: best == Some(id), kept })

@@ -9,11 +9,11 @@ use std::time::SystemTime;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
+use crate::environment::{cache_root, variable};
 use crate::error::{Error, Result};
 use crate::files::{file_error, lossy_name, names_in};
 use crate::id::Digest;
 use crate::parallel::POLL;
-use crate::source::expand_home;
 use crate::watch::Watcher;
 
 const DEFAULT_LIMIT: u64 = 20_000_000_000;
@@ -37,13 +37,8 @@ pub(super) struct Slot {
 
 impl Cache {
     pub fn from_environment() -> Result<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        let own = variable("TENSORKEEP_CACHE").map(|path| expand_home(Path::new(&path)));
-        let shared = variable("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let root =
-            own.or_else(|| Some(shared.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("tensorkeep")));
-        let root =
-            root.ok_or_else(|| Error::invalid("there is no place for downloads").hint("set $TENSORKEEP_CACHE"))?;
+        let root = cache_root()
+            .ok_or_else(|| Error::invalid("there is no place for downloads").hint("set $TENSORKEEP_CACHE"))?;
         let limit =
             variable("TENSORKEEP_CACHE_SIZE").map_or(Ok(DEFAULT_LIMIT), |text| parse_size(&text.to_string_lossy()))?;
         Ok(Self { directory: root.join("downloads"), limit })

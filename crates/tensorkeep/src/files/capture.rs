@@ -5,13 +5,13 @@ use std::thread;
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::Files;
+use super::{Files, hash_cache};
 use crate::catalog::Checkpoint;
 use crate::error::{Error, Result, catch_panic};
 use crate::id::Digest;
 use crate::manifest::{CHUNK_SIZE, Listing, StoredFile};
 use crate::parallel::no_thread;
-use crate::record::Details;
+use crate::record::{Details, Identity, Tracked};
 use crate::save::{Piece, Save, SavedFiles, Source};
 use crate::store::Store;
 use crate::tree::{Dtype, State};
@@ -23,14 +23,24 @@ const WINDOW_SIZE: usize = 32 << 20;
 impl Store {
     /// Saves every byte of `files`, whatever they hold, and returns once that is durable. Drops nothing.
     pub fn save_files(&self, run: &str, files: &Files, details: Details) -> Result<Checkpoint> {
+        self.capture(run, files, details, None)
+    }
+
+    pub(crate) fn capture(
+        &self,
+        run: &str,
+        files: &Files,
+        details: Details,
+        tracked: Option<&Tracked>,
+    ) -> Result<Checkpoint> {
         let mut cut = Cut::default();
         cut.listing.directory = files.is_directory;
         (0..files.entries.len())
             .try_for_each(|file| self.context.check_interrupt().and_then(|()| cut.add(files, file)))?;
-        let digest = OnceLock::new();
+        let identity = OnceLock::new();
         let save = Save { context: &self.context, run, attempt: None, state: &cut.state, details };
-        let saved = SavedFiles { listing: &cut.listing, path: &files.place, digest: &digest };
-        Ok(save.run_for(&mut Lender { files, cut: &cut, digest: &digest }, Some(saved))?.checkpoint)
+        let saved = SavedFiles { listing: &cut.listing, path: &files.place, identity: &identity, tracked };
+        Ok(save.run_for(&mut Lender { files, cut: &cut, identity: &identity }, Some(saved))?.checkpoint)
     }
 }
 
@@ -76,7 +86,7 @@ impl Cut {
 struct Lender<'a> {
     files: &'a Files,
     cut: &'a Cut,
-    digest: &'a OnceLock<Digest>,
+    identity: &'a OnceLock<Identity>,
 }
 
 struct Window {
@@ -135,7 +145,8 @@ impl Lender<'_> {
         }
         let _ = filled.send(window);
         if is_whole {
-            let _ = self.digest.set(self.files.digest_from(&digests));
+            self.files.entries.iter().zip(&digests).for_each(|(entry, digest)| hash_cache::remember(entry, *digest));
+            let _ = self.identity.set(self.files.identity_from(&digests));
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::FileEntry;
 use crate::error::{Error, ErrorKind, Result};
@@ -14,6 +15,31 @@ use crate::watch::Unwatched;
 
 /// What one thread reads at a time.
 const PIECE: usize = 4 << 20;
+
+/// Where a file was, and how, when it was looked at.
+#[derive(Clone)]
+pub(crate) struct OnDisk {
+    pub path: PathBuf,
+    pub stamp: Stamp,
+    pub seen_at: SystemTime,
+}
+
+/// Differs once a file has been replaced or written to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Stamp {
+    /// The device and inode.
+    pub file: (u64, u64),
+    pub size: u64,
+    pub modified: (i64, i64),
+    pub changed: (i64, i64),
+}
+
+impl Stamp {
+    pub fn of(seen: &Metadata) -> Self {
+        let (modified, changed) = ((seen.mtime(), seen.mtime_nsec()), (seen.ctime(), seen.ctime_nsec()));
+        Self { file: (seen.dev(), seen.ino()), size: seen.len(), modified, changed }
+    }
+}
 
 pub(super) struct SteadyFile {
     path: PathBuf,
@@ -33,7 +59,15 @@ impl SteadyFile {
     }
 
     pub fn into_entry(self, path: String) -> FileEntry {
-        FileEntry { path, size: self.seen.len(), executable: self.seen.mode() & 0o100 != 0, bytes: Arc::new(self) }
+        let on_disk =
+            Some(OnDisk { path: self.path.clone(), stamp: Stamp::of(&self.seen), seen_at: SystemTime::now() });
+        FileEntry {
+            path,
+            size: self.seen.len(),
+            executable: self.seen.mode() & 0o100 != 0,
+            on_disk,
+            bytes: Arc::new(self),
+        }
     }
 
     fn read_from(&self, file: &File, ranges: Vec<(u64, &mut [u8])>) -> Result<()> {

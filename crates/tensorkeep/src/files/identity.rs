@@ -1,6 +1,8 @@
 //! Knows files by their content, and records those that are not copied.
 
-use super::{FileEntry, Files};
+use std::cmp::Reverse;
+
+use super::{FileEntry, Files, hash_cache, names};
 use crate::catalog::{Catalog, Checkpoint, Saved};
 use crate::context::Context;
 use crate::error::Result;
@@ -8,11 +10,12 @@ use crate::id::{Digest, Id};
 use crate::layout;
 use crate::log::{Change, Commit};
 use crate::parallel::Task;
-use crate::record::{self, Details, Kind, Record};
+use crate::record::{self, Details, Identity, Kind, Record, Tracked};
 use crate::store::Store;
 use crate::watch::Watcher;
 
 const WINDOW_SIZE: u64 = 8 << 20;
+const MAX_MEMBERS: usize = 8;
 
 impl FileEntry {
     /// Passes all its bytes to `take`, in order.
@@ -31,24 +34,38 @@ impl FileEntry {
 impl Files {
     /// Reads them all. For one file this is its BLAKE3, whatever its name; for several, that of their paths and hashes.
     pub fn digest(&self, watcher: &dyn Watcher) -> Result<Digest> {
-        let task = Task::new(watcher, "hashing", self.size());
-        let hash = |entry: &FileEntry| {
-            let mut hasher = blake3::Hasher::new();
-            entry.stream(&task, |bytes| Ok(_ = hasher.update(bytes)))?;
-            Ok(Digest(hasher.finalize().into()))
-        };
-        Ok(self.digest_from(&self.entries.iter().map(hash).collect::<Result<Vec<_>>>()?))
+        Ok(self.identity(watcher)?.digest)
     }
 
-    pub(super) fn digest_from(&self, each: &[Digest]) -> Digest {
+    pub(crate) fn identity(&self, watcher: &dyn Watcher) -> Result<Identity> {
+        let task = Task::new(watcher, "hashing", self.size());
+        let hash = |entry: &FileEntry| {
+            if let Some(known) = hash_cache::recall(entry) {
+                return Ok(known);
+            }
+            let mut hasher = blake3::Hasher::new();
+            entry.stream(&task, |bytes| Ok(_ = hasher.update(bytes)))?;
+            let digest = Digest(hasher.finalize().into());
+            hash_cache::remember(entry, digest);
+            Ok(digest)
+        };
+        Ok(self.identity_from(&self.entries.iter().map(hash).collect::<Result<Vec<_>>>()?))
+    }
+
+    pub(super) fn identity_from(&self, each: &[Digest]) -> Identity {
         if let [only] = each {
-            return *only;
+            return Identity { digest: *only, members: Vec::new() };
         }
         let mut hasher = blake3::Hasher::new();
         for (entry, digest) in self.entries.iter().zip(each) {
             hasher.update(entry.path.as_bytes()).update(&[0]).update(&digest.0);
         }
-        Digest(hasher.finalize().into())
+        // A small file, such as a config, is the same in many models.
+        let least = self.entries.iter().map(|entry| entry.size).max().unwrap_or(0) / 4;
+        let mut large: Vec<_> = self.entries.iter().zip(each).filter(|(entry, _)| entry.size >= least).collect();
+        large.sort_by_key(|(entry, _)| (!names::has_model_suffix(&entry.path), Reverse(entry.size)));
+        let members = large.into_iter().take(MAX_MEMBERS).map(|(_, digest)| *digest).collect();
+        Identity { digest: Digest(hasher.finalize().into()), members }
     }
 
     /// The checkpoint with their content, or else a new record of them in `run`, and whether the store has that.
@@ -59,11 +76,12 @@ impl Files {
         details: Details,
         may_write: bool,
     ) -> Result<(Checkpoint, bool)> {
-        let digest = self.digest(&*context.watcher)?;
-        if let Some(known) = context.read_or_empty(|catalog| Ok(catalog.with_digest(digest, details.step)))? {
+        let identity = self.identity(&*context.watcher)?;
+        let record = Record { size: self.size(), ..Record::of_files(run, &self.place, None, details)? }
+            .known_as(Some(&identity));
+        if let Some(known) = context.read_or_empty(|catalog| Ok(catalog.same_as(&record)))? {
             return Ok((known, true));
         }
-        let record = Record { size: self.size(), ..Record::of_files(run, &self.place, Some(digest), details)? };
         match may_write.then(|| commit(context, &record, true)) {
             Some(Ok(checkpoint)) => return Ok((checkpoint, true)),
             // Restoring does not depend on a store that can be written to.
@@ -78,15 +96,24 @@ impl Files {
 }
 
 impl Store {
-    /// A checkpoint of files with this content: one that is held if there is one, and of those the oldest.
-    pub fn with_digest(&self, digest: Digest) -> Result<Option<Checkpoint>> {
-        self.context.read_or_empty(|catalog| Ok(catalog.with_digest(digest, None)))
+    /// The checkpoint that these files are, or are the weights of: where it matters, one that is held, and the oldest.
+    pub fn origin_of(&self, files: &Files) -> Result<Option<Checkpoint>> {
+        let identity = files.identity(&*self.context.watcher)?;
+        let record = Record::of_files("any", &files.place, None, Details::default())?.known_as(Some(&identity));
+        self.context.read_or_empty(|catalog| Ok(catalog.same_as(&record)))
     }
 
-    /// Records the place and `digest` of files without copying them. That counts for nothing in the run's order.
-    pub fn record_files(&self, run: &str, files: &Files, digest: Digest, details: Details) -> Result<Checkpoint> {
-        let record = Record { size: files.size(), ..Record::of_files(run, &files.place, Some(digest), details)? };
-        commit(&self.context, &record, false)
+    /// Records the place and digest of tracked files without copying them. That counts for nothing in the run's order.
+    pub(crate) fn record_files(
+        &self,
+        run: &str,
+        files: &Files,
+        details: Details,
+        tracked: &Tracked,
+    ) -> Result<Checkpoint> {
+        let identity = files.identity(&*self.context.watcher)?;
+        let record = Record { size: files.size(), ..Record::of_files(run, &files.place, None, details)? };
+        commit(&self.context, &record.known_as(Some(&identity)).tracked(Some(tracked)), false)
     }
 }
 
@@ -95,9 +122,9 @@ fn commit(context: &Context, record: &Record, only_if_new: bool) -> Result<Check
     context.read_or_empty(|catalog| catalog.check_writable())?;
     layout::ensure(&*context.storage)?;
     let id = context.transact(|catalog| {
-        if let Some(known) = record.digest.filter(|_| only_if_new).and_then(|digest| catalog.with_digest(digest, None))
-        {
-            return Ok((Vec::new(), known.id));
+        let known = if only_if_new { catalog.same_as(record).map(|known| known.id) } else { catalog.twin_of(record) };
+        if let Some(known) = known {
+            return Ok((Vec::new(), known));
         }
         let place = catalog.runs.get(&record.run).map_or(0, |run| run.next_place);
         let commit = Commit { record: Record { place, ..record.clone() }, manifests: Vec::new(), packs: Vec::new() };
@@ -121,6 +148,9 @@ impl Record {
             details,
             path: Some(place.into()),
             digest,
+            members: Vec::new(),
+            tracker: None,
+            tags: Vec::new(),
             size: 0,
             added: 0,
             has_nan: false,
@@ -134,10 +164,20 @@ impl Record {
 }
 
 impl Catalog {
-    fn with_digest(&self, digest: Digest, step: Option<u64>) -> Option<Checkpoint> {
-        let same = self.checkpoints.values().filter(|saved| saved.record.digest == Some(digest));
-        let is_at_other_step = |saved: &Saved| step.is_some() && saved.record.details.step != step;
-        same.min_by_key(|saved| (!saved.held, is_at_other_step(saved), saved.record.created))
-            .map(|saved| self.view(saved))
+    /// Files that were saved or loaded together with other companions count too, if their weights are the same.
+    fn same_as(&self, files: &Record) -> Option<Checkpoint> {
+        let (digest, weights) = (files.digest?, files.members.first().copied().or(files.digest)?);
+        let is_same = |record: &Record| record.digest == Some(digest);
+        let has_weights = |record: &Record| record.digest == Some(weights) || record.members.contains(&weights);
+        let rank = |saved: &&Saved| {
+            let record = &saved.record;
+            let was_only_read = !saved.copied && record.tracker.is_none();
+            let is_at_other_step = files.details.step.is_some() && record.details.step != files.details.step;
+            // Of those that were saved to this very path, it is the last that is there now.
+            let at_this_path = (record.path == files.path).then_some(saved.entry);
+            (was_only_read, !is_same(record), Reverse(at_this_path), !saved.held, is_at_other_step, record.created)
+        };
+        let found = self.checkpoints.values().filter(|saved| is_same(&saved.record) || has_weights(&saved.record));
+        found.min_by_key(rank).map(|saved| self.view(saved))
     }
 }

@@ -2,6 +2,8 @@
 
 mod capture;
 mod disk;
+mod hash_cache;
+mod hold;
 mod identity;
 pub(crate) mod names;
 mod stored;
@@ -12,7 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use disk::SteadyFile;
-pub(crate) use disk::file_error;
+pub(crate) use disk::{OnDisk, Stamp, file_error};
 use serde::Serialize;
 pub(crate) use walk::{lossy_name, names_in, no_such_path};
 
@@ -46,6 +48,8 @@ pub struct FileEntry {
     pub executable: bool,
     #[serde(skip)]
     pub(crate) bytes: Arc<dyn Bytes>,
+    #[serde(skip)]
+    pub(crate) on_disk: Option<OnDisk>,
 }
 
 impl Files {

@@ -23,7 +23,7 @@ impl Files {
                 Segment { tensor, start, end: size }
             });
             let bytes = Arc::new(StoredBytes { stored: stored.clone(), segments: segments.collect() });
-            FileEntry { path: file.path.clone(), size, executable: file.executable, bytes }
+            FileEntry { path: file.path.clone(), size, executable: file.executable, bytes, on_disk: None }
         });
         let (name, place) = (listing.files.first()?.path.clone(), stored.checkpoint().label());
         Some(Self { entries: entries.collect(), place, name, is_directory: listing.directory })

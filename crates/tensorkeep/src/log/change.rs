@@ -39,6 +39,19 @@ pub(crate) enum Change {
         checkpoint: Id,
         annotation: Annotation,
     },
+    /// An attempt loaded this checkpoint.
+    Input {
+        run: String,
+        attempt: Id,
+        checkpoint: Id,
+    },
+    /// The script renamed the files of a tracked checkpoint.
+    Rename {
+        checkpoint: Id,
+        path: String,
+        name: Option<String>,
+        step: Option<u64>,
+    },
     /// What the latest check of a checkpoint found.
     Mark {
         checkpoint: Id,

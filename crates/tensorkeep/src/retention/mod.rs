@@ -32,6 +32,8 @@ pub enum Reason {
     Pin,
     /// Its run keeps everything.
     All,
+    /// Tracking recorded it, and its rules for that path keep it.
+    Tracked,
     /// It is from before its run began anew.
     BeforeRestart,
 }

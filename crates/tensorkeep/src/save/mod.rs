@@ -23,7 +23,7 @@ use crate::log::{self, Change, Commit};
 use crate::manifest::{Listing, Manifest, ManifestRef};
 use crate::pack::PackRef;
 use crate::process::lock;
-use crate::record::{self, Details, Kind, Record};
+use crate::record::{self, Details, Identity, Kind, Record, Tracked};
 use crate::tree::State;
 
 /// How often a save writes again what clean-up took from under it.
@@ -42,7 +42,8 @@ pub(crate) struct SavedFiles<'a> {
     pub listing: &'a Listing,
     pub path: &'a str,
     /// Known once the source has lent all bytes.
-    pub digest: &'a OnceLock<Digest>,
+    pub identity: &'a OnceLock<Identity>,
+    pub tracked: Option<&'a Tracked>,
 }
 
 pub(crate) struct Committed {
@@ -96,9 +97,9 @@ impl Save<'_> {
                 continue;
             }
             let mut commit = self.commit_of(id, created, &progress, manifest)?;
-            if let Some(SavedFiles { path, digest, .. }) = files {
-                let record = &mut commit.record;
-                (record.kind, record.path, record.digest) = (Kind::Files, Some(path.into()), digest.get().copied());
+            if let Some(SavedFiles { path, identity, tracked, .. }) = files {
+                let record = Record { kind: Kind::Files, path: Some(path.into()), ..commit.record };
+                commit.record = record.known_as(identity.get()).tracked(tracked);
             }
             if let Some(checkpoint) = self.commit(&commit, doubts)? {
                 self.remember(&progress);
@@ -136,6 +137,9 @@ impl Save<'_> {
             details: self.details.clone(),
             path: None,
             digest: None,
+            members: Vec::new(),
+            tracker: None,
+            tags: Vec::new(),
             size: self.state.size(),
             added: manifest.size + new_packs.map(|(pack, _)| pack.size).sum::<u64>(),
             has_nan: progress.has_nan.contains(&true),
@@ -151,17 +155,18 @@ impl Save<'_> {
         let committed = self.context.transact(|catalog| {
             self.check_allowed(catalog)?;
             if catalog.doubts != doubts || !names.is_disjoint(&catalog.retired) {
-                return Ok((Vec::new(), false));
+                return Ok((Vec::new(), None));
+            }
+            if let Some(twin) = catalog.twin_of(&commit.record) {
+                return Ok((Vec::new(), Some(twin)));
             }
             let mut commit = Box::new(commit.clone());
             commit.record.place = catalog.runs.get(self.run).map_or(0, |run| run.next_place);
-            Ok((vec![Change::Commit(commit)], true))
+            let id = commit.record.id;
+            Ok((vec![Change::Commit(commit)], Some(id)))
         })?;
-        if !committed {
-            return Ok(None);
-        }
-        let view =
-            self.context.peek(|catalog| catalog.checkpoints.get(&commit.record.id).map(|saved| catalog.view(saved)));
+        let Some(id) = committed else { return Ok(None) };
+        let view = self.context.peek(|catalog| catalog.checkpoints.get(&id).map(|saved| catalog.view(saved)));
         view.map(Some).ok_or_else(|| layout::no_store(&*self.context.storage))
     }
 

@@ -1,0 +1,131 @@
+//! The tracker of one process.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use tensorkeep::{Error, Id, PathKeep, TrackOptions, Used};
+
+use crate::attempt::{Keep, StartParts};
+use crate::call::{call, call_for_json, exception, from_json};
+use crate::store::Store;
+use crate::tree::DetailParts;
+
+/// The part of [`TrackOptions`] that is not a [`StartParts`], in the same dict.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct OptionParts {
+    copy: bool,
+    keep: Option<Py<Keep>>,
+    keep_all: bool,
+    blocking: bool,
+    attempt: Option<String>,
+    parents: Vec<String>,
+}
+
+/// The entries of a directory that count, whether all do, the place, the details and the tags.
+#[derive(FromPyObject)]
+struct UsedParts(Option<Vec<String>>, bool, Option<String>, DetailParts, Vec<String>);
+
+impl UsedParts {
+    fn at(self, path: PathBuf) -> Used {
+        let Self(entries, whole, place, details, tags) = self;
+        Used { path, entries, whole, place, details: details.into(), tags }
+    }
+}
+
+fn id(text: &str) -> PyResult<Id> {
+    Id::parse(text).ok_or_else(|| exception(Error::internal(format!("{text:?} is not an id"))))
+}
+
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Tracker(tensorkeep::Tracker);
+
+#[pymethods]
+impl Tracker {
+    #[new]
+    fn new(py: Python, store: &Store, run: &str, parts: &Bound<PyAny>) -> PyResult<Self> {
+        let (own, start): (OptionParts, StartParts) = (parts.extract()?, parts.extract()?);
+        let keep = match own.keep {
+            Some(keep) => PathKeep::Rules(keep.get().0.clone()),
+            None if own.keep_all => PathKeep::All,
+            None => PathKeep::LikeTheScript,
+        };
+        let join = own.attempt.as_deref().map(id).transpose()?;
+        let parents = own.parents.iter().map(|parent| id(parent)).collect::<PyResult<_>>()?;
+        let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
+        let (without_content, blocking) = (!own.copy, own.blocking);
+        call(py, || {
+            let environment = if join.is_some() { Default::default() } else { start.environment() };
+            let options = TrackOptions {
+                without_content,
+                keep,
+                blocking,
+                join,
+                parents,
+                config,
+                labels,
+                tags: start.tags,
+                environment,
+            };
+            tensorkeep::Tracker::start(&store.0, run, options).map(Self)
+        })
+    }
+
+    fn attempt(&self) -> String {
+        self.0.attempt().to_string()
+    }
+
+    fn will_save(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        call(py, || self.0.will_save(&path))
+    }
+
+    fn will_write(&self, py: Python, path: Option<PathBuf>) -> PyResult<()> {
+        call(py, || self.0.will_write(path.as_deref()))
+    }
+
+    fn will_rename(&self, py: Python, source: PathBuf, destination: PathBuf) -> PyResult<()> {
+        call(py, || self.0.will_rename(&source, &destination))
+    }
+
+    fn will_delete(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        call(py, || self.0.will_delete(&path))
+    }
+
+    fn saved(&self, py: Python, path: PathBuf, parts: UsedParts) -> PyResult<()> {
+        call(py, || self.0.saved(parts.at(path)))
+    }
+
+    fn loaded(&self, py: Python, path: PathBuf, parts: UsedParts) -> PyResult<usize> {
+        call(py, || self.0.loaded(parts.at(path)))
+    }
+
+    fn loaded_checkpoint(&self, py: Python, store: Option<&Store>, checkpoint: &str) -> PyResult<usize> {
+        let checkpoint = id(checkpoint)?;
+        call(py, || self.0.loaded_checkpoint(store.map(|store| &store.0), checkpoint))
+    }
+
+    fn input(&self, py: Python, ticket: usize) -> PyResult<String> {
+        call_for_json(py, || self.0.input(ticket))
+    }
+
+    fn parents(&self, py: Python, store: &Store) -> PyResult<Vec<String>> {
+        call(py, || Ok(self.0.parents_in(&store.0)?.iter().map(Id::to_string).collect()))
+    }
+
+    fn inputs(&self, py: Python) -> PyResult<String> {
+        call_for_json(py, || self.0.inputs())
+    }
+
+    fn outputs(&self, py: Python) -> PyResult<String> {
+        call_for_json(py, || self.0.outputs())
+    }
+
+    fn wait(&self, py: Python) -> PyResult<()> {
+        call(py, || self.0.wait())
+    }
+
+    fn close(&self, py: Python, status: &str) -> PyResult<()> {
+        let status = from_json("status", &format!("{status:?}"))?;
+        call(py, || self.0.close(status))
+    }
+}
