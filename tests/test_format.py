@@ -22,12 +22,31 @@ def open_envelope(data, magic):
     return msgpack.unpackb(zstandard.decompress(body) if compression else body)
 
 
+def decode_rice(stored, count):
+    k, ranked = stored[0], count - count % 64
+    lengths = struct.unpack_from(f"<{k + (15 >> k)}I", stored, 16)
+    position, ranks, active = 16 + 4 * len(lengths), np.zeros(ranked, np.uint8), np.arange(ranked)
+    for stream, words in enumerate(lengths):
+        bits = np.unpackbits(np.frombuffer(stored, np.uint8, 8 * words, position), bitorder="little")[: len(active)]
+        ranks[active] += bits << min(stream, k)
+        active, position = active if stream < k else active[bits == 1], position + 8 * words
+    plane, escapes = np.frombuffer(stored, np.uint8, 16, 1)[ranks], np.count_nonzero(ranks == 15)
+    plane[ranks == 15] = list(stored[position : position + escapes])
+    return plane.tobytes() + stored[position + escapes :]
+
+
+def decode_plane(stored, count):
+    if len(stored) == count:
+        return stored
+    return decode_rice(stored, count) if stored[0] in (1, 2) else zstandard.decompress(stored)
+
+
 def decode_planes(stored, size):
     width, rotate = stored[:2]
     position, planes = 2 + 4 * width, []
     for length in struct.unpack_from(f"<{width}I", stored, 2):
         plane = stored[position : position + length]
-        planes.append(np.frombuffer(plane if length == size // width else zstandard.decompress(plane), np.uint8))
+        planes.append(np.frombuffer(decode_plane(plane, size // width), np.uint8))
         position += length
     elements = np.stack(planes, axis=1).view(f"<u{width}")
     if rotate:

@@ -36,7 +36,7 @@ pub(super) fn merge(layout: Layout, planes: &[&[u8]], raw: &mut [u8]) -> usize {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn load(bytes: &[u8], block: usize) -> __m256i {
+pub(super) fn load(bytes: &[u8], block: usize) -> __m256i {
     let bytes = &bytes[block * BLOCK..][..BLOCK];
     // SAFETY: the slice holds 32 bytes, and this load needs no alignment.
     unsafe { _mm256_loadu_si256(bytes.as_ptr().cast()) }
@@ -44,7 +44,7 @@ fn load(bytes: &[u8], block: usize) -> __m256i {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn store(bytes: &mut [u8], block: usize, vector: __m256i) {
+pub(super) fn store(bytes: &mut [u8], block: usize, vector: __m256i) {
     let bytes = &mut bytes[block * BLOCK..][..BLOCK];
     // SAFETY: the slice holds 32 bytes, and this store needs no alignment.
     unsafe { _mm256_storeu_si256(bytes.as_mut_ptr().cast(), vector) }

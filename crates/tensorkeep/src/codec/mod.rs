@@ -2,14 +2,17 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod compress;
 mod nan;
 mod planes;
+mod rice;
 
 pub(crate) use nan::has_nan;
-use zstd::zstd_safe::{self, CCtx, CParameter, DCtx, ParamSwitch};
+use zstd::zstd_safe::DCtx;
 
 use crate::error::{Error, Result};
 use crate::tree::{Dtype, Element};
+use compress::{Compressor, Method};
 use planes::Layout;
 
 const RAW: u8 = 0;
@@ -19,6 +22,8 @@ const PLANES: u8 = 2;
 /// Below this, headers would eat what compression saves.
 const MIN_ENCODED_SIZE: usize = 256;
 
+const CACHE_LINE: usize = 64;
+
 pub(crate) fn is_known(codec: u8) -> bool {
     codec <= PLANES
 }
@@ -26,13 +31,12 @@ pub(crate) fn is_known(codec: u8) -> bool {
 /// Encodes chunks one after another, reusing its memory.
 pub(crate) struct Encoder {
     compressor: Compressor,
-    planes: Vec<u8>,
     stored: Vec<u8>,
 }
 
 impl Encoder {
     pub fn new() -> Result<Self> {
-        Ok(Self { compressor: Compressor::new()?, planes: Vec::new(), stored: Vec::new() })
+        Ok(Self { compressor: Compressor::new()?, stored: Vec::new() })
     }
 
     /// Returns the codec's tag and the stored bytes, which are never longer than `raw`.
@@ -40,94 +44,39 @@ impl Encoder {
         if raw.len() < MIN_ENCODED_SIZE {
             return Ok((RAW, raw));
         }
-        grow(&mut self.stored, zstd_safe::compress_bound(raw.len()) + 1024);
-        let (codec, length) = match dtype.element {
-            Element::Integer { width: 1 } => (ZSTD, self.compressor.compress(Method::Repeats, raw, &mut self.stored)?),
+        let (codec, stored) = match dtype.element {
+            Element::Integer { width: 1 } => (ZSTD, self.compressor.compress(Method::Repeats, raw)?),
             Element::Integer { width } => (PLANES, self.encode_planes(Layout { width, rotate: false }, raw)?),
             Element::Float { width, .. } => (PLANES, self.encode_planes(Layout { width, rotate: width > 1 }, raw)?),
         };
-        Ok(if length < raw.len() { (codec, &self.stored[..length]) } else { (RAW, raw) })
+        Ok(if stored.len() < raw.len() { (codec, stored) } else { (RAW, raw) })
     }
 
-    fn encode_planes(&mut self, layout: Layout, raw: &[u8]) -> Result<usize> {
+    /// The planes are split straight into the output, where the noisy ones, which come first, can stay.
+    fn encode_planes(&mut self, layout: Layout, raw: &[u8]) -> Result<&[u8]> {
         let width = usize::from(layout.width);
-        let planes = grow(&mut self.planes, raw.len());
-        planes::split(layout, raw, planes);
-        let (header, body) = self.stored.split_at_mut(2 + 4 * width);
+        let (header_size, plane_size) = (2 + 4 * width, raw.len() / width);
+        grow(&mut self.stored, header_size + raw.len() + CACHE_LINE);
+        let start = self.stored[header_size..].as_ptr().addr().wrapping_neg() % CACHE_LINE;
+        let (header, body) = self.stored[start..][..header_size + raw.len()].split_at_mut(header_size);
         header[..2].copy_from_slice(&[layout.width, layout.rotate.into()]);
+        planes::split(layout, raw, body);
         let mut used = 0;
-        for (plane, length_field) in planes.chunks_exact(raw.len() / width).zip(header[2..].chunks_exact_mut(4)) {
-            let out = &mut body[used..];
-            let mut length = match Method::for_plane(plane) {
-                Some(method) => self.compressor.compress(method, plane, out)?,
-                None => plane.len(),
-            };
-            if length >= plane.len() {
-                length = plane.len();
-                out[..length].copy_from_slice(plane);
+        for (from, length_field) in (0..).step_by(plane_size).zip(header[2..].chunks_exact_mut(4)) {
+            let plane = &body[from..][..plane_size];
+            let packed = Method::for_plane(plane).map(|method| self.compressor.compress(method, plane)).transpose()?;
+            let packed = packed.filter(|packed| packed.len() < plane_size);
+            match packed {
+                Some(packed) => body[used..][..packed.len()].copy_from_slice(packed),
+                None if used < from => body.copy_within(from..from + plane_size, used),
+                None => {}
             }
+            let length = packed.map_or(plane_size, <[u8]>::len);
             length_field.copy_from_slice(&(length as u32).to_le_bytes());
             used += length;
         }
-        Ok(header.len() + used)
+        Ok(&self.stored[start..][..header_size + used])
     }
-}
-
-#[derive(Clone, Copy)]
-enum Method {
-    /// Huffman coding alone: searching noisy exponents for repeats costs time and finds only false ones.
-    Frequencies,
-    Repeats,
-}
-
-impl Method {
-    /// Judges from a sample how the plane would shrink, if at all.
-    fn for_plane(plane: &[u8]) -> Option<Self> {
-        const RUN: usize = 32;
-        let mut counts = [0u32; 256];
-        let (mut sampled, mut repeated) = (0u64, 0);
-        for run in plane.chunks(RUN).step_by((plane.len() / (64 * RUN)) | 1) {
-            run.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
-            sampled += run.len() as u64;
-            repeated += run.windows(2).filter(|pair| pair[0] == pair[1]).count() as u64;
-        }
-        let equal_pairs: u64 = counts.iter().map(|&count| u64::from(count) * u64::from(count.saturating_sub(1))).sum();
-        if 2 * repeated > sampled {
-            Some(Self::Repeats)
-        } else {
-            // Two random bytes are equal once in 256 times. Under once in 180, coding would save about 3% at most.
-            (180 * equal_pairs > sampled * (sampled - 1)).then_some(Self::Frequencies)
-        }
-    }
-}
-
-struct Compressor {
-    frequencies: CCtx<'static>,
-    repeats: CCtx<'static>,
-}
-
-impl Compressor {
-    fn new() -> Result<Self> {
-        let context = |level| {
-            let mut context = CCtx::create();
-            context.set_parameter(CParameter::CompressionLevel(level)).map_err(zstd_failed)?;
-            context.set_parameter(CParameter::LiteralCompressionMode(ParamSwitch::Enable)).map_err(zstd_failed)?;
-            Ok::<_, Error>(context)
-        };
-        Ok(Self { frequencies: context(zstd_safe::min_c_level())?, repeats: context(1)? })
-    }
-
-    fn compress(&mut self, method: Method, bytes: &[u8], out: &mut [u8]) -> Result<usize> {
-        let context = match method {
-            Method::Frequencies => &mut self.frequencies,
-            Method::Repeats => &mut self.repeats,
-        };
-        context.compress2(out, bytes).map_err(zstd_failed)
-    }
-}
-
-fn zstd_failed(code: usize) -> Error {
-    Error::internal(format!("zstd failed: {}", zstd_safe::get_error_name(code)))
 }
 
 /// Decodes chunks one after another, reusing its memory.
@@ -162,7 +111,11 @@ impl Decoder {
         for ((plane, space), length) in planes.iter_mut().zip(spaces).zip(lengths.as_chunks().0) {
             (*plane, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
             if plane.len() != space.len() {
-                decompress(&mut self.context, plane, space)?;
+                if rice::is_rice(plane) {
+                    rice::decode(plane, space)
+                } else {
+                    decompress(&mut self.context, plane, space)
+                }?;
                 *plane = space;
             }
         }

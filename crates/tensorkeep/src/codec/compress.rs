@@ -1,0 +1,82 @@
+//! Chooses how to compress a plane, and does it.
+
+use zstd::zstd_safe::{self, CCtx, CParameter, ParamSwitch};
+
+use super::rice;
+use crate::error::{Error, Result};
+
+/// How many bits per byte the Rice code may lose against the entropy, for the sake of its speed.
+const RICE_ALLOWANCE: f64 = 0.45;
+
+/// In a smaller plane its header would cost too much.
+const MIN_RICE_SIZE: usize = 2048;
+
+#[derive(Clone, Copy)]
+pub(super) enum Method {
+    Rice(rice::Code),
+    /// Huffman coding alone: searching noisy exponents for repeats costs time and finds only false ones.
+    Frequencies,
+    Repeats,
+}
+
+impl Method {
+    /// Judges from a sample how the plane would shrink, if at all.
+    pub fn for_plane(plane: &[u8]) -> Option<Self> {
+        const RUN: usize = 32;
+        let mut counts = [0u32; 256];
+        let (mut sampled, mut repeated) = (0u64, 0);
+        for run in plane.chunks(RUN).step_by((plane.len() / (64 * RUN)) | 1) {
+            run.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+            sampled += run.len() as u64;
+            repeated += run.windows(2).filter(|pair| pair[0] == pair[1]).count() as u64;
+        }
+        if 2 * repeated > sampled {
+            return Some(Self::Repeats);
+        }
+        // Two random bytes are equal once in 256 times. Under once in 180, coding would save about 3% at most.
+        let equal_pairs: u64 = counts.iter().map(|&count| u64::from(count) * u64::from(count.saturating_sub(1))).sum();
+        if 180 * equal_pairs <= sampled * (sampled - 1) {
+            return None;
+        }
+        let surprise = |&count: &u32| f64::from(count) * (sampled as f64 / f64::from(count)).log2();
+        let entropy: f64 = counts.iter().filter(|&&count| count > 0).map(surprise).sum();
+        let rice = (plane.len() >= MIN_RICE_SIZE && rice::is_fast()).then(|| rice::Code::fit(&counts));
+        let rice = rice.filter(|(_, bits)| *bits as f64 <= entropy + RICE_ALLOWANCE * sampled as f64);
+        Some(rice.map_or(Self::Frequencies, |(code, _)| Self::Rice(code)))
+    }
+}
+
+pub(super) struct Compressor {
+    rice: rice::Encoder,
+    frequencies: CCtx<'static>,
+    repeats: CCtx<'static>,
+    out: Vec<u8>,
+}
+
+impl Compressor {
+    pub fn new() -> Result<Self> {
+        let context = |level| {
+            let mut context = CCtx::create();
+            context.set_parameter(CParameter::CompressionLevel(level)).map_err(zstd_failed)?;
+            context.set_parameter(CParameter::LiteralCompressionMode(ParamSwitch::Enable)).map_err(zstd_failed)?;
+            Ok::<_, Error>(context)
+        };
+        let (frequencies, repeats) = (context(zstd_safe::min_c_level())?, context(1)?);
+        Ok(Self { rice: rice::Encoder::default(), frequencies, repeats, out: Vec::new() })
+    }
+
+    pub fn compress(&mut self, method: Method, bytes: &[u8]) -> Result<&[u8]> {
+        self.out.clear();
+        self.out.reserve(zstd_safe::compress_bound(bytes.len()));
+        match method {
+            Method::Rice(code) => self.rice.encode(&code, bytes, &mut self.out),
+            Method::Frequencies => _ = self.frequencies.compress2(&mut self.out, bytes).map_err(zstd_failed)?,
+            Method::Repeats => _ = self.repeats.compress2(&mut self.out, bytes).map_err(zstd_failed)?,
+        }
+        Ok(&self.out)
+    }
+}
+
+fn zstd_failed(code: usize) -> Error {
+    Error::internal(format!("zstd failed: {}", zstd_safe::get_error_name(code)))
+}
