@@ -20,7 +20,7 @@ BLOCK_SIZE = 32 << 20
 class Array(ABC):
     """An array, seen as bytes in row-major order."""
 
-    opaque_dtype: str | None = None
+    opaque_dtype: Any = None
     """What its bytes mean, where the engine has no such dtype."""
 
     is_on_cuda = False

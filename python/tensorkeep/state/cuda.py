@@ -29,38 +29,42 @@ class PinnedMemory:
     def copying(self, snapshot: Snapshot, arrays: dict[int, Array]) -> Iterator[None]:
         """The copies run during the block, and are complete after it."""
         staging, offsets = snapshot.staging(), snapshot.offsets()
-        self._pin(staging, offsets[-1])
         memory = torch.frombuffer((ctypes.c_char * offsets[-1]).from_address(staging.address()), dtype=torch.uint8)
         tensors = {index: cast(TorchArray, array).bits() for index, array in arrays.items()}
         devices = {tensor.device for tensor in tensors.values()}
+        self._pin(staging, offsets[-1], next(iter(devices)))
         # Work on other streams may still be changing the tensors.
         _synchronize(devices)
         try:
             for index, tensor in tensors.items():
                 offset = offsets[index]
                 # A strided tensor is first made contiguous on the device, so it goes in blocks.
-                for block in [tensor] if tensor.is_contiguous() else blocks(tensor, tensor.element_size()):
+                for block in blocks(tensor, tensor.element_size()):
                     target = memory[offset : offset + block.nbytes].view(block.dtype).view(block.shape)
-                    target.copy_(block, non_blocking=True)
+                    # Left to `copy_`, the host might flip the signs before the bytes have arrived.
+                    target.copy_(block.resolve_conj().resolve_neg(), non_blocking=True)
                     offset += block.nbytes
             yield
         finally:
             _synchronize(devices)
 
-    def _pin(self, staging: Staging, size: int) -> None:
+    def _pin(self, staging: Staging, size: int, device: torch.device) -> None:
         address, pinned_size = self._pinned
         if address == staging.address() and size <= pinned_size:
             return
         if self._unpin:
             self._unpin()
         self._pinned = (staging.address(), size)
-        if int(_runtime().cudaHostRegister(staging.address(), size, _PORTABLE)) == 0:
-            self._unpin = weakref.finalize(self, _unregister, staging, os.getpid())
+        # On the current device this would make a context, of some hundred MB, on a GPU that may be another process's.
+        with torch.cuda.device(device):
+            error = int(_runtime().cudaHostRegister(staging.address(), size, _PORTABLE))
+        if not error:
+            self._unpin = weakref.finalize(self, _unregister, staging, device, os.getpid())
             self._unpin.atexit = False
             return
         # The refusal is also left as the last error, which the next kernel launch would raise.
         with contextlib.suppress(RuntimeError):
-            torch.zeros(1, device="cuda").add_(1)
+            torch.zeros(1, device=device).add_(1)
         logging.getLogger("tensorkeep").warning("cannot pin %d MB of memory, so saves pause longer", size // 10**6)
 
 
@@ -68,9 +72,10 @@ def _runtime() -> Any:
     return cast(Any, torch.cuda).cudart()
 
 
-def _unregister(staging: Staging, pid: int) -> None:
+def _unregister(staging: Staging, device: torch.device, pid: int) -> None:
     if os.getpid() == pid:
-        _runtime().cudaHostUnregister(staging.address())
+        with torch.cuda.device(device):
+            _runtime().cudaHostUnregister(staging.address())
 
 
 def _synchronize(devices: set[torch.device]) -> None:

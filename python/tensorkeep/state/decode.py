@@ -9,7 +9,7 @@ from .._engine import Reader, Slot, Tagged
 from ..errors import Unsupported
 from . import arrays, libraries, standard_types
 from .arrays import Array
-from .nodes import join
+from .nodes import join, plain
 
 T = TypeVar("T")
 
@@ -60,6 +60,8 @@ class Decoder:
         kind = type(node)
         if kind in _ATOMS:
             return lambda: node
+        if kind is Tagged and node.tag == "torch" and type(node.value) is Slot and not libraries.is_installed("torch"):
+            return self.plan(node.value, path)
         if kind is Slot:
             name = "torch" if libraries.is_installed("torch") else "numpy"
             return libraries.needed_for(name, path).plan(node, self, path)
@@ -67,7 +69,7 @@ class Decoder:
             return self._plan_tagged(node, path)
         if kind is dict:
             keys = [self.plan(key, path) for key in node]
-            items = [self.plan(item, join(path, key)) for key, item in node.items()]
+            items = [self.plan(item, join(path, plain(key))) for key, item in node.items()]
             return lambda: {key(): item() for key, item in zip(keys, items, strict=True)}
         if _ATOMS.issuperset(map(type, node)):
             return lambda: kind(node)

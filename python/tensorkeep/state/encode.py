@@ -12,11 +12,11 @@ from ..arguments import is_unicode
 from ..errors import Unsupported
 from . import arrays, libraries, standard_types
 from .arrays import Array, Span
-from .nodes import join
+from .nodes import join, plain
 
 _MAX_INLINE_BYTES = 64 << 10
 
-_IMMUTABLE = (tuple, frozenset, complex, Enum, PurePath, date, time, timedelta)
+_IMMUTABLE = (frozenset, complex, Enum, PurePath, date, time, timedelta)
 """Whether two of these are one object makes no difference."""
 
 _MAX_REPEATED_NODES = 10_000_000
@@ -61,7 +61,7 @@ class Encoder:
 
     def add(self, array: Array) -> Slot:
         """The slot of `array`, which is the same for tied ones."""
-        identity = (array.identity() if array.size else None) or id(array)
+        identity = array.identity() or id(array)
         if identity not in self._slots:
             self._slots[identity] = Slot(len(self.arrays))
             self.arrays.append(array)
@@ -85,8 +85,7 @@ class Encoder:
             self._nodes, self._repeated_nodes = self._nodes + size, self._repeated_nodes + size
             if self._repeated_nodes > _MAX_REPEATED_NODES:
                 raise self.refusal(path, "shared values repeat too often", "put bulk data in arrays")
-            if not isinstance(value, _IMMUTABLE):
-                self._shared.setdefault(id(node), len(self._shared))
+            self._share(value)
             return node
         if len(self._entered) >= MAX_DEPTH:
             raise self.refusal(f"{path[:60]}...", f"values nest more than {MAX_DEPTH} deep", "flatten them")
@@ -103,7 +102,12 @@ class Encoder:
     def encode_compound(self, value: Any, path: str) -> Any:
         kind = type(value)
         if kind is dict:
-            return {self.encode(key, path): self.encode(item, join(path, key)) for key, item in value.items()}
+            keys = [self.encode(key, path) for key in value]
+            slots = [plain(key) for key in keys if type(plain(key)) is Slot]
+            if len(set(slots)) < len(slots):
+                raise self.refusal(path, "two of its keys are tied tensors, and would load as one", "use names as keys")
+            items = [self.encode(item, join(path, key)) for key, item in value.items()]
+            return dict(zip(keys, items, strict=True))
         if kind is list or kind is tuple:
             return kind([self.encode(item, join(path, index)) for index, item in enumerate(value)])
         if kind is bytearray:
@@ -130,6 +134,14 @@ class Encoder:
 
     def _bytes(self, data: bytes | bytearray) -> bytes | Slot:
         return bytes(data) if len(data) <= _MAX_INLINE_BYTES else self.add(arrays.Bytes(data))
+
+    def _share(self, value: object) -> None:
+        """What a tuple holds is in as many places as the tuple."""
+        if isinstance(value, tuple):
+            for item in value:
+                self._share(item)
+        elif id(value) in self._encoded and not isinstance(value, _IMMUTABLE):
+            self._shared.setdefault(id(self._encoded[id(value)][1]), len(self._shared))
 
     def _mark_shared(self, node: Any) -> Any:
         """Whether a value is shared shows only at its second place, when the first is already in the tree."""

@@ -8,9 +8,11 @@ import numpy as np
 
 from .._engine import Tagged
 from . import numpy_types
-from .arrays import Array, Span
+from .arrays import ELEMENT_SIZES, Array, Span
 from .decode import Decoder, Later
 from .encode import Encoder
+
+_WEAK_DTYPES = [(int, "int32", "int64"), (float, "float32", "float64"), (complex, "complex64", "complex128")]
 
 
 class JaxArray(Array):
@@ -38,7 +40,9 @@ def encode(value: Any, encoder: Encoder, path: str) -> Any:
     if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
         data = encoder.add(JaxArray(jax.random.key_data(value)))
         return Tagged("jax_key", data, {"impl": str(jax.random.key_impl(value))})
-    return Tagged("jax", encoder.add(JaxArray(value)))
+    if value.dtype.name not in ELEMENT_SIZES:
+        return NotImplemented
+    return Tagged("jax", encoder.add(JaxArray(value)), {"weak_type": True} if jax.typeof(value).weak_type else {})
 
 
 def plan(node: Any, decoder: Decoder, path: str) -> Later:
@@ -51,9 +55,20 @@ def plan(node: Any, decoder: Decoder, path: str) -> Later:
         # Otherwise JAX would narrow 64-bit values without a word.
         with jax.enable_x64():
             array = jax.device_put(host)
-        return jax.random.wrap_key_data(array, impl=node.attrs["impl"]) if node.tag == "jax_key" else array
+        if node.tag == "jax_key":
+            return jax.random.wrap_key_data(array, impl=node.attrs["impl"])
+        return _weaken(array) if node.attrs.get("weak_type") else array
 
     return lambda: decoder.once(("jax", index), build)
+
+
+def _weaken(array: jax.Array) -> jax.Array:
+    """A weak array promotes as a Python number does, so a strong one in its place would change later dtypes."""
+    for number, narrow, wide in _WEAK_DTYPES:
+        if array.dtype.name in (narrow, wide):
+            with jax.enable_x64(array.dtype.name == wide):
+                return jax.numpy.full(array.shape, number(0)).at[...].set(array)
+    return array
 
 
 def writable(value: Any) -> None:

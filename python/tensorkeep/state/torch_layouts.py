@@ -15,25 +15,33 @@ _SPARSE = {
 
 
 def take_apart(tensor: Any) -> Parts:
+    """Raises `RuntimeError` for a tensor that could not be built again."""
+    if tensor.layout is torch.jagged:
+        jagged_dim = next(dim for dim, length in enumerate(tensor.shape) if isinstance(length, torch.SymInt))
+        rows = {"offsets": tensor.offsets(), "lengths": tensor.lengths(), "jagged_dim": jagged_dim}
+        return "torch_jagged", tensor.values(), rows
     if tensor.is_nested:
-        return "torch_nested", None, {"items": list(tensor.unbind()), "jagged": tensor.layout is torch.jagged}
+        return "torch_nested", None, {"items": list(tensor.unbind()), "dtype": tensor.dtype}
     shape = tuple(tensor.shape)
     if tensor.is_meta:
+        if tensor.layout is not torch.strided or tensor.is_quantized:
+            raise RuntimeError("a meta tensor must be dense")
         return "torch_meta", None, {"dtype": tensor.dtype, "shape": shape}
     if tensor.is_mkldnn:
         return "torch_mkldnn", tensor.to_dense(), {}
     if tensor.is_quantized:
         return "torch_quantized", tensor.int_repr(), {"dtype": tensor.dtype, "shape": shape} | _quantizer(tensor)
-    attrs = {"layout": str(tensor.layout).removeprefix("torch.sparse_"), "shape": shape}
-    if tensor.layout is torch.sparse_coo:
-        return (
-            "torch_sparse",
-            tensor._values(),
-            attrs | {"indices": [tensor._indices()], "coalesced": tensor.is_coalesced()},
-        )
-    if tensor.layout in _BY_ROW:
-        return "torch_sparse", tensor.values(), attrs | {"indices": [tensor.crow_indices(), tensor.col_indices()]}
-    return "torch_sparse", tensor.values(), attrs | {"indices": [tensor.ccol_indices(), tensor.row_indices()]}
+    attrs: dict[str, Any] = {"layout": str(tensor.layout).removeprefix("torch.sparse_"), "shape": shape}
+    values = tensor._values() if tensor.is_sparse else tensor.values()
+    if tensor.is_sparse:
+        attrs |= {"indices": [tensor._indices()], "coalesced": tensor.is_coalesced()}
+    elif tensor.layout in _BY_ROW:
+        attrs["indices"] = [tensor.crow_indices(), tensor.col_indices()]
+    else:
+        attrs["indices"] = [tensor.ccol_indices(), tensor.row_indices()]
+    # torch makes invalid ones without a check. What the load would refuse must not be acknowledged.
+    _sparse(values, **attrs)
+    return "torch_sparse", values, attrs
 
 
 def _quantizer(tensor: Any) -> dict[str, Any]:
@@ -66,14 +74,11 @@ def _quantized(data: Any, dtype: Any, shape: Any, scale: Any, zero_point: Any, a
     return tensor
 
 
-def _nested(_: None, items: Any, jagged: bool) -> torch.Tensor:
-    return torch.nested.nested_tensor(items, layout=torch.jagged if jagged else torch.strided)
-
-
 BUILDERS: dict[str, Callable[..., torch.Tensor]] = {
     "torch_sparse": _sparse,
     "torch_quantized": _quantized,
-    "torch_nested": _nested,
+    "torch_jagged": torch.nested.nested_tensor_from_jagged,
+    "torch_nested": lambda _, items, dtype: torch.nested.nested_tensor(items, dtype=dtype),
     "torch_mkldnn": lambda dense: dense.to_mkldnn(),
     "torch_meta": lambda _, dtype, shape: torch.empty(shape, dtype=dtype, device="meta"),
 }

@@ -24,7 +24,8 @@ class TorchArray(Array):
 
     def identity(self) -> Hashable:
         tensor = self.tensor
-        return tensor.data_ptr(), tensor.device, self.dtype, self.shape, tensor.stride(), _is_lazy(tensor)
+        place = tensor.data_ptr() if self.size else id(tensor)
+        return place, tensor.device, self.dtype, self.shape, tensor.stride(), _is_lazy(tensor)
 
     def span(self) -> Span | None:
         tensor = self.tensor
@@ -36,15 +37,21 @@ class TorchArray(Array):
         return tensor if any(_is_lazy(tensor)) else tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
 
     def read_blocks(self) -> Iterator[Span]:
-        for block in blocks(self.bits(), self.tensor.element_size()):
+        for block in self._settled_blocks():
             yield _span(torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block))
 
     def write_blocks(self, fill: Callable[[Span], None]) -> None:
-        for block in blocks(self.bits(), self.tensor.element_size()):
+        for block in self._settled_blocks():
             staged = torch.empty(block.shape, dtype=block.dtype, device="cpu")
             fill(_span(staged))
             with torch.inference_mode(block.is_inference()):
                 block.copy_(staged)
+
+    def _settled_blocks(self) -> Iterator[torch.Tensor]:
+        if self.is_on_cuda:
+            # Work on other streams may still be using the tensor.
+            torch.cuda.synchronize(self.tensor.device)
+        return blocks(self.bits(), self.tensor.element_size())
 
 
 def _span(tensor: torch.Tensor) -> Span:
@@ -98,19 +105,27 @@ def encode(value: Any, encoder: Encoder, path: str) -> Any:
 
 
 def _encode_tensor(tensor: torch.Tensor, encoder: Encoder, path: str) -> Any:
-    attrs: dict[str, Any] = {}
-    node: Slot | Tagged
     if not _is_dense(tensor):
-        node = encoder.once(tensor, path, lambda *_: encoder.tagged(*torch_layouts.take_apart(tensor.detach()), path))
-    elif name_of(tensor.dtype) not in ELEMENT_SIZES:
+        return encoder.once(tensor, path, lambda *_: _encode_parts(tensor, encoder, path))
+    if name_of(tensor.dtype) not in ELEMENT_SIZES:
         return NotImplemented
-    elif not _has_memory(tensor):
+    if not _has_memory(tensor):
         raise encoder.refusal(path, "this tensor's storage has been freed", "gather it before saving")
-    else:
-        node = encoder.add(TorchArray(tensor))
-        # Kernels may round differently in another memory format, so exact resuming needs this.
-        if not tensor.is_contiguous() and tensor.permute(order := _dim_order(tensor)).is_contiguous():
-            attrs["dim_order"] = order
+    # Kernels may round differently in another memory format, so exact resuming needs this.
+    is_permuted = not tensor.is_contiguous() and tensor.permute(_dim_order(tensor)).is_contiguous()
+    attrs = {"dim_order": _dim_order(tensor)} if is_permuted else {}
+    return _with_attrs(encoder.add(TorchArray(tensor)), tensor, attrs)
+
+
+def _encode_parts(tensor: torch.Tensor, encoder: Encoder, path: str) -> Any:
+    try:
+        parts = torch_layouts.take_apart(tensor.detach())
+    except RuntimeError as error:
+        raise encoder.refusal(path, f"this tensor could not be loaded again: {error}", "make it dense") from error
+    return _with_attrs(encoder.tagged(*parts, path), tensor, {})
+
+
+def _with_attrs(node: Slot | Tagged, tensor: torch.Tensor, attrs: dict[str, Any]) -> Slot | Tagged:
     if type(tensor) is torch.nn.Parameter:
         attrs["parameter"] = True
     if tensor.requires_grad:
@@ -147,13 +162,9 @@ def _plan_tensor(node: Any, attrs: dict[str, Any], decoder: Decoder, path: str) 
         tensor = decoder.once(("torch", node.index), lambda: _allocate(node, attrs, device, decoder, path))
         return lambda: decoder.once(("torch", node.index, flags), lambda: _with_flags(tensor, *flags))
     if node.tag not in torch_layouts.BUILDERS:
-        inner = decoder.plan(node, path)
-        return lambda: _with_flags(inner(), *flags)
-    value, parts, build = (
-        decoder.plan(node.value, path),
-        decoder.plan_attrs(node, path),
-        torch_layouts.BUILDERS[node.tag],
-    )
+        raise decoder.unknown(node, path)
+    value, parts = decoder.plan(node.value, path), decoder.plan_attrs(node, path)
+    build = torch_layouts.BUILDERS[node.tag]
     return lambda: _with_flags(build(value(), **parts()), *flags)
 
 
