@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from . import _engine, arguments, process
 from .arguments import Metrics, Ref
-from .errors import Invalid, Preempted, TensorkeepError, Unsupported
+from .errors import Invalid, Preempted, StorageError, TensorkeepError, Unsupported
 from .keep import Keep, rules_of
 from .live.registry import Registry
 from .live.restore import Loader
@@ -71,7 +71,6 @@ class Checkpointer:
         self._signals = Signals(on_signal)
         self._stager = Stager() if background else None
         self._has_reserved = not (background and enabled)
-        self._was_preempted = False
         options = {
             "every": _schedule(every),
             "keep": rules_of(keep),
@@ -141,10 +140,7 @@ class Checkpointer:
         """Notes that `step` steps are finished. Saves if that is due, or if the metric of `keep` is among the best."""
         is_due = None if metrics is not None else self._attempt.quick_tick(step)
         if is_due is None:
-            is_due = self._attempt.tick(arguments.count("step", step), arguments.metrics(metrics))
-            if not self._has_reserved:
-                self._has_reserved = True
-                self._attempt.reserve(self._registry.estimate_size())
+            is_due = self._full_tick(step, metrics)
         if self._signals.received:
             self._save_unsaved()
             self.wait()
@@ -184,7 +180,7 @@ class Checkpointer:
         except BaseException as error:
             self._abandon(error)
             raise
-        self._end("preempted" if self._signals.received or self._was_preempted else "finished")
+        self._end("preempted" if self._signals.any_came else "finished")
         if self._signals.received:
             raise self._preempted()
 
@@ -199,6 +195,19 @@ class Checkpointer:
         else:
             self._abandon(error)
 
+    def _full_tick(self, step: int, metrics: Metrics | None) -> bool:
+        try:
+            is_due = self._attempt.tick(arguments.count("step", step), arguments.metrics(metrics))
+        except StorageError:
+            # That was the save before. After a signal, this step gets no later chance.
+            if self._signals.received and self._attempt.has_unsaved():
+                self.save().result()
+            raise
+        if not self._has_reserved:
+            self._has_reserved = True
+            self._attempt.reserve(self._registry.estimate_size())
+        return is_due
+
     def _save_unsaved(self) -> None:
         """A failure of the save before is raised too, but only after this one has had its chance."""
         try:
@@ -211,7 +220,7 @@ class Checkpointer:
             self.save()
 
     def _preempted(self) -> Preempted:
-        number, self._signals.received, self._was_preempted = self._signals.received or 0, None, True
+        number = self._signals.take()
         log.warning("signal %d: run %r stops at step %d", number, self._run, self.step)
         return Preempted(128 + number)
 

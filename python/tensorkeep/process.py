@@ -37,6 +37,6 @@ def _close(attempt: _engine.Attempt, signals: Signals, error_before: object) -> 
     signals.uninstall()
     crashed = getattr(sys, "last_value", None) is not error_before
     try:
-        attempt.close("preempted" if signals.received else "failed" if crashed else "finished")
+        attempt.close("preempted" if signals.any_came else "failed" if crashed else "finished")
     except (TensorkeepError, MemoryError) as error:
         logging.getLogger("tensorkeep").error("a background save failed: %s", error)

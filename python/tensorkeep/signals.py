@@ -11,10 +11,11 @@ from .errors import Invalid
 
 
 class Signals:
-    """Once installed, `received` is the first of the signals to arrive."""
+    """Once installed, `received` is the first of the signals to arrive since the last `take`."""
 
     def __init__(self, wanted: bool | int | Iterable[int] | None) -> None:
         self.received: int | None = None
+        self.any_came = False
         self._wanted = _signals_of(wanted)
         self._earlier: dict[int, Any] = {}
         self._pid = os.getpid()
@@ -35,11 +36,15 @@ class Signals:
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, earlier)
 
+    def take(self) -> int:
+        number, self.received = self.received or 0, None
+        return number
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier.get(number)
         # A forked child never ticks, and must stay as easy to stop as it would be without us.
         if self._listening and os.getpid() == self._pid:
-            self.received = self.received or number
+            self.received, self.any_came = self.received or number, True
             if callable(earlier) and earlier is not signal.default_int_handler:
                 earlier(number, frame)
         elif callable(earlier):

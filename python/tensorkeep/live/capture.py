@@ -38,6 +38,7 @@ class Capturer(Encoder):
         names = modules.parameter_names(self.modules) if self.optimizers else {}
         for optimizer, node in self.optimizers:
             node.attrs["parameters"] = optimizers.describe_parameters(optimizer, names)
+            node.attrs["optimizer"] = type(optimizer).__name__
 
     def encode_other(self, value: Any, path: str) -> Any:
         if not self._is_live:

@@ -1,9 +1,11 @@
 """Plans how a saved tree goes into live objects. Planning changes nothing: the functions that it returns do."""
 
 import collections
+import copy
 import enum
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from .._engine import Reader, Tagged
@@ -40,7 +42,27 @@ class Merger(Decoder):
         self.parameter_names = parameter_names
         self.findings = Findings()
         self.offers: list[Offer] = []
+        self.fills_attributes = False
+        """Whether it reads into an array that another checkpoint, lacking the attribute, would leave as it finds it."""
         self._merged: dict[int, tuple[object, Any, Later]] = {}
+        self._shared: dict[int, Later] = {}
+
+    def plan(self, node: Any, path: str) -> Later:
+        """A value saved in several places becomes the live object that any of them has, even one not yet visited."""
+        if type(node) is not Tagged or node.tag != "shared":
+            return super().plan(node, path)
+        shared = node.attrs["id"]
+        known = self._shared.get(shared) or super().plan(node, path)
+        return lambda: self._shared.get(shared, known)()
+
+    def undo_point(self) -> Callable[[], None]:
+        """What this returns takes back the claims on live objects that were made since."""
+        before = list(self.offers), dict(self._merged), dict(self._shared)
+
+        def undo() -> None:
+            self.offers, self._merged, self._shared = before
+
+        return undo
 
     def describe_node(self, node: Any) -> tuple[str, tuple[int, ...]] | None:
         """The dtype and shape of a dense array."""
@@ -95,7 +117,7 @@ class Merger(Decoder):
         if not isinstance(live, tuple | enum.Enum):
             self._merged[id(live)] = (live, shared, later)
         if shared is not None:
-            self.once(("shared", shared), lambda: later)
+            self._shared.setdefault(shared, later)
         return later
 
     def _merge_state(self, live: Any, node: Any, path: str) -> Later | None:
@@ -145,12 +167,13 @@ class Merger(Decoder):
         """Attributes that were not saved stay: the class may have gained them since."""
         here = objects.attributes(live)
         self._keep_stateful(here, saved, path)
-        values = {}
+        values, offered = {}, len(self.offers)
         for name, node in saved.items():
             if type(name) is str and objects.can_hold(live, name):
                 values[name] = self.merge(here.get(name, ABSENT), node, join(path, name))
             else:
                 self.findings.leave(join(path, name), f"saved, but a {type(live).__name__} has no such attribute")
+        self.fills_attributes |= any(not offer.is_owned for offer in self.offers[offered:])
 
         def fill() -> Any:
             objects.set_attributes(live, {name: value() for name, value in values.items()})
@@ -201,7 +224,8 @@ class Merger(Decoder):
             if holds_tensors(key_node) or tags_around(key_node).keys() & {"object", "state", "code"}:
                 # A parameter, say, is known by its identity, which only its position can tell.
                 live_key = live_keys[position] if position < len(live_keys) else ABSENT
-                key, step = self.merge(live_key, key_node, join(path, position)), join(path, position)
+                step = join(path, position)
+                key = self.merge(copy.copy(live_key) if _is_value(live_key) else live_key, key_node, step)
             else:
                 key = functools.cache(self.plan(key_node, path))
                 live_key, step = key(), join(path, key())
@@ -231,6 +255,11 @@ class Merger(Decoder):
     def _plan_enum(self, kind: type[enum.Enum], node: Tagged, path: str) -> Later:
         value = self.plan(node.value, path)
         return lambda: kind(value())
+
+
+def _is_value(key: object) -> bool:
+    """Changing such a key in place would change its hash, in every dict that has it."""
+    return type(key).__hash__ is not object.__hash__ and not is_array(key) and not handles.as_callback(key)
 
 
 def _in_turn(first: Later, second: Later) -> Any:

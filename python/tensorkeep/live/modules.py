@@ -1,6 +1,7 @@
 """torch modules: their names without wrappers, and restoring them in their own memory."""
 
 import collections
+import functools
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -35,11 +36,17 @@ def _unwrapper(module: Any) -> Callable[[str], str]:
     return unwrap if wrapped else lambda name: name
 
 
+def _is_lazy(value: object) -> bool:
+    return is_a(value, "torch.nn.parameter", "UninitializedTensorMixin")
+
+
 def state_of(module: Any) -> Any:
     state, unwrap = module.state_dict(), _unwrapper(module)
     if not isinstance(state, dict):
         return state
-    unwrapped: Any = collections.OrderedDict((unwrap(key), value) for key, value in state.items())
+    unwrapped: Any = collections.OrderedDict(
+        (unwrap(key), None if _is_lazy(value) else value) for key, value in state.items()
+    )
     if hasattr(state, "_metadata"):
         # A wrapper comes before what it wraps, whose entry therefore wins.
         unwrapped._metadata = collections.OrderedDict((unwrap(key), value) for key, value in state._metadata.items())
@@ -64,15 +71,22 @@ def plan(module: Any, node: Any, path: str, merger: "Merger") -> Later | None:
     if type(plain(node)) is not dict:
         return merger.refuse(module, path, "saved as something other than a module")
     keys = {unwrap(key): key for key in live}
-    saved = _without_foreign_wrappers(plain(node), keys)
-    entries, cast = {}, []
+    saved = plain(node) if "state" in tags_around(node) else _without_foreign_wrappers(plain(node), keys)
+    entries: dict[str, Later] = {}
+    cast = []
     for name, key in keys.items():
         here, where = live[key], join(path, name)
         if name not in saved:
             merger.findings.lack(where, "not in the checkpoint")
             continue
         stored = merger.describe_node(saved[name])
-        if is_a(here, "torch", "Tensor") and not is_a(here, "torch.nn.parameter", "UninitializedTensorMixin"):
+        if _is_lazy(here) and saved[name] is None:
+            entries[key] = functools.partial(live.get, key)
+            continue
+        if is_a(here, "torch", "Tensor") and not _is_lazy(here):
+            if saved[name] is None:
+                merger.findings.lack(where, "saved before it had a value")
+                continue
             if here.is_meta:
                 merger.findings.lack(where, "on the meta device here, where it can hold no values")
                 continue

@@ -8,6 +8,8 @@ import sys
 import types
 from typing import Any
 
+from .handles import is_a
+
 CONTAINERS = (dict, list, tuple, set, collections.deque)
 
 _SEE_THROUGH = (object, types.SimpleNamespace, *CONTAINERS, collections.OrderedDict, collections.defaultdict)
@@ -26,7 +28,7 @@ _CODE = (
 
 def is_code(obj: object) -> bool:
     """The script makes these again when it starts, so they are left as they are."""
-    return isinstance(obj, _CODE)
+    return isinstance(obj, _CODE) or is_a(obj, "tensorkeep", "Checkpointer")
 
 
 def is_plain(kind: type) -> bool:

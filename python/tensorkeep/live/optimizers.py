@@ -45,8 +45,13 @@ def plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | None
         return None
     if len(groups) != len(optimizer.param_groups):
         return merger.refuse(optimizer, path, f"saved with {len(groups)} groups, here {len(optimizer.param_groups)}")
+    attrs = tags_around(node).get("state", {})
+    # Neither alone tells: a class may be renamed, and a new version may add a setting.
+    kind = attrs.get("optimizer", type(optimizer).__name__)
+    if kind != type(optimizer).__name__ and any(optimizer.defaults.keys() - plain(group).keys() for group in groups):
+        return merger.refuse(optimizer, path, f"saved from {kind}, here {type(optimizer).__name__}")
     keys = [(key, number) for number, group in enumerate(groups) for key in plain(plain(group)["params"])]
-    known = tags_around(node).get("state", {}).get("parameters") or [()] * len(keys)
+    known = attrs.get("parameters") or [()] * len(keys)
     saved = [_Saved(*key, *more) for key, more in zip(keys, known, strict=False)]
     live = _parameters(optimizer)
 
@@ -62,11 +67,14 @@ def plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | None
         elif match.key in states:
             entries[index] = _plan_state(optimizer.state.get(parameter, {}), state, label, merger)
             keep_dtypes |= {index} if match.dtype in (None, dtype) else set()
+    # Some optimizers keep state that is no parameter's, such as one step count for all.
+    of_parameters = {one.key for one in saved}
+    common = merger.plan({key: item for key, item in states.items() if key not in of_parameters}, path)
     merger.findings.count_object()
     rest = merger.plan({key: item for key, item in whole.items() if key != "state"}, path)
 
     def load() -> Any:
-        state = rest() | {"state": {index: entry() for index, entry in entries.items()}}
+        state = rest() | {"state": common() | {index: entry() for index, entry in entries.items()}}
         state["param_groups"] = [dict(group) for group in state["param_groups"]]
         for number, group in enumerate(state["param_groups"]):
             group["params"] = [index for index, (owner, _) in enumerate(live) if owner == number]
@@ -112,7 +120,8 @@ def _plan_state(live: Any, saved: Any, path: str, merger: "Merger") -> Later:
 def _load_exactly(optimizer: Any, state: dict[str, Any], exact: dict[int, Any]) -> None:
     """`load_state_dict` casts state to its parameter's dtype, and mangles text. For the `exact` ones that is undone."""
     torch = sys.modules["torch"]
-    can_preserve = len(exact) == len(state["state"]) and hasattr(torch.optim, "preserve_state_dtype_on_load")
+    all_exact = all(index in exact for index in state["state"] if isinstance(index, int))
+    can_preserve = all_exact and hasattr(torch.optim, "preserve_state_dtype_on_load")
     with torch.optim.preserve_state_dtype_on_load() if can_preserve else contextlib.nullcontext():
         optimizer.load_state_dict(state)
     for index, parameter in exact.items():

@@ -45,6 +45,8 @@ class Registry:
         self.entries[name] = Entry(obj, bool(optional))
 
     def known(self, names: list[str]) -> list[str]:
+        if not names:
+            raise Invalid("only is empty, so nothing would be restored\nhint: name an object, or leave it out")
         for name in (name for name in names if name not in self.entries):
             raise NotFound(f"{name!r} is not registered\nhint: the registered names are {list(self.entries)}")
         return names

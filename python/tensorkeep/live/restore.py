@@ -61,7 +61,7 @@ class Loader:
         resume = values.plan(reader.resume(), "")() or {}
         extras, unregistered = self._plan_extras(values, saved, resume.get("extras"))
         values.read()
-        if self._check_first or any(registry.entries[name].optional for name in steps):
+        if self._check_first or merger.fills_attributes or any(registry.entries[name].optional for name in steps):
             merger.check()
         merger.read()
 
@@ -96,7 +96,7 @@ class Loader:
         # Optional ones come last, so that one that is given up has taken nothing from the others.
         for name in sorted(names, key=lambda name: self._registry.entries[name].optional):
             obj, optional = self._registry.entries[name]
-            merger.findings, offers = Findings(), len(merger.offers)
+            merger.findings, undo = Findings(), merger.undo_point()
             try:
                 step = self._plan_one(merger, obj, saved, name)
             except Unsupported as error:
@@ -106,7 +106,7 @@ class Loader:
             if optional and merger.findings.lines and (self._strict or name not in saved):
                 warnings.append(f"the optional {name!r} is left as it is{merger.findings.describe()}")
                 findings.missing.append(name)
-                del merger.offers[offers:]
+                undo()
             else:
                 findings.add(merger.findings)
                 steps[name] = step
@@ -125,12 +125,14 @@ class Loader:
         self, values: Decoder, saved: dict[Any, Any], meant: list[str] | None
     ) -> tuple[dict[Any, Later], list[str]]:
         """`meant` is what a `Checkpointer` saved as extras. In what others saved, all plain values count as such."""
+        if self._starts_anew:
+            # They tell how far another run got, and would pass for this one's.
+            return {}, []
         extras, unregistered = {}, []
-        takes_part = self._only is not None or self._starts_anew
         for key_node, node in saved.items():
             name = values.plan(key_node, "")()
             is_meant = name in meant if meant is not None else not holds_tensors(node)
-            if name in self._registry.entries or (takes_part and not is_meant):
+            if name in self._registry.entries or (self._only is not None and not is_meant):
                 continue
             try:
                 extras[name] = values.plan(node, str(name))

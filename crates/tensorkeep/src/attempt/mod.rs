@@ -4,6 +4,7 @@ mod contest;
 mod environment;
 mod pending;
 mod resume;
+mod saving;
 mod schedule;
 mod staging;
 mod writer;
@@ -19,15 +20,12 @@ pub use staging::{Memory, Snapshot};
 use writer::Writer;
 
 use crate::context::Context;
-use crate::error::{Error, ErrorKind, Result, catch_panic};
+use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
 use crate::keep::Keep;
-use crate::parallel::no_thread;
 use crate::process::lock;
 use crate::record::{self, Config, Details, Environment, Labels, Metrics, Start, Status};
-use crate::save::Source;
 use crate::store::Store;
-use crate::tree::State;
 
 /// How an [`Attempt`] behaves, and what it records of itself.
 #[derive(Debug, Clone, Default)]
@@ -85,6 +83,11 @@ impl Progress {
         (self.step, self.parents, self.unsaved) = (step, parents, None);
         (self.may_write, self.last_save) = (true, Instant::now());
         self.forget_scores();
+    }
+
+    /// Whether a save has ended, and nobody has looked at how.
+    fn has_news(&self) -> bool {
+        self.in_flight.as_ref().is_some_and(|(pending, _)| pending.done())
     }
 
     fn forget_scores(&mut self) {
@@ -160,43 +163,56 @@ impl Attempt {
 
     /// Notes that `step` is finished, and returns whether to save now. Fails if an earlier save did.
     pub fn tick(&self, step: u64, metrics: Metrics) -> Result<bool> {
+        record::check_metrics(&metrics)?;
+        if self.state()?.has_news() {
+            self.wait_at(Some(step), &metrics)?;
+        }
         self.prepare(&metrics)?;
         let mut state = self.state()?;
         let is_best = state.contest.as_ref().is_some_and(|contest| contest.rank(&metrics).is_some());
-        Ok(self.note_tick(&mut state, step, metrics) || is_best)
+        Ok(self.note_tick(&mut state, step, metrics, is_best))
     }
 
     /// [`tick`](Self::tick) without metrics, if that can be done without waiting, reading or warning.
     pub fn quick_tick(&self, step: u64) -> Option<bool> {
         let mut state = self.state().ok()?;
-        let has_news = state.in_flight.as_ref().is_some_and(|(pending, _)| pending.done());
-        (state.has_worked && !state.closed && !has_news).then(|| self.note_tick(&mut state, step, Metrics::new()))
+        let is_quiet = state.has_worked && !state.closed && !state.has_news();
+        is_quiet.then(|| self.note_tick(&mut state, step, Metrics::new(), false))
     }
 
-    fn note_tick(&self, state: &mut Progress, step: u64, metrics: Metrics) -> bool {
+    fn note_tick(&self, state: &mut Progress, step: u64, metrics: Metrics, is_best: bool) -> bool {
         let before = state.step.replace(step);
+        let is_due =
+            is_best || (self.enabled && self.every.is_some_and(|every| every.is_due(step, before, state.last_save)));
         match &mut state.unsaved {
             Some(known) if before == Some(step) => known.extend(metrics),
-            None if before == Some(step) => {}
+            None if before == Some(step) && !is_due => {}
             unsaved => *unsaved = Some(metrics),
         }
-        self.enabled && self.every.is_some_and(|every| every.is_due(step, before, state.last_save))
+        is_due
+    }
+
+    /// Waits in a loop that has reached `step`. A failure must not hide that, or closing would save under an older step.
+    fn wait_at(&self, step: Option<u64>, metrics: &Metrics) -> Result<()> {
+        let waited = self.wait();
+        if let (Err(error), Some(step)) = (&waited, step)
+            && *error.kind() != ErrorKind::RunTakenOver
+        {
+            self.note_tick(&mut *self.state()?, step, metrics.clone(), false);
+        }
+        waited
     }
 
     /// What comes before every tick and save.
     fn prepare(&self, metrics: &Metrics) -> Result<()> {
-        record::check_metrics(metrics)?;
-        let (may_write, has_worked, has_news) = {
+        let (may_write, has_worked) = {
             let state = self.state()?;
             if state.closed {
                 return Err(Error::conflict(format!("the checkpointer of run {:?} is closed", self.run()))
                     .hint("open a new one"));
             }
-            (state.may_write, state.has_worked, state.in_flight.as_ref().is_some_and(|(pending, _)| pending.done()))
+            (state.may_write, state.has_worked)
         };
-        if has_news {
-            self.wait()?;
-        }
         if !may_write
             && let Some(latest) = self
                 .context
@@ -241,103 +257,6 @@ impl Attempt {
     /// Whether the last ticked step is yet to be saved.
     pub fn has_unsaved(&self) -> bool {
         self.enabled && self.state().is_ok_and(|state| state.unsaved.is_some() && !state.closed)
-    }
-
-    /// Gets memory ready for a state of about `bytes`, so that the first background save pauses no longer than the rest.
-    pub fn reserve(&self, bytes: usize) -> Result<()> {
-        let state = self.state()?;
-        let mut spare = lock(&state.spare);
-        if self.enabled && state.in_flight.is_none() && spare.is_none() {
-            // This is only a guess at the size, so a refusal is left for the save to report.
-            *spare = Memory::with_room_for(bytes).ok().inspect(|memory| memory.warm(bytes));
-        }
-        Ok(())
-    }
-
-    /// Waits for the save in flight, checks that another may begin, and completes its `details`.
-    ///
-    /// The step defaults to the last, and the metrics of that step's tick are added. Returns `None` if read-only.
-    pub fn plan_save(&self, mut details: Details) -> Result<Option<Details>> {
-        details.check()?;
-        self.wait()?;
-        self.prepare(&details.metrics)?;
-        let mut state = self.state()?;
-        let step = *details.step.get_or_insert(state.step.unwrap_or(0));
-        if let Some(ticked) = state.unsaved.as_ref().filter(|_| state.step == Some(step)) {
-            details.metrics = ticked.clone().into_iter().chain(details.metrics).collect();
-        }
-        if !self.enabled {
-            state.step = Some(step);
-            return Ok(None);
-        }
-        details.parents = state.parents.clone();
-        drop(state);
-        let check_owner = |run: &crate::catalog::RunState| run.check_owner(self.run(), self.writer.start.id);
-        let allowed = self.context.read_or_empty(|catalog| catalog.runs.get(self.run()).map_or(Ok(()), check_owner));
-        if allowed.as_ref().is_err_and(|error| *error.kind() == ErrorKind::RunTakenOver) {
-            self.state()?.unsaved = None;
-        }
-        allowed.map(|()| Some(details))
-    }
-
-    /// Saves without a copy, and returns once that is durable. `details` come from [`plan_save`](Self::plan_save).
-    pub fn save(&self, state: &State, source: &mut dyn Source, details: Details) -> Result<Pending> {
-        let pending = self.launch(&details)?;
-        pending.finish(catch_panic(|| self.writer.save(&self.context, state, source, details)));
-        self.wait().map(|()| pending)
-    }
-
-    /// A place for a copy of `state`, in memory that is kept from save to save.
-    pub fn snapshot(&self, state: State) -> Result<Snapshot> {
-        state.check()?;
-        self.wait()?;
-        let spare = lock(&self.state()?.spare).take();
-        Snapshot::new(state, spare)
-    }
-
-    /// Saves a filled snapshot on another thread. `details` come from [`plan_save`](Self::plan_save).
-    pub fn save_in_background(&self, snapshot: Snapshot, details: Details) -> Result<Pending> {
-        let pending = self.launch(&details)?;
-        let (writer, spare) = (self.writer.clone(), self.state()?.spare.clone());
-        let (context, finished) = (self.context.watched(pending.watcher()), pending.clone());
-        let work = move || {
-            let outcome = catch_panic(|| writer.save(&context, &snapshot.state, &mut &snapshot, details));
-            *lock(&spare) = Some(snapshot.memory);
-            finished.finish(outcome);
-        };
-        if let Err(cause) = std::thread::Builder::new().name("tensorkeep-save".into()).spawn(work) {
-            pending.finish(Err(no_thread(cause)));
-            self.wait()?;
-        }
-        Ok(pending)
-    }
-
-    fn launch(&self, details: &Details) -> Result<Pending> {
-        self.wait()?;
-        self.look_up_scores()?;
-        let (mut state, pending) = (self.state()?, Pending::new());
-        state.contest.iter_mut().for_each(|contest| contest.enter(&details.metrics));
-        (state.step, state.unsaved, state.last_save) = (details.step, None, Instant::now());
-        state.in_flight = Some((pending.clone(), details.clone()));
-        Ok(pending)
-    }
-
-    /// Returns once no save is in flight. Fails if the last one did, unless that was reported before.
-    pub fn wait(&self) -> Result<()> {
-        let Some((pending, details)) = self.state().ok().and_then(|state| state.in_flight.clone()) else {
-            return Ok(());
-        };
-        let failure = pending.wait(None, &*self.context.watcher)?.and_then(|outcome| outcome.as_ref().err());
-        let mut state = self.state()?;
-        state.in_flight = None;
-        state.forget_scores();
-        let Some(failure) = failure else { return Ok(()) };
-        if *failure.kind() == ErrorKind::RunTakenOver {
-            state.unsaved = None;
-        } else if state.step == details.step {
-            state.unsaved.get_or_insert(details.metrics);
-        }
-        if pending.is_news() { Err(failure.clone()) } else { Ok(()) }
     }
 
     /// Waits for the save in flight, records how the attempt ended, and frees its memory. It saves nothing itself.
