@@ -28,12 +28,16 @@ pub fn call<T: Send>(py: Python, work: impl FnOnce() -> tensorkeep::Result<T> + 
 }
 
 /// [`call`] for what returns records.
-pub fn call_for_json<T: Serialize>(py: Python, work: impl FnOnce() -> tensorkeep::Result<T> + Send) -> PyResult<String> {
+pub fn call_for_json<T: Serialize>(
+    py: Python,
+    work: impl FnOnce() -> tensorkeep::Result<T> + Send,
+) -> PyResult<String> {
     call(py, || serde_json::to_string(&work()?).map_err(Error::internal))
 }
 
 pub fn from_json<T: DeserializeOwned>(what: &str, json: &str) -> PyResult<T> {
-    serde_json::from_str(json).map_err(|cause| exception(Error::new(ErrorKind::Invalid, format!("bad {what}: {cause}"))))
+    serde_json::from_str(json)
+        .map_err(|cause| exception(Error::new(ErrorKind::Invalid, format!("bad {what}: {cause}"))))
 }
 
 /// Runs Python code from within [`call`]. The engine acts on damage; any other exception passes through it unchanged.
@@ -41,7 +45,9 @@ pub fn call_back<T>(work: impl FnOnce(Python) -> PyResult<T>) -> tensorkeep::Res
     Python::attach(|py| {
         work(py).map_err(|raised| {
             let is = |name| class(py, name).is_ok_and(|class| raised.is_instance(py, &class));
-            let kind = [("Damaged", ErrorKind::Damaged), ("NotFound", ErrorKind::NotFound)].into_iter().find(|(name, _)| is(name));
+            let kind = [("Damaged", ErrorKind::Damaged), ("NotFound", ErrorKind::NotFound)]
+                .into_iter()
+                .find(|(name, _)| is(name));
             let Some((_, kind)) = kind else {
                 RAISED.set(Some(raised));
                 return Error::new(ErrorKind::Interrupted, "interrupted");
@@ -87,7 +93,10 @@ pub struct Logger;
 impl Logger {
     fn log(level: &str, message: &str) {
         let _ = call_back(|py| {
-            py.import("logging")?.call_method1("getLogger", ("tensorkeep",))?.call_method1(level, ("%s", message)).map(drop)
+            py.import("logging")?
+                .call_method1("getLogger", ("tensorkeep",))?
+                .call_method1(level, ("%s", message))
+                .map(drop)
         });
     }
 }

@@ -29,11 +29,19 @@ impl Span {
 pub struct Lender(pub Py<PyAny>);
 
 impl Source for Lender {
-    fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> tensorkeep::Result<()>) -> tensorkeep::Result<()> {
+    fn lend(
+        &mut self,
+        wanted: &[usize],
+        take: &mut dyn FnMut(&[Piece]) -> tensorkeep::Result<()>,
+    ) -> tensorkeep::Result<()> {
         let batches: Py<PyIterator> = call_back(|py| Ok(self.0.bind(py).call1((wanted,))?.try_iter()?.unbind()))?;
-        let next = |py: Python| batches.bind(py).clone().next().map(|batch| batch?.extract::<Vec<(usize, Span)>>()).transpose();
+        let next = |py: Python| {
+            batches.bind(py).clone().next().map(|batch| batch?.extract::<Vec<(usize, Span)>>()).transpose()
+        };
         while let Some(batch) = call_back(next)? {
-            take(&batch.iter().map(|(tensor, span)| Piece { tensor: *tensor, bytes: span.bytes() }).collect::<Vec<_>>())?;
+            take(
+                &batch.iter().map(|(tensor, span)| Piece { tensor: *tensor, bytes: span.bytes() }).collect::<Vec<_>>(),
+            )?;
         }
         Ok(())
     }

@@ -36,7 +36,11 @@ impl Reader {
     }
 
     fn read(&self, py: Python, mut targets: Vec<(usize, u64, Span)>) -> PyResult<()> {
-        let targets = targets.iter_mut().map(|(tensor, offset, span)| Target { tensor: *tensor, offset: *offset, bytes: span.bytes_mut() });
+        let targets = targets.iter_mut().map(|(tensor, offset, span)| Target {
+            tensor: *tensor,
+            offset: *offset,
+            bytes: span.bytes_mut(),
+        });
         call(py, || self.0.read(targets.collect()))
     }
 

@@ -1,5 +1,6 @@
 //! A store.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -22,11 +23,18 @@ impl Store {
         call(py, || Ok(Self(tensorkeep::Store::open(location)?.watched(Arc::new(Logger)))))
     }
 
-    fn location(&self) -> String {
+    fn location(&self) -> OsString {
         self.0.location()
     }
 
-    fn save(&self, py: Python, run: &str, state: StateParts, lend: Py<PyAny>, details: DetailParts) -> PyResult<String> {
+    fn save(
+        &self,
+        py: Python,
+        run: &str,
+        state: StateParts,
+        lend: Py<PyAny>,
+        details: DetailParts,
+    ) -> PyResult<String> {
         let state = state.into_state()?;
         call_for_json(py, || self.0.save(run, &state, &mut Lender(lend), details.into()))
     }
@@ -39,7 +47,14 @@ impl Store {
         call_for_json(py, || self.0.get(reference))
     }
 
-    fn checkpoints(&self, py: Python, run: Option<String>, tags: Vec<String>, framework: Option<String>, dropped: bool) -> PyResult<String> {
+    fn checkpoints(
+        &self,
+        py: Python,
+        run: Option<String>,
+        tags: Vec<String>,
+        framework: Option<String>,
+        dropped: bool,
+    ) -> PyResult<String> {
         call_for_json(py, || self.0.checkpoints(&Filter { run, tags, framework, dropped }))
     }
 
@@ -51,7 +66,14 @@ impl Store {
         call_for_json(py, || self.0.run(name))
     }
 
-    fn annotate(&self, py: Python, reference: &str, tags: Option<Vec<String>>, metrics: Metrics, note: Option<String>) -> PyResult<String> {
+    fn annotate(
+        &self,
+        py: Python,
+        reference: &str,
+        tags: Option<Vec<String>>,
+        metrics: Metrics,
+        note: Option<String>,
+    ) -> PyResult<String> {
         call_for_json(py, || self.0.annotate(reference, &Annotation { tags, metrics, note }))
     }
 

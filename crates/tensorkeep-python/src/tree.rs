@@ -97,7 +97,11 @@ fn from_python(node: &Bound<PyAny>, depth: usize) -> PyResult<Value> {
         let Tagged { tag, value, attrs } = node.cast_exact::<Tagged>()?.get();
         let attrs = attrs.bind(node.py()).iter().map(|(name, value)| Ok((name.extract()?, child(value)?)));
         let attrs = attrs.collect::<PyResult<BTreeMap<_, _>>>()?;
-        Value::Tagged(Box::new(tensorkeep::Tagged { tag: tag.clone(), value: child(value.bind(node.py()).clone())?, attrs }))
+        Value::Tagged(Box::new(tensorkeep::Tagged {
+            tag: tag.clone(),
+            value: child(value.bind(node.py()).clone())?,
+            attrs,
+        }))
     })
 }
 

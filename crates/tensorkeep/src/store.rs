@@ -1,6 +1,7 @@
 //! The public door to a store.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -74,8 +75,8 @@ impl Store {
     }
 
     /// Where it is.
-    pub fn location(&self) -> String {
-        self.context.storage.location()
+    pub fn location(&self) -> OsString {
+        self.context.storage.exact_location()
     }
 
     /// Fails unless it has been made.

@@ -73,7 +73,7 @@ fn bad_usage_exits_with_2() {
 #[test]
 fn the_flag_outranks_the_variable_before_or_after_the_command() {
     let (here, there) = (Fixture::empty(), Fixture::trained());
-    let store = there.store.location();
+    let store = there.store.location().into_string().unwrap();
     for (args, variable) in [
         (&["ls", "gpt2"][..], store.as_str()),
         (&["--store", &store, "ls", "gpt2"], "missing"),

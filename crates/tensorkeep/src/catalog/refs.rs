@@ -46,6 +46,10 @@ impl Catalog {
         if word.is_empty() {
             return Err(Error::invalid("the ref is empty").hint(FORMS));
         }
+        // A whole id is how records name themselves, so no run's name may come before it.
+        if let Some(saved) = Id::parse(word).and_then(|id| self.checkpoints.get(&id)) {
+            return Ok(saved);
+        }
         let bound =
             |fill: &str| Id::parse(&(word.to_ascii_lowercase() + &fill.repeat(32usize.saturating_sub(word.len()))));
         let (Some(low), Some(high), false) = (bound("0"), bound("f"), self.runs.contains_key(word)) else {

@@ -1,6 +1,7 @@
 //! A store in a directory.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind as Cause, Write};
 use std::os::fd::IntoRawFd;
@@ -93,6 +94,10 @@ impl Directory {
 impl Storage for Directory {
     fn location(&self) -> String {
         self.root.display().to_string()
+    }
+
+    fn exact_location(&self) -> OsString {
+        self.root.clone().into()
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<String>> {

@@ -4,6 +4,7 @@ mod directory;
 mod temporary;
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::time::SystemTime;
 
 pub use directory::Directory;
@@ -14,6 +15,11 @@ use crate::error::{Error, Result};
 pub trait Storage: Send + Sync {
     /// Where this is, for messages.
     fn location(&self) -> String;
+
+    /// What opens it again, if [`location`](Self::location) does not.
+    fn exact_location(&self) -> OsString {
+        self.location().into()
+    }
 
     /// The names directly under `prefix` (`""` for the top), in any order. None if there is no such place.
     fn list(&self, prefix: &str) -> Result<Vec<String>>;

@@ -107,6 +107,7 @@ impl Value {
     pub(super) fn path_step(&self) -> String {
         match self.plain() {
             Self::Str(text) => text.clone(),
+            plain @ (Self::Int(_) | Self::Float(_) | Self::Bool(_)) => plain.to_string(),
             _ => self.to_string(),
         }
     }
