@@ -1,5 +1,6 @@
 //! A store.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ impl Store {
         call(py, || Ok(Self(tensorkeep::Store::open(location)?.watched(Arc::new(Logger)))))
     }
 
-    fn location(&self) -> String {
+    fn location(&self) -> OsString {
         self.0.location()
     }
 
