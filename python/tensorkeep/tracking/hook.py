@@ -51,8 +51,9 @@ class Use:
 class Hook:
     function: str
     """As `module:name` or `module:Class.method`. The module is never imported for this."""
-    kind: Literal["save", "load", "quiet"]
-    """Hooked calls within another are never recorded, which is all that a quiet hook is for."""
+    kind: Literal["save", "load", "quiet", "note"]
+    """Hooked calls within another are never recorded, which is all that a quiet hook is for. A note is the
+    exception: it only shows the call to `note`, for the sake of a hook within."""
     path: str | Callable[[Call], Any] | None = None
     """The parameter that takes the path or file, or a function that finds it before the call."""
     framework: str | None = None
@@ -61,5 +62,8 @@ class Hook:
     is_model: bool | None = None
     refine: Callable[[Call, Use], None] | None = None
     """Corrects or completes the `Use` after the call."""
+    redirect: Callable[[Call, str], None] | None = None
+    """Makes a load read the given path. Where `path` is a function and this is missing, `inputs` refuses the call."""
+    note: Callable[[Call], None] | None = None
     optional: bool = False
     """Whether only some versions of the library have the function."""

@@ -1,6 +1,7 @@
 """Installs hooks as their libraries are imported, and removes them again."""
 
 import functools
+import inspect
 import logging
 import sys
 import threading
@@ -13,6 +14,8 @@ from .imports import ImportWatcher, is_gone
 
 Observer: TypeAlias = Callable[[Hook, Callable[..., Any], Call], Any]
 """Makes a call of a hooked function, and returns its result."""
+
+log = logging.getLogger("tensorkeep")
 
 WAITING, ACTIVE = "waiting", "active"
 
@@ -73,21 +76,27 @@ class Installer:
         for parameter in (one for one in (hook.path, hook.obj) if isinstance(one, str)):
             if not patch.takes(function, parameter):
                 raise TypeError(f"it has no parameter {parameter!r}")
-        if function not in self._undo:
-            self._undo[function] = patch.wrap(
-                owner, attribute, function, functools.partial(self._call, hook, positions)
-            )
+        # One function may go by several names, and one that is written in C may be inherited by several classes.
+        key = function if inspect.isfunction(function) else (owner, attribute)
+        if key not in self._undo:
+            self._undo[key] = patch.wrap(owner, attribute, function, functools.partial(self._call, hook, positions))
         return True
 
     def _call(self, hook: Hook, positions: dict[str, int], original: Any, args: Any, kwargs: Any) -> Any:
-        return self._observe(hook, original, Call(positions, args, kwargs))
+        if hook.note is None:
+            return self._observe(hook, original, Call(positions, args, kwargs))
+        try:
+            hook.note(Call(positions, args, kwargs))
+        except Exception as error:
+            log.warning("records may lack details from %s: %s", hook.function, error)
+        return original(*args, **kwargs)
 
     def _give_up(self, hook: Hook, error: Exception) -> None:
         if hook.optional:
             del self.status[hook.function]
             return
         self.status[hook.function] = f"failed: {error}"
-        logging.getLogger("tensorkeep").warning(
+        log.warning(
             "calls of %s are not tracked: %s\nhint: if the library has changed, upgrade tensorkeep",
             hook.function,
             error,

@@ -7,18 +7,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _MODEL_CLASSES = {
+    "keras.src.layers.layer.Layer": "keras",
     "torch.nn.modules.module.Module": "torch",
     "torch.export.exported_program.ExportedProgram": "torch",
     "xgboost.core.Booster": "xgboost",
     "xgboost.sklearn.XGBModel": "xgboost",
     "lightgbm.basic.Booster": "lightgbm",
     "lightgbm.sklearn.LGBMModel": "lightgbm",
-    "keras.src.layers.layer.Layer": "keras",
     "sklearn.base.BaseEstimator": "sklearn",
 }
-"""The first that fits wins."""
+"""The first that fits wins: a Keras layer may be a torch module too, and a booster an estimator."""
 
-_PARAMETER = re.compile(r"(^|[._])(weight|bias|kernel)(_[a-z]+_l\d+)?$|\.\d+\.")
+_PARAMETER = re.compile(r"(^|[./_])(weight|bias|kernel)(_[a-z]+_l\d+)?$|\.\d+\.")
 _MODEL_KEYS = frozenset(["state_dict", "model_state_dict", "param_groups"])
 _MODEL_FILE = re.compile(r"(?<![a-z])(model|weights|checkpoint|ckpt)(?![a-z])", re.IGNORECASE)
 
@@ -48,19 +48,24 @@ def framework_of(obj: object) -> str | None:
     for part in _parts(obj):
         framework = _framework_of_class(type(part))
         if framework == "sklearn":
-            inner = [vars(part).get(name) for name in ("steps", "best_estimator_", "estimator", "estimators")]
-            found = (framework_of(one) for one in _parts(inner) if _framework_of_class(type(one)))
-            return next((one for one in found if one != "sklearn"), framework)
+            return next((one for one in map(framework_of, _wrapped(part)) if one not in (None, "sklearn")), framework)
         if framework:
             return framework
     return None
+
+
+def _wrapped(estimator: object) -> Iterator[object]:
+    """The last step of a pipeline comes first, as it is the one that predicts."""
+    for name in ("steps", "best_estimator_", "estimator", "regressor", "estimators"):
+        inner = vars(estimator).get(name)
+        yield from reversed(inner[-_BREADTH:]) if isinstance(inner, list) else [inner]
 
 
 def are_parameters(names: Iterable[object]) -> bool:
     """Whether these look like the keys of a state dict. A lone `weight` is more likely that of a sample."""
     keys = [name for name in itertools.islice(names, _BREADTH) if isinstance(name, str)]
     found = [key for key in keys if _PARAMETER.search(key)]
-    return any("." in key for key in found) or (bool(found) and len(found) == len(keys))
+    return any("." in key or "/" in key for key in found) or (bool(found) and len(found) == len(keys))
 
 
 def is_model(obj: object, path: str | None) -> bool:

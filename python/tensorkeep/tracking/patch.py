@@ -1,5 +1,6 @@
 """Puts a wrapper around a library's function, and takes it off again."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -21,6 +22,11 @@ def find(module: object, name: str) -> tuple[object, str, Any]:
     function = found.__func__ if isinstance(found, classmethod | staticmethod | types.MethodType) else found
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"{name} is not a function")
+    # What a decorator written in C wraps (NumPy's dispatcher) can be changed in place, and the decorator cannot.
+    if not inspect.isfunction(function) and inspect.isfunction(getattr(function, "__wrapped__", None)):
+        function = function.__wrapped__
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"{name} returns before it has done its work")
     return owner, attribute, function
 
 
@@ -45,6 +51,8 @@ def takes(function: Callable[..., Any], parameter: str) -> bool:
 def wrap(owner: object, attribute: str, function: Any, around: Around) -> Undo:
     if isinstance(function, types.FunctionType):
         return _swap_code(function, around)
+    if isinstance(owner, type) and function is object.__init__:
+        return _add_init(owner, around)
     return _rebind(owner, attribute, function, around)
 
 
@@ -92,13 +100,45 @@ def _template(free_variables: int) -> types.CodeType:
     return code
 
 
+def _add_init(owner: Any, around: Around) -> Undo:
+    """A native class does its work in `__new__`, which cannot be wrapped. An `__init__` hears the same arguments."""
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        around(lambda *_, **__: None, args, kwargs)
+
+    with contextlib.suppress(ValueError):
+        signature = inspect.signature(owner)
+        parameters = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *signature.parameters.values()]
+        vars(__init__)["__signature__"] = signature.replace(parameters=parameters)
+    owner.__init__ = __init__
+    return lambda: delattr(owner, "__init__")
+
+
+class _StandIn:
+    """Like the C function that it stands for, and unlike a Python one, it does not become a method in a class."""
+
+    def __init__(self, function: Any, around: Around) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._around = function, around
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._function, args, kwargs)
+
+    def __reduce__(self) -> str:
+        return str(self._function.__qualname__)
+
+    def __repr__(self) -> str:
+        return repr(self._function)
+
+
 def _rebind(owner: object, attribute: str, function: Any, around: Around) -> Undo:
     """A function written in C cannot be changed, so the names for it are: its owner's, and those of all modules."""
 
     @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: Any, **kwargs: Any) -> Any:
         return around(function, args, kwargs)
 
+    wrapper = method if isinstance(owner, type) and hasattr(function, "__get__") else _StandIn(function, around)
     was_own = attribute in vars(owner)
     setattr(owner, attribute, wrapper)
     if isinstance(owner, types.ModuleType):

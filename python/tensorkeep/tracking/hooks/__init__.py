@@ -2,9 +2,40 @@
 
 from ...errors import Invalid
 from ..hook import Hook
-from . import torch
+from . import (
+    accelerate,
+    dcp,
+    joblib,
+    keras,
+    lightgbm,
+    lightning,
+    numpy,
+    pickle,
+    safetensors,
+    torch,
+    transformers,
+    transformers_trainer,
+    xgboost,
+)
 
-ALL: list[Hook] = [*torch.HOOKS]
+_LIBRARIES = (
+    accelerate,
+    dcp,
+    joblib,
+    keras,
+    lightgbm,
+    lightning,
+    numpy,
+    pickle,
+    safetensors,
+    torch,
+    transformers,
+    transformers_trainer,
+    xgboost,
+)
+
+ALL: list[Hook] = [hook for library in _LIBRARIES for hook in library.HOOKS]
+
 
 _SPELLINGS = {"pytorch": "torch", "scikit-learn": "sklearn", "scikit_learn": "sklearn"}
 
