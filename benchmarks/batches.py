@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import tensorkeep
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import tensorkeep
 
 SECONDS_PER_CASE = 3
 

@@ -9,9 +9,10 @@ import sys
 import time
 
 import numpy as np
-import tensorkeep
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+import tensorkeep
 
 
 def draws():

@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 import torch
 from batch_datasets import Cursor, Noisy, Stream, draws, noisy_loader, take
-from tensorkeep import Batches
-from tensorkeep.errors import Mismatch
 from torch.utils import data
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tensorkeep import Batches
+from tensorkeep.errors import Mismatch
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*set_vital", "ignore:.*pin_memory", "ignore:This DataLoader will create"

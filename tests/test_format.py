@@ -7,10 +7,11 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
-import tensorkeep
 import zstandard
 from blake3 import blake3
 from xxhash import xxh3_64_intdigest as checksum
+
+import tensorkeep
 
 
 def open_envelope(data, magic):

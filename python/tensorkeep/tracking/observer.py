@@ -50,14 +50,17 @@ class Observer:
 
     def observe(self, hook: Hook, original: Callable[..., Any], call: Call) -> Any:
         thread = self._thread
-        if thread.in_hook or thread.in_tensorkeep or not self.is_open:
+        may_be_replaced = hook.kind == "load" and self._overrides.checkpoints
+        if (thread.in_hook and not may_be_replaced) or thread.in_tensorkeep or not self.is_open:
             return original(*call.args, **call.kwargs)
         target = call[hook.path] if isinstance(hook.path, str) else hook.path and self.guard(hook.path, call)
-        if hook.kind == "load" and self._overrides.checkpoints and (path := self.guard(targets.path_of, target)):
+        if may_be_replaced and (path := self.guard(targets.path_of, target)):
             # The one failure that must reach the script: it asked for this model, and must not get another.
             substitute = self._overrides.substitute(path)
             if substitute:
                 return self._load_instead(hook, original, call, *substitute)
+        if thread.in_hook:
+            return original(*call.args, **call.kwargs)
         if hook.kind == "save":
             self.guard(self.recorder.will_save, target)
         try:
@@ -78,14 +81,17 @@ class Observer:
             self._thread.in_hook = False
 
     def _load_instead(self, hook: Hook, original: Callable[..., Any], call: Call, copy: str, checkpoint: Any) -> Any:
-        if not isinstance(hook.path, str):
+        # Within another load, the other files that are read would not be the checkpoint's.
+        if self._thread.in_hook or not (hook.redirect or isinstance(hook.path, str)):
             raise Unsupported(
                 f"{hook.function} cannot be made to read another file\nhint: export the input to its path"
             )
         with contextlib.ExitStack() as stack:
-            given = call[hook.path]
-            is_path = isinstance(given, str | bytes | os.PathLike)
-            call[hook.path] = copy if is_path else stack.enter_context(open(copy, "rb"))
+            if hook.redirect:
+                hook.redirect(call, copy)
+            elif isinstance(hook.path, str):
+                is_path = isinstance(call[hook.path], str | bytes | os.PathLike)
+                call[hook.path] = copy if is_path else stack.enter_context(open(copy, "rb"))
             self._call(original, call)
         ticket = self.guard(self.recorder.tracker.loaded_checkpoint, None, checkpoint.id)
         if ticket is not None:
