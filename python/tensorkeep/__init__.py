@@ -16,7 +16,7 @@ from .errors import (
 )
 from .keep import Keep
 from .live.handles import Callback, Global
-from .records import Attempt, Checkpoint, Pending, Report, Restored, Run
+from .records import Attempt, Checkpoint, ModelVersion, Pending, Report, Restored, Run
 from .state.placeholder import Placeholder
 from .store import Store
 
@@ -33,6 +33,7 @@ __all__ = [
     "Global",
     "Keep",
     "Mismatch",
+    "ModelVersion",
     "NotFound",
     "Pending",
     "Placeholder",

@@ -13,9 +13,9 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from .errors import Invalid
-from .records import Checkpoint
+from .records import Checkpoint, ModelVersion
 
-Ref: TypeAlias = str | Checkpoint
+Ref: TypeAlias = str | Checkpoint | ModelVersion
 Source: TypeAlias = Ref | os.PathLike[str]
 Metrics: TypeAlias = Mapping[str, Any]
 
@@ -53,13 +53,19 @@ def texts(what: str, values: str | Iterable[str]) -> list[str]:
 
 
 def ref(value: Ref) -> str:
+    if isinstance(value, ModelVersion):
+        return value.checkpoint.id  # In another store, its number may name something else.
     return value.id if isinstance(value, Checkpoint) else text("the ref", value)
+
+
+def version(value: str | ModelVersion) -> str:
+    return str(value) if isinstance(value, ModelVersion) else text("the version", value)
 
 
 def source(value: Source) -> str | tuple[str] | Path:
     """Only plain text may be either a ref or a path."""
-    if isinstance(value, Checkpoint):
-        return (value.id,)
+    if isinstance(value, Checkpoint | ModelVersion):
+        return (ref(value),)
     return value if isinstance(value, str) and is_unicode(value) else Path(path("the source", value))
 
 

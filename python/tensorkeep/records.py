@@ -39,6 +39,8 @@ class Checkpoint:
     """Whether its content is present."""
     note: str | None
     pinned: bool
+    versions: list[str]
+    """The versions of models that point at it and are not archived, such as `"chat:3"`."""
     damaged: bool
     """Whether the last restore or `verify` that read it found damage."""
     has_nan: bool
@@ -53,6 +55,25 @@ class Checkpoint:
         shown: dict[str, object] = {"id": self.id[:8], "run": self.run, "step": self.step, "name": self.name}
         shown |= {"metrics": self.metrics or None, "held": None if self.held else False}
         return f"Checkpoint({', '.join(f'{name}={value!r}' for name, value in shown.items() if value is not None)})"
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """A numbered version of a model, as it was when asked for. Two records of one version are equal.
+
+    It serves as a ref, and so does its `str`, such as `chat:3`.
+    """
+
+    model: str
+    version: int
+    status: Literal["registered", "published", "archived"] = field(compare=False)
+    aliases: list[str] = field(compare=False)
+    created: datetime = field(compare=False, repr=False)
+    """When it was registered."""
+    checkpoint: Checkpoint
+
+    def __str__(self) -> str:
+        return f"{self.model}:{self.version}"
 
 
 @dataclass(frozen=True)
@@ -139,6 +160,11 @@ class Pending:
 def checkpoint_from(fields: dict[str, Any]) -> Checkpoint:
     fields["metrics"] = {name: float(value) for name, value in fields["metrics"].items()}
     return Checkpoint(**_with_times(fields, "created"))
+
+
+def version_from(fields: dict[str, Any]) -> ModelVersion:
+    fields["checkpoint"] = checkpoint_from(fields["checkpoint"])
+    return ModelVersion(**_with_times(fields, "created"))
 
 
 def run_from(fields: dict[str, Any]) -> Run:

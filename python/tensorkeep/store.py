@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from . import _engine, arguments
 from .arguments import Metrics, Ref, Source
-from .records import Checkpoint, Report, Run, checkpoint_from, report_from, run_from
+from .records import Checkpoint, ModelVersion, Report, Run, checkpoint_from, report_from, run_from, version_from
 from .state.decode import Decoder
 from .state.encode import Encoder
 
@@ -18,7 +18,8 @@ Location: TypeAlias = str | os.PathLike[str]
 class Store:
     """A directory of checkpoints: by default `$TENSORKEEP_STORE`, or else `./.tensorkeep`. The first write makes it.
 
-    A ref is `RUN`, `RUN@latest`, `RUN@best`, `RUN@STEP`, `RUN/NAME`, 8 or more digits of an id, or a `Checkpoint`.
+    A ref is `RUN`, `RUN@latest`, `RUN@best`, `RUN@STEP`, `RUN/NAME`, `MODEL:NUMBER`, `MODEL:ALIAS`, 8 or more digits
+    of an id, a `Checkpoint` or a `ModelVersion`.
     Any number of threads and processes may use one store at once.
     """
 
@@ -107,6 +108,33 @@ class Store:
     def run(self, name: str) -> Run:
         """One run."""
         return run_from(json.loads(self._engine.run(arguments.text("the run's name", name))))
+
+    def register(self, ref: Ref, model: str) -> ModelVersion:
+        """Makes a checkpoint the next version of `model`, which exempts it from `Keep` and `remove`."""
+        model = arguments.text("the model's name", model)
+        return version_from(json.loads(self._engine.register(arguments.ref(ref), model)))
+
+    def alias(self, version: str | ModelVersion, alias: str) -> ModelVersion:
+        """Makes `MODEL:alias` name this version, in place of any other of its model."""
+        alias = arguments.text("the alias", alias)
+        return version_from(json.loads(self._engine.alias(arguments.version(version), alias)))
+
+    def unalias(self, ref: str) -> ModelVersion:
+        """Removes an alias, given as `"chat:prod"`, and returns the version that had it."""
+        return version_from(json.loads(self._engine.unalias(arguments.version(ref))))
+
+    def publish(self, version: str | ModelVersion) -> ModelVersion:
+        """Freezes a version: its checkpoint can no longer be annotated. Its aliases may still move."""
+        return version_from(json.loads(self._engine.publish(arguments.version(version))))
+
+    def archive(self, version: str | ModelVersion) -> ModelVersion:
+        """Takes a version out of the listings, removes its aliases, and stops protecting its checkpoint."""
+        return version_from(json.loads(self._engine.archive(arguments.version(version))))
+
+    def versions(self, model: str | None = None, *, archived: bool = False) -> list[ModelVersion]:
+        """The versions of one model or of all: by model, and then newest first. `archived` adds those that are."""
+        found = self._engine.versions(arguments.optional_text("the model's name", model), bool(archived))
+        return [version_from(fields) for fields in json.loads(found)]
 
     def annotate(
         self, ref: Ref, *, tags: Iterable[str] | None = None, metrics: Metrics | None = None, note: str | None = None

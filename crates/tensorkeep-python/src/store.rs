@@ -81,6 +81,30 @@ impl Store {
         call_for_json(py, || self.0.run(name))
     }
 
+    fn register(&self, py: Python, reference: &str, model: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.register(reference, model))
+    }
+
+    fn alias(&self, py: Python, version: &str, alias: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.alias(version, alias))
+    }
+
+    fn unalias(&self, py: Python, reference: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.unalias(reference))
+    }
+
+    fn publish(&self, py: Python, version: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.publish(version))
+    }
+
+    fn archive(&self, py: Python, version: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.archive(version))
+    }
+
+    fn versions(&self, py: Python, model: Option<&str>, archived: bool) -> PyResult<String> {
+        call_for_json(py, || self.0.versions(model, archived))
+    }
+
     fn annotate(
         &self,
         py: Python,

@@ -85,6 +85,11 @@ impl Error {
         &self.message
     }
 
+    /// The way out, if it names one.
+    pub fn hint_text(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+
     /// Whether stored data is damaged.
     pub fn is_damage(&self) -> bool {
         self.kind == ErrorKind::Damaged

@@ -11,7 +11,8 @@ use crate::record::{Metrics, check_text};
 
 /// A checkpoint stays if any rule keeps it.
 ///
-/// Whatever the rules, these stay: the newest, the newest without NaN, the newest of each name, and pinned ones.
+/// Whatever the rules, these stay: the newest, the newest without NaN, the newest of each name, and pinned or
+/// registered ones.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Keep {
     /// The newest so many.

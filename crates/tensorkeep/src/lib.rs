@@ -23,6 +23,7 @@
 //! A training loop uses an [`Attempt`], which adds background saves, resuming and retention.
 //! The engine never prints: it reports to a [`Watcher`]. `docs/format.md` describes the stored form.
 
+mod annotate;
 mod attempt;
 mod catalog;
 mod chunk_index;
@@ -41,6 +42,7 @@ mod import;
 mod keep;
 mod layout;
 mod ledger;
+mod lineage;
 mod load;
 mod log;
 mod manifest;
@@ -51,6 +53,7 @@ mod period;
 mod process;
 mod reader;
 mod record;
+mod registry;
 mod retention;
 mod save;
 mod source;
@@ -63,7 +66,7 @@ mod verify;
 mod watch;
 
 pub use attempt::{Attempt, Every, Memory, Options, Pending, Resumed, Snapshot};
-pub use catalog::{AttemptRecord, Checkpoint, Filter, Run, Standing};
+pub use catalog::{AttemptRecord, Checkpoint, Filter, ModelVersion, Run, Standing, VersionStatus};
 pub use diff::{Diff, Distance, TensorDiff, ValueDiff, Verdict};
 pub use envelope::FORMAT_VERSION;
 pub use error::{Error, ErrorKind, Result, catch_panic};
@@ -73,6 +76,7 @@ pub use gc::Collected;
 pub use id::{Digest, Id};
 pub use import::{Imported, Skipped};
 pub use keep::{Best, Keep, Mode};
+pub use lineage::Lineage;
 pub use manifest::CHUNK_SIZE;
 pub use period::Period;
 pub use reader::Reader;

@@ -175,9 +175,14 @@ pub(crate) fn check_text(what: &str, text: &str) -> Result<()> {
 
 /// Fails unless `name` can name a run: any printable text without `/`, `@` or `:`.
 pub(crate) fn check_run_name(name: &str) -> Result<()> {
-    check_text("run name", name)?;
+    check_ref_part("run name", name)
+}
+
+/// Fails unless `name` can stand in a ref, as the name of a run, model or alias does.
+pub(crate) fn check_ref_part(what: &str, name: &str) -> Result<()> {
+    check_text(what, name)?;
     match name.chars().find(|c| "/@:".contains(*c)) {
-        Some(c) => Err(Error::invalid(format!("the run name {name:?} holds {c:?}, which has a meaning in refs"))
+        Some(c) => Err(Error::invalid(format!("the {what} {name:?} holds {c:?}, which has a meaning in refs"))
             .hint("leave out /, @ and :")),
         None => Ok(()),
     }

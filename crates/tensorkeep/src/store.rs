@@ -12,7 +12,7 @@ use crate::id::Id;
 use crate::layout::{self, Found};
 use crate::log::Change;
 use crate::reader::Reader;
-use crate::record::{self, Annotation, Details};
+use crate::record::Details;
 use crate::save::{Save, Source};
 use crate::storage::{Directory, Storage};
 use crate::tree::State;
@@ -25,7 +25,8 @@ use crate::watch::Watcher;
 /// Any number of threads and processes may use one at once, and a forked child may go on using its parent's.
 /// Clones are cheap, and share what they have read. Each call sees all that was committed before it.
 ///
-/// A *ref* is `RUN` or `RUN@latest`, `RUN@best`, `RUN@STEP`, `RUN/NAME`, or 8 or more digits of an id.
+/// A *ref* is `RUN` or `RUN@latest`, `RUN@best`, `RUN@STEP`, `RUN/NAME`, `MODEL:NUMBER`, `MODEL:ALIAS`, or 8 or more
+/// digits of an id.
 #[derive(Clone)]
 pub struct Store {
     pub(crate) context: Context,
@@ -109,7 +110,7 @@ impl Store {
     }
 
     /// A store that is yet to be made lists as empty. A directory with other things in it is more likely a mistake.
-    fn list<T>(&self, look: impl FnOnce(&Catalog) -> T) -> Result<T> {
+    pub(crate) fn list<T>(&self, look: impl FnOnce(&Catalog) -> T) -> Result<T> {
         let storage = &*self.context.storage;
         let is_occupied = || Ok::<_, Error>(storage.list("")?.iter().any(|name| !name.starts_with(layout::MARKER)));
         // Looks again, since another process may be making the store just now.
@@ -130,16 +131,6 @@ impl Store {
     /// Which of a run's held checkpoints are latest and best, and why each is kept.
     pub fn standings(&self, run: &str) -> Result<HashMap<Id, Standing>> {
         self.context.read(|catalog| catalog.standings(run))
-    }
-
-    /// Changes a checkpoint's tags, metrics or note.
-    pub fn annotate(&self, reference: &str, annotation: &Annotation) -> Result<Checkpoint> {
-        record::check_tags(annotation.tags.as_deref().unwrap_or_default())?;
-        record::check_metrics(&annotation.metrics)?;
-        self.change(reference, |_, saved| {
-            let change = Change::Annotate { checkpoint: saved.record.id, annotation: annotation.clone() };
-            Ok((*annotation != Annotation::default()).then_some(change))
-        })
     }
 
     /// Exempts a checkpoint from retention and removal, or ends that.
@@ -179,6 +170,7 @@ impl Store {
             for reference in references {
                 let saved = catalog.resolve(reference.as_ref())?;
                 saved.held_content()?;
+                catalog.check_removable(saved)?;
                 if saved.pinned {
                     return Err(Error::conflict(format!("cannot remove {}: it is pinned", saved.record.label()))
                         .hint("unpin it first"));

@@ -1,5 +1,6 @@
-//! The log, folded into runs, checkpoints and live packs.
+//! The log, folded into runs, checkpoints, models and live packs.
 
+mod models;
 mod refs;
 mod runs;
 mod views;
@@ -7,6 +8,8 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use models::Model;
+pub use models::{ModelVersion, VersionStatus};
 pub(crate) use runs::RunState;
 use serde::{Deserialize, Serialize};
 pub use views::{AttemptRecord, Checkpoint, Filter, Run, Standing};
@@ -29,6 +32,9 @@ pub(crate) struct Catalog {
     pub last_entry: Option<(u64, Id)>,
     pub checkpoints: BTreeMap<Id, Saved>,
     pub runs: BTreeMap<String, RunState>,
+    /// In a summary, this field makes programs from before the registry pass it over.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub models: BTreeMap<String, Model>,
     pub packs: HashMap<Id, LivePack>,
     /// The checkpoint of each manifest that is committed and not retired.
     pub manifests: HashMap<Id, Id>,
@@ -62,6 +68,9 @@ pub(crate) struct Saved {
     pub held: bool,
     pub pinned: bool,
     pub damaged: bool,
+    /// The model and number of each version that points at it and is not archived.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub versions: Vec<(String, u64)>,
     /// Stays after a drop, until clean-up retires the manifests.
     pub content: Option<Arc<Content>>,
 }
@@ -113,6 +122,12 @@ impl Catalog {
             Change::Mark { checkpoint, damaged } => self.edit(checkpoint, |saved| saved.damaged = damaged),
             Change::Annotate { checkpoint, annotation } => self.edit(checkpoint, |saved| saved.annotate(annotation)),
             Change::Rewind { checkpoint, place } => self.rewind(checkpoint, place),
+            Change::Register { model, version, checkpoint, created } => {
+                self.register(model, version, checkpoint, created)
+            }
+            Change::Alias { model, alias, version } => self.move_alias(model, alias, version),
+            Change::Publish { model, version } => self.advance_version(&model, version, VersionStatus::Published),
+            Change::Archive { model, version } => self.advance_version(&model, version, VersionStatus::Archived),
             Change::Unknown(_) => self.unknown = Some(self.next),
         }
     }
@@ -212,6 +227,7 @@ impl Saved {
             held,
             pinned: false,
             damaged: false,
+            versions: Vec::new(),
             content,
         }
     }

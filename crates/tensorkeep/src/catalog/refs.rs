@@ -6,7 +6,8 @@ use crate::id::Id;
 use crate::record::Details;
 
 const MIN_PREFIX: usize = 8;
-const FORMS: &str = "a ref is RUN, RUN@latest, RUN@best, RUN@STEP, RUN/NAME, or 8 or more digits of an id";
+const FORMS: &str =
+    "a ref is RUN, RUN@latest, RUN@best, RUN@STEP, RUN/NAME, MODEL:VERSION, or 8 or more digits of an id";
 
 impl Catalog {
     /// A step, name or id may lead to a dropped checkpoint, but only where no held one fits.
@@ -29,7 +30,7 @@ impl Catalog {
                         .hint(FORMS)),
                 }
             }
-            _ => Err(Error::not_found(format!("there is no model {run:?}")).hint(FORMS)),
+            _ => self.resolve_registered(reference),
         }
     }
 
@@ -45,6 +46,10 @@ impl Catalog {
     fn resolve_word(&self, word: &str) -> Result<&Saved> {
         if word.is_empty() {
             return Err(Error::invalid("the ref is empty").hint(FORMS));
+        }
+        if let (Some(model), false) = (self.models.get(word), self.runs.contains_key(word)) {
+            return Err(Error::not_found(format!("{word:?} is a model, and a ref names one of its versions"))
+                .hint(model.choices(word)));
         }
         let bound =
             |fill: &str| Id::parse(&(word.to_ascii_lowercase() + &fill.repeat(32usize.saturating_sub(word.len()))));

@@ -158,6 +158,7 @@ impl Catalog {
 impl Saved {
     fn candidate(&self) -> Candidate<'_> {
         let Record { details, created, has_nan, .. } = &self.record;
-        Candidate { details, created: *created, has_nan: *has_nan, pinned: self.pinned, damaged: self.damaged }
+        let (pinned, registered) = (self.pinned, !self.versions.is_empty());
+        Candidate { details, created: *created, has_nan: *has_nan, pinned, registered, damaged: self.damaged }
     }
 }

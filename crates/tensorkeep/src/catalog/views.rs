@@ -56,6 +56,8 @@ pub struct Checkpoint {
     pub note: Option<String>,
     /// Whether it is exempt from retention and removal.
     pub pinned: bool,
+    /// The versions of models that point at it and are not archived, such as `chat:3`.
+    pub versions: Vec<String>,
     /// Whether the last restore or check that read it found damage.
     pub damaged: bool,
     /// Whether any of its tensors holds a NaN.
@@ -171,6 +173,7 @@ impl Catalog {
             held: saved.held,
             note: saved.note.clone(),
             pinned: saved.pinned,
+            versions: saved.version_labels(),
             damaged: saved.damaged,
             has_nan: record.has_nan,
         }
@@ -189,8 +192,8 @@ impl Catalog {
         found.into_iter().map(|saved| self.view(saved)).collect()
     }
 
-    /// The runs that `wanted` picks, by name.
-    pub fn view_runs(&self, wanted: impl Fn(&str) -> bool) -> Vec<Run> {
+    /// The inputs of the runs that `wanted` picks, in no order and perhaps repeated.
+    pub fn inputs(&self, wanted: impl Fn(&str) -> bool) -> HashMap<&str, Vec<&Saved>> {
         let mut inputs: HashMap<&str, Vec<&Saved>> = HashMap::new();
         for Saved { record, .. } in self.checkpoints.values().filter(|saved| wanted(&saved.record.run)) {
             let parents = record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
@@ -199,6 +202,12 @@ impl Catalog {
                 .or_default()
                 .extend(parents.filter(|parent| parent.record.is_foreign_to(&record.run)));
         }
+        inputs
+    }
+
+    /// The runs that `wanted` picks, by name.
+    pub fn view_runs(&self, wanted: impl Fn(&str) -> bool) -> Vec<Run> {
+        let mut inputs = self.inputs(&wanted);
         let view =
             |(name, run): (&String, _)| self.view_run(name, run, inputs.remove(name.as_str()).unwrap_or_default());
         self.runs.iter().filter(|(name, _)| wanted(name)).map(view).collect()
@@ -243,7 +252,12 @@ impl Catalog {
             None => self.line(name).map(|saved| (id(saved), vec![Reason::All])).collect(),
         };
         let standing = |&(_, id): &(u64, Id)| {
-            let kept = reasons.remove(&id).unwrap_or_else(|| vec![Reason::BeforeRestart]);
+            let mut kept = reasons.remove(&id).unwrap_or_else(|| vec![Reason::BeforeRestart]);
+            // Told even where no rule would drop it, since it also stops removal.
+            let is_registered = self.checkpoints.get(&id).is_some_and(|saved| !saved.versions.is_empty());
+            if is_registered && !kept.contains(&Reason::Registered) {
+                kept.insert(0, Reason::Registered);
+            }
             (id, Standing { latest: latest == Some(id), best: best == Some(id), kept })
         };
         Ok(run.held.iter().map(standing).collect())

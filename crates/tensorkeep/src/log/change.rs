@@ -44,6 +44,27 @@ pub(crate) enum Change {
         checkpoint: Id,
         damaged: bool,
     },
+    Register {
+        model: String,
+        version: u64,
+        checkpoint: Id,
+        #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
+        created: Timestamp,
+    },
+    /// Points an alias at a version, or with none removes it.
+    Alias {
+        model: String,
+        alias: String,
+        version: Option<u64>,
+    },
+    Publish {
+        model: String,
+        version: u64,
+    },
+    Archive {
+        model: String,
+        version: u64,
+    },
     /// A kind that a later version added.
     #[serde(untagged, skip_serializing)]
     Unknown(IgnoredAny),

@@ -30,6 +30,8 @@ pub enum Reason {
     Name,
     /// It is pinned.
     Pin,
+    /// It is a version of a model, and not an archived one.
+    Registered,
     /// Its run keeps everything.
     All,
     /// It is from before its run began anew.
@@ -49,6 +51,7 @@ pub(crate) struct Candidate<'a> {
     pub created: Timestamp,
     pub has_nan: bool,
     pub pinned: bool,
+    pub registered: bool,
     pub damaged: bool,
 }
 
@@ -78,7 +81,11 @@ fn chosen(candidates: &[(usize, Candidate)], keep: &Keep) -> Vec<(usize, Reason)
         choose(Reason::NoNan, last_of_each(candidates, |candidate| (!candidate.has_nan).then_some(())));
     }
     choose(Reason::Name, last_of_each(candidates, |candidate| candidate.details.name.as_ref()));
-    choose(Reason::Pin, candidates.iter().filter(|(_, candidate)| candidate.pinned).map(|(index, _)| *index).collect());
+    let every = |fits: fn(&Candidate) -> bool| {
+        candidates.iter().filter(move |(_, candidate)| fits(candidate)).map(|(index, _)| *index).collect()
+    };
+    choose(Reason::Pin, every(|candidate| candidate.pinned));
+    choose(Reason::Registered, every(|candidate| candidate.registered));
     choose(Reason::Last, newest(keep.last.unwrap_or(0)));
     if let Some(period) = keep.every {
         choose(Reason::Every, last_of_each(candidates, |candidate| Some(period.number_at(candidate.created))));

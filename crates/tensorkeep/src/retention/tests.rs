@@ -25,6 +25,7 @@ fn kept(history: &[Saved], keep: &Keep) -> Vec<usize> {
             created: Timestamp::from_second(saved.second).unwrap(),
             has_nan: saved.has_nan,
             pinned: saved.pinned,
+            registered: false,
             damaged: saved.damaged,
         })
         .collect();

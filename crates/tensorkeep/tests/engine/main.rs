@@ -9,6 +9,7 @@ mod lost_entries;
 mod places;
 mod races;
 mod refs;
+mod registry;
 mod round_trips;
 mod space;
 mod summaries;

@@ -99,11 +99,12 @@ fn an_entry_for_newer_writers_leaves_the_store_readable() {
 
 #[test]
 fn an_unknown_change_stops_removal_and_clean_up_but_not_loads_or_saves() {
-    for kind in ["register", "alias", "publish", "archive", "input", "compact"] {
+    for kind in ["register", "alias", "input", "compact"] {
         let place = store_with_garbage();
         append_entry(&place, 1, 1, json!([{kind: {"model": "chat", "version": 3}}]));
         assert_refused(&place, Store::gc);
         assert_refused(&place, |store| store.remove(&["kept"]));
+        assert_refused(&place, |store| store.register("kept", "chat"));
         save_step(&attempt(&place.open(), "kept", 1).unwrap(), 1, &[6]).unwrap();
         assert_eq!(assert_intact(&place), [1, 2, 5, 6].into());
     }

@@ -1,0 +1,216 @@
+//! The registry in the catalog: models, their numbered versions, and the aliases of those.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Catalog, Checkpoint, Saved};
+use crate::error::{Error, Result};
+use crate::id::Id;
+
+const FORMS: &str = "write MODEL:NUMBER or MODEL:ALIAS, such as chat:3 or chat:prod";
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Model {
+    pub versions: BTreeMap<u64, Version>,
+    pub aliases: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Version {
+    checkpoint: Id,
+    created: Timestamp,
+    status: VersionStatus,
+}
+
+/// How a model's version stands. It only ever moves down this list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VersionStatus {
+    /// Its checkpoint is exempt from retention and removal.
+    Registered,
+    /// Its checkpoint cannot be annotated either.
+    Published,
+    /// It is out of the listings, has no aliases, and protects nothing.
+    Archived,
+}
+
+impl fmt::Display for VersionStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A numbered version of a model.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct ModelVersion {
+    /// The model's name.
+    pub model: String,
+    /// Counted from 1. A number is never given twice.
+    pub version: u64,
+    /// How it stands.
+    pub status: VersionStatus,
+    /// The other names that it goes by, sorted.
+    pub aliases: Vec<String>,
+    /// When it was registered.
+    pub created: Timestamp,
+    /// What it points at, for good.
+    pub checkpoint: Checkpoint,
+}
+
+impl ModelVersion {
+    /// Its ref, such as `chat:3`.
+    pub fn label(&self) -> String {
+        version_label(&self.model, self.version)
+    }
+}
+
+fn version_label(model: &str, version: u64) -> String {
+    format!("{model}:{version}")
+}
+
+/// Applying changes.
+impl Catalog {
+    pub(super) fn register(&mut self, model: String, number: u64, checkpoint: Id, created: Timestamp) {
+        let versions = &mut self.models.entry(model.clone()).or_default().versions;
+        if let Entry::Vacant(slot) = versions.entry(number) {
+            slot.insert(Version { checkpoint, created, status: VersionStatus::Registered });
+            self.edit(checkpoint, |saved| saved.versions.push((model, number)));
+        }
+    }
+
+    /// Even to a version whose entry is lost: the alias must not go on naming the one that it left.
+    pub(super) fn move_alias(&mut self, model: String, alias: String, number: Option<u64>) {
+        let aliases = &mut self.models.entry(model).or_default().aliases;
+        match number {
+            Some(number) => aliases.insert(alias, number),
+            None => aliases.remove(&alias),
+        };
+    }
+
+    pub(super) fn advance_version(&mut self, name: &str, number: u64, status: VersionStatus) {
+        let Some(model) = self.models.get_mut(name) else { return };
+        if status == VersionStatus::Archived {
+            model.aliases.retain(|_, target| *target != number);
+        }
+        let Some(version) = model.versions.get_mut(&number) else { return };
+        version.status = version.status.max(status);
+        if let (VersionStatus::Archived, Some(saved)) = (status, self.checkpoints.get_mut(&version.checkpoint)) {
+            saved.versions.retain(|(model, other)| (model.as_str(), *other) != (name, number));
+        }
+    }
+}
+
+/// Looking things up.
+impl Catalog {
+    pub fn model(&self, name: &str) -> Result<&Model> {
+        self.models.get(name).ok_or_else(|| {
+            let similar = self.models.keys().find(|known| known.to_lowercase().trim() == name.to_lowercase().trim());
+            let hint = match similar {
+                Some(similar) => format!("there is a model {similar:?}"),
+                None if self.runs.contains_key(name) => format!("that is a run, whose steps are written {name}@STEP"),
+                None => "`tensorkeep model ls` lists the models".into(),
+            };
+            Error::not_found(format!("there is no model {name:?}")).hint(hint)
+        })
+    }
+
+    /// The version that `MODEL:NUMBER` or `MODEL:ALIAS` names.
+    pub fn resolve_version(&self, reference: &str) -> Result<ModelVersion> {
+        let (name, number) = self.version_number(reference)?;
+        self.view_version(name, number)
+    }
+
+    pub(super) fn resolve_registered(&self, reference: &str) -> Result<&Saved> {
+        let (name, number) = self.version_number(reference)?;
+        Ok(self.version(name, number)?.1)
+    }
+
+    fn version_number<'a>(&self, reference: &'a str) -> Result<(&'a str, u64)> {
+        let Some((name, word)) = reference.split_once(':').filter(|(name, word)| !name.is_empty() && !word.is_empty())
+        else {
+            return Err(Error::invalid(format!("{reference:?} names no version of a model")).hint(FORMS));
+        };
+        let model = self.model(name)?;
+        let (what, number) = match word.bytes().all(|byte| byte.is_ascii_digit()) {
+            true => ("version", word.parse().ok().filter(|number| model.versions.contains_key(number))),
+            false => ("alias", model.aliases.get(word).copied()),
+        };
+        let absent = || Error::not_found(format!("model {name:?} has no {what} {word:?}")).hint(model.choices(name));
+        Ok((name, number.ok_or_else(absent)?))
+    }
+
+    fn version(&self, name: &str, number: u64) -> Result<(&Version, &Saved)> {
+        let version = self.model(name)?.versions.get(&number);
+        version.and_then(|version| Some((version, self.checkpoints.get(&version.checkpoint)?))).ok_or_else(|| {
+            Error::damaged(format!("the log entry that tells what {name}:{number} is has been lost"))
+                .hint("`tensorkeep verify` names the file to put back from a backup")
+        })
+    }
+
+    pub fn view_version(&self, name: &str, number: u64) -> Result<ModelVersion> {
+        let (&Version { status, created, .. }, saved) = self.version(name, number)?;
+        let aliases = self.model(name)?.aliases.iter().filter(|(_, target)| **target == number);
+        let aliases = aliases.map(|(alias, _)| alias.clone()).collect();
+        Ok(ModelVersion { model: name.into(), version: number, status, aliases, created, checkpoint: self.view(saved) })
+    }
+
+    /// By model, and then newest first. One whose checkpoint went with a lost entry is left out.
+    pub fn list_versions(&self, only: Option<&str>, archived: bool) -> Result<Vec<ModelVersion>> {
+        only.map(|name| self.model(name)).transpose()?;
+        let models = self.models.iter().filter(|(name, _)| only.is_none_or(|only| only == *name));
+        let numbers = models.flat_map(|(name, model)| model.versions.keys().rev().map(move |number| (name, *number)));
+        let versions = numbers.filter_map(|(name, number)| self.view_version(name, number).ok());
+        Ok(versions.filter(|version| archived || version.status != VersionStatus::Archived).collect())
+    }
+
+    /// Fails if a version protects the checkpoint.
+    pub fn check_removable(&self, saved: &Saved) -> Result<()> {
+        if saved.versions.is_empty() {
+            return Ok(());
+        }
+        let status = |(model, number): &(String, u64)| {
+            Ok(format!("{} as {model}:{number}", self.version(model, *number)?.0.status))
+        };
+        let reasons = saved.versions.iter().map(status).collect::<Result<Vec<_>>>()?.join(" and ");
+        Err(Error::conflict(format!("cannot remove {}: it is {reasons}", saved.record.label()))
+            .hint(format!("archive {} first, with `tensorkeep model archive`", saved.version_labels().join(" and "))))
+    }
+
+    /// Fails if the checkpoint is published.
+    pub fn check_editable(&self, saved: &Saved) -> Result<()> {
+        let refusal = || format!("cannot annotate {}", saved.record.label());
+        for (model, number) in &saved.versions {
+            if self.version(model, *number)?.0.status == VersionStatus::Published {
+                return Err(Error::conflict(format!("{}: it is published as {model}:{number}", refusal()))
+                    .hint("annotate before publishing; to change it now, archive that version and register it again"));
+            }
+            // An entry that cannot be understood may be the one that published it.
+            self.check_complete().map_err(|error| error.context(refusal()))?;
+        }
+        Ok(())
+    }
+}
+
+impl Model {
+    /// A hint at the refs that would work.
+    pub(super) fn choices(&self, name: &str) -> String {
+        let newest = self.versions.iter().rfind(|(_, version)| version.status != VersionStatus::Archived);
+        let words = newest.map(|(number, _)| number.to_string()).into_iter().chain(self.aliases.keys().cloned());
+        let refs: Vec<_> = words.map(|word| format!("{name}:{word}")).collect();
+        match refs.is_empty() {
+            true => "`tensorkeep model ls --archived` lists the versions".into(),
+            false => format!("the model has {}; `tensorkeep model ls` lists all versions", refs.join(", ")),
+        }
+    }
+}
+
+impl Saved {
+    pub(super) fn version_labels(&self) -> Vec<String> {
+        self.versions.iter().map(|(model, number)| version_label(model, *number)).collect()
+    }
+}
