@@ -19,6 +19,7 @@ A REF names a checkpoint:
   gpt2@1200          its newest at step 1200
   gpt2@best          its best, by the metric of its Keep
   gpt2/final         its newest named final
+  chat:3, chat:prod  a version of the model chat, by number or alias
   3fa9c1d2           an id, or its first 8 or more digits";
 
 pub const SOURCES: &str = "\
@@ -45,7 +46,7 @@ pub struct Global {
     store: Option<PathBuf>,
     /// Print JSON instead of text
     #[arg(long, global = true)]
-    json: bool,
+    pub json: bool,
 }
 
 impl Global {

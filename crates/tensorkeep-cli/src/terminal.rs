@@ -34,9 +34,7 @@ fn write_out(text: &str) -> Result<()> {
 }
 
 pub fn error(error: &Error) {
-    let text = error.to_string();
-    let hint = text.strip_prefix(error.message()).and_then(|rest| rest.strip_prefix(HINT));
-    report("error", style::BAD, error.message(), hint);
+    report("error", style::BAD, error.message(), error.hint_text());
 }
 
 pub fn warning(text: &str) {

@@ -1,7 +1,6 @@
-use tensorkeep::{Annotation, Checkpoint, Error, ErrorKind, Result};
+use tensorkeep::{Annotation, Error, ErrorKind, Result};
 
 use crate::args::{Global, REFS};
-use crate::terminal;
 
 /// Change a checkpoint's tags, metrics or note
 #[derive(clap::Args)]
@@ -26,15 +25,8 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
     args.check()?;
-    let store = global.store()?;
-    let before = store.get(&args.reference)?;
-    let annotation =
-        Annotation { tags: args.tags(&before), metrics: args.metric.into_iter().collect(), note: args.note };
-    // By id, since the ref may name another by now.
-    let checkpoint = store.annotate(&before.id.to_string(), &annotation)?;
-    for absent in args.untag.iter().filter(|tag| !before.tags.contains(tag)) {
-        terminal::warning(&format!("{} had no tag {absent:?}", before.label()));
-    }
+    let annotation = Annotation { tags: None, metrics: args.metric.into_iter().collect(), note: args.note };
+    let checkpoint = global.store()?.annotate_and_retag(&args.reference, &annotation, &args.tag, &args.untag)?;
     global.print(&checkpoint, |page| {
         page.line(format!("Annotated {}.", checkpoint.label()));
         Ok(())
@@ -47,22 +39,7 @@ impl Args {
             return Err(Error::new(ErrorKind::Invalid, "there is nothing to change")
                 .hint("give --tag, --untag, --metric or --note"));
         }
-        if let Some(tag) = self.tag.iter().find(|tag| self.untag.contains(tag)) {
-            return Err(Error::new(ErrorKind::Invalid, format!("cannot both add and remove the tag {tag:?}"))
-                .hint("leave one of them out"));
-        }
         Ok(())
-    }
-
-    /// The checkpoint's new tags, if they differ from those it has.
-    fn tags(&self, checkpoint: &Checkpoint) -> Option<Vec<String>> {
-        let mut tags = Vec::new();
-        for tag in checkpoint.tags.iter().chain(&self.tag) {
-            if !tags.contains(tag) && !self.untag.contains(tag) {
-                tags.push(tag.clone());
-            }
-        }
-        (tags != checkpoint.tags).then_some(tags)
     }
 }
 

@@ -1,3 +1,5 @@
+use std::collections::{BTreeSet, HashMap};
+
 use serde::Serialize;
 use tensorkeep::{Checkpoint, Filter, Reason, Result, Run, Standing, Store};
 
@@ -5,17 +7,21 @@ use crate::args::Global;
 use crate::draw::Column::{Left, Right};
 use crate::draw::{self, Page, Table, spell};
 
-/// List the runs, or the checkpoints of one
+/// List the runs, or checkpoints by run, tag and framework
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("query").args(["run", "tags", "framework"]).multiple(true))]
 pub struct Args {
     /// List this run's checkpoints, newest first
     run: Option<String>,
     /// Include the checkpoints of which only the record is left
-    #[arg(long, requires = "run")]
+    #[arg(long, requires = "query")]
     dropped: bool,
     /// Only the checkpoints with this tag; repeat it to ask for several
-    #[arg(long = "tag", value_name = "TAG", requires = "run")]
+    #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
+    /// Only the checkpoints of this framework, such as torch
+    #[arg(long)]
+    framework: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -28,20 +34,23 @@ struct Listed {
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let store = global.store()?;
-    let Some(run) = args.run else {
+    if args.run.is_none() && args.tags.is_empty() && args.framework.is_none() {
         let runs = store.runs()?;
         return global.print(&runs, |page| draw_runs(page, &store, &runs));
-    };
-    let filter = Filter { run: Some(run.clone()), tags: args.tags, dropped: args.dropped, ..Filter::default() };
+    }
+    let filter = Filter { run: args.run, tags: args.tags, framework: args.framework, dropped: args.dropped };
     let checkpoints = store.checkpoints(&filter)?;
-    // Unlike the listing, this fails for an unknown run.
-    let mut standings = store.standings(&run)?;
+    let mut standings = HashMap::new();
+    for run in checkpoints.iter().map(|checkpoint| &checkpoint.run).chain(&filter.run).collect::<BTreeSet<_>>() {
+        // Unlike the listing, this fails for an unknown run.
+        standings.extend(store.standings(run)?);
+    }
     let listed: Vec<_> = checkpoints
         .into_iter()
         .map(|checkpoint| Listed { standing: standings.remove(&checkpoint.id).unwrap_or_default(), checkpoint })
         .collect();
     global.print(&listed, |page| {
-        draw_checkpoints(page, &listed);
+        draw_checkpoints(page, &listed, filter.run.is_none());
         Ok(())
     })
 }
@@ -77,18 +86,20 @@ fn draw_runs(page: &mut Page, store: &Store, runs: &[Run]) -> Result<()> {
     Ok(())
 }
 
-fn draw_checkpoints(page: &mut Page, listed: &[Listed]) {
+fn draw_checkpoints(page: &mut Page, listed: &[Listed], across_runs: bool) {
     if listed.is_empty() {
         return page.line("No checkpoints.");
     }
     let mut table = Table::new([
         Left("ID"),
+        Left("RUN"),
         Right("STEP"),
         Left("NAME"),
         Left("CREATED"),
         Right("SIZE"),
         Right("ADDED"),
         Left("MARKS"),
+        Left("VERSIONS"),
         Left("KEPT"),
         Left("METRICS"),
     ]);
@@ -99,12 +110,14 @@ fn draw_checkpoints(page: &mut Page, listed: &[Listed]) {
         };
         table.row([
             checkpoint.id.short().into(),
+            spell::optional(across_runs.then_some(&checkpoint.run)).into(),
             spell::optional(checkpoint.step).into(),
             spell::optional(checkpoint.name.as_ref()).into(),
             spell::time(checkpoint.created).into(),
             spell::size(checkpoint.size).into(),
             spell::size(checkpoint.added).into(),
             draw::marks(checkpoint, Some(standing)),
+            checkpoint.versions.join(", ").into(),
             kept.into(),
             spell::metrics(&checkpoint.metrics).into(),
         ]);
@@ -122,6 +135,7 @@ fn in_words(reason: &Reason) -> String {
         Reason::NoNan => "newest without NaN",
         Reason::Name => "newest of its name",
         Reason::Pin => "pinned",
+        Reason::Registered => "registered",
         Reason::All => "the run keeps all",
         Reason::BeforeRestart => "from before a restart",
         other => return other.to_string(),

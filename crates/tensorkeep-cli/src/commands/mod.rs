@@ -6,7 +6,9 @@ mod du;
 mod export;
 mod gc;
 mod import;
+mod lineage;
 mod ls;
+mod model;
 mod pin;
 mod rewind;
 mod rm;
@@ -23,9 +25,11 @@ pub enum Command {
     Ls(ls::Args),
     Show(show::Args),
     Diff(diff::Args),
+    Lineage(lineage::Args),
     Du(du::Args),
     Import(import::Args),
     Export(export::Args),
+    Model(model::Args),
     Annotate(annotate::Args),
     Pin(pin::Args),
     Rewind(rewind::Args),
@@ -40,9 +44,11 @@ impl Command {
             Self::Ls(args) => ls::run(args, global),
             Self::Show(args) => show::run(args, global),
             Self::Diff(args) => diff::run(args, global),
+            Self::Lineage(args) => lineage::run(args, global),
             Self::Du(args) => du::run(args, global),
             Self::Import(args) => import::run(args, global),
             Self::Export(args) => export::run(args, global),
+            Self::Model(args) => model::run(args, global),
             Self::Annotate(args) => annotate::run(args, global),
             Self::Pin(args) => pin::run(args, global),
             Self::Rewind(args) => rewind::run(args, global),

@@ -1,7 +1,9 @@
 //! Turns records into text. Nothing here reads a store or writes to the terminal.
 
 mod diff;
+mod dot;
 mod escape;
+mod lineage;
 mod page;
 mod record;
 pub mod spell;
@@ -9,7 +11,9 @@ mod table;
 mod tree;
 
 pub use diff::diff;
+pub use dot::dot;
 pub use escape::{escape, escape_json};
+pub use lineage::lineage;
 pub use page::{Page, Text};
 pub use record::{marks, record};
 pub use table::{Column, Table};

@@ -33,6 +33,7 @@ pub fn record(page: &mut Page, checkpoint: &Checkpoint, standing: Option<&Standi
     field("size", one(spell::size(checkpoint.size)));
     field("added", one(spell::size(checkpoint.added)));
     field("marks", one(marks(checkpoint, standing)));
+    field("versions", one(checkpoint.versions.join(", ")));
     field("parents", each(checkpoint.parents.iter().map(ToString::to_string)));
     field("metrics", each(checkpoint.metrics.iter().map(|(name, value)| format!("{name} = {value:?}"))));
     field("tags", one(checkpoint.tags.join(", ")));

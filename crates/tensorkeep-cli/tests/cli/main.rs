@@ -7,6 +7,8 @@ mod changing;
 mod failures;
 mod files;
 mod fixture;
+mod lineage;
 mod looking;
+mod models;
 mod output;
 mod upkeep;
