@@ -1,5 +1,6 @@
-//! The log, folded into runs, checkpoints and live packs.
+//! The log, folded into runs, checkpoints, models and live packs.
 
+mod models;
 mod refs;
 mod runs;
 mod tracked;
@@ -8,6 +9,8 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use models::Model;
+pub use models::{ModelVersion, VersionStatus};
 pub(crate) use runs::RunState;
 use serde::{Deserialize, Serialize};
 pub use views::{AttemptRecord, Checkpoint, Filter, Run, Standing};
@@ -30,6 +33,9 @@ pub(crate) struct Catalog {
     pub last_entry: Option<(u64, Id)>,
     pub checkpoints: BTreeMap<Id, Saved>,
     pub runs: BTreeMap<String, RunState>,
+    /// In a summary, this field makes programs from before the registry pass it over.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub models: BTreeMap<String, Model>,
     pub packs: HashMap<Id, LivePack>,
     /// The checkpoint of each manifest that is committed and not retired.
     pub manifests: HashMap<Id, Id>,
@@ -65,6 +71,9 @@ pub(crate) struct Saved {
     pub held: bool,
     pub pinned: bool,
     pub damaged: bool,
+    /// The model and number of each version that points at it and is not archived.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub versions: Vec<(String, u64)>,
     /// Stays after a drop, until clean-up retires the manifests.
     pub content: Option<Arc<Content>>,
 }
@@ -122,6 +131,12 @@ impl Catalog {
             Change::Rename { checkpoint, path, name, step } => self.edit(checkpoint, |Saved { record, .. }| {
                 (record.path, record.details.name, record.details.step) = (Some(path), name, step);
             }),
+            Change::Register { model, version, checkpoint, created } => {
+                self.register(model, version, checkpoint, created)
+            }
+            Change::Alias { model, alias, version } => self.move_alias(model, alias, version),
+            Change::Publish { model, version } => self.advance_version(&model, version, VersionStatus::Published),
+            Change::Archive { model, version } => self.advance_version(&model, version, VersionStatus::Archived),
             Change::Unknown(_) => self.unknown = Some(self.next),
         }
     }
@@ -231,6 +246,7 @@ impl Saved {
             held,
             pinned: false,
             damaged: false,
+            versions: Vec::new(),
             content,
         }
     }

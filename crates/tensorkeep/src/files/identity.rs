@@ -165,10 +165,16 @@ impl Record {
 
 impl Catalog {
     /// Files that were saved or loaded together with other companions count too, if their weights are the same.
+    pub(crate) fn with_content_of(&self, digest: Digest, members: &[Digest]) -> impl Iterator<Item = &Saved> {
+        let weights = members.first().copied().unwrap_or(digest);
+        self.checkpoints.values().filter(move |Saved { record, .. }| {
+            record.digest.is_some_and(|known| known == digest || known == weights) || record.members.contains(&weights)
+        })
+    }
+
+    /// The likeliest origin of these files.
     fn same_as(&self, files: &Record) -> Option<Checkpoint> {
-        let (digest, weights) = (files.digest?, files.members.first().copied().or(files.digest)?);
-        let is_same = |record: &Record| record.digest == Some(digest);
-        let has_weights = |record: &Record| record.digest == Some(weights) || record.members.contains(&weights);
+        let is_same = |record: &Record| record.digest == files.digest;
         let rank = |saved: &&Saved| {
             let record = &saved.record;
             let was_only_read = !saved.copied && record.tracker.is_none();
@@ -177,7 +183,6 @@ impl Catalog {
             let at_this_path = (record.path == files.path).then_some(saved.entry);
             (was_only_read, !is_same(record), Reverse(at_this_path), !saved.held, is_at_other_step, record.created)
         };
-        let found = self.checkpoints.values().filter(|saved| is_same(&saved.record) || has_weights(&saved.record));
-        found.min_by_key(rank).map(|saved| self.view(saved))
+        self.with_content_of(files.digest?, &files.members).min_by_key(rank).map(|saved| self.view(saved))
     }
 }
