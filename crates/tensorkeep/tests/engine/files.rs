@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use tempfile::tempdir;
-use tensorkeep::{Details, ErrorKind, Files, Store, Watcher};
+use tensorkeep::{Details, ErrorKind, Files, Store, TrackOptions, Tracker, Used, Watcher};
 
 use crate::support::*;
 
@@ -52,7 +52,7 @@ fn open_handles_outlast_renaming_and_deletion() {
 
     let saved = place.open().save_files("run", &files, files.details(None)).unwrap();
     assert_eq!((saved.digest, saved.name.as_deref()), (Some(digest), Some("final")));
-    assert_eq!(place.open().with_digest(digest).unwrap(), Some(saved));
+    assert_eq!(place.open().origin_of(&files).unwrap(), Some(saved));
     place.open().open_source("run").unwrap().export(&model, None).unwrap();
     assert_eq!(["a", "b"].map(|name| fs::read_to_string(model.join(name)).unwrap()), ["a", "b"]);
 }
@@ -92,8 +92,12 @@ fn a_capture_keeps_its_digest_when_clean_up_makes_it_read_again() {
 #[test]
 fn a_record_without_content_counts_for_nothing_even_after_a_summary() {
     let (place, directory) = (store_of(&[("run", &[1])]), tempdir().unwrap());
-    let (store, files) = (place.open(), written(&directory.path().join("model.onnx"), b"bytes"));
-    let recorded = store.record_files("run", &files, files.digest(&Quiet).unwrap(), Details::default()).unwrap();
+    let (store, path) = (place.open(), directory.path().join("model.onnx"));
+    fs::write(&path, b"bytes").unwrap();
+    let options = TrackOptions { without_content: true, blocking: true, ..TrackOptions::default() };
+    let tracker = Tracker::start(&store, "run", options).unwrap();
+    tracker.saved(Used { path, ..Used::default() }).unwrap();
+    let recorded = tracker.outputs().unwrap().remove(0);
     (0..110).for_each(|count| _ = store.pin("run", count % 2 == 0).unwrap());
 
     let store = place.open();
