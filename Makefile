@@ -13,8 +13,8 @@ test: lint install
 	cargo test --locked --workspace --exclude tensorkeep-python
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-bench: .venv/.bench install
-	$(BIN)/python benchmarks/run.py
+bench: .venv/.bench .venv/.peers install
+	$(BIN)/python benchmarks/run.py $(PARTS)
 
 lint: .venv/.test
 	cargo fmt --check
@@ -31,7 +31,7 @@ install: .venv/.demo
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--group test --group bench --output-file requirements/lock.txt
+		--group test --group bench --group peers --output-file requirements/lock.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -83,6 +83,6 @@ def measure() -> dict[str, float]:
         torch.set_num_threads(threads)
 
 
-if __name__ == "__main__":
+def checks(directory, rounds):
     for case, ratio in measure().items():
-        print(f"{case:30} {ratio:.3f}")
+        yield f"`Batches` / bare loader: {case}", ratio, 1.05

@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import safetensors.torch
 import torch
@@ -28,10 +29,20 @@ def raw(tensor):
 
 class Contender:
     load = None
+    is_background = False
+    # What a training loop must hold while it changes the state.
+    guard = nullcontext
 
     def __init__(self, directory, state):
         self.directory, self.path, self.state = directory, directory / "state", state
         directory.mkdir()
+
+    def prepare(self):
+        """Work before a save that a user of this library would not have."""
+
+    def begin(self):
+        """Starts a save, of which the next forward pass may overlap a part."""
+        self.save()
 
     def finish(self):
         for path in [*files_in(self.directory), self.directory]:
@@ -113,6 +124,7 @@ class Dcp(Contender):
 
 class DcpAsync(Contender):
     name = "DCP async_save"
+    is_background = True
     stager = None
 
     def save(self):
@@ -136,11 +148,11 @@ class DcpTuned(DcpAsync):
 
 class Tensorkeep(Contender):
     name = "tensorkeep"
-    background = True
+    is_background = True
 
     def __init__(self, directory, state):
         super().__init__(directory, state)
-        options = {"state": {"state": state}, "keep": "all", "background": self.background}
+        options = {"state": {"state": state}, "keep": "all", "background": self.is_background}
         self.checkpointer = tensorkeep.Checkpointer(directory, "bench", **options)
 
     def save(self):
@@ -155,8 +167,10 @@ class Tensorkeep(Contender):
             reader.restore()
 
     def clear(self):
-        self.checkpointer.store.remove("bench")
-        self.checkpointer.store.gc()
+        store = self.checkpointer.store
+        for checkpoint in store.checkpoints():
+            store.remove(checkpoint)
+        store.gc()
 
     def close(self):
         self.checkpointer.close()
@@ -164,8 +178,8 @@ class Tensorkeep(Contender):
 
 class TensorkeepBlocking(Tensorkeep):
     name = "tensorkeep, background=False"
-    background = False
+    is_background = False
     load = None
 
 
-ALL = [WarmCopy, PlainWrite, TorchSave, Safetensors, Dcp, DcpAsync, DcpTuned, Tensorkeep, TensorkeepBlocking]
+ALL = [Tensorkeep, TensorkeepBlocking, WarmCopy, PlainWrite, TorchSave, Safetensors, Dcp, DcpAsync, DcpTuned]

@@ -1,13 +1,57 @@
-"""What tensorkeep costs besides time on the disk: memory, space for a repeat save, and an idle tick."""
+"""What tensorkeep costs besides time on the disk: memory, space, bytes read, a first save and an idle tick."""
 
 import multiprocessing
 import re
+import statistics
+import time
 import timeit
 from pathlib import Path
 
+import torch
 import workload
 
 import tensorkeep
+
+MB = 1e6
+
+
+def checks(directory, rounds):
+    state = workload.load()
+    weights = workload.weights_of(workload.load(torch.bfloat16))
+    saved = tensorkeep.Store(directory / "bf16").save(weights, "bench")
+    yield "bf16 weights: size / raw bytes", saved.added / saved.size, 0.69
+    yield "99% frozen: KB added beyond the changed bytes", round(repeat_save(directory, state) / 1000), 200
+    yield "one small tensor: MB read", read_for_one_tensor(directory / "repeat") / MB, 5
+    firsts = [first_pause(directory / f"first{number}", state) for number in range(rounds)]
+    yield "first pause / later ones", statistics.median(firsts), 2
+    memory = extra_memory(directory)
+    yield "background save: MB beyond one copy", (memory["background"] - workload.size_of(state.values())) / MB, 192
+    yield "blocking save: extra MB", memory["blocking"] / MB, 192
+    yield "restore: extra MB", memory["restore"] / MB, 192
+    yield "idle `tick` / empty call", idle_tick(directory), 20
+
+
+def first_pause(store, state):
+    """The first save comes two seconds after the first tick, as it would some steps into a loop."""
+    pauses = []
+    with tensorkeep.Checkpointer(store, "bench", state={"state": state}) as checkpointer:
+        checkpointer.tick(1)
+        time.sleep(2)
+        for _ in range(4):
+            start = time.perf_counter()
+            checkpointer.save()
+            pauses.append(time.perf_counter() - start)
+            checkpointer.wait()
+    return pauses[0] / statistics.median(pauses[1:])
+
+
+def read_for_one_tensor(store):
+    def read_so_far():
+        return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+    before = read_so_far()
+    assert tensorkeep.Store(store).load("bench", keys=["transformer.ln_f.weight"])
+    return read_so_far() - before
 
 
 def extra_memory(directory):
@@ -35,11 +79,7 @@ def _status(field):
 
 def repeat_save(directory, state):
     """By how many bytes the store grows, beyond those that changed, when 99% of the state is frozen."""
-    budget, changed = workload.size_of(state.values()) // 100, []
-    for tensor in sorted(state.values(), key=lambda tensor: -tensor.nbytes):
-        if tensor.nbytes <= budget:
-            budget -= tensor.nbytes
-            changed.append(tensor)
+    changed = workload.one_percent_of(state)
     store = tensorkeep.Store(directory / "repeat")
 
     def size_after_save():

@@ -1,14 +1,11 @@
 """Measures importing a `torch.save` file: its time, its memory, and what the same weights take in three forms."""
 
-import argparse
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -16,7 +13,7 @@ from safetensors.torch import save_file
 import tensorkeep
 
 MB = 1_000_000
-TENSOR_SHAPE = (2500, 1000)
+TENSORS, TENSOR_SHAPE = 100, (2500, 1000)
 
 # The peak is read here, since `ru_maxrss` would count the parent's memory at the time of the fork.
 IMPORT = """
@@ -28,19 +25,14 @@ print(seconds, next(line.split()[1] for line in open("/proc/self/status") if lin
 """
 
 
-def measure(directory: Path, size: int = 1000 * MB, rounds: int = 5) -> dict[str, float]:
-    """The time over that of `cp` and `sync`, the peak memory in MB, and the size of three forms over that of one."""
-    count = max(1, size // (4 * TENSOR_SHAPE[0] * TENSOR_SHAPE[1]))
-    state = {f"layer{number}.weight": torch.randn(TENSOR_SHAPE) * 0.02 for number in range(count)}
-    with tempfile.TemporaryDirectory(dir=directory) as name:
-        work = Path(name)
-        torch.save(state, work / "model.pt")
-        copies, imports = zip(*((time_copy(work), time_import(work)) for _ in range(rounds)), strict=True)
-        return {
-            "time": statistics.median(seconds for seconds, _ in imports) / statistics.median(copies),
-            "memory": max(peak for _, peak in imports) / MB,
-            "size": size_ratio(work, state),
-        }
+def checks(directory, rounds):
+    state = {f"layer{number}.weight": torch.randn(TENSOR_SHAPE) * 0.02 for number in range(TENSORS)}
+    torch.save(state, directory / "model.pt")
+    copies, imports = zip(*((time_copy(directory), time_import(directory)) for _ in range(rounds)), strict=True)
+    seconds, peaks = zip(*imports, strict=True)
+    yield "import of 1 GB / `cp` and `sync`", statistics.median(seconds) / statistics.median(copies), 1.25
+    yield "import of 1 GB: peak MB", max(peaks) / MB, 256
+    yield "as `.pt`, safetensors and state / one copy", size_ratio(directory, state), 1.02
 
 
 def time_copy(work):
@@ -74,14 +66,3 @@ def size_ratio(work, state):
     store.import_path(work / "model.pt", "run")
     store.import_path(work / "model.safetensors", "run")
     return stored() / one
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("size", type=int, nargs="?", default=1000, help="of the file, in MB")
-    parser.add_argument("--directory", type=Path, default=Path(), help="on the disk to measure")
-    options = parser.parse_args()
-    figures = measure(options.directory, options.size * MB)
-    print(f"import / cp and sync: {figures['time']:.2f}")
-    print(f"peak memory: {figures['memory']:.0f} MB")
-    print(f".pt, safetensors and state / state alone: {figures['size']:.4f}")

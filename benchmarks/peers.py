@@ -1,0 +1,101 @@
+"""The contenders that need the dependency group `peers`."""
+
+import os
+
+import jax
+import orbax.checkpoint as ocp
+import torch
+from contenders import Contender, raw
+from tensorizer import TensorDeserializer, TensorSerializer
+from torch_checkpointing import AsyncCheckpointSaverConfig, CheckpointManager
+from torch_checkpointing.staging import CheckpointStagerConfig
+
+
+class Tensorizer(Contender):
+    name = "tensorizer"
+
+    def save(self):
+        serializer = TensorSerializer(self.path)
+        serializer.write_state_dict(self.state)
+        serializer.close()
+
+    def load(self):
+        with TensorDeserializer(self.path, device="cpu", num_readers=len(os.sched_getaffinity(0))) as loaded:
+            self.take(loaded)
+
+
+class Orbax(Contender):
+    """It gets JAX arrays, made outside the timing: they are immutable, so its pause holds no copy."""
+
+    name = "Orbax"
+    is_background = True
+
+    def __init__(self, directory, state):
+        super().__init__(directory, state)
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, use_compression=False)
+        self.checkpointer = ocp.AsyncCheckpointer(handler)
+
+    def views(self):
+        dtype = {torch.float32: jax.numpy.float32, torch.bfloat16: jax.numpy.bfloat16}
+        return {
+            name: raw(tensor).view(dtype[tensor.dtype]).reshape(tensor.shape) for name, tensor in self.state.items()
+        }
+
+    def prepare(self):
+        self.arrays = jax.block_until_ready({name: jax.numpy.array(view) for name, view in self.views().items()})
+
+    def save(self):
+        self.checkpointer.save(self.path, self.arrays)
+
+    def finish(self):
+        self.checkpointer.wait_until_finished()
+        super().finish()
+
+    def load(self):
+        views = self.views()
+        for name, array in self.checkpointer.restore(self.path, views).items():
+            views[name][...] = array
+
+    def clear(self):
+        self.arrays = None
+        super().clear()
+
+    def close(self):
+        self.checkpointer.close()
+
+
+class TorchCheckpointing(Contender):
+    """Its pause lasts until its lock lets the optimizer change the state again."""
+
+    name = "torch_checkpointing"
+    is_background = True
+
+    def __init__(self, directory, state):
+        super().__init__(directory, state)
+        staging = CheckpointStagerConfig(use_pinned_memory=False, use_non_blocking_copy=False)
+        self.manager = CheckpointManager.Config(save=AsyncCheckpointSaverConfig(staging_config=staging)).build()
+        self.manager.prewarm_staging({"state": state})
+
+    def save(self):
+        self.begin()
+        with self.guard():
+            pass
+
+    def begin(self):
+        self.future = self.manager.save(str(self.path), {"state": self.state})
+
+    def guard(self):
+        return self.manager.lock()
+
+    def finish(self):
+        self.future.result()
+        super().finish()
+
+    def load(self):
+        self.manager.load(self.path, into={"state": self.state})
+
+    def close(self):
+        self.manager.close()
+
+
+ALL = [Tensorizer, Orbax, TorchCheckpointing]
