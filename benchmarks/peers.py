@@ -9,6 +9,7 @@ from contenders import Contender, raw
 from tensorizer import TensorDeserializer, TensorSerializer
 from torch_checkpointing import AsyncCheckpointSaverConfig, CheckpointManager
 from torch_checkpointing.staging import CheckpointStagerConfig
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 
 class Tensorizer(Contender):
@@ -73,7 +74,10 @@ class TorchCheckpointing(Contender):
     def __init__(self, directory, state):
         super().__init__(directory, state)
         staging = CheckpointStagerConfig(use_pinned_memory=False, use_non_blocking_copy=False)
-        self.manager = CheckpointManager.Config(save=AsyncCheckpointSaverConfig(staging_config=staging)).build()
+        # Its direct writes are not aligned, so ext4 refuses them.
+        storage = LocalFileSystemStorageConfig(use_direct_io=False)
+        saving = AsyncCheckpointSaverConfig(staging_config=staging)
+        self.manager = CheckpointManager.Config(save=saving, storage_config=storage).build()
         self.manager.prewarm_staging({"state": state})
 
     def save(self):
