@@ -143,6 +143,36 @@ def test_what_is_one_object_here_and_was_two_becomes_two(tmp_path):
     assert (best["weight"].tolist(), rows) == ([[1, 1]] * 2, [[1], [2]])
 
 
+@pytest.mark.parametrize("arange", [torch.arange, np.arange])
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_view_never_overwrites_the_array_that_it_is_of(tmp_path, arange, row):
+    saved, rows = arange(6.0).reshape(3, 2), arange(6.0).reshape(3, 2) * 0
+    save(tmp_path, {"it": {"before": saved[row], "rows": saved, "after": saved[row]}})
+    view = rows[0]
+    live = {"before": view, "rows": rows, "after": rows[0]}
+    restore(tmp_path, {"it": live})
+    assert rows.tolist() == saved.tolist()
+    assert live["before"].tolist() == live["after"].tolist() == saved[row].tolist()
+    assert (live["before"] is view) == (row == 0)
+
+
+def test_what_a_live_object_cannot_hold_is_not_lost_in_silence(tmp_path, caplog):
+    save(tmp_path, {"sum": torch.tensor([1.5]), "recent": collections.deque(range(4))})
+    caplog.clear()
+    restore(tmp_path, {"sum": torch.tensor([0]), "recent": collections.deque(maxlen=2)})
+    assert caplog.messages == [
+        "'sum' was saved as float32, and is int64 here",
+        "recent has room for only the last 2 of its 4 saved items",
+    ]
+
+
+def test_a_state_dict_in_place_of_its_owner_is_refused(tmp_path):
+    optimizer = torch.optim.Adam(nn.Linear(1, 1).parameters())
+    for owner in (optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.amp.GradScaler("cpu")):
+        with pytest.raises(Unsupported, match="without calling state_dict"):
+            Checkpointer(tmp_path, "run", state={"it": owner.state_dict()})
+
+
 def test_a_dict_keyed_by_parameters(tmp_path):
     def make(value):
         model = nn.Linear(2, 2)

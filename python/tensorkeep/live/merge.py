@@ -209,6 +209,10 @@ class Merger(Decoder):
                     live[key] = item
             else:
                 (live.update if isinstance(live, set) else live.extend)(items)
+                if len(live) < len(items):
+                    logging.getLogger("tensorkeep").warning(
+                        "%s has room for only the last %d of its %d saved items", path, len(live), len(items)
+                    )
             return live
 
         return fill

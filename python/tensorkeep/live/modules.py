@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ..state import libraries
 from ..state.decode import Later
 from ..state.nodes import join, plain, tags_around
 from .handles import is_a
@@ -71,7 +72,9 @@ def plan(module: Any, node: Any, path: str, merger: "Merger") -> Later | None:
     if type(plain(node)) is not dict:
         return merger.refuse(module, path, "saved as something other than a module")
     keys = {unwrap(key): key for key in live}
-    saved = plain(node) if "state" in tags_around(node) else _without_foreign_wrappers(plain(node), keys)
+    saved = plain(node)
+    if "state" not in tags_around(node):
+        saved = _with_ties(_without_foreign_wrappers(saved, keys), {name: live[key] for name, key in keys.items()})
     entries: dict[str, Later] = {}
     cast = []
     for name, key in keys.items():
@@ -127,6 +130,14 @@ def _without_foreign_wrappers(saved: dict[Any, Any], known: dict[str, str]) -> d
         return bare if bare in known and bare not in saved else name
 
     return {unwrap(name): node for name, node in saved.items()}
+
+
+def _with_ties(saved: dict[Any, Any], live: dict[str, Any]) -> dict[Any, Any]:
+    """`save_pretrained` and safetensors' `save_model` write a tied tensor under only one of its names."""
+    arrays = {name: libraries.writable(value) for name, value in live.items()}
+    places = {name: array.identity() for name, array in arrays.items() if array}
+    nodes = {place: saved[name] for name, place in places.items() if name in saved}
+    return {name: nodes[place] for name, place in places.items() if place in nodes} | saved
 
 
 def _may_resize(module: Any, key: str) -> bool:

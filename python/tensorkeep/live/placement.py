@@ -1,11 +1,15 @@
 """Reads stored tensors straight into the memory of live ones, where that is safe."""
 
+import bisect
+import ctypes
+import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from .._engine import Slot, Tagged
 from ..state import libraries
+from ..state.arrays import Array
 from ..state.decode import Decoder, Later
 from .handles import is_a
 
@@ -28,24 +32,58 @@ class Offer:
     fresh: Later | None = None
     is_contested: bool = False
     """Whether its memory went to another stored tensor."""
+    is_view: bool = False
+    """Whether it lies inside an array that another stored tensor fills, as `rows[0]` does in `rows`."""
 
     def __call__(self) -> Any:
         return self.fresh() if self.fresh else self.live
 
 
+class _Ranges:
+    """The memory of contiguous arrays."""
+
+    def __init__(self) -> None:
+        self._ranges: list[tuple[int, int]] = []
+
+    def add(self, live: Any, array: Array) -> None:
+        if array.size and (array.span() or (array.is_on_cuda and live.is_contiguous())):
+            bisect.insort(self._ranges, (_address(live), array.size))
+
+    def hold(self, live: Any, array: Array) -> bool:
+        address = _address(live)
+        after = bisect.bisect(self._ranges, address, key=lambda one: one[0])
+        return bool(array.size and after) and address < sum(self._ranges[after - 1])
+
+
+def _address(live: Any) -> int:
+    return int(live.data_ptr() if is_a(live, "torch", "Tensor") else live.__array_interface__["data"][0])
+
+
+def _is_same(live: Any, value: Any) -> bool:
+    def bits(array: Array | None) -> object:
+        return array and (array.dtype, array.shape, [ctypes.string_at(*span[:2]) for span in array.read_blocks()])
+
+    return type(live) is type(value) and bits(libraries.writable(live)) == bits(libraries.writable(value))
+
+
 def settle(offers: list[Offer], decoder: Decoder) -> None:
     """Gives each piece of live memory to one stored tensor, and plans a fresh array for every other offer."""
     claims: dict[Hashable, tuple[int, bool]] = {}
-    for offer in sorted(offers, key=lambda offer: not offer.is_owned):
-        slot, array = slot_of(offer.node), libraries.writable(offer.live)
+    filled = _Ranges()
+    arrays = [(offer, libraries.writable(offer.live)) for offer in offers]
+    for offer, array in sorted(arrays, key=lambda pair: (not pair[0].is_owned, -pair[1].size if pair[1] else 0)):
+        slot = slot_of(offer.node)
         if slot and array:
             meaning = offer.node.attrs.get("dtype") if type(offer.node) is Tagged else None
             fits = (array.dtype, array.shape) == decoder.describe(slot) and array.opaque_dtype == meaning
             memory = array.identity() if array.size else id(offer.live)
-            if memory not in claims:
+            if memory not in claims and not offer.is_owned and filled.hold(offer.live, array):
+                offer.is_view = True
+            elif memory not in claims:
                 claims[memory] = (slot.index, fits or offer.is_owned)
                 if fits:
                     decoder.fill(slot, array)
+                    filled.add(offer.live, array)
                     continue
             elif claims[memory] == (slot.index, True) and (fits or not offer.is_owned):
                 continue
@@ -57,6 +95,9 @@ def settle(offers: list[Offer], decoder: Decoder) -> None:
 def overwrite(offer: Offer) -> Any:
     """For an array that is registered by itself: it keeps its dtype, as a module's parameter does."""
     live, value = offer.live, offer()
+    saved, here = (str(one.dtype).removeprefix("torch.") for one in (value, live))
+    if saved != here:
+        logging.getLogger("tensorkeep").warning("%r was saved as %s, and is %s here", offer.path, saved, here)
     if is_a(live, "torch", "Tensor"):
         import torch
 
@@ -72,6 +113,9 @@ def overwrite(offer: Offer) -> Any:
 def adopt(offer: Offer) -> Any:
     """For an array inside a container: it takes the saved shape and dtype, and keeps its identity if it can."""
     live, value = offer.live, offer()
+    if offer.is_view:
+        # It may have been a view of another part when it was saved.
+        return live if _is_same(live, value) else value
     if not (is_a(live, "torch", "Tensor") and is_a(value, "torch", "Tensor")) or offer.is_contested:
         return value
     if value is not live:

@@ -14,6 +14,9 @@ from .capture import Capturer
 from .handles import Global
 from .merge import is_array
 
+_STATE_DICT_KEYS = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale", "_growth_tracker"})
+"""Those of torch's optimizers, schedulers and `GradScaler`."""
+
 
 class Entry(NamedTuple):
     obj: Any
@@ -34,6 +37,11 @@ class Registry:
             raise Unsupported(
                 f"cannot register {name!r}: a DataLoader does not know how far it has been read\n"
                 "hint: register and iterate tensorkeep.Batches(loader)"
+            )
+        if isinstance(obj, dict) and any(obj.keys() >= keys for keys in _STATE_DICT_KEYS):
+            raise Unsupported(
+                f"cannot register {name!r}: it is a state dict, a copy that training will not change\n"
+                "hint: register the optimizer or scheduler itself, without calling state_dict()"
             )
         if not (isinstance(obj, Global) or _can_change(obj)):
             raise Unsupported(
