@@ -75,6 +75,37 @@ def test_epochs_order_checkpoints_but_are_no_steps(store, write_weights):
     assert store.get("run").step is None
 
 
+@pytest.mark.parametrize(
+    ("older", "newer", "step"),
+    [
+        ("model_20240115_230000.pt", "model_20240116_090000.pt", None),
+        ("model_2024-01-31.pt", "model_2024-02-01.pt", None),
+        ("checkpoint-20240131/model.pt", "checkpoint-20240201/model.pt", None),
+        ("epoch_1_acc_91.pt", "epoch_2_acc_89.pt", None),
+        ("epoch1_step900.pt", "epoch2_step100.pt", 100),
+        ("step_500.pt", "step_1k.pt", 1000),
+    ],
+)
+def test_dates_scores_and_steps_within_an_epoch_do_not_upset_the_order(store, write_weights, older, newer, step):
+    write_weights(f"old/{newer}", 2)
+    write_weights(f"old/{older}", 1)
+    assert (latest_of(store, "old"), store.get("run").step) == (2, step)
+
+
+def test_a_link_called_latest_is_a_pointer(store, write_weights):
+    write_weights("old/iter_100.pth", 100)
+    write_weights("old/iter_700.pth", 700)
+    Path("old/latest.pth").symlink_to("iter_100.pth")
+    assert latest_of(store, "old") == 100
+    assert [checkpoint.step for checkpoint in store.checkpoints("run")] == [100, 700]
+
+
+def test_a_numbered_directory_of_epochs_is_no_single_checkpoint(store, write_weights):
+    write_weights("ckpt_1/epoch_1.pth", 1)
+    write_weights("ckpt_1/epoch_2.pth", 2)
+    assert latest_of(store, "ckpt_1") == 2
+
+
 def test_a_trainers_output_keeps_its_checkpoints_whole_and_ends_with_the_model(store, write_weights, contents):
     write_weights("old/model.safetensors", 3)
     Path("old/config.json").write_text("{}")
@@ -139,7 +170,8 @@ def test_importing_again_adds_only_what_is_new(store, write_weights, contents):
 def test_a_run_resumes_from_what_was_imported_and_importing_again_does_not_set_it_back(store, write_weights):
     write_weights("old/model-100.pth", 100)
     weight, starts = torch.zeros(500), []
-    for _ in range(3):
+    for found_later in range(3):
+        write_weights(f"old/model-{found_later}.pth", found_later)
         store.import_path("old", "run")
         with tensorkeep.Checkpointer(store, "run", state={"w": weight}, keep=tensorkeep.Keep(last=1)) as ckpt:
             starts.append((ckpt.restore().step, weight[0].item()))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 
 import tensorkeep
 from tensorkeep import Checkpointer, Keep
@@ -51,6 +51,25 @@ def test_a_run_starts_from_a_bare_state_dict(store, prefix, name, save):
 def test_the_step_is_in_the_name_or_in_an_entry(store, write_weights, name, entries, step):
     with Checkpointer(store, "run", state={"w": torch.zeros(500)}) as ckpt:
         assert ckpt.restore(write_weights(name, 1, **entries)).step == step
+
+
+def test_a_step_in_the_name_that_the_file_contradicts_warns(store, write_weights, caplog):
+    with Checkpointer(store, "run", state={"w": torch.zeros(500)}) as ckpt:
+        ckpt.restore(write_weights("checkpoint_9.pt", 1, step=9))
+        assert not caplog.records
+        ckpt.restore(write_weights("checkpoint_3.pt", 1, step=1500))
+    assert "holds the step 1500, but the run goes on from 3" in caplog.text
+
+
+def test_a_tied_weight_that_was_written_once_fills_both_names(store):
+    old, new, untied = (torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 4)) for _ in range(3))
+    old[1].weight, new[1].weight = old[0].weight, new[0].weight
+    save_model(old, "model.safetensors")
+    with Checkpointer(store, "run", state={"model": new}) as ckpt:
+        assert ckpt.restore(start_from="model.safetensors").missing == []
+    assert torch.equal(new[1].weight, old[1].weight)
+    with pytest.raises(tensorkeep.Mismatch, match="weight: not in the checkpoint"):
+        Checkpointer(store, "run", state={"model": untied}).restore(start_from="model.safetensors")
 
 
 def test_a_restored_file_is_a_parent_but_no_checkpoint_of_the_run(store, write_weights):
@@ -120,6 +139,12 @@ def test_text_that_is_both_a_ref_and_a_path_is_refused(store, write_weights):
     with pytest.raises(tensorkeep.Conflict, match=r"write \./base"):
         store.load("base")
     assert [store.load(source)["w"][0] for source in ("./base", Path("base"), "base@latest", saved)] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("ref", ["base@7\r\n", "base@latest "])
+def test_white_space_after_a_step_is_no_part_of_a_ref(store, ref):
+    store.save(1, "base", step=7)
+    assert store.load(ref) == 1
 
 
 def test_a_path_object_is_never_a_ref(store):

@@ -105,9 +105,16 @@ impl Attempt {
         load: impl FnOnce(Reader) -> Result<T>,
     ) -> Result<Resumed<T>> {
         let files = opened.files().ok_or_else(|| Error::internal("a source is neither a checkpoint nor files"))?;
-        let details = files.details(Some(&reader));
+        let (details, entry) = (files.details(Some(&reader)), reader.step_entry());
         let loaded = load(reader)?;
         let step = details.step;
+        if let Some((named, entry)) = step.zip(entry).filter(|(named, entry)| resumes && named != entry) {
+            self.context.watcher.warning(&format!(
+                "{} holds the step {entry}, but the run goes on from {named}, which is in its name\n\
+                 hint: if that number is no step, take it out of the name",
+                files.place()
+            ));
+        }
         let (checkpoint, is_recorded) = files.identify(&self.context, self.run(), details, self.enabled)?;
         self.state()?.begin_from(step.filter(|_| resumes), Vec::from_iter(is_recorded.then_some(checkpoint.id)));
         Ok(Resumed { checkpoint, skipped: opened.skipped(self.run())?, loaded })

@@ -17,7 +17,9 @@ impl Catalog {
         if run.is_empty() || rest.is_empty() {
             return Err(Error::invalid(format!("{reference:?} is not a ref")).hint(FORMS));
         }
-        match (&reference[split..=split], rest) {
+        // Names may end in white space, but what follows an `@` has it only from the file or shell that it came through.
+        let mark = &reference[split..=split];
+        match (mark, if mark == "@" { rest.trim() } else { rest }) {
             ("/", name) => {
                 self.newest(run, &format!("named {name:?}"), |details| details.name.as_deref() == Some(name))
             }

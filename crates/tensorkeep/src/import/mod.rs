@@ -82,21 +82,29 @@ impl Store {
             .hint("leave those out, or import one of them"));
         }
         let watcher = &self.context.watcher;
-        let mut imported = Imported::default();
+        let (mut imported, before) = (Imported::default(), self.get(run).ok());
         for stray in &series.strays {
             let reason = format!("{} is not a checkpoint", stray.display());
             imported.skipped.push(Skipped::warn(stray, &reason, &**watcher));
         }
+        let mut last_is_new = false;
         for member in &series.members {
             match split_damage(series.open(member, watcher))? {
-                Ok((files, reader)) => self.add(run, &files, files.details(reader.as_ref()), given, &mut imported)?,
+                Ok((files, reader)) => {
+                    let so_far = imported.new;
+                    self.add(run, &files, files.details(reader.as_ref()), given, &mut imported)?;
+                    last_is_new = imported.new > so_far;
+                }
                 Err(damage) => imported.skipped.push(Skipped::warn(&member.path, damage.message(), &**watcher)),
             }
         }
-        let latest = imported.checkpoints.last().ok_or_else(|| series.none_intact())?.id.to_string();
-        // An older one that was missing last time must not become the latest by coming later.
-        if imported.new > 0 && self.get(run).is_ok_and(|now| now.id.to_string() != latest) {
-            self.rewind(&latest)?;
+        let last = imported.checkpoints.last().ok_or_else(|| series.none_intact())?;
+        // An older one that was missing last time must not become the latest by coming later, nor set back a run that
+        // has gone on since.
+        let is_imported = |one: &Checkpoint| imported.checkpoints.iter().any(|other| other.id == one.id);
+        let latest = before.as_ref().filter(|before| !last_is_new && !is_imported(before)).unwrap_or(last).id;
+        if imported.new > 0 && self.get(run).is_ok_and(|now| now.id != latest) {
+            self.rewind(&latest.to_string())?;
         }
         Ok(imported)
     }

@@ -1,18 +1,34 @@
-//! The small file in which a trainer names its latest checkpoint.
+//! The small file, or the link, in which a trainer names its latest checkpoint.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use crate::error::Result;
-use crate::files::file_error;
+use crate::files::{file_error, lossy_name, names};
 
-pub(super) const NAMES: [&str; 2] = ["last_checkpoint", "last_checkpoint.txt"];
+const NAMES: [&str; 2] = ["last_checkpoint", "last_checkpoint.txt"];
 
 const MAX_SIZE: u64 = 64 << 10;
 
+pub(super) fn is_pointer(path: &Path) -> bool {
+    (path.is_file() && NAMES.contains(&&*lossy_name(path))) || linked_name(path).is_some()
+}
+
+/// Where a link such as `latest.pth` leads to a numbered checkpoint beside it, the name of that.
+fn linked_name(path: &Path) -> Option<String> {
+    let name = lossy_name(&path.read_link().ok()?);
+    let is_beside = path.with_file_name(&name).canonicalize().ok()? == path.canonicalize().ok()?;
+    let is_numbered = |name: &str| names::step_in(name).or(names::epoch_in(name)).is_some();
+    let own = lossy_name(path);
+    (is_beside && is_numbered(&name) && names::says_last(&own) && !is_numbered(&own)).then_some(name)
+}
+
 /// The name that it holds, which is empty if there is none. A path counts for its last part: directories get moved.
 pub(super) fn read(path: &Path) -> Result<String> {
+    if let Some(name) = linked_name(path) {
+        return Ok(name);
+    }
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_SIZE).read_to_end(&mut bytes));
     read.map_err(|cause| file_error("read", path, &cause))?;

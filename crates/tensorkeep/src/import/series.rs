@@ -33,6 +33,7 @@ struct Order {
     is_last_without_step: bool,
     step: Option<u64>,
     epoch: Option<u64>,
+    date: Option<Vec<u64>>,
     is_no_companion: bool,
     modified: Option<SystemTime>,
 }
@@ -44,8 +45,8 @@ impl Series {
             return Ok(None);
         }
         let directory = std::path::absolute(directory).unwrap_or_else(|_| directory.into());
-        let is_pointer = |path: &PathBuf| path.is_file() && pointer::NAMES.contains(&&*lossy_name(path));
-        let (pointers, paths): (Vec<_>, Vec<_>) = names_in(&directory)?.into_iter().partition(is_pointer);
+        let (pointers, paths): (Vec<_>, Vec<_>) =
+            names_in(&directory)?.into_iter().partition(|path| pointer::is_pointer(path));
         let pointer = pointers.iter().max_by_key(|path| modified(path));
         let pointed = pointer.map(|path| pointer::read(path)).transpose()?;
         let is_model = paths.iter().any(|path| is_usual_weights(&lossy_name(path)))
@@ -75,11 +76,22 @@ impl Series {
             series.members.push(Member { path: series.directory.clone(), has_weights: true, order });
             series.strays.clear();
         }
-        series.members.sort_by_key(|member| member.order.clone());
+        series.sort();
         if let Some((pointer, name)) = pointer.zip(pointed) {
             series.follow(pointer, &name, &**watcher);
         }
         Ok(Some(series))
+    }
+
+    fn sort(&mut self) {
+        self.members.sort_by_key(|member| member.order.clone());
+        // Some trainers count their steps anew in each epoch.
+        if !self.members.iter().filter_map(|member| member.order.step.and(member.order.epoch)).is_sorted() {
+            self.members.sort_by_cached_key(|Member { path, order, .. }| {
+                let is_last = order.epoch.is_none() && names::says_last(&lossy_name(path));
+                (is_last || order.is_last_without_step, order.epoch, order.step.is_none())
+            });
+        }
     }
 
     fn follow(&mut self, pointer: &Path, name: &str, watcher: &dyn Watcher) {
@@ -154,6 +166,7 @@ impl Member {
             is_last_without_step: step.is_none() && names::says_last(&name),
             step,
             epoch: names::epoch_in(&name),
+            date: names::date_in(&name),
             is_no_companion: !names::is_companion(&name),
             modified: modified(&path),
         };
@@ -163,22 +176,25 @@ impl Member {
 
 /// Trainers write `tmp-checkpoint-500` or the like first, and rename it once it is whole.
 fn is_checkpoint_directory(name: &str) -> bool {
-    names::labelled_step_in(name).or(names::epoch_in(name)).is_some() && !name.contains("tmp")
+    let is_numbered = names::labelled_step_in(name).or(names::epoch_in(name)).is_some();
+    (is_numbered || names::is_dated_checkpoint(name)) && !name.contains("tmp")
 }
 
 fn is_usual_weights(name: &str) -> bool {
     USUAL_NAMES.contains(&name) || is_index(name)
 }
 
-/// Whether it is named for a step, and its files are not named for several.
+/// Whether it is named for a step, and its files are not named for several steps or epochs.
 fn is_one_step(directory: &Path, paths: &[PathBuf]) -> bool {
-    let steps = paths.iter().filter_map(|path| names::step_in(&lossy_name(path)));
+    let steps =
+        paths.iter().map(|path| lossy_name(path)).filter_map(|name| names::step_in(&name).or(names::epoch_in(&name)));
     names::labelled_step_in(&lossy_name(directory)).is_some() && steps.clone().min() == steps.max()
 }
 
 /// Otherwise they are the parts of one model, like `encoder.pt` and `decoder.pt`.
 fn are_in_sequence(paths: &[PathBuf]) -> bool {
-    let is_numbered = |name: &str| names::step_in(name).or(names::epoch_in(name)).is_some();
+    let is_numbered =
+        |name: &str| names::step_in(name).or(names::epoch_in(name)).is_some() || names::date_in(name).is_some();
     paths
         .iter()
         .map(|path| lossy_name(path))
