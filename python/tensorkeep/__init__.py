@@ -1,8 +1,9 @@
 """Checkpoints that training can trust. The names exported here are the public ones; the submodules are not."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import _engine
-from .batches import Batches
-from .checkpointer import Checkpointer
 from .errors import (
     Conflict,
     Damaged,
@@ -14,14 +15,43 @@ from .errors import (
     TensorkeepError,
     Unsupported,
 )
-from .keep import Keep
-from .live.handles import Callback, Global
-from .records import Attempt, Checkpoint, ModelVersion, Pending, Report, Restored, Run
-from .state.placeholder import Placeholder
-from .store import Store
-from .tracking.origins import origin
-from .tracking.recorder import Event
-from .tracking.run import TrackedRun, add_hook, track
+
+# Under `tensorkeep run` every Python imports this package, so each name is imported when it is first used.
+_LAZY = {
+    "batches": ["Batches"],
+    "checkpointer": ["Checkpointer"],
+    "keep": ["Keep"],
+    "live.handles": ["Callback", "Global"],
+    "records": ["Attempt", "Checkpoint", "ModelVersion", "Pending", "Report", "Restored", "Run"],
+    "state.placeholder": ["Placeholder"],
+    "store": ["Store"],
+    "tracking.origins": ["origin"],
+    "tracking.recorder": ["Event"],
+    "tracking.run": ["TrackedRun", "add_hook", "track"],
+}
+
+if TYPE_CHECKING:
+    from .batches import Batches
+    from .checkpointer import Checkpointer
+    from .keep import Keep
+    from .live.handles import Callback, Global
+    from .records import Attempt, Checkpoint, ModelVersion, Pending, Report, Restored, Run
+    from .state.placeholder import Placeholder
+    from .store import Store
+    from .tracking.origins import origin
+    from .tracking.recorder import Event
+    from .tracking.run import TrackedRun, add_hook, track
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _LAZY.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(f".{module}", __name__), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = _engine.VERSION
 

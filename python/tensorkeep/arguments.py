@@ -5,7 +5,7 @@ import json
 import math
 import operator
 import os
-from argparse import Namespace
+import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import timedelta
 from pathlib import Path
@@ -126,7 +126,7 @@ def config(given: object) -> str:
 def _plain(value: Any, depth: int) -> Any:
     if depth > _MAX_CONFIG_DEPTH:
         raise Invalid(f"config holds itself, or nests more than {_MAX_CONFIG_DEPTH} deep\nhint: flatten it")
-    if isinstance(value, Namespace | SimpleNamespace):
+    if isinstance(value, getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace) | SimpleNamespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -122,11 +122,11 @@ class Checkpointer:
         outcome: tuple[str, Loader] | None
         if source is not None:
             loader = Loader(self._registry, names, strict, check_first=True)
-            outcome = self._attempt.restore(arguments.source(source), loader.load)
+            outcome = self._attempt.restore(arguments.source(lineage_link.stand_in(self.store, source)), loader.load)
         elif start_from is None:
             outcome = self._attempt.resume(Loader(self._registry, names, strict).load)
         else:
-            start = arguments.source(start_from)
+            start = arguments.source(lineage_link.stand_in(self.store, start_from))
             loader = Loader(self._registry, names, strict, check_first=True, starts_anew=True)
             outcome = self._attempt.resume(Loader(self._registry, None, strict=True).load)
             outcome = outcome or self._attempt.start_from(start, loader.load)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .arguments import Source
     from .store import Store
     from .tracking.run import TrackedRun
 
@@ -17,3 +18,13 @@ def parents_in(store: "Store") -> list[str]:
 def note_load(store: "Store", checkpoint: str, obj: object = None) -> None:
     if tracked:
         tracked._note_load(store, checkpoint, obj)
+
+
+def note_file(path: str, framework: str | None, obj: object) -> None:
+    if tracked:
+        tracked._note_file(path, framework, obj)
+
+
+def stand_in(store: "Store", source: "Source") -> "Source":
+    """What `store` is to load in place of `source`, which differs if `inputs` names that path."""
+    return tracked._stand_in(store, source) if tracked else source

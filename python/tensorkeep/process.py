@@ -2,7 +2,6 @@
 
 import logging
 import os
-import platform
 import sys
 import weakref
 from typing import Any
@@ -20,7 +19,7 @@ def describe() -> dict[str, Any]:
     return {
         "command": [arguments.printable(word) for word in sys.orig_argv],
         "directory": (script and os.path.dirname(script)) or ".",
-        "versions": {"python": platform.python_version()} | versions,
+        "versions": {"python": sys.version.split()[0]} | versions,
     }
 
 

@@ -106,7 +106,7 @@ class Run:
     inputs: list[Checkpoint] = field(repr=False)
     """The checkpoints of other runs that it was made from, oldest first."""
     outputs: list[Checkpoint] = field(repr=False)
-    """Its held checkpoints, oldest first."""
+    """Its held checkpoints, and the saves that were tracked with `copy=False`, oldest first."""
 
 
 @dataclass(frozen=True)

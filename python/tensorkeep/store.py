@@ -9,8 +9,6 @@ from typing import Any, TypeAlias
 from . import _engine, arguments, lineage_link
 from .arguments import Metrics, Ref, Source
 from .records import Checkpoint, ModelVersion, Report, Run, checkpoint_from, report_from, run_from, version_from
-from .state.decode import Decoder
-from .state.encode import Encoder
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -49,6 +47,8 @@ class Store:
         allow_pickle: bool = False,
     ) -> Checkpoint:
         """Saves a tree of tensors and values as the run's latest, and returns once that is durable. Drops nothing."""
+        from .state.encode import Encoder  # Tracking opens a store and needs none of this.
+
         run, name = arguments.text("the run's name", run), arguments.optional_text("name", name)
         step, numbers = arguments.optional_count("step", step), arguments.metrics(metrics)
         ids = [self.get(parent).id for parent in ([parents] if isinstance(parents, Ref) else parents)]
@@ -65,13 +65,17 @@ class Store:
 
         `keys` are globs over `/`-joined paths: the tree comes back pruned to them, and only they are read.
         """
-        reader = self._engine.reader(arguments.source(ref))
+        from .state.decode import Decoder
+
+        reader = self._engine.reader(arguments.source(lineage_link.stand_in(self, ref)))
         decoder = Decoder(reader, device, allow_pickle)
         build = decoder.plan(reader.tree(None if keys is None else arguments.texts("keys", keys)), "")
         decoder.read()
         loaded = build()
         if checkpoint := reader.checkpoint_id():
             lineage_link.note_load(self, checkpoint, loaded)
+        else:
+            lineage_link.note_file(reader.label(), reader.library(), loaded)
         return loaded
 
     def import_path(

@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod draw;
+mod launch;
 mod progress;
 mod terminal;
 
@@ -17,7 +18,7 @@ const DAMAGE: u8 = 3;
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 ///
-/// It never panics or ends the process, so another program may host it.
+/// It never panics, so another program may host it. Only `run` takes over signals, and may end the process by one.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     catch_panic(|| execute(args.into_iter().collect())).unwrap_or_else(|error| {
         terminal::error(&error);
@@ -31,7 +32,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn execute(words: Vec<OsString>) -> Result<u8> {
     match args::parse(&words) {
-        Ok(args) => args.command.run(&args.global).map(|()| DONE),
+        Ok(args) => args.command.run(&args.global),
         // `--help` and `--version` arrive here too.
         Err(message) => {
             let _ = message.print();

@@ -33,6 +33,11 @@ fn write_out(text: &str) -> Result<()> {
     }
 }
 
+/// For a command whose stdout is another program's.
+pub fn print_aside(page: &Page) {
+    let _ = anstream::stderr().write_all(page.as_str().as_bytes());
+}
+
 pub fn error(error: &Error) {
     report("error", style::BAD, error.message(), error.hint_text());
 }

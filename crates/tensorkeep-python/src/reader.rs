@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 use tensorkeep::Target;
+use tensorkeep::formats::Format;
 
 use crate::call::call;
 use crate::memory::Span;
@@ -18,6 +19,15 @@ impl Reader {
 
     fn checkpoint_id(&self) -> Option<String> {
         self.0.checkpoint().map(|checkpoint| checkpoint.id.to_string())
+    }
+
+    /// The library whose file format it is read from.
+    fn library(&self) -> Option<&'static str> {
+        self.0.format().map(|format| match format {
+            Format::Torch | Format::TorchLegacy => "torch",
+            Format::Safetensors => "safetensors",
+            Format::Npy | Format::Npz => "numpy",
+        })
     }
 
     #[pyo3(signature = (keys = None))]

@@ -105,7 +105,8 @@ impl Error {
     }
 
     /// Says what was being done when this happened.
-    pub(crate) fn context(mut self, context: impl AsRef<str>) -> Self {
+    #[must_use]
+    pub fn context(mut self, context: impl AsRef<str>) -> Self {
         self.message = format!("{}: {}", context.as_ref(), self.message);
         self
     }

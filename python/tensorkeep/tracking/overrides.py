@@ -1,8 +1,6 @@
 """Makes a load of a path read a checkpoint instead."""
 
 import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Mapping
 
@@ -12,25 +10,33 @@ from ..store import Store
 
 class Overrides:
     def __init__(self, store: Store, inputs: Mapping[str, str]) -> None:
-        """Fails for a ref that names nothing to load: going on with another model would be worse."""
+        """Fails for a ref that names nothing: going on with another model would be worse."""
         self._store = store
         self.checkpoints = {os.path.abspath(path): store.get(ref) for path, ref in inputs.items()}
-        for checkpoint in self.checkpoints.values():
-            store._engine.check_held(checkpoint.id)
         self.used: set[str] = set()
         self._directory: str | None = None
         self._lock, self._pid = threading.Lock(), os.getpid()
 
+    def check_held(self) -> None:
+        for checkpoint in self.checkpoints.values():
+            self._store._engine.check_held(checkpoint.id)
+
+    def find(self, path: str) -> Checkpoint | None:
+        path = os.path.abspath(path)
+        if path in self.checkpoints:
+            self.used.add(path)
+        return self.checkpoints.get(path)
+
     def substitute(self, path: str) -> tuple[str, Checkpoint] | None:
         """The files to read in place of `path`, written out on first use, and their checkpoint."""
-        path = os.path.abspath(path)
-        checkpoint = self.checkpoints.get(path)
+        checkpoint = self.find(path)
         if checkpoint is None:
             return None
-        self.used.add(path)
+        import tempfile  # Slow to import, and seldom needed.
+
         with self._lock:
             self._directory = self._directory or tempfile.mkdtemp(prefix="tensorkeep-inputs-")
-            copy = os.path.join(self._directory, checkpoint.id, os.path.basename(path))
+            copy = os.path.join(self._directory, checkpoint.id, os.path.basename(os.path.abspath(path)))
             if not os.path.exists(copy):
                 os.makedirs(os.path.dirname(copy), exist_ok=True)
                 self._store.export(checkpoint, copy)
@@ -38,4 +44,6 @@ class Overrides:
 
     def close(self) -> None:
         if self._directory and os.getpid() == self._pid:
+            import shutil
+
             shutil.rmtree(self._directory, ignore_errors=True)

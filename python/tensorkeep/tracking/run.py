@@ -12,13 +12,13 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from .. import _engine, arguments, lineage_link, process
-from ..arguments import Ref
+from ..arguments import Ref, Source
 from ..errors import Invalid, Preempted, StorageError, Unsupported
 from ..keep import Keep, rules_of
 from ..records import Checkpoint, Status, checkpoint_from
 from ..store import Location, Store
 from . import children, hooks
-from .hook import Hook
+from .hook import Hook, Use
 from .installer import Installer
 from .observer import AUDITED, Observer
 from .overrides import Overrides
@@ -49,6 +49,8 @@ class TrackedRun:
             "keep_all": keep == "all",
         }
         self._overrides = Overrides(store, settings.get("inputs") or {})
+        if self._options["attempt"] is None:
+            self._overrides.check_held()
         tracker = _engine.Tracker(store._engine, self.name, self._options | {"parents": [], "blocking": _is_worker()})
         filters = Filters(settings.get("include"), settings.get("exclude") or [], settings.get("frameworks"))
         self._observer = Observer(Recorder(tracker, filters, *listeners), self._overrides)
@@ -126,6 +128,19 @@ class TrackedRun:
             if ticket is not None:
                 observer.guard(observer.recorder.note_origin, obj, ticket)
 
+    def _note_file(self, path: str, framework: str | None, obj: object) -> None:
+        if self._observer and os.path.exists(path):
+            self._observer.guard(self._observer.recorder.loaded, Use(path, obj, framework))
+
+    def _stand_in(self, store: Store, source: Source) -> Source:
+        if not (self.store and self._overrides.checkpoints and isinstance(source, str | os.PathLike)):
+            return source
+        path = os.fsdecode(source)
+        if store.location == self.store.location:
+            return self._overrides.find(path) or source
+        substitute = self._overrides.substitute(path)
+        return substitute[0] if substitute else source
+
     def _before_fork(self) -> None:
         self._parents_at_fork = self._parents_in(self.store) if self.store else []
 
@@ -136,6 +151,9 @@ class TrackedRun:
             self._options["attempt"] = self._observer.recorder.tracker.attempt()
             options = self._options | {"parents": self._parents_at_fork, "blocking": True}
             self._observer.recorder.after_fork(_engine.Tracker(self.store._engine, self.name, options))
+            if util := sys.modules.get("multiprocessing.util"):
+                # Its children skip `atexit`, and would lose a last rename or a save into an open file.
+                util.register_after_fork(self, lambda run: util.Finalize(None, run.close, exitpriority=0))
 
 
 def track(
@@ -176,7 +194,7 @@ def track(
         raise Invalid("on_save and on_load must be functions\nhint: each takes an event")
     if not isinstance(inputs, Mapping | None):
         raise Invalid(f'inputs is {inputs!r}\nhint: map paths to refs, as in {{"pretrained.pt": "chat:prod"}}')
-    settings = {
+    settings: dict[str, Any] = {
         "copy": bool(copy),
         "keep": _plain_keep(keep),
         "include": None if include is None else arguments.texts("include", include),
@@ -195,8 +213,11 @@ def track(
         _current.close()
     inherited = children.inherited()
     name = arguments.text("the run's name", run) if run is not None else inherited.get("run") or _script_name()
-    if name == inherited.get("run"):
-        settings["inputs"] = settings["inputs"] | (inherited.get("inputs") or {})  # type: ignore[operator]
+    if name == inherited.get("run") or "launcher" in inherited:
+        settings["inputs"] |= inherited.get("inputs") or {}
+    if name == inherited.get("run") and _is_worker():
+        # A spawned worker runs the top of its script again, which is no new start of the run.
+        settings["attempt"] = inherited.get("attempt")
     return _begin(
         name, inherited.get("store") if store is None else store, settings, own | process.describe(), on_save, on_load
     )
@@ -204,7 +225,7 @@ def track(
 
 def join_inherited() -> None:
     """Tracks into the run of the process that started this one."""
-    if settings := children.inherited():
+    if _current is None and (settings := children.inherited()):
         own = {"config": "null", "labels": "null", "tags": [], "command": [], "directory": ".", "versions": {}}
         _begin(settings["run"], settings["store"], settings, own, None, None)
 

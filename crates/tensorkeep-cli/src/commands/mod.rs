@@ -12,6 +12,7 @@ mod model;
 mod pin;
 mod rewind;
 mod rm;
+mod run;
 mod show;
 mod verify;
 
@@ -36,11 +37,13 @@ pub enum Command {
     Rm(rm::Args),
     Gc(gc::Args),
     Verify(verify::Args),
+    Run(run::Args),
 }
 
 impl Command {
-    pub fn run(self, global: &Global) -> Result<()> {
-        match self {
+    /// Returns the exit status.
+    pub fn run(self, global: &Global) -> Result<u8> {
+        let done = match self {
             Self::Ls(args) => ls::run(args, global),
             Self::Show(args) => show::run(args, global),
             Self::Diff(args) => diff::run(args, global),
@@ -55,6 +58,8 @@ impl Command {
             Self::Rm(args) => rm::run(args, global),
             Self::Gc(args) => gc::run(args, global),
             Self::Verify(args) => verify::run(args, global),
-        }
+            Self::Run(args) => return run::run(args, global),
+        };
+        done.map(|()| crate::DONE)
     }
 }

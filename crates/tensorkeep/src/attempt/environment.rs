@@ -27,7 +27,7 @@ fn git_commit(directory: &Path) -> Option<String> {
 /// Judged by its last words, so that `--hf-token` is a secret, and `--tokenizer` and `--max-tokens` are not.
 fn is_secret(option: &str) -> bool {
     let option = option.to_lowercase();
-    let words: Vec<_> = option.split(['-', '_', '.']).collect();
+    let words: Vec<_> = option.split(['-', '_', '.', '=']).collect();
     match words[..] {
         [.., "api" | "access" | "secret" | "private" | "wandb", "key"] => true,
         [.., last] => SECRETS.contains(&last),
@@ -38,15 +38,29 @@ fn is_secret(option: &str) -> bool {
 fn without_secrets(command: &[String]) -> Vec<String> {
     let hide = |(index, word): (usize, &String)| {
         let before = index.checked_sub(1).map_or("", |before| &command[before]);
-        match word.split_once('=') {
-            _ if before.starts_with('-') && !before.contains('=') && is_secret(before) && !word.starts_with("--") => {
-                HIDDEN.into()
-            }
-            Some((option, _)) if is_secret(option) => format!("{option}={HIDDEN}"),
-            _ => without_query(without_login(word)),
+        if before.starts_with('-') && !before.contains('=') && is_secret(before) && !word.starts_with("--") {
+            HIDDEN.into()
+        } else if word.contains(char::is_whitespace) {
+            up_to_first_secret(word)
+        } else {
+            without_value(without_query(without_login(word)))
         }
     };
     command.iter().enumerate().map(hide).collect()
+}
+
+/// For a command within a word, as after `sh -c`. Where a secret ends depends on its quoting, so the rest goes too.
+fn up_to_first_secret(text: &str) -> String {
+    let words: Vec<_> = text.split_whitespace().map(String::from).collect();
+    let hidden = without_secrets(&words);
+    let first = words.iter().zip(&hidden).position(|(word, hidden)| word != hidden);
+    first.map_or_else(|| text.into(), |first| hidden[..=first].join(" "))
+}
+
+/// The name may itself be a value, as in `--env=HF_TOKEN=abc`.
+fn without_value(word: String) -> String {
+    let mut names = word.match_indices('=').map(|(end, _)| &word[..end]);
+    names.find(|name| is_secret(name)).map_or(word.clone(), |name| format!("{name}={HIDDEN}"))
 }
 
 fn without_login(word: &str) -> String {
@@ -73,5 +87,18 @@ mod tests {
         let given = "train.py --hf-token abc --API_KEY=abc db.password=abc --data https://me:abc@host/a@b?sig=abc --tokenizer gpt2 --max-tokens=9";
         let kept = "train.py --hf-token *** --API_KEY=*** db.password=*** --data https://***@host/a@b?*** --tokenizer gpt2 --max-tokens=9";
         assert_eq!(without_secrets(&given.split(' ').map(String::from).collect::<Vec<_>>()).join(" "), kept);
+    }
+
+    #[test]
+    fn secrets_within_a_word_are_left_out() {
+        let cases = [
+            ("python  train.py --password 'a b c' --lr 1", "python train.py --password ***"),
+            ("python  train.py --lr 1", "python  train.py --lr 1"),
+            ("--env=TOKEN=abc", "--env=TOKEN=***"),
+            ("https://me:abc@host/a?my_token=abc", "https://***@host/a?***"),
+        ];
+        for (given, kept) in cases {
+            assert_eq!(without_secrets(&[given.into()]), [kept]);
+        }
     }
 }

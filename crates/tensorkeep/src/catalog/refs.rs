@@ -2,8 +2,9 @@
 
 use super::{Catalog, RunState, Saved};
 use crate::error::{Error, Result};
+use crate::files::names;
 use crate::id::Id;
-use crate::record::Details;
+use crate::record::Record;
 
 const MIN_PREFIX: usize = 8;
 const FORMS: &str =
@@ -20,14 +21,12 @@ impl Catalog {
         // Names may end in white space, but what follows an `@` has it only from the file or shell that it came through.
         let mark = &reference[split..=split];
         match (mark, if mark == "@" { rest.trim() } else { rest }) {
-            ("/", name) => {
-                self.newest(run, &format!("named {name:?}"), |details| details.name.as_deref() == Some(name))
-            }
+            ("/", name) => self.named(run, name),
             ("@", "latest") => self.latest(run),
             ("@", "best") => self.best_or_why_not(run),
             ("@", step) => {
                 match step.parse().ok().filter(|_| step.bytes().all(|byte| byte.is_ascii_digit())) {
-                    Some(step) => self.newest(run, &format!("at step {step}"), |details| details.step == Some(step)),
+                    Some(step) => self.newest(run, &format!("at step {step}"), |one| one.details.step == Some(step)),
                     None => Err(Error::not_found(format!("{step:?} in {reference:?} is not a step, latest or best"))
                         .hint(FORMS)),
                 }
@@ -89,10 +88,19 @@ impl Catalog {
         self.best(run).ok_or_else(|| none_in(run, &format!(" with a number for {:?}", rule.by)))
     }
 
-    fn newest(&self, run: &str, wanted: &str, fits: impl Fn(&Details) -> bool) -> Result<&Saved> {
-        let fits = |saved: &&Saved| saved.record.run == run && fits(&saved.record.details);
+    /// A tracked `final.pt` also answers to `final`, as it would if it had been imported.
+    fn named(&self, run: &str, name: &str) -> Result<&Saved> {
+        let wanted = format!("named {name:?}");
+        let has_stem =
+            |one: &Record| one.tracker.is_some() && one.details.name.as_deref().map(names::stem) == Some(name);
+        self.newest(run, &wanted, |one| one.details.name.as_deref() == Some(name))
+            .or_else(|_| self.newest(run, &wanted, has_stem))
+    }
+
+    fn newest(&self, run: &str, wanted: &str, fits: impl Fn(&Record) -> bool) -> Result<&Saved> {
+        let fits = |saved: &&Saved| saved.record.run == run && fits(&saved.record);
         let held = self.run(run)?.held.iter().rev().filter_map(|(_, id)| self.checkpoints.get(id)).find(fits);
-        let dropped = || self.checkpoints.values().filter(fits).max_by_key(|saved| saved.record.place);
+        let dropped = || self.checkpoints.values().filter(fits).max_by_key(|saved| (saved.record.place, saved.entry));
         held.or_else(dropped).ok_or_else(|| none_in(run, &format!(" {wanted}")))
     }
 }

@@ -26,3 +26,10 @@ impl Catalog {
         (last.digest == record.digest && last.tracker != record.tracker && last.created >= started).then_some(last.id)
     }
 }
+
+impl Saved {
+    /// Whether a tracker saw it being saved, and recorded only its path and digest.
+    pub fn is_uncopied_save(&self) -> bool {
+        !self.copied && self.record.tracker.is_some()
+    }
+}

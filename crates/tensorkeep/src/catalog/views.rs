@@ -115,7 +115,7 @@ pub struct Run {
     pub attempts: Vec<AttemptRecord>,
     /// The checkpoints of other runs that its own were made from, oldest first.
     pub inputs: Vec<Checkpoint>,
-    /// Its held checkpoints, oldest first.
+    /// Its held checkpoints, and the saves that were tracked without a copy, oldest first.
     pub outputs: Vec<Checkpoint>,
 }
 
@@ -208,12 +208,20 @@ impl Catalog {
     /// The runs that `wanted` picks, by name.
     pub fn view_runs(&self, wanted: impl Fn(&str) -> bool) -> Vec<Run> {
         let mut inputs = self.inputs(&wanted);
-        let view =
-            |(name, run): (&String, _)| self.view_run(name, run, inputs.remove(name.as_str()).unwrap_or_default());
+        let mut outputs: HashMap<&str, Vec<&Saved>> = HashMap::new();
+        for saved in self.checkpoints.values().filter(|saved| saved.held || saved.is_uncopied_save()) {
+            outputs.entry(&saved.record.run).or_default().push(saved);
+        }
+        let view = |(name, run): (&String, _)| {
+            let [inputs, outputs] =
+                [&mut inputs, &mut outputs].map(|all| all.remove(name.as_str()).unwrap_or_default());
+            self.view_run(name, run, inputs, outputs)
+        };
         self.runs.iter().filter(|(name, _)| wanted(name)).map(view).collect()
     }
 
-    fn view_run(&self, name: &str, run: &RunState, mut inputs: Vec<&Saved>) -> Run {
+    fn view_run(&self, name: &str, run: &RunState, mut inputs: Vec<&Saved>, mut outputs: Vec<&Saved>) -> Run {
+        outputs.sort_by_key(|saved| (saved.record.place, saved.copied, saved.entry));
         inputs.sort_by_key(|saved| (saved.entry, saved.record.id));
         inputs.dedup_by_key(|saved| saved.record.id);
         let last = run.attempts.last();
@@ -234,12 +242,7 @@ impl Catalog {
             tags: last.map(|attempt| attempt.tags.clone()).unwrap_or_default(),
             attempts: attempts.collect(),
             inputs: inputs.into_iter().map(|saved| self.view(saved)).collect(),
-            outputs: run
-                .held
-                .iter()
-                .filter_map(|(_, id)| self.checkpoints.get(id))
-                .map(|saved| self.view(saved))
-                .collect(),
+            outputs: outputs.into_iter().map(|saved| self.view(saved)).collect(),
         }
     }
 

@@ -9,6 +9,7 @@ pub(super) fn name_of(path: &Path) -> Option<String> {
 /// The name of a run that is started by `command`: that of its script, or else its module or program.
 pub fn run_name_for(command: &[String]) -> String {
     const LAUNCHERS: [&str; 3] = ["torch.distributed.", "accelerate.", "ipykernel"];
+    let command = &with_inline_words(command);
     let is_script =
         |word: &&String| !word.starts_with('-') && [".py", ".sh", ".ipynb"].iter().any(|end| word.ends_with(end));
     let is_module =
@@ -21,6 +22,16 @@ pub fn run_name_for(command: &[String]) -> String {
         script.or_else(|| Some(command[module? + 1].clone())).or_else(|| stem(command.first()?)).unwrap_or_default();
     let name: String = name.replace(|c: char| c.is_control() || "/@:".contains(c), "_").chars().take(200).collect();
     if name.is_empty() { "run".into() } else { name }
+}
+
+/// What follows `-c` is a command line of its own, which may hold secrets and must not become a name as a whole.
+fn with_inline_words(command: &[String]) -> Vec<String> {
+    let is_inline = |before: &String| before.starts_with('-') && !before.starts_with("--") && before.ends_with('c');
+    let words = command.iter().enumerate().flat_map(|(index, word)| match command[..index].last() {
+        Some(before) if is_inline(before) => word.split_whitespace().map(String::from).collect(),
+        _ => vec![word.clone()],
+    });
+    words.collect()
 }
 
 #[cfg(test)]
@@ -40,5 +51,6 @@ mod tests {
         for (command, name) in cases {
             assert_eq!(run_name_for(&command.split_whitespace().map(String::from).collect::<Vec<_>>()), name);
         }
+        assert_eq!(run_name_for(&["sh", "-c", "TOKEN=abc python train.py"].map(String::from)), "train");
     }
 }

@@ -1,0 +1,175 @@
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+
+use serde::Serialize;
+use tensorkeep::{Checkpoint, Environment, Error, ErrorKind, Id, Result, Status, Store, TrackOptions, Tracker};
+
+use crate::args::{Global, REFS};
+use crate::draw::Column::{Left, Right};
+use crate::draw::{Page, Table, escape_json, marks, spell};
+use crate::launch::{Bootstrap, Joined, Supervisor, pass_on};
+use crate::terminal;
+
+/// How many of the newest inputs, and of the newest outputs, the summary lists.
+const LISTED: usize = 5;
+
+/// Run a command, and record every model that its Python processes save or load
+#[derive(clap::Args)]
+#[command(after_help = REFS)]
+pub struct Args {
+    /// The run's name [default: that of the script]
+    #[arg(long, value_name = "RUN")]
+    name: Option<String>,
+    /// Make a load of PATH read the checkpoint REF instead
+    #[arg(long, value_name = "PATH=REF")]
+    input: Vec<String>,
+    /// The command and its arguments, such as: python train.py
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<u8> {
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    let tracking = match Tracking::start(&args, global, &mut command) {
+        Ok(tracking) => Some(tracking),
+        // Going on with another model than was asked for would be worse than not starting.
+        Err(error) if !args.input.is_empty() || *error.kind() == ErrorKind::Invalid => return Err(error),
+        Err(error) => {
+            terminal::warning(&error.context("nothing will be tracked").to_string());
+            None
+        }
+    };
+    let mut supervisor = Supervisor::new().map_err(Error::internal)?;
+    let ended = supervisor.run(&mut command);
+    if let Err(cause) = &ended {
+        let error = Error::new(ErrorKind::NotFound, format!("cannot run {:?}: {cause}", args.command[0]));
+        terminal::error(&error.hint("give the program first, as in: tensorkeep run -- python train.py"));
+    }
+    if let Some(Err(error)) = tracking.map(|tracking| tracking.finish(ended.as_ref().ok(), global)) {
+        terminal::warning(&error.context("the end of the run is not recorded").to_string());
+    }
+    // The statuses that a shell gives.
+    Ok(ended.map_or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }, pass_on))
+}
+
+struct Tracking {
+    run: String,
+    tracker: Tracker,
+    bootstrap: Bootstrap,
+    /// Absolute paths, and the ids of the checkpoints to load instead.
+    inputs: BTreeMap<String, String>,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    run: String,
+    status: Status,
+    inputs: Vec<Checkpoint>,
+    outputs: Vec<Checkpoint>,
+}
+
+impl Tracking {
+    fn start(args: &Args, global: &Global, command: &mut Command) -> Result<Self> {
+        let store = global.any_store()?;
+        let inputs = args.input.iter().map(|input| resolve(input, &store)).collect::<Result<_>>()?;
+        let location = store.location().into_string().map_err(|location| {
+            Error::new(ErrorKind::Invalid, format!("{location:?} is not valid Unicode")).hint("give another store")
+        })?;
+        let words: Vec<_> = args.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let run = args.name.clone().unwrap_or_else(|| tensorkeep::run_name_for(&words));
+        let script = words.iter().map(Path::new).find(|word| word.extension() == Some("py".as_ref()) && word.is_file());
+        let directory = Path::new(".").join(script.and_then(Path::parent).unwrap_or(Path::new("")));
+        let environment = Environment::describe(&words, &directory, BTreeMap::new());
+        let tracker = Tracker::start(&store, &run, TrackOptions { environment, ..TrackOptions::default() })?;
+        let joined = Joined { store: location, run: run.clone(), attempt: tracker.attempt().to_string() };
+        let bootstrap = Bootstrap::attach(command, &joined, &inputs).map_err(|cause| {
+            let _ = tracker.close(Status::Failed);
+            let kind = ErrorKind::Storage { errno: cause.raw_os_error(), path: "TMPDIR".into() };
+            Error::new(kind, format!("cannot write a temporary file: {cause}")).hint("set TMPDIR to a place with room")
+        })?;
+        Ok(Self { run, tracker, bootstrap, inputs })
+    }
+
+    /// `ended` is `None` if the command could not be started.
+    fn finish(self, ended: Option<&ExitStatus>, global: &Global) -> Result<()> {
+        let status = if ended.is_some_and(ExitStatus::success) { Status::Finished } else { Status::Failed };
+        self.tracker.close(status)?;
+        if ended.is_none() {
+            return Ok(());
+        }
+        let mut summary = Summary { run: self.run, status, inputs: Vec::new(), outputs: Vec::new() };
+        let joined = self.bootstrap.joined();
+        for one in &joined {
+            summary.add(one)?;
+        }
+        if joined.is_empty() {
+            terminal::warning(
+                "no Python process was tracked\nhint: it needs the tensorkeep package, must not be started with \
+                 -E, -I or -S, and must keep what is in PYTHONPATH: write PYTHONPATH=src:$PYTHONPATH",
+            );
+        }
+        for (path, id) in &self.inputs {
+            if summary.inputs.iter().all(|input| input.id.to_string() != *id) {
+                terminal::warning(&format!("the command never loaded {path}, for which an input was given"));
+            }
+        }
+        let mut page = Page::default();
+        match global.json {
+            true => page.line(escape_json(&serde_json::to_string(&summary).map_err(Error::internal)?)),
+            false => summary.draw(&mut page),
+        }
+        terminal::print_aside(&page);
+        Ok(())
+    }
+}
+
+/// Paths such as `epoch=3.ckpt` hold `=`, and so may refs, so the first split that leaves a ref counts.
+fn resolve(input: &str, store: &Store) -> Result<(String, String)> {
+    let mut outcome = Err(Error::new(ErrorKind::Invalid, format!("--input {input:?} is not PATH=REF"))
+        .hint("write it as in --input pretrained.pt=chat:prod"));
+    for (split, _) in input.match_indices('=') {
+        let Ok(path) = std::path::absolute(&input[..split]) else { continue };
+        outcome = store.get_held(&input[split + 1..]).map(|one| (path.to_string_lossy().into(), one.id.to_string()));
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
+}
+
+impl Summary {
+    fn add(&mut self, Joined { store, run, attempt }: &Joined) -> Result<()> {
+        let options = TrackOptions { join: Id::parse(attempt), ..TrackOptions::default() };
+        let tracker = Tracker::start(&Store::open(store)?, run, options)?;
+        for input in tracker.inputs()? {
+            if self.inputs.iter().all(|known| known.id != input.id) {
+                self.inputs.push(input);
+            }
+        }
+        self.outputs.extend(tracker.outputs()?);
+        self.outputs.sort_by_key(|output| output.created);
+        Ok(())
+    }
+
+    fn draw(&self, page: &mut Page) {
+        let Self { run, status, inputs, outputs } = self;
+        let (loads, saves) = (spell::count(inputs.len() as u64, "input"), spell::count(outputs.len() as u64, "output"));
+        page.line(format!("tensorkeep: run {run} {status}, with {loads} and {saves}"));
+        let mut table = Table::new([Left(""), Left(""), Right(""), Left(""), Left("")]);
+        for (verb, all) in [("  loaded", inputs), ("  saved", outputs)] {
+            let (earlier, listed) = all.split_at(all.len().saturating_sub(LISTED));
+            if !earlier.is_empty() {
+                table.row([verb.into(), format!("{} earlier", earlier.len()).into()]);
+            }
+            for one in listed {
+                let (size, path) = (spell::size(one.size), spell::optional(one.path.as_ref()));
+                table.row([verb.into(), one.label().into(), size.into(), path.into(), marks(one, None)]);
+            }
+        }
+        table.draw(page);
+    }
+}
