@@ -92,10 +92,14 @@ def data_loads(work, rounds, files):
 
 
 def start_up(work, rounds):
+    """Both get compiled bytecode, whichever way they were installed."""
+    variables = os.environ | {"PYTHONPYCACHEPREFIX": str(work / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+
     def measure(ours):
         code = START.format("import tensorkeep; tensorkeep.track(store='start')" if ours else "import numpy")
-        return float(subprocess.check_output([sys.executable, "-c", code], cwd=work))
+        return float(subprocess.check_output([sys.executable, "-c", code], cwd=work, env=variables))
 
+    ratio(measure, 1)
     os.sync()
     return ratio(measure, 4 * rounds)
 

@@ -25,7 +25,7 @@ def test_records_and_summarises(launch, store):
     [base], [saved], [attempt] = run.inputs, run.outputs, run.attempts
     assert (run.status, saved.parents, attempt.command) == ("finished", [base.id], [sys.executable, "train.py"])
     heading, loaded_line, saved_line = done.stderr.splitlines()
-    assert (done.stdout, heading) == ("", "tensorkeep: run train finished, with 1 input and 1 output")
+    assert (done.stdout, heading) == ("", 'tensorkeep: run "train" finished, with 1 input and 1 output')
     assert loaded_line.split()[:3] == ["loaded", "train/base-model.joblib", f"({base.id[:8]})"]
     assert saved_line.split()[0::5] == ["saved", saved.path]
 
@@ -35,7 +35,7 @@ def test_arguments_streams_and_status_pass_through(launch, store):
     code = "import sys; print(ascii(sys.argv[1:]), input()); print('own', file=sys.stderr); sys.exit(7)"
     done = launch("--name", "mine", *script(code), *words, stdin="typed\n", status=7)
     assert done.stdout == f"{words!a} typed\n"
-    assert done.stderr.splitlines() == ["own", "tensorkeep: run mine failed, with 0 inputs and 0 outputs"]
+    assert done.stderr.splitlines() == ["own", 'tensorkeep: run "mine" failed, with 0 inputs and 0 outputs']
     assert store.run("mine").status == "failed"
 
 
@@ -77,7 +77,7 @@ def test_input(launch, store, own):
     command = script(own + "import joblib; print(joblib.load('epoch=3.joblib'))\n" + SAVE)
     done = launch("--input", "epoch=3.joblib=base/a=b", "--", *command)
     assert done.stdout == "['prod']\n"
-    assert done.stderr.startswith("tensorkeep: run train finished, with 1 input and 1 output")
+    assert done.stderr.startswith('tensorkeep: run "train" finished, with 1 input and 1 output')
     assert store.get("own" if own else "train").parents == [prod.id]
     assert "never loaded" in launch("--input", "other.pt=base", "--", *script("")).stderr
 
@@ -125,7 +125,7 @@ def test_secrets_are_not_stored(launch, store):
 def test_own_sitecustomize_still_runs(launch, store, ending):
     os.mkdir("site")
     script(
-        f"import sys; sys.stderr.write('customised ' * ('train.py' in sys.orig_argv))\n{ending}",
+        f"import sys; sys.stderr.write('customised ' * (sys.orig_argv[1] == 'train.py'))\n{ending}",
         "site/sitecustomize.py",
     )
     path = os.pathsep.join(filter(None, [os.path.abspath("site"), os.environ.get("PYTHONPATH")]))

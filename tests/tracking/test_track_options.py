@@ -106,9 +106,10 @@ def test_inputs_replace_a_path_for_every_loader(track, store, tmp_path):
     assert (run.inputs, run.outputs[0].parents) == ([prod], [prod.id])
     for one in (store, tensorkeep.Store(tmp_path / "other")):
         assert value_of(one.load("pretrained.pt")) == 2
-    with tensorkeep.Checkpointer(store, "loop", state={"state": (state := weights(0))}) as ckpt:
-        ckpt.restore(start_from="pretrained.pt", only=["state"])
-    assert value_of(state) == 2
+    model = torch.nn.ModuleDict({"layer": torch.nn.LayerNorm(4, bias=False)})
+    with tensorkeep.Checkpointer(store, "loop", state={"model": model}) as ckpt:
+        ckpt.restore(start_from="pretrained.pt")
+    assert value_of(model.state_dict()) == 2
     run.close()
     assert value_of(torch.load("pretrained.pt")) == 1
 

@@ -23,8 +23,8 @@ def find(module: object, name: str) -> tuple[object, str, Any]:
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"{name} is not a function")
     # What a decorator written in C wraps (NumPy's dispatcher) can be changed in place, and the decorator cannot.
-    if not inspect.isfunction(function) and inspect.isfunction(getattr(function, "__wrapped__", None)):
-        function = function.__wrapped__
+    if not inspect.isfunction(function) and inspect.isfunction(wrapped := getattr(function, "__wrapped__", None)):
+        function = wrapped
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"{name} returns before it has done its work")
     return owner, attribute, function

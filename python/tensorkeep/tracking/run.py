@@ -153,7 +153,7 @@ class TrackedRun:
             self._observer.recorder.after_fork(_engine.Tracker(self.store._engine, self.name, options))
             if util := sys.modules.get("multiprocessing.util"):
                 # Its children skip `atexit`, and would lose a last rename or a save into an open file.
-                util.register_after_fork(self, lambda run: util.Finalize(None, run.close, exitpriority=0))
+                util.register_after_fork(TrackedRun, lambda _: util.Finalize(None, _close_current, exitpriority=0))
 
 
 def track(
@@ -209,8 +209,7 @@ def track(
         "labels": arguments.labels(labels),
         "tags": arguments.texts("tags", tags),
     }
-    if _current:
-        _current.close()
+    _close_current()
     inherited = children.inherited()
     name = arguments.text("the run's name", run) if run is not None else inherited.get("run") or _script_name()
     if name == inherited.get("run") or "launcher" in inherited:
@@ -221,6 +220,11 @@ def track(
     return _begin(
         name, inherited.get("store") if store is None else store, settings, own | process.describe(), on_save, on_load
     )
+
+
+def _close_current() -> None:
+    if _current:
+        _current.close()
 
 
 def join_inherited() -> None:
@@ -289,7 +293,8 @@ def _script_name() -> str:
 
 def _is_worker() -> bool:
     """Pools end their workers without letting them finish."""
-    return any(word.startswith(("--multiprocessing-fork", "--process-name")) for word in sys.orig_argv)
+    signs = ("--multiprocessing-fork", "--process-name", "from multiprocessing.forkserver import")
+    return any(word.startswith(signs) for word in sys.orig_argv)
 
 
 def _hook_the_process() -> None:
@@ -310,5 +315,6 @@ def _hook_the_process() -> None:
     sys.addaudithook(audit)
     atexit.register(at_exit)
     os.register_at_fork(
-        before=lambda: _current and _current._before_fork(), after_in_child=lambda: _current and _current._after_fork()
+        before=lambda: _current._before_fork() if _current else None,
+        after_in_child=lambda: _current._after_fork() if _current else None,
     )

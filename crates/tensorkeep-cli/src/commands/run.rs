@@ -158,7 +158,7 @@ impl Summary {
     fn draw(&self, page: &mut Page) {
         let Self { run, status, inputs, outputs } = self;
         let (loads, saves) = (spell::count(inputs.len() as u64, "input"), spell::count(outputs.len() as u64, "output"));
-        page.line(format!("tensorkeep: run {run} {status}, with {loads} and {saves}"));
+        page.line(format!("tensorkeep: run {run:?} {status}, with {loads} and {saves}"));
         let mut table = Table::new([Left(""), Left(""), Right(""), Left(""), Left("")]);
         for (verb, all) in [("  loaded", inputs), ("  saved", outputs)] {
             let (earlier, listed) = all.split_at(all.len().saturating_sub(LISTED));
