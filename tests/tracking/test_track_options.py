@@ -133,7 +133,7 @@ def test_without_copies(track, store):
     first, second = run.outputs
     assert (second.held, second.added, second.size) == (False, 0, os.path.getsize("a.pt"))
     assert store.run("run").outputs == [first, second]
-    assert store.get("run/a") == second
+    assert store.get("run/a") == store.get("run") == store.checkpoints()[0] == second
     assert tensorkeep.origin(torch.load("a.pt")) == second
     assert store.run("run").outputs == [first, second]
     with pytest.raises(tensorkeep.NotFound, match="not copied"):

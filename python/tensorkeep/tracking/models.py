@@ -1,9 +1,9 @@
 """Tells models from data, and which library a model is of."""
 
+import functools
 import itertools
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _MODEL_CLASSES = {
@@ -20,7 +20,7 @@ _MODEL_CLASSES = {
 
 _PARAMETER = re.compile(r"(^|[./_])(weight|bias|kernel)(_[a-z]+_l\d+)?$|\.\d+\.")
 _MODEL_KEYS = frozenset(["state_dict", "model_state_dict", "param_groups"])
-_MODEL_FILE = re.compile(r"(?<![a-z])(model|weights|checkpoint|ckpt)(?![a-z])", re.IGNORECASE)
+_MODEL_FILE = re.compile(r"(?<![a-z])(model|weights|checkpoint|ckpt)(?![a-z])")
 
 _DEPTH, _BREADTH = 3, 32
 """How far into containers the rule looks, so that judging a large data file takes no time."""
@@ -35,12 +35,17 @@ def _framework_of_class(kind: type) -> str | None:
     return _frameworks[kind]
 
 
-def _parts(obj: object, depth: int = _DEPTH) -> Iterator[Any]:
-    yield obj
-    items = obj.values() if isinstance(obj, dict) else obj if isinstance(obj, list | tuple) else None
-    if items and depth:
-        for item in itertools.islice(items, _BREADTH if depth == _DEPTH or isinstance(obj, dict) else 2):
-            yield from _parts(item, depth - 1)
+def _parts(obj: object) -> list[Any]:
+    """Outer ones first. A dataset runs this for every sample, so it makes no call that it can avoid."""
+    parts, start = [obj], 0
+    for depth in range(_DEPTH):
+        level, start = parts[start:], len(parts)
+        for part in level:
+            if isinstance(part, dict):
+                parts += itertools.islice(part.values(), _BREADTH)
+            elif isinstance(part, (list, tuple)):
+                parts += itertools.islice(part, 2 if depth else _BREADTH)
+    return parts
 
 
 def framework_of(obj: object) -> str | None:
@@ -63,7 +68,12 @@ def _wrapped(estimator: object) -> Iterator[object]:
 
 def are_parameters(names: Iterable[object]) -> bool:
     """Whether these look like the keys of a state dict. A lone `weight` is more likely that of a sample."""
-    keys = [name for name in itertools.islice(names, _BREADTH) if isinstance(name, str)]
+    return _are_parameters(tuple([name for name in itertools.islice(names, _BREADTH) if isinstance(name, str)]))
+
+
+@functools.lru_cache(maxsize=64)
+def _are_parameters(keys: tuple[str, ...]) -> bool:
+    """Remembered, since the samples of a dataset have the same keys."""
     found = [key for key in keys if _PARAMETER.search(key)]
     return any("." in key or "/" in key for key in found) or (bool(found) and len(found) == len(keys))
 
@@ -72,13 +82,16 @@ def is_model(obj: object, path: str | None) -> bool:
     for part in _parts(obj):
         if _framework_of_class(type(part)) or (isinstance(part, dict) and _is_state_dict(part)):
             return True
-    return path is not None and _MODEL_FILE.search(os.path.basename(path)) is not None
+    name = path.rpartition("/")[2].lower() if path else ""
+    # The expression alone would take several times as long.
+    has_word = "model" in name or "weights" in name or "checkpoint" in name or "ckpt" in name
+    return has_word and _MODEL_FILE.search(name) is not None
 
 
-def _is_state_dict(entries: Mapping[Any, Any]) -> bool:
-    if "_metadata" in getattr(entries, "__dict__", ()) or entries.keys() & _MODEL_KEYS:
+def _is_state_dict(entries: dict[Any, Any]) -> bool:
+    if "_metadata" in getattr(entries, "__dict__", ()) or not entries.keys().isdisjoint(_MODEL_KEYS):
         return True
-    return hasattr(next(iter(entries.values()), None), "shape") and are_parameters(entries)
+    return are_parameters(entries) and hasattr(next(iter(entries.values())), "shape")
 
 
 def step_of(obj: object) -> int | None:

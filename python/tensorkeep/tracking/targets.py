@@ -9,7 +9,7 @@ from typing import Any
 
 def path_of(target: Any) -> str | None:
     """`None` for a buffer, a pipe or the like."""
-    if isinstance(target, str | bytes | os.PathLike):
+    if isinstance(target, (str, bytes)) or hasattr(target, "__fspath__"):
         return os.fsdecode(target).removeprefix("file://")
     descriptor = descriptor_of(target)
     if descriptor is None:

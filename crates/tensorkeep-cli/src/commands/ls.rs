@@ -75,7 +75,7 @@ fn draw_runs(page: &mut Page, store: &Store, runs: &[Run]) -> Result<()> {
         table.row([
             run.name.as_str().into(),
             run.status.to_string().into(),
-            run.outputs.iter().filter(|one| one.held).count().to_string().into(),
+            run.outputs.len().to_string().into(),
             spell::optional(latest.and_then(|latest| latest.step)).into(),
             spell::size(run.outputs.iter().filter(|one| one.held).map(|held| held.size).sum()).into(),
             spell::time(run.updated).into(),

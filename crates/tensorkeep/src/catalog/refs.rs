@@ -77,7 +77,8 @@ impl Catalog {
 
     fn latest(&self, run: &str) -> Result<&Saved> {
         let since = if self.run(run)?.held.is_empty() { "" } else { " since its restart" };
-        self.line(run).next_back().ok_or_else(|| none_in(run, since))
+        let uncopied = || self.tracked(run).into_iter().map(|(_, saved)| saved).rfind(|saved| !saved.copied);
+        self.line(run).next_back().or_else(uncopied).ok_or_else(|| none_in(run, since))
     }
 
     fn best_or_why_not(&self, run: &str) -> Result<&Saved> {

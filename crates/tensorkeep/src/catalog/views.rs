@@ -182,7 +182,7 @@ impl Catalog {
     /// Newest first.
     pub fn list(&self, filter: &Filter) -> Vec<Checkpoint> {
         let passes = |saved: &&Saved| {
-            (saved.held || filter.dropped)
+            (saved.held || saved.is_uncopied_save() || filter.dropped)
                 && filter.run.as_ref().is_none_or(|run| *run == saved.record.run)
                 && filter.tags.iter().all(|tag| saved.tags.contains(tag))
                 && (filter.framework.is_none() || filter.framework == saved.record.details.framework)

@@ -102,7 +102,7 @@ fn a_record_without_content_counts_for_nothing_even_after_a_summary() {
 
     let store = place.open();
     assert_eq!(store.get(&recorded.id.to_string()).unwrap(), recorded);
-    assert_eq!((recorded.held, recorded.size, held(&store).len()), (false, 5, 1));
+    assert_eq!((recorded.held, recorded.size, held(&store).len()), (false, 5, 2));
     assert_eq!(load(&store, "run").unwrap(), [1]);
     assert_eq!(kind_of(store.reader(&recorded.id.to_string())), ErrorKind::NotFound);
     assert_recovers(&place);
