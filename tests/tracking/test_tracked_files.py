@@ -110,6 +110,12 @@ def test_dataset_of_small_files(run):
     assert (run.inputs, run.outputs) == ([], [])
 
 
+def test_model_with_the_keys_of_earlier_data(run):
+    for number, value in enumerate([torch.zeros(2), {}, {"x": 1}, weights(1), torch.nn.ReLU()]):
+        torch.save({"net": value}, f"{number}.pt")
+    assert names(run.outputs) == ["3.pt", "4.pt"]
+
+
 def _save_atomically(name):
     with open(f"{name}.tmp", "wb") as file:
         torch.save(weights(2), file)

@@ -27,6 +27,9 @@ _DEPTH, _BREADTH = 3, 32
 
 _frameworks: dict[type, str | None] = {}
 
+_data_outlines: set[tuple[object, ...]] = set()
+"""The keys and types of flat dicts that were found to be data, as every sample of a dataset has the same."""
+
 
 def _framework_of_class(kind: type) -> str | None:
     if kind not in _frameworks:
@@ -79,13 +82,30 @@ def _are_parameters(keys: tuple[str, ...]) -> bool:
 
 
 def is_model(obj: object, path: str | None) -> bool:
-    for part in _parts(obj):
-        if _framework_of_class(type(part)) or (isinstance(part, dict) and _is_state_dict(part)):
-            return True
+    if _holds_model(obj):
+        return True
     name = path.rpartition("/")[2].lower() if path else ""
     # The expression alone would take several times as long.
     has_word = "model" in name or "weights" in name or "checkpoint" in name or "ckpt" in name
     return has_word and _MODEL_FILE.search(name) is not None
+
+
+def _holds_model(obj: object) -> bool:
+    outline = (*obj, *map(type, obj.values())) if type(obj) is dict and len(obj) <= _BREADTH else None
+    if outline in _data_outlines:
+        return False
+    parts = _parts(obj)
+    for part in parts:
+        if _framework_of_class(type(part)) or (isinstance(part, dict) and _is_state_dict(part)):
+            return True
+    # An outline says nothing of what is inside a container.
+    if (
+        outline
+        and len(_data_outlines) < _BREADTH
+        and not any(isinstance(one, dict | list | tuple) for one in parts[1:])
+    ):
+        _data_outlines.add(outline)
+    return False
 
 
 def _is_state_dict(entries: dict[Any, Any]) -> bool:
