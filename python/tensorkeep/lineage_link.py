@@ -1,5 +1,6 @@
 """Lets stores and checkpointers share their lineage with tracking, without importing it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -7,6 +8,9 @@ if TYPE_CHECKING:
     from .tracking.run import TrackedRun
 
 tracked: "TrackedRun | None" = None
+
+stand_ins: list[Callable[[str], bool]] = []
+"""Each tells whether a path only stands for a checkpoint that is in a store already. Tracking leaves those alone."""
 
 
 def parents_in(store: "Store") -> list[str]:

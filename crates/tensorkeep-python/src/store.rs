@@ -74,6 +74,10 @@ impl Store {
         call_for_json(py, || self.0.checkpoints(&Filter { run, tags, framework, dropped }))
     }
 
+    fn resumable(&self, py: Python, run: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.resumable(run))
+    }
+
     fn check_held(&self, py: Python, reference: &str) -> PyResult<()> {
         call(py, || self.0.get_held(reference).map(drop))
     }

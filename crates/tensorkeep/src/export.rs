@@ -15,8 +15,9 @@ use crate::files::{FileEntry, Files, file_error, names};
 use crate::formats::{self, Format};
 use crate::id::Id;
 use crate::parallel::Task;
+use crate::reader::Reader;
 use crate::source::Opened;
-use crate::tree::Value;
+use crate::tree::{Target, Value};
 use crate::watch::{Unwatched, Watcher};
 
 /// What an export wrote.
@@ -31,7 +32,7 @@ pub struct Exported {
 
 impl Opened {
     /// Writes state, or its part at the path `key`, as the suffix of `dest` says. Files come out byte for byte, unless
-    /// the suffix names another tensor format.
+    /// the suffix names another tensor format. Without such a suffix, state that lists its `files` becomes a directory.
     ///
     /// `dest` appears whole or not at all. It may replace a file or an empty directory.
     pub fn export(&self, dest: &Path, key: Option<&str>) -> Result<Exported> {
@@ -45,7 +46,10 @@ impl Opened {
             (Some(files), Some(format)) if is_already(files, dest, format)? => copy(files, dest, watcher),
             (_, Some(format)) => self.convert(format, dest, key),
             (_, None) => {
-                self.reader()?;
+                let reader = self.reader()?.watched(Arc::new(Unwatched));
+                if let Some(files) = listed_files(&reader.state().tree).filter(|_| key.is_none()) {
+                    return write_listed(&reader, &files, dest, watcher);
+                }
                 Err(Error::invalid(format!("the name {} does not say which format to write", dest.display()))
                     .hint("give a file name that ends in .safetensors, .pt, .pth or .npz"))
             }
@@ -70,6 +74,52 @@ impl Opened {
         notes.iter().for_each(|note| self.watcher.warning(note));
         staged.publish(size)
     }
+}
+
+/// What a file of a state's directory is made of.
+enum Content<'a> {
+    Bytes(&'a [u8]),
+    BulkBytes(usize),
+    Tree(Format, &'a Value),
+}
+
+/// The entry `files`, if it maps each name to bytes or to the key of another entry.
+fn listed_files(tree: &Value) -> Option<Vec<(&str, Content<'_>)>> {
+    let Value::Dict(entries) = tree.get("files")? else { return None };
+    let listed = entries.iter().map(|(name, value)| {
+        let Value::Str(name) = name else { return None };
+        let content = match (value, value.plain()) {
+            (Value::Bytes(bytes), _) => Content::Bytes(bytes),
+            (Value::Str(key), _) => Content::Tree(Format::for_suffix(Path::new(name))?, tree.get(key)?),
+            (Value::Tagged(tagged), &Value::Tensor(tensor)) if tagged.tag == "bytes" => Content::BulkBytes(tensor),
+            _ => return None,
+        };
+        Some((name.as_str(), content))
+    });
+    listed.collect::<Option<Vec<_>>>().filter(|files| !files.is_empty())
+}
+
+fn write_listed(reader: &Reader, files: &[(&str, Content)], dest: &Path, watcher: &dyn Watcher) -> Result<Exported> {
+    files.iter().try_for_each(|(name, _)| names::check_relative(name))?;
+    let (state, read) = (reader.state(), |targets: Vec<Target>| reader.read(targets));
+    let staged = Staged::beside(dest, true)?;
+    let mut size = 0;
+    for (name, content) in files {
+        let (path, shown) = (staged.path.join(name), dest.join(name));
+        let failed = |cause| file_error("write", &shown, &cause);
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+        let mut file = create(&path, false, &shown)?;
+        match *content {
+            Content::Bytes(bytes) => file.write_all(bytes).map_err(failed)?,
+            Content::BulkBytes(tensor) => formats::write_bytes(state, tensor, &read, &mut file, watcher)?,
+            Content::Tree(format, tree) => formats::write(format, state, tree, &read, &mut file, watcher)?
+                .iter()
+                .for_each(|note| watcher.warning(note)),
+        }
+        size += file.sync_all().and_then(|()| file.metadata()).map_err(failed)?.len();
+    }
+    staged.sync_parents_of(files.iter().map(|(name, _)| *name))?;
+    staged.publish(size)
 }
 
 fn means_directory(dest: &Path) -> bool {
@@ -104,14 +154,12 @@ fn copy(files: &Files, dest: &Path, watcher: &dyn Watcher) -> Result<Exported> {
         return staged.publish(entry.size);
     }
     let staged = Staged::beside(dest, true)?;
-    let mut directories = BTreeSet::new();
     for entry in files.entries() {
         let (path, shown) = (staged.path.join(&entry.path), dest.join(&entry.path));
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|cause| file_error("write", &shown, &cause))?;
         copy_file(entry, &path, &shown, &task)?;
-        directories.extend(Path::new(&entry.path).ancestors().skip(1));
     }
-    directories.into_iter().try_for_each(|directory| sync_directory(&staged.path.join(directory)))?;
+    staged.sync_parents_of(files.entries().iter().map(|entry| entry.path.as_str()))?;
     staged.publish(files.size())
 }
 
@@ -168,6 +216,11 @@ impl<'a> Staged<'a> {
         let parent = absolute.parent().unwrap_or(&absolute).to_owned();
         fs::create_dir_all(&parent).map_err(failed)?;
         Ok(Self { dest, path: parent.join(format!(".tensorkeep-{}.tmp", Id::random()?)), parent })
+    }
+
+    fn sync_parents_of<'n>(&self, names: impl Iterator<Item = &'n str>) -> Result<()> {
+        let directories: BTreeSet<_> = names.flat_map(|name| Path::new(name).ancestors().skip(1)).collect();
+        directories.into_iter().try_for_each(|directory| sync_directory(&self.path.join(directory)))
     }
 
     fn publish(self, size: u64) -> Result<Exported> {

@@ -112,6 +112,12 @@ impl Store {
         self.list(|catalog| catalog.list(filter))
     }
 
+    /// The checkpoints that `run` could resume from, newest first: the held ones since it last began anew.
+    pub fn resumable(&self, run: &str) -> Result<Vec<Checkpoint>> {
+        self.context
+            .read_or_empty(|catalog| Ok(catalog.resumable(run).rev().map(|saved| catalog.view(saved)).collect()))
+    }
+
     /// All runs, by name.
     pub fn runs(&self) -> Result<Vec<Run>> {
         self.list(|catalog| catalog.view_runs(|_| true))

@@ -7,7 +7,7 @@ from .._engine import Tagged
 from ..state.encode import Encoder
 from ..state.nodes import join
 from . import handles, modules, objects, optimizers
-from .handles import Callback, Global
+from .handles import Callback, Global, Settings
 
 
 class Capturer(Encoder):
@@ -20,7 +20,7 @@ class Capturer(Encoder):
         super().__init__(allow_pickle)
         self.modules: dict[str, Any] = {}
         self.optimizers: list[tuple[Any, Tagged]] = []
-        self._survey, self._is_live = survey, False
+        self._survey, self._is_live, self._in_settings = survey, False, False
 
     def capture(self, obj: object, path: str) -> Any:
         if isinstance(obj, Global):
@@ -41,9 +41,15 @@ class Capturer(Encoder):
             node.attrs["optimizer"] = type(optimizer).__name__
 
     def encode_other(self, value: Any, path: str) -> Any:
-        if not self._is_live:
+        if isinstance(value, Settings):
+            self._in_settings = True
+            try:
+                return self.encode(value.value, path)
+            finally:
+                self._in_settings = False
+        if not (self._is_live or (self._in_settings and objects.is_setting(type(value)))):
             return super().encode_other(value, path)
-        if callback := handles.as_callback(value):
+        if self._is_live and (callback := handles.as_callback(value)):
             return self._encode_state(value, callback, path)
         kind = type(value)
         if objects.is_code(value):

@@ -30,6 +30,13 @@ class Global:
         return f"Global({self.name!r})"
 
 
+class Settings:
+    """A value whose enums, dataclasses and namespaces are saved with their classes, as hyperparameters need."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
 def is_a(obj: object, module: str, name: str) -> bool:
     """`isinstance`, for a class of a library that may not be in use."""
     kind = getattr(sys.modules.get(module), name, None)

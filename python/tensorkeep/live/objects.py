@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import dataclasses
+import enum
 import functools
 import logging
 import sys
@@ -98,6 +100,14 @@ def may_make(kind: type) -> bool:
     is_harmless = kind in (types.SimpleNamespace, argparse.Namespace)
     is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
     return is_plain(kind) and not hasattr(kind, "__del__") and (is_harmless or not is_standard)
+
+
+def is_setting(kind: type) -> bool:
+    """Whether such a value is mere data: an enum, a dataclass, a namespace, or Lightning's dict with attributes."""
+    is_record = issubclass(kind, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(kind)
+    is_dict = issubclass(kind, dict) and kind.__name__ == "AttributeDict"
+    is_data = is_dict or (is_record and not issubclass(kind, CONTAINERS) and "__call__" not in dir(kind))
+    return issubclass(kind, enum.Enum) or (is_data and may_make(kind))
 
 
 def make_empty(kind: type) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from .. import _engine, arguments
+from .. import _engine, arguments, lineage_link
 from ..records import Checkpoint, checkpoint_from
 from . import models, origins, targets
 from .hook import Use
@@ -43,6 +43,9 @@ class Filters:
     frameworks: list[str] | None
 
     def admit(self, use: Use, path: str | None) -> bool:
+        return self._pass(use, path) and not (path and any(stands_in(path) for stands_in in lineage_link.stand_ins))
+
+    def _pass(self, use: Use, path: str | None) -> bool:
         if self.frameworks is not None and use.framework not in self.frameworks:
             return False
         if path and self.exclude and _matches(use.url or path, self.exclude):

@@ -25,6 +25,7 @@ pub use contents::Segment;
 pub use explain::explain_unknown;
 pub use nodes::UNKNOWN;
 pub use write::write;
+pub(crate) use write::write_bytes;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::tree::{State, Target};

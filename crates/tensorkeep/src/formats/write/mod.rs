@@ -55,6 +55,21 @@ pub fn write(
     Ok(warnings.into_messages())
 }
 
+/// Writes the bytes of one tensor of `state`, and nothing else.
+pub(crate) fn write_bytes(
+    state: &State,
+    tensor: usize,
+    read: &dyn Fn(Vec<Target>) -> Result<()>,
+    out: &mut File,
+    watcher: &dyn Watcher,
+) -> Result<()> {
+    if tensor >= state.tensors.len() {
+        return Err(Error::invalid(format!("the tree names tensor {tensor}, but there are {}", state.tensors.len())));
+    }
+    let mut feed = feed::Feed::new(Input { state, read, watcher }, vec![tensor])?;
+    feed.next_tensor(&mut |bytes| out.write_all(bytes).map_err(write_failure))
+}
+
 /// What happened to values, each with their paths, so that a thousand alike make one message.
 #[derive(Default)]
 struct Warnings(Vec<(String, Vec<String>)>);

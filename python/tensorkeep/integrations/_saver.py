@@ -1,0 +1,235 @@
+"""Saves and loads for a trainer that makes its own checkpoints, and decides by itself when to save and what stays."""
+
+import contextlib
+import inspect
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from .. import arguments, lineage_link
+from .._engine import Reader
+from ..checkpointer import Checkpointer
+from ..errors import Conflict, Damaged, Invalid, NotFound, TensorkeepError, Unsupported
+from ..keep import Keep
+from ..records import Checkpoint, Pending, checkpoint_from
+from ..store import Location, Store
+from ._pointer import OWN_ENTRY, Pointer, in_flight, resumable
+
+T = TypeVar("T")
+
+log = logging.getLogger("tensorkeep")
+
+EVERYTHING = 10**9
+"""As `Keep(last=...)`, for a run that has a best checkpoint and drops none by itself."""
+
+_OPTIONS = ("background", "mirror", "restart", "config", "labels", "tags", "allow_pickle")
+_ALONE: dict[str, Any] = {"group": False} if "group" in inspect.signature(Checkpointer).parameters else {}
+
+
+def require(owner: object, name: str, *parameters: str, library: str) -> None:
+    """Refuses a version of a library whose private function is gone, or starts with other parameters."""
+    function = getattr(owner, name, None)
+    if not callable(function) or tuple(inspect.signature(function).parameters)[: len(parameters)] != parameters:
+        raise Unsupported(
+            f"{library} is not supported: {getattr(owner, '__name__', owner)} has no {name}({', '.join(parameters)})\n"
+            "hint: upgrade tensorkeep, or install a version that docs/trainers.md names"
+        )
+
+
+class Saver:
+    """One process saves. Its attempt starts only when needed, since a trainer may never save, or may begin anew."""
+
+    def __init__(self, store: Store | Location | None, run: str, options: Mapping[str, Any]) -> None:
+        for name in (name for name in options if name not in _OPTIONS):
+            raise Invalid(
+                f"{name!r} is no option here\n"
+                f"hint: the trainer decides when to save and what stays; the options are {', '.join(_OPTIONS)}"
+            )
+        self.store, self.run = store if isinstance(store, Store) else Store(store), run
+        self.options = {name: value for name, value in options.items() if name != "restart"} | _ALONE
+        self.must_restart = bool(options.get("restart"))
+        self.keep: Keep | Literal["all"] = "all"
+        # A mistake in the options shows now, and not at the first save.
+        Checkpointer(self.store, run, enabled=False, **self.options).close()
+        self._checkpointer: Checkpointer | None = None
+        self._origin: Checkpoint | None = None
+        self._has_dropped = False
+        self.fallback: Literal["start", "run"] | None = "start"
+        """Where training goes on if the next save is lost. After a resume from elsewhere, the run has no such place."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_checkpointer": None}
+
+    def owns(self, pointer: Pointer) -> bool:
+        here = self.store.location
+        return pointer.run == self.run and (
+            pointer.store == here or os.path.realpath(here) == os.path.realpath(pointer.store)
+        )
+
+    def store_of(self, pointer: Pointer) -> Store:
+        """The checkpoint may have been moved or pushed to this store since."""
+        with contextlib.suppress(NotFound):
+            if self.owns(pointer) or (pointer.id and self.store.get(pointer.id).held):
+                return self.store
+        return Store(pointer.store)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return resumable(self.store, self.run)
+
+    def came_from_elsewhere(self) -> None:
+        self.close()
+        self._origin, self.fallback = None, None
+
+    def read(self, store: Store, checkpoint: Checkpoint, load: Callable[[Reader], T], *, to_train: bool = False) -> T:
+        """`to_train` is for the process that saves. What it then saves descends from `checkpoint`."""
+        if store is not self.store:
+            if to_train:
+                self.came_from_elsewhere()
+            return read(store, checkpoint, load)
+        is_in_run = checkpoint in self.checkpoints()
+        if to_train and is_in_run:
+            loaded = self._open(anew=False)._attempt.restore((checkpoint.id,), load)[1]
+            lineage_link.note_load(store, checkpoint.id)
+        else:
+            loaded = read(store, checkpoint, load)
+            if to_train:
+                self.close()
+        if to_train or not self._origin:
+            self._origin, self.fallback = checkpoint, "run" if is_in_run else None
+        return loaded
+
+    def resume_latest(self, load: Callable[[Reader], T]) -> T | None:
+        outcome = self._open(anew=False)._attempt.resume(load)
+        if outcome is None:
+            return None
+        self._origin, self.fallback = checkpoint_from(json.loads(outcome[0])[0]), "run"
+        lineage_link.note_load(self.store, self._origin.id)
+        return outcome[1]
+
+    def resume(self, pointer: Pointer, path: Path, load: Callable[[Store, Checkpoint], T | None]) -> T | None:
+        """Loads the pointer's checkpoint, or else the newest before it for which `load` does not return `None`.
+
+        Returns `None` if the very first save was lost, so that training has to begin again.
+        """
+        store, causes = self.store_of(pointer), []
+        wanted = None
+        try:
+            wanted = pointer.find(store)
+            if wanted is None and pointer.first:
+                log.warning("training begins again: its first save, %s, never finished", path)
+                return None
+            if wanted is None:
+                causes.append("its save never finished")
+        except Damaged as damage:
+            causes.append(str(damage).partition("\n")[0])
+        for checkpoint in itertools.chain([wanted] if wanted else [], _earlier(store, pointer, wanted)):
+            try:
+                loaded = load(store, checkpoint)
+            except Damaged as damage:
+                causes.append(str(damage).partition("\n")[0])
+                continue
+            if loaded is not None:
+                if causes:
+                    log.warning("resuming from %r instead of %s: %s", checkpoint, path, "; ".join(causes))
+                return loaded
+        raise Damaged(
+            f"cannot resume from {path}, nor from an earlier checkpoint: {'; '.join(causes)}\n"
+            f"hint: put the files of {store.location} back from a backup, or train without resuming"
+        )
+
+    def reserve(self, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
+        """Gets memory ready, so that the first save pauses no longer than the rest."""
+        # Beginning anew hides the run's checkpoints from a resume, so that waits until there is something to save.
+        if self.options.get("background", True) and (self._checkpointer or not self.checkpoints()):
+            states = (state for one in optimizers for state in getattr(one, "state", {}).values())
+            tensors = [tensor for state in states if isinstance(state, dict) for tensor in state.values()]
+            tensors += [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+            self._open_to_save()._attempt.reserve(sum(getattr(tensor, "nbytes", 0) for tensor in tensors))
+
+    def save(
+        self, entries: dict[str, Any], step: int | None, name: str | None, metrics: arguments.Metrics, **own: Any
+    ) -> tuple[Pointer, Pending]:
+        """Starts a save. If its loss would leave nothing to go on from, it is durable on return."""
+        pointer = Pointer(self.store.location, self.run, step or 0, first=self.fallback == "start")
+        entries = entries | {OWN_ENTRY: {"token": pointer.token} | own}
+        pending = self._open_to_save().save(pointer.step, name=name, metrics=metrics, extras=entries)
+        in_flight[pointer.token], self._has_dropped = pending, False
+        if self.fallback is None:
+            pending.result()
+        return pointer, pending
+
+    def saved(self, checkpoint: Checkpoint, can_resume: bool = True) -> None:
+        self._origin, self.fallback = checkpoint, "run" if can_resume else self.fallback
+
+    def wait(self) -> None:
+        """Also waits for the mirror."""
+        if self._checkpointer:
+            self._checkpointer.wait()
+
+    def drop(self, checkpoint: str) -> None:
+        try:
+            self.store.remove(checkpoint)
+            self._has_dropped = True
+        except (Conflict, NotFound) as reason:
+            log.info("%s", reason)
+        except TensorkeepError as error:
+            log.warning("an old checkpoint stays: %s", error)
+
+    def close(self, error: BaseException | None = None) -> None:
+        checkpointer, self._checkpointer = self._checkpointer, None
+        if checkpointer:
+            checkpointer.__exit__(None, error, None)
+        # Until now, each save has freed what was dropped before it.
+        if self._has_dropped and not error:
+            self._has_dropped = False
+            try:
+                self.store.gc()
+            except TensorkeepError as failure:
+                log.warning("the space of old checkpoints stays in use: %s", failure)
+
+    def _open(self, anew: bool) -> Checkpointer:
+        if not self._checkpointer:
+            self._checkpointer = Checkpointer(
+                self.store, self.run, keep=self.keep, rng=False, restart=anew, **self.options
+            )
+        return self._checkpointer
+
+    def _open_to_save(self) -> Checkpointer:
+        if self._checkpointer:
+            return self._checkpointer
+        known = self.checkpoints()
+        anew = self._origin not in known
+        if anew and known and not self.must_restart:
+            log.warning("run %r begins anew, since it was not resumed; its earlier checkpoints stay", self.run)
+        checkpointer, self.must_restart = self._open(anew), False
+        if self._origin and self.store.get(self._origin).held:
+            checkpointer._attempt.restore((self._origin.id,), lambda _: None)
+        return checkpointer
+
+
+def read(store: Store, checkpoint: Checkpoint, load: Callable[[Reader], T]) -> T:
+    loaded = load(store._engine.reader((checkpoint.id,)))
+    lineage_link.note_load(store, checkpoint.id)
+    return loaded
+
+
+def exactly(pointer: Pointer, store: Store, path: object) -> tuple[Pointer, Checkpoint]:
+    """What the file stands for, with no fallback. While a save replaces it, that is what it held before."""
+    for one in filter(None, [pointer, pointer.before]):
+        if checkpoint := one.find(store):
+            return one, checkpoint
+    raise NotFound(
+        f"the save of {path} is still in flight in another process, or never finished\n"
+        f"hint: `tensorkeep --store {store.location} ls {pointer.run}` lists the checkpoints that there are"
+    )
+
+
+def _earlier(store: Store, pointer: Pointer, wanted: Checkpoint | None) -> Iterator[Checkpoint]:
+    known = resumable(store, pointer.run)
+    if wanted:
+        known = known[known.index(wanted) + 1 :] if wanted in known else []
+    yield from (one for one in known if (one.step or 0) <= (pointer.step or 0))

@@ -1,0 +1,98 @@
+"""The `checkpoint-N` directories. Each has the trainer's small files, and a pointer in place of the tensors."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from ...errors import Damaged, NotFound
+from ...records import Checkpoint
+from .._pointer import Pointer, sync_directory, write_whole
+from .._saver import Saver
+
+POINTER = "tensorkeep-pointer.json"
+SCRATCH = ".tensorkeep-scratch"
+
+
+def stands_in(path: str) -> bool:
+    return SCRATCH in Path(path).parts or os.path.isfile(os.path.join(path, POINTER))
+
+
+def read_pointer(directory: Path) -> Pointer | None:
+    path = directory / POINTER
+    return Pointer.from_json(path.read_bytes(), path) if path.is_file() else None
+
+
+class Directories:
+    def __init__(self, saver: Saver, output: str) -> None:
+        self._saver, self.output = saver, Path(output).absolute()
+        self.scratch = self.output / SCRATCH
+
+    def of_step(self, step: int | None) -> Path:
+        return self.output / f"checkpoint-{step}"
+
+    def make_scratch(self) -> Path:
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def own(self) -> dict[Path, Pointer]:
+        found = {}
+        for directory in self.output.glob("checkpoint-*"):
+            with contextlib.suppress(Damaged):
+                pointer = read_pointer(directory) if re.fullmatch(r"checkpoint-\d+", directory.name) else None
+                found |= {directory: pointer} if pointer and self._saver.owns(pointer) else {}
+        return found
+
+    def publish(self, staged: Path, pointer: Pointer) -> None:
+        """The directory appears whole, so that the trainer never takes a part of one for its last checkpoint."""
+        directory = self.of_step(pointer.step)
+        write_whole(staged / POINTER, pointer.to_json(directory).encode())
+        self.remove(directory)
+        staged.rename(directory)
+        sync_directory(self.output)
+
+    def remove(self, directory: Path) -> None:
+        if directory.exists():
+            aside = self.make_scratch()
+            directory.rename(aside / "removed")
+            shutil.rmtree(aside, ignore_errors=True)
+
+    def sweep(self) -> None:
+        """Makes each directory say how its save ended, and removes those whose checkpoint was lost or dropped."""
+        held = {checkpoint.id for checkpoint in self._saver.checkpoints()}
+        for directory, pointer in self.own().items():
+            if pointer.id in held:
+                continue
+            try:
+                checkpoint = pointer.find(self._saver.store)
+            except (Damaged, NotFound):
+                continue  # Resuming from it has to say so.
+            if not (checkpoint and checkpoint.held):
+                self.remove(directory)
+            elif not pointer.id:
+                settled = dataclasses.replace(pointer, id=checkpoint.id)
+                write_whole(directory / POINTER, settled.to_json(directory).encode())
+
+    def complete(self) -> None:
+        """The output directory may be new, as on another machine. The trainer looks there for its best checkpoint."""
+        saver = self._saver
+        for checkpoint in (one for one in saver.checkpoints() if not self.of_step(one.step).exists()):
+            staged = self.make_scratch() / "checkpoint"
+            staged.mkdir()
+            self.publish(staged, Pointer(saver.store.location, saver.run, checkpoint.step, id=checkpoint.id))
+
+
+def surplus(checkpoints: list[Checkpoint], limit: int | None, best_step: int | None) -> list[Checkpoint]:
+    """Of a run's checkpoints, newest first, those that the trainer would have overwritten or rotated out."""
+    by_step = {one.step: one for one in reversed(checkpoints)}
+    distinct = [one for one in checkpoints if by_step[one.step] == one]
+    protected = {*distinct[:1], *(one for one in distinct if one.step == best_step)}
+    others = sorted((one for one in distinct if one not in protected), key=lambda one: one.damaged)
+    kept = {*protected, *(others[: max(limit - len(protected), 0)] if limit else others)}
+    return [one for one in checkpoints if one not in kept]

@@ -1,0 +1,319 @@
+import argparse
+import dataclasses
+import enum
+import functools
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import trainer_support as support
+from trainer_support import KILLED, same, steps
+
+import tensorkeep
+from tensorkeep.integrations.lightning import CheckpointIO
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SCORES = [5.0, 2.0, 4.0, 3.0, 6.0]
+BOTH = pytest.mark.parametrize("pl", ["lightning.pytorch", "pytorch_lightning"], indirect=True)
+
+
+class Size(enum.Enum):
+    SMALL = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    decay: float
+
+
+@pytest.fixture
+def pl(request):
+    return importlib.import_module(getattr(request, "param", "lightning.pytorch"))
+
+
+@functools.cache
+def net_class(pl):
+    class Net(pl.LightningModule):
+        def __init__(self, settings=None, dropout=0.5):
+            super().__init__()
+            self.save_hyperparameters()
+            self.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(dropout), torch.nn.Linear(8, 4))
+            self.first_epoch = None
+
+        def training_step(self, batch):
+            self.first_epoch = self.current_epoch if self.first_epoch is None else self.first_epoch
+            self.log("score", SCORES[self.current_epoch], on_step=False, on_epoch=True)
+            return (self.layers(batch) - batch).square().mean()
+
+        def test_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.1)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)]
+
+    return Net
+
+
+def data():
+    return torch.utils.data.DataLoader(torch.arange(32.0).view(8, 4) / 32, batch_size=4, shuffle=True)
+
+
+def make_trainer(pl, store, *callbacks, epochs=5, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    plugins = [CheckpointIO(store, "run")] if store else []
+    options = {"plugins": plugins, "enable_checkpointing": bool(callbacks)} | quiet | options
+    return pl.Trainer(callbacks=list(callbacks), max_epochs=epochs, **options)
+
+
+def fit(pl, store, *callbacks, resume=None, net=None, **options):
+    torch.manual_seed(0)
+    trainer = make_trainer(pl, store, *callbacks, **options)
+    trainer.fit(net_class(pl)(**net or {}), data(), ckpt_path=resume)
+    return trainer
+
+
+def top(pl, **options):
+    return pl.callbacks.ModelCheckpoint("out", **{"monitor": "score", "save_top_k": 2, "save_last": True} | options)
+
+
+def at_epoch(pl, epoch, action):
+    return pl.callbacks.LambdaCallback(on_train_epoch_start=lambda one, _: one.current_epoch == epoch and action(one))
+
+
+def weights(trainer):
+    return trainer.lightning_module.state_dict()
+
+
+def files(directory="out"):
+    return sorted(path.name for path in Path(directory).glob("*.ckpt"))
+
+
+@BOTH
+@pytest.mark.parametrize(("last", "kept"), [(True, [4, 8, 10]), ("link", [4, 8])])
+def test_the_files_and_their_contents_are_those_of_stock_lightning(pl, store, last, kept):
+    fit(pl, None, top(pl, save_last=last))
+    os.rename("out", "stock")
+    trainer = fit(pl, store, top(pl, save_last=last))
+    assert files() == files("stock")
+    assert steps(store) == kept
+    for name in files():
+        ours, stock = torch.load(f"out/{name}"), torch.load(f"stock/{name}")
+        assert same(ours["state_dict"], stock["state_dict"])
+        assert (list(ours), ours["callbacks"], ours["loops"]) == (list(stock), stock["callbacks"], stock["loops"])
+    best = torch.load("stock/epoch=1-step=4.ckpt")["state_dict"]
+    assert same(net_class(pl).load_from_checkpoint(trainer.checkpoint_callback.best_model_path).state_dict(), best)
+    trainer.test(dataloaders=data(), ckpt_path="best", verbose=False)
+    assert same(weights(trainer), best)
+    assert (store.get("run@best").step, store.get("run@best").metrics) == (4, {"score": 2.0})
+    assert store.run("run").status == "finished"
+
+
+def test_files_of_one_step_share_a_checkpoint(pl, store):
+    fit(pl, store, top(pl), pl.callbacks.ModelCheckpoint("latest"), epochs=2)
+    assert [one.step for one in store.checkpoints(dropped=True)] == [4, 2]
+    assert torch.load("out/last.ckpt")["callbacks"][top(pl).state_key]["last_model_path"].endswith("last.ckpt")
+    assert torch.load("latest/epoch=1-step=4.ckpt")["global_step"] == 4
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+@pytest.mark.parametrize("epoch", [0, 3])
+def test_a_kill_during_a_save_costs_only_that_save(pl, store, last, epoch):
+    def train():
+        def block(trainer):
+            trainer.strategy.checkpoint_io._files.settle(wait=True)
+            support.block_commits(store)
+            # The failure must not be noticed before the kill.
+            tensorkeep.Pending.done = lambda _: False
+
+        dying = at_epoch(pl, epoch + 1, lambda _: support.die())
+        fit(pl, store, top(pl, save_last=last, monitor=None, save_top_k=1), at_epoch(pl, epoch, block), dying)
+
+    assert support.in_child(train) == KILLED
+    support.allow_commits(store)
+    assert f"epoch={epoch}-step={2 * epoch + 2}.ckpt" in files()
+    resumed = fit(pl, store, top(pl, save_last=last, monitor=None, save_top_k=1), resume="last")
+    assert resumed.lightning_module.first_epoch == epoch
+    assert same(weights(resumed), weights(fit(pl, None)))
+    assert files() == ["epoch=4-step=10.ckpt", "last.ckpt"]
+    assert steps(store) == [10]
+
+
+def test_a_kill_before_any_file_operation_of_a_save_resumes_exactly(pl, store, monkeypatch, tmp_path):
+    whole = weights(fit(pl, None, epochs=3))
+
+    def train():
+        def arm(trainer):
+            trainer.strategy.checkpoint_io._files.settle(wait=True)
+            support.die_at_file_operation(number, "out")
+
+        fit(pl, store, top(pl, save_top_k=1), at_epoch(pl, 1, arm), epochs=2)
+
+    for number in range(30):
+        (tmp_path / str(number)).mkdir()
+        monkeypatch.chdir(tmp_path / str(number))
+        store = tensorkeep.Store("store")
+        if (status := support.in_child(train)) == 0:
+            break
+        assert status == KILLED
+        resumed = fit(pl, store, top(pl, save_top_k=1), epochs=3, resume="last")
+        assert resumed.lightning_module.first_epoch >= 1
+        assert same(weights(resumed), whole)
+        assert torch.load(resumed.checkpoint_callback.best_model_path)["global_step"] == 4
+    assert 5 < number < 29
+
+
+def test_a_failed_save_is_raised_and_removes_nothing(pl, store):
+    def block(trainer):
+        trainer.strategy.checkpoint_io._files.settle(wait=True)
+        support.block_commits(store)
+
+    with pytest.raises(tensorkeep.StorageError):
+        fit(pl, store, top(pl, save_top_k=1), at_epoch(pl, 1, block))
+    support.allow_commits(store)
+    assert steps(store) == [2]
+    assert store.run("run").status == "failed"
+    assert torch.load("out/epoch=0-step=2.ckpt")["global_step"] == torch.load("out/last.ckpt")["global_step"] == 2
+    with pytest.raises(tensorkeep.NotFound, match="never finished"):
+        net_class(pl).load_from_checkpoint("out/epoch=1-step=4.ckpt")
+
+
+@pytest.mark.parametrize("source", ["last", "run@latest"])
+def test_only_fit_falls_back_past_damage(pl, store, caplog, source):
+    fit(pl, store, top(pl, save_top_k=3), epochs=2)
+    with support.damaging_new_packs(store):
+        fit(pl, store, top(pl, save_top_k=3), epochs=3, resume="last")
+    with pytest.raises(tensorkeep.Damaged):
+        net_class(pl).load_from_checkpoint("out/last.ckpt")
+    with pytest.raises(tensorkeep.Damaged):
+        make_trainer(pl, store).test(net_class(pl)(), data(), ckpt_path="out/last.ckpt")
+    resumed = fit(pl, store, top(pl), resume=source)
+    assert resumed.lightning_module.first_epoch == 2
+    assert same(weights(resumed), weights(fit(pl, None)))
+    assert "resuming from" in caplog.text
+
+
+def test_it_takes_over_from_stock_files(pl, store):
+    fit(pl, None, top(pl), epochs=2)
+    stock = fit(pl, None, resume="out/last.ckpt")
+    assert same(weights(fit(pl, store, top(pl), resume="last")), weights(stock))
+    assert files() == ["epoch=1-step=4.ckpt", "epoch=3-step=8.ckpt", "last.ckpt"]
+    assert steps(store) == [8, 10]
+
+
+def test_a_fit_that_does_not_resume_loses_nothing(pl, store, caplog):
+    fit(pl, store, top(pl), epochs=2)
+    fit(pl, store, top(pl), epochs=1)
+    assert "begins anew" in caplog.text
+    assert steps(store) == [2, 4, 2]
+    assert torch.load("out/last.ckpt")["global_step"] == 4
+
+
+def test_hyperparameters_need_no_pickle_and_a_new_process_loads_them(pl, store, python):
+    settings = argparse.Namespace(size=Size.SMALL, data=Path("a/b"), inner=argparse.Namespace(one=Schedule(0.5)))
+    fit(pl, store, top(pl), epochs=1, net={"settings": settings})
+    assert net_class(pl).load_from_checkpoint("out/last.ckpt").hparams.settings == settings
+
+    fit(pl, store, epochs=1, net={"settings": argparse.Namespace(data=Path("a"))}).save_checkpoint("files/final.ckpt")
+    os.mkdir("moved")
+    for name in ("files", "store"):
+        shutil.move(name, "moved")
+    done = python("""
+        from tensorkeep.integrations import accelerate, lightning, transformers
+        import sys
+        assert not {"torch", "lightning", "transformers", "accelerate"} & set(sys.modules)
+        import pytorch_lightning
+
+        class Net(pytorch_lightning.LightningModule):
+            def __init__(self, settings):
+                super().__init__()
+                print(settings)
+
+        Net.load_from_checkpoint("moved/files/final.ckpt", strict=False)
+    """)
+    assert done.stdout == "Namespace(data=PosixPath('a'))\n"
+
+
+def test_other_objects_are_pickled_only_on_request(pl, store):
+    net = {"settings": range(3)}
+    with pytest.raises(tensorkeep.Unsupported, match="hyper_parameters/settings"):
+        fit(pl, store, top(pl), net=net)
+    assert files() == []
+    fit(pl, None, top(pl), epochs=1, net=net, plugins=[CheckpointIO(store, "run", allow_pickle=True)])
+    with pytest.raises(tensorkeep.Unsupported, match="unpickling"):
+        net_class(pl).load_from_checkpoint("out/last.ckpt")
+    assert net_class(pl).load_from_checkpoint("out/last.ckpt", weights_only=False).hparams.settings == range(3)
+
+
+def test_tracking_records_nothing_twice(pl, store):
+    with tensorkeep.track("tracked", store=store) as run:
+        fit(pl, store, top(pl), epochs=1)
+        net_class(pl).load_from_checkpoint("out/last.ckpt")
+        assert (run.outputs, run.inputs) == ([], [store.get("run")])
+    assert len(store.checkpoints(dropped=True)) == 1
+
+
+def test_ddp_resumes_after_a_kill(pl, store):
+    def train(rank, store, *callbacks, resume=None):
+        return fit(pl, store, *callbacks, resume=resume, net={"dropout": 0.0}, strategy="ddp", devices=2, epochs=4)
+
+    def resume(rank):
+        resumed = train(rank, store, top(pl), resume="last")
+        assert resumed.lightning_module.first_epoch in (2, 3)
+        assert same(torch.load("out/last.ckpt")["state_dict"], weights(resumed))
+        assert same(weights(resumed), weights(train(rank, None)))
+
+    dying = at_epoch(pl, 3, lambda _: support.die())
+    assert support.on_two_ranks(lambda rank: train(rank, store, top(pl), dying)) == [KILLED] * 2
+    assert support.on_two_ranks(resume) == [0, 0]
+
+
+def test_ddp_started_by_lightning_hands_its_weights_back(pl, store, tmp_path, monkeypatch):
+    class Local(pl.strategies.DDPStrategy):
+        def setup_distributed(self):
+            support.join_group(self.local_rank, tmp_path / "group")
+            super().setup_distributed()
+
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", "1")
+    trainer = fit(pl, store, top(pl), epochs=2, strategy=Local(start_method="fork"), devices=2)
+    assert same(torch.load("out/last.ckpt")["state_dict"], weights(trainer))
+    assert steps(store) == [1, 2]
+
+
+def test_what_would_bypass_the_plugin_is_refused_by_name(pl, store, monkeypatch):
+    with pytest.raises(tensorkeep.Unsupported, match="ModelParallelStrategy"):
+        make_trainer(pl, store, strategy=pl.strategies.ModelParallelStrategy())
+    # Without a GPU, Lightning would refuse it first.
+    connector = pl.trainer.connectors.accelerator_connector._AcceleratorConnector
+    monkeypatch.setattr(connector, "_check_strategy_and_fallback", lambda _: None)
+    with pytest.raises(tensorkeep.Unsupported, match="FSDPStrategy"):
+        make_trainer(pl, store, strategy=pl.strategies.FSDPStrategy())
+    with pytest.raises(tensorkeep.Unsupported, match="AsyncCheckpointIO"):
+        make_trainer(pl, None, plugins=[pl.plugins.AsyncCheckpointIO(CheckpointIO(store, "run"))])
+    with pytest.raises(ValueError, match="'every' is no option"):
+        CheckpointIO(store, "run", every=3)
+
+
+def test_an_unsupported_version_is_refused_at_set_up(pl, store, monkeypatch):
+    from tensorkeep.integrations.lightning import _adapt
+
+    monkeypatch.setattr(pl.Trainer, "_run", lambda self, module: None)
+    monkeypatch.setattr(_adapt, "problems", [])
+    monkeypatch.setattr(_adapt, "_PACKAGES", [pl.__name__])
+    monkeypatch.setattr(_adapt.ImportWatcher, "start", lambda _: None)
+    _adapt.when_imported(CheckpointIO)
+    with pytest.raises(tensorkeep.Unsupported, match=r"Trainer has no _run\(self, model, ckpt_path\)"):
+        CheckpointIO(store, "run")
+
+
+def test_the_example_goes_on_where_it_ended(pl, store):
+    for epochs in ("2", "3"):
+        support.run_example("lightning_plugin.py", ".", epochs)
+    assert store.get("lightning").step == 24
+    assert len(store.run("lightning").attempts) == 2
+    assert store.get("lightning").parents
