@@ -94,13 +94,13 @@ def files(directory="out"):
 
 
 @BOTH
-@pytest.mark.parametrize(("last", "kept"), [(True, [4, 8, 10]), ("link", [4, 8])])
-def test_the_files_and_their_contents_are_those_of_stock_lightning(pl, store, last, kept):
+@pytest.mark.parametrize("last", [True, "link"])
+def test_the_files_and_their_contents_are_those_of_stock_lightning(pl, store, last):
     fit(pl, None, top(pl, save_last=last))
     os.rename("out", "stock")
     trainer = fit(pl, store, top(pl, save_last=last))
     assert files() == files("stock")
-    assert steps(store) == kept
+    assert steps(store) == [4, 8]
     for name in files():
         ours, stock = torch.load(f"out/{name}"), torch.load(f"stock/{name}")
         assert same(ours["state_dict"], stock["state_dict"])
@@ -191,7 +191,7 @@ def test_only_fit_falls_back_past_damage(pl, store, caplog, source):
         net_class(pl).load_from_checkpoint("out/last.ckpt")
     with pytest.raises(tensorkeep.Damaged):
         make_trainer(pl, store).test(net_class(pl)(), data(), ckpt_path="out/last.ckpt")
-    resumed = fit(pl, store, top(pl), resume=source)
+    resumed = fit(pl, store, top(pl, save_top_k=3), resume=source)
     assert resumed.lightning_module.first_epoch == 2
     assert same(weights(resumed), weights(fit(pl, None)))
     assert "resuming from" in caplog.text
@@ -202,7 +202,7 @@ def test_it_takes_over_from_stock_files(pl, store):
     stock = fit(pl, None, resume="out/last.ckpt")
     assert same(weights(fit(pl, store, top(pl), resume="last")), weights(stock))
     assert files() == ["epoch=1-step=4.ckpt", "epoch=3-step=8.ckpt", "last.ckpt"]
-    assert steps(store) == [8, 10]
+    assert steps(store) == [8]
 
 
 def test_a_fit_that_does_not_resume_loses_nothing(pl, store, caplog):

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+import tensorkeep
+
 KILLED = -signal.SIGKILL
 
 
@@ -82,7 +84,9 @@ def die_at_file_operation(number, inside):
 def block_commits(store):
     """From now on no save can finish, so a kill is sure to come before it does."""
     root = Path(store.location)
-    (root / "manifests").mkdir(parents=True, exist_ok=True)
+    if not root.exists():
+        tensorkeep.Checkpointer(store, "other").close()
+    (root / "manifests").mkdir(exist_ok=True)
     (root / "manifests").rename(root / "aside")
     (root / "manifests").touch()
 
@@ -115,6 +119,8 @@ def same(one, other):
 def run_example(name, *arguments):
     def run():
         sys.argv = [name, *arguments]
+        if state := sys.modules.get("accelerate.state"):
+            state.AcceleratorState._reset_state(reset_partial_state=True)
         runpy.run_path(str(Path(__file__).parents[2] / "examples" / name), run_name="__main__")
 
     assert in_child(run) == 0

@@ -40,6 +40,8 @@ class Position:
         methods = {"__iter__": lambda own: self._follow(stock.__iter__(own)), "_unfollowed": stock}
         # The loader's `__class__` is a property, which makes it pass for a `DataLoader`.
         vars(object)["__class__"].__set__(loader, type(stock.__name__, (stock,), methods))
+        if loader.use_stateful_dataloader:
+            self._use_up_iterator()
 
     def state_dict(self) -> dict[str, Any]:
         if self._restored:
@@ -58,10 +60,20 @@ class Position:
         self._pass = self._restored = None
         if self._is_in_batches(self._loader):
             return
-        self._set_order(state["start"])
         if "own" in state and self._loader.use_stateful_dataloader:
             self._loader.load_state_dict(state["own"])
-        self._restored = state if state["batches"] or "own" in state else None
+            self._loader.dl_state_dict = state["own"]
+            if not state["batches"]:
+                self._use_up_iterator()
+        self._set_order(state["start"])
+        self._restored = state if state["batches"] else None
+
+    def _use_up_iterator(self) -> None:
+        """A stateful loader has one ready at first, and after a load. That pass would draw otherwise than the rest."""
+        streams, order = _streams(), self._order()
+        iter(self._loader.base_dataloader)
+        _set_streams(streams)
+        self._set_order(order)
 
     def _is_in_progress(self, at: _Pass) -> bool:
         """A pass that was left by `break` counts if training stopped there, and not if it was only a look."""
@@ -77,10 +89,11 @@ class Position:
         loader, restored, self._restored = self._loader, self._restored, None
         at = self._pass = _Pass(self._order() | {"streams": _streams()}, self._current_step())
         put_back = None
-        if restored and restored["batches"]:
+        if restored:
             put_back = at.start["streams"]
             at.start, at.batches = restored["start"], restored["batches"]
             _set_streams(at.start["streams"])
+            self._set_order(at.start)
             if "own" not in restored or not loader.use_stateful_dataloader:
                 self._replay(batches, restored)
                 _set_streams(put_back)
@@ -102,7 +115,6 @@ class Position:
             self._pass = None
 
     def _replay(self, batches: Iterator[Any], restored: dict[str, Any]) -> None:
-        self._set_order(restored["start"])
         for number in range(1, restored["batches"] + 1):
             if number == restored["batches"] and restored["before_last"]:
                 _set_streams(restored["before_last"])
