@@ -1,5 +1,6 @@
 """Saves and resumes a training loop."""
 
+import functools
 import json
 import logging
 from collections.abc import Iterable, Mapping
@@ -7,10 +8,11 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, Self
 
-from . import _engine, arguments, lineage_link, process
+from . import _engine, arguments, lineage_link, process, ranks
 from .arguments import Metrics, Source
 from .errors import Invalid, Preempted, StorageError, TensorkeepError, Unsupported
 from .keep import Keep, rules_of
+from .live.capture import Capturer
 from .live.registry import Registry
 from .live.restore import Loader
 from .records import Pending, Restored, Status, checkpoint_from
@@ -39,6 +41,7 @@ class Checkpointer:
         config: The run's settings. Restoring under other settings warns.
         labels: The run's class names and their numbers.
         tags: Added to the run's tags.
+        group: The ranks of `torch.distributed` to span: by default all. `False` is this process alone.
         enabled: `False` writes nothing, and still restores.
         allow_pickle: Whether objects with no stored form of their own are pickled and unpickled.
     """
@@ -58,12 +61,14 @@ class Checkpointer:
         config: object = None,
         labels: Mapping[str, int] | None = None,
         tags: Iterable[str] = (),
+        group: Any = None,
         enabled: bool = True,
         allow_pickle: bool = False,
     ) -> None:
         self.store = store if isinstance(store, Store) else Store(store)
         self._run = arguments.text("the run's name", run)
-        self._registry = Registry(rng, allow_pickle)
+        joint = ranks.span(group)
+        self._registry = Registry(rng, allow_pickle, *((joint.rank, joint.count) if joint else ()))
         if not isinstance(state, Mapping | None):
             raise Unsupported(f'state is a {type(state).__name__}\nhint: name each object, as in {{"model": model}}')
         for name, obj in (state or {}).items():
@@ -80,7 +85,8 @@ class Checkpointer:
             "labels": arguments.labels(labels),
             "tags": arguments.texts("tags", tags),
         }
-        self._attempt = _engine.Attempt(self.store._engine, run, options | process.describe())
+        start = self.store._engine, run, options | process.describe()
+        self._attempt = joint.start(*start, keep, self._signals) if joint else _engine.Attempt(*start)
         self._signals.install()
         process.close_when_forgotten(self, self._attempt, self._signals)
 
@@ -95,9 +101,9 @@ class Checkpointer:
     def register(self, name: str, obj: object, *, optional: bool = False, per_rank: bool = False) -> None:
         """Adds an object to the state. An `optional` one that is absent or fails to load only warns.
 
-        `per_rank` says that it differs from rank to rank, which changes nothing in a single process.
+        `per_rank` says that it differs from rank to rank, so that each saves and restores its own.
         """
-        self._registry.add(name, obj, optional)
+        self._registry.add(name, obj, optional, per_rank)
 
     def __setitem__(self, name: str, obj: object) -> None:
         self.register(name, obj)
@@ -122,14 +128,14 @@ class Checkpointer:
         outcome: tuple[str, Loader] | None
         if source is not None:
             loader = Loader(self._registry, names, strict, check_first=True)
-            outcome = self._attempt.restore(arguments.source(source), loader.load)
+            outcome = self._attempt.restore(arguments.source(source), loader)
         elif start_from is None:
-            outcome = self._attempt.resume(Loader(self._registry, names, strict).load)
+            outcome = self._attempt.resume(Loader(self._registry, names, strict))
         else:
             start = arguments.source(start_from)
             loader = Loader(self._registry, names, strict, check_first=True, starts_anew=True)
-            outcome = self._attempt.resume(Loader(self._registry, None, strict=True).load)
-            outcome = outcome or self._attempt.start_from(start, loader.load)
+            outcome = self._attempt.resume(Loader(self._registry, None, strict=True))
+            outcome = outcome or self._attempt.start_from(start, loader)
         if outcome is None:
             return None
         (record, skipped), loader = json.loads(outcome[0]), outcome[1]
@@ -158,14 +164,12 @@ class Checkpointer:
         extras: Mapping[str, Any] | None = None,
     ) -> Pending:
         """Saves the state as it is now, after waiting for the save before. `extras` come back from `restore`."""
-        step, name = arguments.optional_count("step", step), arguments.optional_text("name", name)
-        planned = self._attempt.plan_save((step, name, arguments.metrics(metrics), [], None))
-        if planned is None:
+        capture = functools.partial(self._capture, step, name, metrics, extras)
+        if not isinstance(self._attempt, _engine.Attempt):
+            return Pending(self._attempt.save(capture, self._stager))
+        if (captured := capture(self._attempt)) is None:
             return Pending(None)
-        log.info("saving %s@%d", self._run, planned[0])
-        state, encoder = self._registry.capture({} if extras is None else extras)
-        parents = list(dict.fromkeys([*planned[3], *lineage_link.parents_in(self.store)]))
-        details = (*planned[:3], parents, encoder.framework)
+        state, encoder, details = captured
         if self._stager is None:
             return Pending(self._attempt.save(state, encoder.lend, details))
         snapshot = self._attempt.snapshot(state)
@@ -197,6 +201,24 @@ class Checkpointer:
             self.close()
         else:
             self._abandon(error)
+
+    def _capture(
+        self,
+        step: int | None,
+        name: str | None,
+        metrics: Metrics | None,
+        extras: Mapping[str, Any] | None,
+        attempt: _engine.Attempt,
+    ) -> tuple[Any, Capturer, Any] | None:
+        """The state, what lends its tensors, and the details. `None` if nothing is to be written."""
+        step, name = arguments.optional_count("step", step), arguments.optional_text("name", name)
+        planned = attempt.plan_save((step, name, arguments.metrics(metrics), [], None))
+        if planned is None:
+            return None
+        log.info("saving %s@%d", self._run, planned[0])
+        state, encoder = self._registry.capture({} if extras is None else extras)
+        parents = list(dict.fromkeys([*planned[3], *lineage_link.parents_in(self.store)]))
+        return state, encoder, (*planned[:3], parents, encoder.framework)
 
     def _full_tick(self, step: int, metrics: Metrics | None) -> bool:
         try:

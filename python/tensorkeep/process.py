@@ -5,11 +5,14 @@ import os
 import platform
 import sys
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _engine, arguments
 from .errors import TensorkeepError
 from .signals import Signals
+
+if TYPE_CHECKING:
+    from .ranks.attempt import JointAttempt
 
 _LIBRARIES = ["torch", "numpy", "jax", "lightning", "pytorch_lightning", "transformers", "sklearn", "xgboost"]
 
@@ -24,7 +27,7 @@ def describe() -> dict[str, Any]:
     }
 
 
-def close_when_forgotten(owner: object, attempt: _engine.Attempt, signals: Signals) -> None:
+def close_when_forgotten(owner: object, attempt: "_engine.Attempt | JointAttempt", signals: Signals) -> None:
     """Waits for the save in flight when `owner` is collected or the process exits, and logs a failure."""
     finalizer = weakref.finalize(owner, _close, attempt, signals, getattr(sys, "last_value", None))
     multiprocessing = sys.modules.get("multiprocessing")
@@ -33,7 +36,7 @@ def close_when_forgotten(owner: object, attempt: _engine.Attempt, signals: Signa
         sys.modules["multiprocessing.util"].Finalize(None, finalizer, exitpriority=0)
 
 
-def _close(attempt: _engine.Attempt, signals: Signals, error_before: object) -> None:
+def _close(attempt: "_engine.Attempt | JointAttempt", signals: Signals, error_before: object) -> None:
     signals.uninstall()
     crashed = getattr(sys, "last_value", None) is not error_before
     try:

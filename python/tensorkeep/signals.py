@@ -16,7 +16,11 @@ class Signals:
     def __init__(self, wanted: bool | int | Iterable[int] | None) -> None:
         self.received: int | None = None
         self.any_came = False
+        self.needs_agreement = False
+        """Under several ranks a signal is only `heard`, until all `adopt` it at the same tick."""
+        self.heard: int | None = None
         self._wanted = _signals_of(wanted)
+        self.is_wanted = bool(self._wanted)
         self._earlier: dict[int, Any] = {}
         self._pid = os.getpid()
         self._listening = False
@@ -36,15 +40,20 @@ class Signals:
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, earlier)
 
+    def adopt(self, number: int) -> None:
+        self.received, self.any_came = self.received or number, True
+
     def take(self) -> int:
-        number, self.received = self.received or 0, None
+        number, self.received, self.heard = self.received or 0, None, None
         return number
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier.get(number)
         # A forked child never ticks, and must stay as easy to stop as it would be without us.
         if self._listening and os.getpid() == self._pid:
-            self.received, self.any_came = self.received or number, True
+            self.heard = self.heard or number
+            if not self.needs_agreement:
+                self.adopt(number)
             if callable(earlier) and earlier is not signal.default_int_handler:
                 earlier(number, frame)
         elif callable(earlier):

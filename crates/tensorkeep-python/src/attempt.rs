@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use tensorkeep::{Best, Environment, Error, Every, Memory, Metrics, Options, Resumed};
+use tensorkeep::{Best, Due, Environment, Error, Every, Id, Memory, Metrics, Options, Resumed};
 
 use crate::call::{Logger, call, call_back, call_for_json, exception, from_json};
 use crate::memory::Lender;
+use crate::ranks::{JointSave, Peers, Share};
 use crate::reader::Reader;
 use crate::source::SourceArgument;
 use crate::store::Store;
@@ -90,7 +91,15 @@ pub struct Attempt(tensorkeep::Attempt);
 #[pymethods]
 impl Attempt {
     #[new]
-    fn new(py: Python, store: &Store, run: &str, parts: &Bound<PyAny>) -> PyResult<Self> {
+    #[pyo3(signature = (store, run, parts, rank = 0, leader = None))]
+    fn new(
+        py: Python,
+        store: &Store,
+        run: &str,
+        parts: &Bound<PyAny>,
+        rank: usize,
+        leader: Option<&str>,
+    ) -> PyResult<Self> {
         let (OptionParts { every, keep, restart, read_only }, start) =
             (parts.extract()?, parts.extract::<StartParts>()?);
         let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
@@ -103,7 +112,10 @@ impl Attempt {
             };
             let (environment, tags) = (start.environment(), start.tags);
             let options = Options { every, keep, restart, read_only, config, labels, tags, environment };
-            tensorkeep::Attempt::start(&store.0, run, options).map(Self)
+            match rank {
+                0 => tensorkeep::Attempt::start(&store.0, run, options).map(Self),
+                _ => tensorkeep::Attempt::follow(&store.0, run, options, rank, leader.and_then(Id::parse)).map(Self),
+            }
         })
     }
 
@@ -147,6 +159,36 @@ impl Attempt {
         call(py, || self.0.save_in_background(snapshot, details.into()).map(Pending))
     }
 
+    fn id(&self) -> Option<String> {
+        self.0.id().map(|id| id.to_string())
+    }
+
+    fn position(&self) -> PyResult<Option<u64>> {
+        self.0.position().map_err(exception)
+    }
+
+    fn follow_restore(&self, position: Option<u64>) -> PyResult<()> {
+        self.0.follow_restore(position).map_err(exception)
+    }
+
+    fn joint_tick(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<(bool, bool, bool)> {
+        let Due { by_step, by_clock, by_metric } = call(py, || self.0.joint_tick(step, metrics))?;
+        Ok((by_step, by_clock, by_metric))
+    }
+
+    fn has_news(&self) -> bool {
+        self.0.has_news()
+    }
+
+    fn begin_joint_save(&self, py: Python, share: &Share, details: DetailParts) -> PyResult<JointSave> {
+        call(py, || Ok(JointSave(Some(self.0.begin_joint_save(share.0.clone(), details.into())?))))
+    }
+
+    #[staticmethod]
+    fn decline(py: Python, peers: Peers, cause: &str) {
+        py.detach(|| tensorkeep::Attempt::decline(&peers, cause));
+    }
+
     fn resume(&self, py: Python, load: Py<PyAny>) -> PyResult<Option<Outcome>> {
         call(py, || self.0.resume(load_with(&load))?.map(outcome).transpose())
     }
@@ -174,7 +216,7 @@ fn used_up() -> PyErr {
 }
 
 #[pyclass(module = "tensorkeep._engine")]
-pub struct Snapshot(Option<tensorkeep::Snapshot>);
+pub struct Snapshot(pub Option<tensorkeep::Snapshot>);
 
 #[pymethods]
 impl Snapshot {
@@ -204,7 +246,7 @@ impl Staging {
 }
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
-pub struct Pending(tensorkeep::Pending);
+pub struct Pending(pub tensorkeep::Pending);
 
 #[pymethods]
 impl Pending {

@@ -3,6 +3,7 @@
 mod attempt;
 mod call;
 mod memory;
+mod ranks;
 mod reader;
 mod source;
 mod store;
@@ -17,6 +18,8 @@ mod _engine {
 
     #[pymodule_export]
     use crate::attempt::{Attempt, Keep, Pending, Snapshot, Staging};
+    #[pymodule_export]
+    use crate::ranks::{JointSave, PartWriter, Share, commit_parts};
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]

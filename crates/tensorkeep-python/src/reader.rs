@@ -1,10 +1,11 @@
 //! An opened checkpoint.
 
 use pyo3::prelude::*;
-use tensorkeep::Target;
+use tensorkeep::{Extent, Portion, Target};
 
 use crate::call::call;
 use crate::memory::Span;
+use crate::ranks::RegionParts;
 use crate::tree::to_python;
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
@@ -31,6 +32,17 @@ impl Reader {
         to_python(py, &self.0.state().resume)
     }
 
+    /// The tree and the tree for resuming, as one of the ranks that saved them had them.
+    fn of_rank<'py>(&self, py: Python<'py>, rank: usize) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+        let state = self.0.state();
+        Ok((to_python(py, &state.tree.of_rank(rank))?, to_python(py, &state.resume.of_rank(rank))?))
+    }
+
+    /// How many ranks saved it.
+    fn ranks(&self) -> usize {
+        self.0.state().ranks()
+    }
+
     fn tensors(&self) -> Vec<(&'static str, &[u64])> {
         self.0.state().tensors.iter().map(|tensor| (tensor.dtype().name(), tensor.shape())).collect()
     }
@@ -42,6 +54,16 @@ impl Reader {
             bytes: span.bytes_mut(),
         });
         call(py, || self.0.read(targets.collect()))
+    }
+
+    /// A region without a span is only checked.
+    fn read_regions(&self, py: Python, targets: Vec<(usize, RegionParts, Option<Span>)>) -> PyResult<()> {
+        let split = |(tensor, region, span): (_, RegionParts, _)| {
+            (Portion { tensor, extent: Extent::Region(region.into()) }, span)
+        };
+        let (portions, mut spans): (Vec<_>, Vec<Option<Span>>) = targets.into_iter().map(split).unzip();
+        let memory = spans.iter_mut().map(|span| span.as_mut().map(Span::bytes_mut));
+        call(py, || self.0.read_portions(portions.into_iter().zip(memory).collect()))
     }
 
     fn check(&self, py: Python, tensors: Vec<usize>) -> PyResult<()> {

@@ -35,12 +35,7 @@ impl ChunkIndex {
     /// so that the caller can look for an interruption.
     pub fn update(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) -> bool {
         let started = Instant::now();
-        if self.indexed.is_empty() && !live.is_empty() {
-            let stored = summary::CHUNKS.newest(storage, |_: &Stored| true);
-            for (pack, prefixes) in stored.into_iter().flat_map(|stored| stored.packs) {
-                self.insert(pack, prefixes.as_chunks().0.iter().map(|prefix| u64::from_be_bytes(*prefix)));
-            }
-        }
+        self.begin_with_summary(storage, live);
         self.unreadable.clear();
         for (&pack, &size) in live {
             if self.indexed.contains(&pack) {
@@ -63,6 +58,25 @@ impl ChunkIndex {
             self.indexed.retain(|pack| live.contains_key(pack));
         }
         true
+    }
+
+    fn begin_with_summary(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) {
+        if self.indexed.is_empty() && !live.is_empty() {
+            let stored = summary::CHUNKS.newest(storage, |_: &Stored| true);
+            for (pack, prefixes) in stored.into_iter().flat_map(|stored| stored.packs) {
+                self.insert(pack, prefixes.as_chunks().0.iter().map(|prefix| u64::from_be_bytes(*prefix)));
+            }
+        }
+    }
+
+    /// Leaves in `live` only the packs that are indexed already, if more than `most` are not.
+    pub fn limit(&mut self, storage: &dyn Storage, live: &mut HashMap<Id, u64>, most: usize) {
+        if live.len() > most {
+            self.begin_with_summary(storage, live);
+            if live.keys().filter(|pack| !self.indexed.contains(pack)).count() > most {
+                live.retain(|pack, _| self.indexed.contains(pack));
+            }
+        }
     }
 
     pub fn add<'a>(&mut self, pack: Id, hashes: impl Iterator<Item = &'a Digest>) {

@@ -3,11 +3,13 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// No such store, run, checkpoint or key.
@@ -24,6 +26,8 @@ pub enum ErrorKind {
     Invalid,
     /// The [`Watcher`](crate::Watcher) or the [`Source`](crate::Source) asked to stop.
     Interrupted,
+    /// Another rank is gone, or could not take part.
+    RankFailed,
     /// The system refused memory or a thread.
     OutOfMemory,
     /// The storage failed.
@@ -31,14 +35,19 @@ pub enum ErrorKind {
         /// The system's error number, where there is one.
         errno: Option<i32>,
         /// The file or directory concerned.
+        #[serde(serialize_with = "as_text")]
         path: PathBuf,
     },
     /// A fault in tensorkeep itself.
     Internal,
 }
 
+fn as_text<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&path.to_string_lossy())
+}
+
 /// A failure, with a message that names the thing and the cause, and a hint that names the way out.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}{}", .hint.as_ref().map(|hint| format!("\nhint: {hint}")).unwrap_or_default())]
 pub struct Error {
     kind: ErrorKind,

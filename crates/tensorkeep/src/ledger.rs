@@ -61,6 +61,7 @@ impl Ledger {
         let fits = |catalog: &Catalog| continues(storage, catalog).unwrap_or(false);
         self.catalog = summary::CATALOG.newest(storage, fits).unwrap_or_default();
         self.catalog.doubts = doubts;
+        self.catalog.retired_since = self.catalog.next;
         self.summarised = self.catalog.next;
     }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::catalog::Checkpoint;
 use crate::codec::{self, Decoder, grow};
 use crate::context::Context;
+use crate::cuts::{Cut, cuts};
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
 use crate::layout::{self, PACKS};
@@ -14,7 +15,7 @@ use crate::pack::{self, StoredChunk};
 use crate::pack_cache::OpenPack;
 use crate::parallel::{Task, threads_for};
 use crate::process::lock;
-use crate::tree::{State, Target};
+use crate::tree::{Extent, Portion, State, Target};
 use crate::watch::Watcher;
 
 const BYTES_PER_WORKER: u64 = 2 << 20;
@@ -36,6 +37,8 @@ struct Opened {
     checkpoint: Checkpoint,
     contents: Contents,
     packs: Vec<Id>,
+    /// Those of the packs that the manifest does not mention: chunks have moved there since the save.
+    later_packs: Vec<Id>,
     copies: OnceLock<Copies>,
 }
 
@@ -49,10 +52,12 @@ struct Copies {
 /// One chunk to read.
 struct Want<'a> {
     tensor: usize,
+    /// Its position among the tensor's chunks.
+    number: usize,
     hash: Digest,
     size: usize,
-    /// How many of its bytes to skip, and where the next go. `None` only checks it.
-    into: Option<(usize, &'a mut [u8])>,
+    /// How many of its bytes to skip, and where the next go. With none of these it is only checked.
+    into: Vec<(usize, &'a mut [u8])>,
     failure: Option<Error>,
 }
 
@@ -78,16 +83,18 @@ impl Stored {
             })?;
             let contents = match content.manifests[..] {
                 [manifest] => Manifest::read(&*context.storage, &manifest).and_then(Manifest::into_contents),
-                _ => Err(Error::too_new("it is made of several parts, which this version cannot load")),
+                _ => Err(Error::too_new("it has several manifests, which this version cannot load")),
             };
             let is_held =
                 || context.read(|catalog| Ok(catalog.checkpoints.get(&checkpoint.id).is_some_and(|saved| saved.held)));
             match contents {
                 Ok(contents) => {
                     let (packs, copies) = (content.packs.iter().copied().collect(), OnceLock::new());
+                    let first: HashSet<_> = contents.first_packs.iter().collect();
+                    let later_packs = content.packs.iter().filter(|pack| !first.contains(pack)).copied().collect();
                     return Ok(Self {
                         context: context.clone(),
-                        opened: Arc::new(Opened { checkpoint, contents, packs, copies }),
+                        opened: Arc::new(Opened { checkpoint, contents, packs, later_packs, copies }),
                     });
                 }
                 // It was dropped just now, so the ref names another or none.
@@ -119,46 +126,60 @@ impl Stored {
 
     /// Fills the `targets`, and reads nothing else. After an error some are filled and some are not.
     pub fn read(&self, targets: Vec<Target>) -> Result<()> {
-        let chunk_size = self.opened.contents.chunk_size;
-        let mut wants = Vec::new();
-        for Target { tensor, offset, mut bytes } in targets {
-            let (size, mut position) = (self.size_of(tensor)?, offset as usize);
-            if position.checked_add(bytes.len()).is_none_or(|end| end > size) {
-                let length = bytes.len();
-                return Err(Error::invalid(format!(
-                    "tensor {tensor} has {size} bytes, not {length} from byte {offset} on"
-                )));
-            }
-            while !bytes.is_empty() {
-                let (number, skip) = (position / chunk_size, position % chunk_size);
-                let part;
-                (part, bytes) = bytes.split_at_mut(bytes.len().min(chunk_size - skip));
-                position += part.len();
-                wants.push(self.want(tensor, number, Some((skip, part))));
-            }
-        }
-        self.fetch("loading", wants)
+        let portion = |Target { tensor, offset, bytes }| {
+            let extent = Extent::Bytes(offset..offset.saturating_add(bytes.len() as u64));
+            (Portion { tensor, extent }, Some(bytes))
+        };
+        self.fetch("loading", self.wants(targets.into_iter().map(portion))?)
     }
 
     /// Fails if reading these tensors would, and needs no memory for them.
     pub fn check(&self, tensors: &[usize]) -> Result<()> {
-        let mut wants = Vec::new();
-        for &tensor in tensors {
-            let chunks = self.size_of(tensor)?.div_ceil(self.opened.contents.chunk_size);
-            wants.extend((0..chunks).map(|number| self.want(tensor, number, None)));
+        let whole = |&tensor: &usize| {
+            let size = self.state().tensors.get(tensor).map_or(0, |tensor| tensor.size());
+            (Portion { tensor, extent: Extent::Bytes(0..size) }, None)
+        };
+        self.fetch("checking", self.wants(tensors.iter().map(whole))?)
+    }
+
+    /// Reads the portions that come with memory, and checks the others.
+    pub fn read_portions(&self, portions: Vec<(Portion, Option<&mut [u8]>)>) -> Result<()> {
+        self.fetch("loading", self.wants(portions.into_iter())?)
+    }
+
+    /// Each chunk is wanted once, however many pieces of it are.
+    fn wants<'a>(&self, portions: impl Iterator<Item = (Portion, Option<&'a mut [u8]>)>) -> Result<Vec<Want<'a>>> {
+        let contents = self.contents();
+        let (mut wants, mut positions) = (Vec::new(), HashMap::new());
+        for (portion, mut bytes) in portions {
+            portion.check(&contents.state.tensors, bytes.as_deref())?;
+            for Cut { number, chunk_size: size, skip, length, .. } in cuts(contents, &portion) {
+                let tensor = portion.tensor;
+                let position = *positions.entry((tensor, number)).or_insert_with(|| {
+                    let hash = contents.chunks[tensor][number];
+                    wants.push(Want { tensor, number, hash, size, into: Vec::new(), failure: None });
+                    wants.len() - 1
+                });
+                let piece = bytes.as_mut().and_then(|rest| rest.split_off_mut(..length));
+                wants[position].into.extend(piece.map(|piece| (skip, piece)));
+            }
         }
-        self.fetch("checking", wants)
+        Ok(wants)
     }
 
-    fn size_of(&self, tensor: usize) -> Result<usize> {
-        let found = self.state().tensors.get(tensor).map(|tensor| tensor.size() as usize);
-        found.ok_or_else(|| Error::invalid(format!("{} has no tensor {tensor}", self.checkpoint().label())))
-    }
-
-    fn want<'a>(&self, tensor: usize, number: usize, into: Option<(usize, &'a mut [u8])>) -> Want<'a> {
-        let Contents { state, chunk_size, chunks, .. } = &self.opened.contents;
-        let size = (state.tensors[tensor].size() as usize - number * chunk_size).min(*chunk_size);
-        Want { tensor, hash: chunks[tensor][number], size, into, failure: None }
+    /// The few packs that should hold `wants`, if the manifest tells and most chunks have not moved since.
+    fn likely_packs(&self, wants: &[Want]) -> Option<Vec<Id>> {
+        let Opened { contents, packs, later_packs, .. } = &*self.opened;
+        if later_packs.len() > packs.len() / 2 {
+            return None;
+        }
+        let homes = wants.iter().map(|want| contents.home_of(want.tensor, want.number));
+        let homes = homes.collect::<Option<HashSet<Id>>>()?;
+        let mut likely: Vec<Id> = homes.iter().copied().filter(|home| packs.binary_search(home).is_ok()).collect();
+        if likely.len() < homes.len() {
+            likely.extend(later_packs);
+        }
+        Some(likely)
     }
 
     /// Tries the packs that the checkpoint had when it was opened, then those it has now, then all that there are.
@@ -168,6 +189,12 @@ impl Stored {
         }
         let total = wants.iter().map(|want| want.size as u64).sum();
         let task = Task::new(&*self.context.watcher, task, total);
+        if let Some(likely) = self.likely_packs(&wants) {
+            wants = self.fetch_from(&task, &self.locate(&likely, None)?, wants)?;
+            if wants.is_empty() {
+                return Ok(());
+            }
+        }
         let copies = match self.opened.copies.get() {
             Some(copies) => copies,
             None => self.locate(&self.opened.packs, None).map(|copies| self.opened.copies.get_or_init(|| copies))?,
@@ -257,16 +284,15 @@ impl Stored {
         for (chunk, mut want) in chunks {
             let stored = &buffer[(chunk.offset - start) as usize..][..chunk.length as usize];
             let outcome =
-                read.clone().and_then(|()| chunk.check(pack.name, stored)).and_then(|()| match &mut want.into {
-                    None if codec::is_known(chunk.codec) => Ok(()),
-                    None => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
-                    Some((_, into)) if into.len() == want.size => worker.decoder.decode(chunk.codec, stored, into),
-                    Some((skip, into)) => {
+                read.clone().and_then(|()| chunk.check(pack.name, stored)).and_then(|()| match &mut want.into[..] {
+                    [] if codec::is_known(chunk.codec) => Ok(()),
+                    [] => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
+                    [(_, into)] if into.len() == want.size => worker.decoder.decode(chunk.codec, stored, into),
+                    pieces => {
                         let raw = grow(&mut worker.raw, want.size);
-                        worker
-                            .decoder
-                            .decode(chunk.codec, stored, raw)
-                            .map(|()| into.copy_from_slice(&raw[*skip..][..into.len()]))
+                        worker.decoder.decode(chunk.codec, stored, raw)?;
+                        pieces.iter_mut().for_each(|(skip, into)| into.copy_from_slice(&raw[*skip..][..into.len()]));
+                        Ok(())
                     }
                 });
             pack.note(chunk.hash, outcome.is_ok());

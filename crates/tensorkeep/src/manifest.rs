@@ -1,5 +1,7 @@
 //! A manifest: what one checkpoint holds, with its chunks named by hash and never by place.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{self, Magic};
@@ -8,7 +10,7 @@ use crate::id::{Digest, Id};
 use crate::layout::manifest_key;
 use crate::pack::MAX_CHUNK;
 use crate::storage::Storage;
-use crate::tree::{Dtype, State, Tensor, Value};
+use crate::tree::{Dtype, Region, State, Tensor, Value, check_tiling};
 
 const MAGIC: &Magic = b"TKEEPMAN";
 
@@ -35,6 +37,9 @@ pub(crate) struct Manifest {
     files: Vec<StoredFile>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     directory: bool,
+    /// The packs that `homes` count through.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    packs: Vec<Id>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,17 +48,12 @@ struct StoredTensor {
     dtype: Dtype,
     shape: Vec<u64>,
     chunks: Vec<Digest>,
-    /// Set where this is a box within a larger tensor.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    shard: Option<Shard>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Shard {
-    /// The larger tensor's index in the checkpoint's first manifest.
-    of: usize,
-    start: Vec<u64>,
+    /// If there are any, the chunks are those of one shard after another.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    shards: Vec<Region>,
+    /// Where each chunk was at the time of the save. Mere hints, which spare a rank from opening every pack.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    homes: Vec<u32>,
 }
 
 /// A file whose bytes are those of its segments, which are tensors, one after another.
@@ -78,10 +78,20 @@ pub(crate) struct Contents {
     pub state: State,
     pub chunk_size: usize,
     pub chunks: Vec<Vec<Digest>>,
+    /// The shards of each tensor: none if it is stored whole.
+    pub shards: Vec<Vec<Region>>,
+    homes: Vec<Vec<u32>>,
+    /// The packs that it was first saved in, if it tells.
+    pub first_packs: Vec<Id>,
     pub listing: Listing,
 }
 
 impl Contents {
+    /// The pack that a chunk was first saved in, if the manifest tells.
+    pub fn home_of(&self, tensor: usize, chunk: usize) -> Option<Id> {
+        self.first_packs.get(*self.homes[tensor].get(chunk)? as usize).copied()
+    }
+
     /// For messages: the file that a tensor is part of, or else its path in the tree.
     pub fn path_of(&self, tensor: usize) -> String {
         let file = self.listing.files.iter().find(|file| file.segments.contains(&tensor));
@@ -96,7 +106,8 @@ impl Manifest {
             dtype: tensor.dtype(),
             shape: tensor.shape().to_vec(),
             chunks: chunks.clone(),
-            shard: None,
+            shards: Vec::new(),
+            homes: Vec::new(),
         };
         let manifest = Self {
             chunk_size: CHUNK_SIZE as u32,
@@ -105,8 +116,27 @@ impl Manifest {
             resume: state.resume.clone(),
             files: listing.files.clone(),
             directory: listing.directory,
+            packs: Vec::new(),
         };
         envelope::seal(MAGIC, &manifest)
+    }
+
+    /// The stored form of a `state` that several ranks wrote, given each tensor's shards, and its chunks with their packs.
+    pub fn seal_parts(state: &State, shards: Vec<Vec<Region>>, chunks: &[Vec<(Digest, Id)>]) -> Result<Vec<u8>> {
+        let (mut packs, mut positions, mut tensors) = (Vec::new(), HashMap::new(), Vec::new());
+        for ((tensor, shards), chunks) in state.tensors.iter().zip(shards).zip(chunks) {
+            let position = |&(_, pack): &(Digest, Id)| {
+                *positions.entry(pack).or_insert_with(|| {
+                    packs.push(pack);
+                    packs.len() as u32 - 1
+                })
+            };
+            let (homes, chunks) =
+                (chunks.iter().map(position).collect(), chunks.iter().map(|(hash, _)| *hash).collect());
+            tensors.push(StoredTensor { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), chunks, shards, homes });
+        }
+        let (chunk_size, tree, resume) = (CHUNK_SIZE as u32, state.tree.clone(), state.resume.clone());
+        envelope::seal(MAGIC, &Self { chunk_size, tensors, tree, resume, files: Vec::new(), directory: false, packs })
     }
 
     pub fn read(storage: &dyn Storage, manifest: &ManifestRef) -> Result<Self> {
@@ -123,30 +153,42 @@ impl Manifest {
         self.tensors.iter().enumerate().flat_map(|(index, tensor)| tensor.chunks.iter().map(move |&hash| (index, hash)))
     }
 
-    /// Fails for what the format allows but this version does not load: shards.
     pub fn into_contents(self) -> Result<Contents> {
-        if self.tensors.iter().any(|tensor| tensor.shard.is_some()) {
-            return Err(Error::too_new("it holds shards, which this version cannot load"));
-        }
         let malformed = |cause: &str| Error::damaged(format!("its manifest is malformed: {cause}"));
         if !(1..=MAX_CHUNK).contains(&self.chunk_size) {
             return Err(malformed("impossible chunk size"));
         }
         let mut state = State { tree: self.tree, resume: self.resume, tensors: Vec::new() };
-        let mut chunks = Vec::new();
+        let (mut chunks, mut shards, mut homes) = (Vec::new(), Vec::new(), Vec::new());
         for stored in self.tensors {
             let tensor = Tensor::new(stored.dtype, stored.shape).map_err(|error| malformed(error.message()))?;
-            if tensor.size().div_ceil(self.chunk_size.into()) != stored.chunks.len() as u64 {
+            let chunks_in = |size: u64| size.div_ceil(self.chunk_size.into());
+            let mut expected = chunks_in(tensor.size());
+            if !stored.shards.is_empty() {
+                check_tiling(&tensor, &stored.shards).map_err(|fault| malformed(&format!("of a tensor, {fault}")))?;
+                expected = stored.shards.iter().map(|shard| chunks_in(shard.size_in(&tensor))).sum();
+            }
+            if expected != stored.chunks.len() as u64 {
                 return Err(malformed("a tensor has the wrong number of chunks"));
             }
             state.tensors.push(tensor);
             chunks.push(stored.chunks);
+            shards.push(stored.shards);
+            homes.push(stored.homes);
         }
         state.check().map_err(|error| malformed(error.message()))?;
         if self.files.iter().flat_map(|file| &file.segments).any(|&segment| segment >= chunks.len()) {
             return Err(malformed("a file names a tensor that is not there"));
         }
         let listing = Listing { files: self.files, directory: self.directory };
-        Ok(Contents { state, chunk_size: self.chunk_size as usize, chunks, listing })
+        Ok(Contents {
+            state,
+            chunk_size: self.chunk_size as usize,
+            chunks,
+            shards,
+            homes,
+            first_packs: self.packs,
+            listing,
+        })
     }
 }

@@ -16,8 +16,9 @@ class Capturer(Encoder):
     With `survey`, no object is asked for its state: that finds the modules, and whatever could never be saved.
     """
 
-    def __init__(self, allow_pickle: bool, survey: bool = False) -> None:
+    def __init__(self, allow_pickle: bool, spans_ranks: bool, survey: bool = False) -> None:
         super().__init__(allow_pickle)
+        self.spans_ranks = spans_ranks
         self.modules: dict[str, Any] = {}
         self.optimizers: list[tuple[Any, Tagged]] = []
         self._survey, self._is_live = survey, False
@@ -33,6 +34,10 @@ class Capturer(Encoder):
         finally:
             self._is_live = False
 
+    def own(self, node: Any, is_per_rank: bool = True) -> Any:
+        """Marks a node as this rank's own."""
+        return Tagged("per_rank", node) if is_per_rank and self.spans_ranks else node
+
     def name_parameters(self) -> None:
         """Once all modules are known."""
         names = modules.parameter_names(self.modules) if self.optimizers else {}
@@ -44,7 +49,7 @@ class Capturer(Encoder):
         if not self._is_live:
             return super().encode_other(value, path)
         if callback := handles.as_callback(value):
-            return self._encode_state(value, callback, path)
+            return self.own(self._encode_state(value, callback, path), handles.is_per_rank(value))
         kind = type(value)
         if objects.is_code(value):
             return Tagged("code", None)

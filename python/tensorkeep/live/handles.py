@@ -7,6 +7,15 @@ from typing import Any
 
 from ..errors import Unsupported
 
+_PER_RANK = (
+    ("tensorkeep", "Batches"),
+    ("torch.utils.data", "DataLoader"),
+    ("torch", "Generator"),
+    ("numpy.random", "Generator"),
+    ("numpy.random", "BitGenerator"),
+    ("numpy.random", "RandomState"),
+)
+
 
 class Callback:
     """State that `save()` returns and `load(state)` takes back."""
@@ -42,6 +51,11 @@ def is_module(obj: object) -> bool:
 
 def is_optimizer(obj: object) -> bool:
     return is_a(obj, "torch.optim", "Optimizer")
+
+
+def is_per_rank(obj: object) -> bool:
+    """Random streams and positions in the data differ from rank to rank, whether or not the user says so."""
+    return isinstance(obj, random.Random) or any(is_a(obj, *kind) for kind in _PER_RANK)
 
 
 def as_callback(obj: Any) -> Callback | None:

@@ -44,11 +44,18 @@ class Merger(Decoder):
         self.offers: list[Offer] = []
         self.fills_attributes = False
         """Whether it reads into an array that another checkpoint, lacking the attribute, would leave as it finds it."""
+        self.ranks_differ = False
+        """Whether another number of ranks saved it. The paths of what is per rank then go to `afresh`."""
+        self.afresh: list[str] = []
+        self.templates: dict[str, Any] = {}
+        """For some paths, a `DTensor` like which a fresh array there is to be sharded."""
         self._merged: dict[int, tuple[object, Any, Later]] = {}
         self._shared: dict[int, Later] = {}
 
     def plan(self, node: Any, path: str) -> Later:
         """A value saved in several places becomes the live object that any of them has, even one not yet visited."""
+        if path in self.templates and (later := placement.plan_like(self.templates[path], node, path, self)):
+            return later
         if type(node) is not Tagged or node.tag != "shared":
             return super().plan(node, path)
         shared = node.attrs["id"]
@@ -63,6 +70,11 @@ class Merger(Decoder):
             self.offers, self._merged, self._shared = before
 
         return undo
+
+    def starts_afresh(self, node: Any, path: str, is_per_rank: bool) -> bool:
+        found = self.ranks_differ and (is_per_rank or "per_rank" in tags_around(node))
+        self.afresh += [path] if found else []
+        return found
 
     def describe_node(self, node: Any) -> tuple[str, tuple[int, ...]] | None:
         """The dtype and shape of a dense array."""
@@ -81,6 +93,8 @@ class Merger(Decoder):
         return self._offer(live, node, path, is_owned=True) if placement.slot_of(node) else self.plan(node, path)
 
     def _offer(self, live: object, node: Any, path: str, is_owned: bool) -> Offer:
+        if libraries.is_dtensor(live):
+            self.templates[path] = live
         self.offers.append(Offer(live, node, path, is_owned))
         return self.offers[-1]
 
@@ -99,6 +113,8 @@ class Merger(Decoder):
     def merge(self, live: Any, node: Any, path: str, must_stay: bool = False) -> Later:
         tags = tags_around(node)
         if "code" in tags and live is not ABSENT:
+            return lambda: live
+        if self.ranks_differ and live is not ABSENT and self.starts_afresh(node, path, handles.is_per_rank(live)):
             return lambda: live
         if live is ABSENT or (type(live) in (int, float, str, bool, type(None)) and not must_stay):
             return self.plan(node, path)
@@ -131,6 +147,8 @@ class Merger(Decoder):
         # Its tensors are fresh: unknown code may well clear its own before it reads from those it is given.
         while type(node) is Tagged and node.tag in ("shared", "state"):
             node = node.value
+        if placement.holds_dtensors(node):
+            self.templates |= placement.dtensors_in(callback.save(), path)
         state = self.plan(node, path)
         self.findings.count_object()
 
@@ -244,6 +262,8 @@ class Merger(Decoder):
                 "%s was a function or class, which is not saved: it is None now", path
             )
             return lambda: None
+        if node.tag == "per_rank":
+            return super().plan_live(node, path)
         if node.tag == "state":
             return self.refuse(ABSENT, path, "saved from an object with a state of its own, and there is none here")
         kind = objects.find_class(node.attrs["class"])

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..state import libraries
 from ..state.decode import Later
 from ..state.nodes import join, plain, tags_around
 
@@ -65,6 +66,8 @@ def plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | None
         elif match.group != group:
             merger.findings.lack(label, f"saved in group {match.group}, here in group {group}")
         elif match.key in states:
+            if libraries.is_dtensor(parameter) and type(state) is dict:
+                merger.templates |= {join(label, key): parameter for key in state}
             entries[index] = _plan_state(optimizer.state.get(parameter, {}), state, label, merger)
             keep_dtypes |= {index} if match.dtype in (None, dtype) else set()
     # Some optimizers keep state that is no parameter's, such as one step count for all.

@@ -3,7 +3,8 @@
 import bisect
 import ctypes
 import logging
-from collections.abc import Hashable
+import sys
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._engine import Slot, Tagged
 from ..state import libraries
 from ..state.arrays import Array
 from ..state.decode import Decoder, Later
+from ..state.nodes import join, walk
 from .handles import is_a
 
 
@@ -18,6 +20,34 @@ def slot_of(node: Any) -> Slot | None:
     """The stored tensor, if `node` is a dense array."""
     inner = node.value if type(node) is Tagged and node.tag in ("torch", "numpy", "jax") else node
     return inner if type(inner) is Slot else None
+
+
+def _was_dtensor(node: Any) -> bool:
+    return type(node) is Tagged and node.tag == "torch" and "dtensor" in node.attrs
+
+
+def holds_dtensors(node: Any) -> bool:
+    return "torch.distributed.tensor" in sys.modules and any(map(_was_dtensor, walk(node)))
+
+
+def dtensors_in(state: Any, path: str) -> dict[str, Any]:
+    """By their paths."""
+    items = state.items() if isinstance(state, Mapping) else enumerate(state) if isinstance(state, list | tuple) else ()
+    found = {path: state} if libraries.is_dtensor(state) else {}
+    for key, item in items:
+        found |= dtensors_in(item, join(path, key))
+    return found
+
+
+def plan_like(template: Any, node: Any, path: str, decoder: Decoder) -> Later | None:
+    """A fresh `DTensor` on the mesh of `template`, so that this rank reads no more than its shard."""
+    from ..state import dtensors
+
+    if (slot := slot_of(node)) is None:
+        return None
+    key = ("dtensor", slot.index, template.device_mesh, template.placements)
+    tensor = decoder.once(key, lambda: dtensors.allocate(template, slot, _was_dtensor(node), decoder, path))
+    return None if tensor is None else lambda: tensor
 
 
 @dataclass

@@ -21,14 +21,16 @@ _STATE_DICT_KEYS = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"sca
 class Entry(NamedTuple):
     obj: Any
     optional: bool
+    per_rank: bool
 
 
 class Registry:
-    def __init__(self, with_rng: bool, allow_pickle: bool) -> None:
+    def __init__(self, with_rng: bool, allow_pickle: bool, rank: int = 0, ranks: int = 1) -> None:
+        self.rank, self.ranks = rank, ranks
         self.with_rng, self.allow_pickle = with_rng, allow_pickle
         self.entries: dict[str, Entry] = {}
 
-    def add(self, name: str, obj: object, optional: bool) -> None:
+    def add(self, name: str, obj: object, optional: bool, per_rank: bool) -> None:
         if not arguments.text("an object's name", name):
             raise Invalid('an object\'s name is empty\nhint: give one such as "model"')
         if name in self.entries:
@@ -49,8 +51,8 @@ class Registry:
                 'hint: put it in a dict and register that, or use Global("name") or Callback(save, load)'
             )
         # What could never be saved is better refused now than at the first save.
-        Capturer(self.allow_pickle, survey=True).capture(obj, name)
-        self.entries[name] = Entry(obj, bool(optional))
+        Capturer(self.allow_pickle, spans_ranks=True, survey=True).capture(obj, name)
+        self.entries[name] = Entry(obj, bool(optional), bool(per_rank))
 
     def known(self, names: list[str]) -> list[str]:
         if not names:
@@ -70,16 +72,16 @@ class Registry:
             raise Invalid(f'extras is {extras!r}, which is not a dict\nhint: name each value, as in {{"epoch": 3}}')
         for name in (name for name in arguments.texts("the names of extras", extras) if name in self.entries):
             raise NameTaken(f"the extra {name!r} has the name of a registered object\nhint: rename it")
-        capturer = Capturer(self.allow_pickle)
-        tree = {name: capturer.capture(entry.obj, name) for name, entry in self.entries.items()}
+        capturer = Capturer(self.allow_pickle, self.ranks > 1)
+        tree = {name: capturer.own(capturer.capture(one.obj, name), one.per_rank) for name, one in self.entries.items()}
         tree |= {name: capturer.encode(value, name) for name, value in extras.items()}
         capturer.name_parameters()
         # Last, since asking an object for its state may draw from the streams.
-        resume = {"extras": list(extras)} | ({"rng": rng.capture()} if self.with_rng else {})
-        return capturer.finish(tree, capturer.encode(resume, "")), capturer
+        streams = {"rng": capturer.own(capturer.encode(rng.capture(), ""))} if self.with_rng else {}
+        return capturer.finish(tree, {"extras": capturer.encode(list(extras), "")} | streams), capturer
 
     def _survey(self) -> Capturer:
-        capturer = Capturer(self.allow_pickle, survey=True)
+        capturer = Capturer(self.allow_pickle, spans_ranks=True, survey=True)
         for name, entry in self.entries.items():
             capturer.capture(entry.obj, name)
         return capturer

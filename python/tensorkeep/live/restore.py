@@ -1,6 +1,7 @@
 """Restores a checkpoint into the registered objects: plan and check everything, read, and only then load."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, Self
 
 from .._engine import Reader
@@ -38,13 +39,16 @@ class Loader:
         self.missing: list[str] = []
         self.unexpected: list[str] = []
 
-    def load(self, reader: Reader) -> Self:
+    def __call__(self, reader: Reader, keep_in_step: Callable[[], None] = lambda: None) -> Self:
+        """`keep_in_step` raises if another rank has failed. It is called before each change to live objects."""
         registry, label = self._registry, reader.label()
         names = self._only if self._only is not None else list(registry.entries)
         if self._starts_anew and self._only is None:
             names = [name for name in names if registry.is_modules(name)]
-        saved = self._entries_of(reader.tree(), names)
         merger = Merger(reader, registry.allow_pickle, registry.parameter_names())
+        merger.ranks_differ = reader.ranks() != registry.ranks
+        tree, resume_node = (reader.tree(), reader.resume()) if merger.ranks_differ else reader.of_rank(registry.rank)
+        saved = self._entries_of(tree, names)
         findings, steps, warnings = self._plan(merger, saved, names)
         if findings.nothing_fits() and (findings.lines or (self._starts_anew and not warnings)):
             raise Mismatch(
@@ -58,19 +62,29 @@ class Loader:
         placement.settle(merger.offers, merger)
 
         values = Decoder(reader, "cpu", registry.allow_pickle)
-        resume = values.plan(reader.resume(), "")() or {}
+        resume = values.plan(resume_node, "")() or {}
         extras, unregistered = self._plan_extras(values, saved, resume.get("extras"))
         values.read()
         if self._check_first or merger.fills_attributes or any(registry.entries[name].optional for name in steps):
             merger.check()
+        keep_in_step()
         merger.read()
+        keep_in_step()
 
         self.missing, self.unexpected = findings.missing, findings.unexpected + unregistered
         self.extras = {name: extra() for name, extra in extras.items()}
         for name, step in steps.items():
             self._apply(name, step, label)
         if registry.with_rng and "rng" in resume and not self._starts_anew:
-            rng.restore(resume["rng"])
+            if merger.ranks_differ:
+                merger.afresh.append("the random streams")
+            else:
+                rng.restore(resume["rng"])
+        if merger.afresh:
+            warnings.append(
+                f"the number of ranks was {reader.ranks()} and is {registry.ranks} now, "
+                f"so what is per rank starts afresh: {', '.join(merger.afresh)}"
+            )
         if findings.lines:
             warnings.append(f"not everything was restored{findings.describe()}")
         if unregistered:
@@ -95,7 +109,7 @@ class Loader:
         findings, steps, warnings = Findings(), {}, []
         # Optional ones come last, so that one that is given up has taken nothing from the others.
         for name in sorted(names, key=lambda name: self._registry.entries[name].optional):
-            obj, optional = self._registry.entries[name]
+            obj, optional, _ = self._registry.entries[name]
             merger.findings, undo = Findings(), merger.undo_point()
             try:
                 step = self._plan_one(merger, obj, saved, name)
@@ -115,6 +129,8 @@ class Loader:
     def _plan_one(self, merger: Merger, obj: Any, saved: dict[Any, Any], name: str) -> Later:
         if name not in saved:
             return merger.refuse(obj, name, "not in the checkpoint")
+        if merger.starts_afresh(saved[name], name, self._registry.entries[name].per_rank):
+            return lambda: None
         if not isinstance(obj, Global):
             return merger.merge_registered(obj, saved[name], name)
         value = merger.merge(obj.namespace.get(obj.name, ABSENT), saved[name], name)

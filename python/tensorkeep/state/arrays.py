@@ -25,6 +25,9 @@ class Array(ABC):
 
     is_on_cuda = False
 
+    is_sharded = False
+    """Whether this process holds only some boxes of it."""
+
     def __init__(self, dtype: str, shape: tuple[int, ...]) -> None:
         self.dtype, self.shape = dtype, shape
         self.size = math.prod(shape) * ELEMENT_SIZES[dtype]

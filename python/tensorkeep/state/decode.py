@@ -18,7 +18,7 @@ Later: TypeAlias = Callable[[], Any]
 
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 _HOLD_BYTES = ("bytes", "bytearray", "pickle")
-_LIVE_TAGS = ("object", "enum", "state", "code")
+_LIVE_TAGS = ("object", "enum", "state", "code", "per_rank")
 
 
 class Decoder:
@@ -29,6 +29,7 @@ class Decoder:
         self._reader, self._allow_pickle = reader, allow_pickle
         self._tensors = reader.tensors()
         self._targets: list[tuple[int, Array]] = []
+        self._shards: list[tuple[int, Array]] = []
         self._made: dict[Hashable, Any] = {}
 
     def describe(self, slot: Slot) -> tuple[str, tuple[int, ...]]:
@@ -40,7 +41,7 @@ class Decoder:
         """Has `read` fill `array`, which must have the tensor's dtype and shape."""
         if (array.dtype, array.shape) != self.describe(slot):
             raise Unsupported(f"a stored {self.describe(slot)} does not fit a {array.dtype, array.shape}")
-        self._targets.append((slot.index, array))
+        (self._shards if array.is_sharded else self._targets).append((slot.index, array))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` returned the first time for this key. This is what keeps ties."""
@@ -52,9 +53,17 @@ class Decoder:
     def check(self) -> None:
         """Raises `Damaged` if `read` would, and changes nothing."""
         self._reader.check(list({index for index, _ in self._targets}))
+        self._read_shards(only_check=True)
 
     def read(self) -> None:
         arrays.read_into(self._reader, self._targets)
+        self._read_shards(only_check=False)
+
+    def _read_shards(self, only_check: bool) -> None:
+        if self._shards:
+            from . import dtensors
+
+            dtensors.read(self._reader, self._shards, only_check)
 
     def plan(self, node: Any, path: str) -> Later:
         kind = type(node)

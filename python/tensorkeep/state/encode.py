@@ -26,6 +26,9 @@ _MAX_REPEATED_NODES = 10_000_000
 class Encoder:
     """Encodes the values of one checkpoint. It copies containers, and only refers to arrays."""
 
+    spans_ranks = False
+    """Whether other ranks save the rest of what this process holds a shard of."""
+
     def __init__(self, allow_pickle: bool) -> None:
         self.arrays: list[Array] = []
         self._allow_pickle = allow_pickle

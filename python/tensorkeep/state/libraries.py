@@ -43,6 +43,11 @@ def is_installed(name: str) -> bool:
     return sys.modules[name] is not None if name in sys.modules else importlib.util.find_spec(name) is not None
 
 
+def is_dtensor(value: object) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(value, kind)
+
+
 def writable(value: object) -> Array | None:
     return next((array for _, library in in_use() if (array := library.writable(value))), None)
 

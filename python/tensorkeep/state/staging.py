@@ -1,12 +1,19 @@
 """Copies a state into the engine's staging memory, for a background save."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Protocol
 
 from .._engine import Snapshot
-from .encode import Encoder
+from .arrays import Array, Span
 
 if TYPE_CHECKING:
     from .cuda import PinnedMemory
+
+
+class Lender(Protocol):
+    arrays: list[Array]
+
+    def lend(self, wanted: list[int]) -> Iterator[list[tuple[int, Span]]]: ...
 
 
 class Stager:
@@ -15,7 +22,7 @@ class Stager:
     def __init__(self) -> None:
         self._pinned: PinnedMemory | None = None
 
-    def fill(self, snapshot: Snapshot, encoder: Encoder) -> None:
+    def fill(self, snapshot: Snapshot, encoder: Lender) -> None:
         on_cuda = {index: array for index, array in enumerate(encoder.arrays) if array.is_on_cuda and array.size}
         on_host = [index for index in range(len(encoder.arrays)) if index not in on_cuda]
         if not on_cuda:

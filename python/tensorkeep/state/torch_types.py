@@ -1,6 +1,8 @@
 """torch's dense tensors, dtypes, sizes and devices."""
 
+import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 
 from .._engine import Slot, Tagged
 from ..errors import Unsupported
-from . import torch_layouts
+from . import libraries, torch_layouts
 from .arrays import ELEMENT_SIZES, Array, Span, blocks
 from .decode import Decoder, Later
 from .encode import Encoder
@@ -101,7 +103,14 @@ def encode(value: Any, encoder: Encoder, path: str) -> Any:
         return Tagged("torch_size", None, {"items": tuple(value)})
     if kind is torch.qscheme:
         return Tagged("torch_qscheme", str(value).removeprefix("torch."))
+    if isinstance(value, torch.Tensor) and libraries.is_dtensor(value):
+        return _with_attrs(_dtensors().encode(value, encoder, path), value, {"dtensor": True})
     return NotImplemented
+
+
+def _dtensors() -> Any:
+    """Importing `DTensor` takes long, so that is left to those who use it."""
+    return importlib.import_module(f"{__package__}.dtensors")
 
 
 def _encode_tensor(tensor: torch.Tensor, encoder: Encoder, path: str) -> Any:
@@ -192,6 +201,10 @@ def _with_flags(tensor: torch.Tensor, is_parameter: bool, requires_grad: bool) -
 
 
 def writable(value: Any) -> Array | None:
+    if libraries.is_dtensor(value):
+        with contextlib.suppress(Unsupported):
+            shards: Array = _dtensors().array_of(value)
+            return shards
     if type(value) not in _PLAIN or not _is_dense(value) or name_of(value.dtype) not in ELEMENT_SIZES:
         return None
     is_expanded = not value.is_contiguous() and 0 in value.stride()

@@ -2,6 +2,7 @@
 
 mod contest;
 mod environment;
+mod joint;
 mod pending;
 mod resume;
 mod saving;
@@ -13,6 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use contest::Contest;
+pub use joint::{Due, JointSave};
 pub use pending::Pending;
 pub use resume::Resumed;
 pub use schedule::Every;
@@ -56,6 +58,8 @@ pub struct Attempt {
     writer: Arc<Writer>,
     every: Option<Every>,
     enabled: bool,
+    /// Whether another rank leads, and so writes to the log.
+    follows: bool,
     pid: u32,
     state: Mutex<Progress>,
 }
@@ -130,7 +134,7 @@ impl Attempt {
             writer.begin(&store.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
         }
         let (context, pid) = (store.context.clone(), std::process::id());
-        Ok(Self { context, writer, every, enabled: !read_only, pid, state: Mutex::new(state) })
+        Ok(Self { context, writer, every, enabled: !read_only, follows: false, pid, state: Mutex::new(state) })
     }
 
     fn run(&self) -> &str {
@@ -221,7 +225,7 @@ impl Attempt {
             return Err(Error::conflict(format!("run {:?} already has checkpoints, up to {latest}", self.run()))
                 .hint("call restore() first to continue it, or pass restart=True to begin anew"));
         }
-        if !has_worked && self.enabled {
+        if !has_worked && self.enabled && !self.follows {
             self.writer.begin(&self.context)?;
         }
         self.look_up_scores()?;

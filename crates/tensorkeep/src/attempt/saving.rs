@@ -80,7 +80,7 @@ impl Attempt {
         Ok(pending)
     }
 
-    fn launch(&self, details: &Details) -> Result<Pending> {
+    pub(super) fn launch(&self, details: &Details) -> Result<Pending> {
         self.wait()?;
         self.look_up_scores()?;
         let (mut state, pending) = (self.state()?, Pending::new());

@@ -63,13 +63,18 @@ impl Writer {
     ) -> Result<Checkpoint> {
         self.begin(context)?;
         let save = Save { context, run: &self.start.run, attempt: Some(self.start.id), state, details };
-        let Committed { checkpoint, nan_in } = match save.run(source) {
+        let committed = match save.run(source) {
             // What a killed attempt left behind may be just what fills the disk.
             Err(error) if error.is_out_of_space() && self.clean_up(context, true).is_ok_and(|freed| freed > 0) => {
                 save.run(source)
             }
             other => other,
         }?;
+        Ok(self.after_save(context, state, committed))
+    }
+
+    pub fn after_save(&self, context: &Context, state: &State, committed: Committed) -> Checkpoint {
+        let Committed { checkpoint, nan_in } = committed;
         if let (false, Some(tensor)) = (self.saved_nan.swap(nan_in.is_some(), Relaxed), nan_in) {
             let (label, path) = (checkpoint.label(), &state.tensor_paths()[tensor]);
             context.watcher.warning(&format!(
@@ -82,7 +87,7 @@ impl Writer {
             Err(error) => context.watcher.warning(&error.context("old checkpoints stay for now").to_string()),
             Ok(_) => {}
         }
-        Ok(checkpoint)
+        checkpoint
     }
 
     fn drop_unkept(&self, context: &Context) -> Result<()> {

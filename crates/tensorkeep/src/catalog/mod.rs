@@ -42,6 +42,9 @@ pub(crate) struct Catalog {
     /// Packs and manifests retired since this was loaded: all that can concern work begun since.
     #[serde(skip)]
     pub retired: HashSet<Id>,
+    /// From this entry on, no retirement is missing from `retired`.
+    #[serde(skip)]
+    pub retired_since: u64,
     /// Rises whenever retirements may have gone unseen. Work that sees it rise can rely on nothing that it wrote.
     #[serde(skip)]
     pub doubts: u64,
@@ -109,6 +112,7 @@ impl Catalog {
         self.lost = Some((last, cause));
         self.doubts += 1;
         self.next = last + 1;
+        self.retired_since = self.next;
     }
 
     // A change may name what a lost entry would have introduced. It is then ignored.

@@ -14,7 +14,7 @@ use crate::files::{FileEntry, Files};
 use crate::formats::Format;
 use crate::id::Digest;
 use crate::load::Stored;
-use crate::tree::{State, Target, Value};
+use crate::tree::{Portion, Region, State, Target, Value};
 use crate::watch::Watcher;
 
 /// The entries that training scripts keep their step in.
@@ -119,11 +119,37 @@ impl Reader {
         }
     }
 
+    /// Fills memory with each portion that comes with some, and only checks the others. Reads no chunk outside them.
+    pub fn read_portions(&self, portions: Vec<(Portion, Option<&mut [u8]>)>) -> Result<()> {
+        if let Tensors::Stored(stored) = &self.tensors {
+            return stored.read_portions(portions);
+        }
+        let (tensors, mut targets, mut checked) = (&self.state().tensors, Vec::new(), Vec::new());
+        for (portion, memory) in portions {
+            portion.check(tensors, memory.as_deref())?;
+            let Some(mut rest) = memory else {
+                checked.push(portion.tensor);
+                continue;
+            };
+            let (tensor, whole) = (portion.tensor, &tensors[portion.tensor]);
+            for wanted in portion.extent.boxes(whole) {
+                wanted.runs_from(&Region::whole(whole).in_bytes(whole), |run| {
+                    let bytes = rest.split_off_mut(..run.length as usize);
+                    targets.extend(bytes.map(|bytes| Target { tensor, offset: run.source, bytes }));
+                });
+            }
+        }
+        checked.dedup();
+        self.check(&checked).and_then(|()| self.read(targets))
+    }
+
     /// Where these are equal, so are two tensors' bytes.
     pub(crate) fn chunks(&self, tensor: usize) -> Option<&[Digest]> {
         match &self.tensors {
-            Tensors::Stored(stored) => Some(&stored.contents().chunks[tensor]),
-            Tensors::InFiles(..) => None,
+            Tensors::Stored(stored) if stored.contents().shards[tensor].is_empty() => {
+                Some(&stored.contents().chunks[tensor])
+            }
+            _ => None,
         }
     }
 

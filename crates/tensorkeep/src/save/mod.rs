@@ -3,15 +3,16 @@
 mod pipeline;
 mod reuse;
 mod source;
+mod storing;
 mod uploads;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Mutex, OnceLock};
 
-use pipeline::{Pipeline, Progress};
-use reuse::Reuse;
+pub(crate) use pipeline::Progress;
 pub(crate) use source::Tally;
 pub use source::{Piece, Source};
+pub(crate) use storing::Storing;
 pub(crate) use uploads::Uploads;
 
 use crate::catalog::{Catalog, Checkpoint};
@@ -19,7 +20,7 @@ use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::id::{Digest, Id};
 use crate::layout::{self, manifest_key, pack_key};
-use crate::log::{self, Change, Commit};
+use crate::log::{Change, Commit};
 use crate::manifest::{Listing, Manifest, ManifestRef};
 use crate::pack::PackRef;
 use crate::process::lock;
@@ -27,7 +28,7 @@ use crate::record::{self, Details, Identity, Kind, Record, Tracked};
 use crate::tree::State;
 
 /// How often a save writes again what clean-up took from under it.
-const ROUNDS: usize = 20;
+pub(crate) const ROUNDS: usize = 20;
 
 pub(crate) struct Save<'a> {
     pub context: &'a Context,
@@ -65,32 +66,16 @@ impl Save<'_> {
         let (id, created) = (Id::random()?, record::now());
         let progress = Mutex::new(Progress::new(&self.state.tensors));
         let mut uploads = Uploads::new(storage);
-        let mut doubts_before = None;
+        let mut doubts = None;
         for _ in 0..ROUNDS {
             self.context.read_or_empty(|catalog| self.check_allowed(catalog))?;
-            layout::ensure(storage)?;
-            // If there is no room for it, the save fails in a moment anyway.
-            let _ = log::ensure_reserve(storage);
-            let (doubts, live) = self.context.read(|catalog| {
-                let trusted = doubts_before.replace(catalog.doubts) == Some(catalog.doubts);
-                lock(&progress)
-                    .homes
-                    .retain(|_, home| home.is_some_and(|pack| trusted && !catalog.retired.contains(&pack.name)));
-                Ok((catalog.doubts, catalog.reusable_packs()))
-            })?;
-            self.context.update_index(&live)?;
-
-            let reuse = Reuse::new(self.context, live);
-            let tensors = &self.state.tensors;
-            Pipeline { context: self.context, uploads: &uploads, reuse: &reuse, tensors, progress: &progress }
-                .run(source)?;
-            if let Some(damage) = lock(&reuse.damage).take() {
-                self.context
-                    .watcher
-                    .warning(&format!("{damage}; this save stores it again\nhint: run `tensorkeep verify`"));
-            }
+            let (context, tensors) = (self.context, &self.state.tensors[..]);
+            Storing { context, uploads: &uploads, tensors, progress: &progress, most_unindexed: usize::MAX }
+                .run(source, &mut doubts)?;
             let mut progress = lock(&progress);
-            let manifest = write_manifest(&uploads, self.state, &progress.chunks, files.as_ref())?;
+            let no_files = Listing::default();
+            let listing = files.as_ref().map_or(&no_files, |files| files.listing);
+            let manifest = write_manifest(&uploads, &Manifest::seal(self.state, &progress.chunks, listing)?)?;
             let swept = uploads.publish()?;
             if !swept.is_empty() {
                 progress.homes.retain(|_, home| home.is_some_and(|pack| !swept.contains(&pack_key(pack.name))));
@@ -101,13 +86,12 @@ impl Save<'_> {
                 let record = Record { kind: Kind::Files, path: Some(path.into()), ..commit.record };
                 commit.record = record.known_as(identity.get()).tracked(tracked);
             }
-            if let Some(checkpoint) = self.commit(&commit, doubts)? {
-                self.remember(&progress);
+            if let Some(checkpoint) = self.commit(&commit, doubts.unwrap_or_default())? {
+                self.remember(progress.written.iter().map(|(pack, hashes)| (pack.name, &hashes[..])));
                 return Ok(Committed { checkpoint, nan_in: progress.has_nan.iter().position(|&has_nan| has_nan) });
             }
         }
-        Err(Error::conflict(format!("clean-up removed this save's files {ROUNDS} times before it could commit them"))
-            .hint("run `tensorkeep gc` less often"))
+        Err(overtaken_by_clean_up())
     }
 
     fn check_allowed(&self, catalog: &Catalog) -> Result<()> {
@@ -127,7 +111,13 @@ impl Save<'_> {
         let packs: Option<BTreeMap<Id, PackRef>> = progress.chunks.iter().flatten().map(home).collect();
         let packs = packs.ok_or_else(|| Error::internal("a chunk was not stored"))?;
         let new_packs = progress.written.iter().filter(|(pack, _)| packs.contains_key(&pack.name));
-        let record = Record {
+        let added = manifest.size + new_packs.map(|(pack, _)| pack.size).sum::<u64>();
+        let record = self.record(id, created, added, progress.has_nan.contains(&true));
+        Ok(Commit { record, manifests: vec![manifest], packs: packs.into_values().collect() })
+    }
+
+    pub fn record(&self, id: Id, created: jiff::Timestamp, added: u64, has_nan: bool) -> Record {
+        Record {
             id,
             run: self.run.into(),
             place: 0,
@@ -141,14 +131,13 @@ impl Save<'_> {
             tracker: None,
             tags: Vec::new(),
             size: self.state.size(),
-            added: manifest.size + new_packs.map(|(pack, _)| pack.size).sum::<u64>(),
-            has_nan: progress.has_nan.contains(&true),
-        };
-        Ok(Commit { record, manifests: vec![manifest], packs: packs.into_values().collect() })
+            added,
+            has_nan,
+        }
     }
 
     /// Returns `None` if something that the commit names has been retired, or may have been.
-    fn commit(&self, commit: &Commit, doubts: u64) -> Result<Option<Checkpoint>> {
+    pub fn commit(&self, commit: &Commit, doubts: u64) -> Result<Option<Checkpoint>> {
         let names =
             commit.packs.iter().map(|pack| pack.name).chain(commit.manifests.iter().map(|manifest| manifest.name));
         let names: HashSet<Id> = names.collect();
@@ -170,24 +159,23 @@ impl Save<'_> {
         view.map(Some).ok_or_else(|| layout::no_store(&*self.context.storage))
     }
 
-    fn remember(&self, progress: &Progress) {
+    pub fn remember<'b>(&self, written: impl Iterator<Item = (Id, &'b [Digest])>) {
         let entries = self.context.peek(|catalog| catalog.next);
         let mut index = self.context.index();
-        progress.written.iter().for_each(|(pack, hashes)| index.add(pack.name, hashes.iter()));
+        written.for_each(|(pack, hashes)| index.add(pack, hashes.iter()));
         index.summarise(&*self.context.storage, entries);
     }
 }
 
-fn write_manifest(
-    uploads: &Uploads,
-    state: &State,
-    chunks: &[Vec<Digest>],
-    files: Option<&SavedFiles>,
-) -> Result<ManifestRef> {
-    let bytes = Manifest::seal(state, chunks, files.map_or(&Listing::default(), |files| files.listing))?;
+pub(crate) fn overtaken_by_clean_up() -> Error {
+    Error::conflict(format!("clean-up removed this save's files {ROUNDS} times before it could commit them"))
+        .hint("run `tensorkeep gc` less often")
+}
+
+pub(crate) fn write_manifest(uploads: &Uploads, bytes: &[u8]) -> Result<ManifestRef> {
     let name = Id::random()?;
     let mut upload = uploads.begin(manifest_key(name))?;
-    upload.append(&bytes)?;
+    upload.append(bytes)?;
     upload.finish()?;
-    Ok(ManifestRef { name, size: bytes.len() as u64, hash: Digest::of(&bytes) })
+    Ok(ManifestRef { name, size: bytes.len() as u64, hash: Digest::of(bytes) })
 }

@@ -25,7 +25,7 @@ use crate::tree::{Dtype, Tensor};
 const BYTES_PER_WORKER: u64 = 4 << 20;
 
 /// What a save has achieved so far.
-pub(super) struct Progress {
+pub(crate) struct Progress {
     /// The hashes of each tensor's chunks.
     pub chunks: Vec<Vec<Digest>>,
     pub has_nan: Vec<bool>,

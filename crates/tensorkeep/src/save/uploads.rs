@@ -31,6 +31,11 @@ impl<'a> Uploads<'a> {
         PackWriter::new(name, self.begin(pack_key(name))?)
     }
 
+    /// The keys of what is published, which the caller is now to release.
+    pub fn keep(mut self) -> Vec<String> {
+        std::mem::take(&mut self.published)
+    }
+
     /// Makes the uploads visible, which must all be finished. Returns the keys of those that were swept away first.
     pub fn publish(&mut self) -> Result<Vec<String>> {
         let first = self.published.len();

@@ -1,11 +1,14 @@
 //! What a checkpoint holds: a tree of plain values whose leaves may be tensors.
 
 mod dtype;
+mod region;
 mod select;
 mod value;
 
 pub use dtype::Dtype;
 pub(crate) use dtype::{Element, Nan};
+pub use region::{Extent, Portion, Region};
+pub(crate) use region::{Run, check_tiling};
 pub use value::{MAX_DEPTH, Tagged, Value};
 
 use crate::error::{Error, Result};

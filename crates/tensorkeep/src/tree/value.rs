@@ -113,7 +113,7 @@ impl Value {
     }
 
     /// Every value directly inside this one, keys and attributes too.
-    fn parts(&self) -> Vec<&Value> {
+    pub(crate) fn parts(&self) -> Vec<&Value> {
         match self {
             Self::List(items) | Self::Tuple(items) => items.iter().collect(),
             Self::Dict(entries) => entries.iter().flat_map(|(key, value)| [key, value]).collect(),

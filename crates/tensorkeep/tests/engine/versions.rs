@@ -140,14 +140,11 @@ fn an_unknown_codec_dtype_or_field_is_unsupported_and_stops_clean_up() {
 }
 
 #[test]
-fn shards_cannot_be_loaded_but_clean_up_keeps_their_chunks() {
-    let shard = rmp_serde::to_vec(&json!({"of": 0, "start": [0]})).unwrap();
-    let to = [b"\x84\xa5shard", &shard[..], b"\xa5dtype"].concat();
+fn shards_that_leave_a_gap_are_damage() {
+    let shards = rmp_serde::to_vec(&json!([{"start": [1], "shape": [2]}])).unwrap();
+    let to = [b"\x84\xa6shards", &shards[..], b"\xa5dtype"].concat();
     let place = forged(|place| edit_manifest(place, b"\x83\xa5dtype", &to));
-    assert_refused(&place, |store| load(store, "future"));
-    assert!(place.open().gc().unwrap().freed > 0);
-    let report = place.open().verify().unwrap();
-    assert!(report.ok && report.checked == 2, "{report:?}");
+    assert_eq!(kind_of(load(&place.open(), "future")), ErrorKind::Damaged);
 }
 
 #[test]

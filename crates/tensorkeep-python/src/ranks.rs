@@ -1,0 +1,151 @@
+//! One rank's side of a checkpoint that many save.
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use tensorkeep::{Error, ErrorKind, Extent, Holding, Part, Region};
+
+use crate::attempt::{Pending, Snapshot};
+use crate::call::{call, call_for_json, exception};
+use crate::memory::Lender;
+use crate::store::Store;
+use crate::tree::{DetailParts, StateParts};
+
+/// A start and a shape.
+#[derive(FromPyObject)]
+pub struct RegionParts(Vec<u64>, Vec<u64>);
+
+impl From<RegionParts> for Region {
+    fn from(RegionParts(start, shape): RegionParts) -> Self {
+        Self { start, shape }
+    }
+}
+
+#[derive(FromPyObject)]
+enum HoldingArgument {
+    Named(String),
+    Shards(Vec<RegionParts>),
+}
+
+impl From<HoldingArgument> for Holding {
+    fn from(holding: HoldingArgument) -> Self {
+        match holding {
+            HoldingArgument::Named(name) if name == "divisible" => Self::Divisible,
+            HoldingArgument::Named(name) if name == "first" => Self::FirstRanks,
+            HoldingArgument::Named(_) => Self::Indivisible,
+            HoldingArgument::Shards(regions) => Self::Shards(regions.into_iter().map(Into::into).collect()),
+        }
+    }
+}
+
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Share(pub tensorkeep::Share);
+
+#[pymethods]
+impl Share {
+    /// Without a rank and a count, it is partial.
+    #[new]
+    fn new(state: StateParts, holdings: Vec<HoldingArgument>, among: Option<(usize, usize)>) -> PyResult<Self> {
+        let (state, holdings) = (state.into_state()?, holdings.into_iter().map(Into::into).collect::<Vec<_>>());
+        let share = match among {
+            Some((rank, count)) => tensorkeep::Share::split(state, &holdings, rank, count),
+            None => tensorkeep::Share::partial(state, &holdings),
+        };
+        share.map(Self).map_err(exception)
+    }
+
+    /// Each tensor with a range of bytes, or with `None` for its next shard.
+    fn portions(&self) -> Vec<(usize, Option<(u64, u64)>)> {
+        let range =
+            |extent: &Extent| if let Extent::Bytes(range) = extent { Some((range.start, range.end)) } else { None };
+        self.0.portions().iter().map(|portion| (portion.tensor, range(&portion.extent))).collect()
+    }
+}
+
+/// A Python object with `rank`, `gather` and `broadcast`.
+#[derive(FromPyObject)]
+pub struct Peers {
+    rank: usize,
+    gather: Py<PyAny>,
+    broadcast: Py<PyAny>,
+}
+
+fn failed(py: Python, raised: &PyErr) -> Error {
+    Error::new(ErrorKind::RankFailed, raised.value(py).to_string())
+}
+
+impl tensorkeep::Peers for Peers {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn gather(&self, message: Vec<u8>) -> tensorkeep::Result<Vec<Vec<u8>>> {
+        Python::attach(|py| {
+            self.gather.call1(py, (message,)).and_then(|all| all.extract(py)).map_err(|e| failed(py, &e))
+        })
+    }
+
+    fn broadcast(&self, message: Vec<u8>) -> tensorkeep::Result<Vec<u8>> {
+        Python::attach(|py| {
+            self.broadcast.call1(py, (message,)).and_then(|one| one.extract(py)).map_err(|e| failed(py, &e))
+        })
+    }
+}
+
+#[pyclass(module = "tensorkeep._engine")]
+pub struct JointSave(pub Option<tensorkeep::JointSave>);
+
+fn over() -> PyErr {
+    exception(Error::internal("a save was used after it ran"))
+}
+
+#[pymethods]
+impl JointSave {
+    fn pending(&self) -> PyResult<Pending> {
+        Ok(Pending(self.0.as_ref().ok_or_else(over)?.pending().clone()))
+    }
+
+    fn run(&mut self, py: Python, peers: Peers, lend: Py<PyAny>) -> PyResult<()> {
+        let save = self.0.take().ok_or_else(over)?;
+        call(py, || {
+            save.run(&peers, &mut Lender(lend));
+            Ok(())
+        })
+    }
+
+    fn run_from(&mut self, py: Python, peers: Peers, snapshot: &mut Snapshot) -> PyResult<()> {
+        let (save, snapshot) = self.0.take().zip(snapshot.0.take()).ok_or_else(over)?;
+        py.detach(|| save.run_from(&peers, snapshot));
+        Ok(())
+    }
+}
+
+#[pyclass(module = "tensorkeep._engine")]
+pub struct PartWriter(tensorkeep::PartWriter);
+
+#[pymethods]
+impl PartWriter {
+    #[new]
+    fn new(store: &Store, share: &Share) -> PyResult<Self> {
+        tensorkeep::PartWriter::new(&store.0, share.0.clone()).map(Self).map_err(exception)
+    }
+
+    fn write(&mut self, py: Python, lend: Py<PyAny>) -> PyResult<Vec<u8>> {
+        call(py, || self.0.write(&mut Lender(lend))?.to_bytes())
+    }
+}
+
+/// The checkpoint, or `null` if the ranks must write again.
+#[pyfunction]
+pub fn commit_parts(
+    py: Python,
+    store: &Store,
+    run: &str,
+    parts: Vec<Bound<PyBytes>>,
+    details: DetailParts,
+) -> PyResult<String> {
+    let parts: Vec<&[u8]> = parts.iter().map(PyBytesMethods::as_bytes).collect();
+    call_for_json(py, || {
+        let parts = parts.into_iter().map(Part::from_bytes).collect::<Result<Vec<_>, _>>()?;
+        store.0.commit_parts(run, &parts, details.into())
+    })
+}

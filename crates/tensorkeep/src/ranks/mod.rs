@@ -1,0 +1,69 @@
+//! One checkpoint from many ranks: each writes its packs and reports a [`Part`], and one commits them all.
+
+mod commit;
+mod join;
+mod layout;
+mod part;
+mod peers;
+mod share;
+
+pub(crate) use commit::{commit_parts, different_stores};
+pub use part::{Part, PartWriter};
+pub use peers::Peers;
+pub(crate) use peers::agree;
+pub use share::{Holding, Share};
+
+use crate::tree::{State, Tagged, Value};
+
+/// The tag of a value that differs from rank to rank. In a [`Share`] it holds that rank's, and once stored a list of all.
+pub const PER_RANK: &str = "per_rank";
+
+impl State {
+    /// How many ranks its per-rank values are of: 1 if it has none.
+    pub fn ranks(&self) -> usize {
+        let mut count = 1;
+        for root in [&self.tree, &self.resume] {
+            root.for_each_common(&mut |value| match value {
+                Value::Tagged(tagged) if value.is_per_rank() => count = tagged.value.parts().len(),
+                _ => {}
+            });
+        }
+        count
+    }
+}
+
+impl Value {
+    /// This value as one of the ranks that saved it had it.
+    #[must_use]
+    pub fn of_rank(&self, rank: usize) -> Self {
+        let all = |items: &[Self]| items.iter().map(|item| item.of_rank(rank)).collect();
+        match self {
+            Self::List(items) => Self::List(all(items)),
+            Self::Tuple(items) => Self::Tuple(all(items)),
+            Self::Dict(entries) => {
+                Self::Dict(entries.iter().map(|(key, value)| (key.of_rank(rank), value.of_rank(rank))).collect())
+            }
+            Self::Tagged(tagged) => match &tagged.value {
+                Self::List(of_each) if tagged.tag == PER_RANK && rank < of_each.len() => of_each[rank].clone(),
+                value => Self::Tagged(Box::new(Tagged {
+                    tag: tagged.tag.clone(),
+                    value: value.of_rank(rank),
+                    attrs: tagged.attrs.iter().map(|(name, value)| (name.clone(), value.of_rank(rank))).collect(),
+                })),
+            },
+            leaf => leaf.clone(),
+        }
+    }
+
+    fn is_per_rank(&self) -> bool {
+        matches!(self, Self::Tagged(tagged) if tagged.tag == PER_RANK)
+    }
+
+    /// Calls `visit` with this value and all in it, but does not look into those that are per rank.
+    fn for_each_common<'a>(&'a self, visit: &mut dyn FnMut(&'a Self)) {
+        visit(self);
+        if !self.is_per_rank() {
+            self.parts().into_iter().for_each(|part| part.for_each_common(visit));
+        }
+    }
+}

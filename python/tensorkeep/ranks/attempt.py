@@ -1,0 +1,205 @@
+"""The engine's attempt, for a loop that runs on several ranks."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .. import _engine
+from ..errors import Invalid, TensorkeepError
+from ..live.capture import Capturer
+from ..live.restore import Loader
+from ..signals import Signals
+from ..state.staging import Stager
+from .link import Link, describe
+from .meetings import Meetings
+from .restore import Outcome, follow, lead
+from .share import Share
+
+
+class JointAttempt:
+    """Ranks must begin the same saves, so each either begins one or tells the others why it cannot."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._pid = group, os.getpid()
+        self.rank: int = group.rank()
+        self.count: int = group.size()
+        self._is_open = self._all_are_closing = False
+
+    def start(
+        self, store: _engine.Store, run: str, options: dict[str, Any], keep: object, signals: Signals
+    ) -> "JointAttempt":
+        self._store, self._signals, self._link = store, signals, Link(self._group)
+        self._metric: str | None = None if options["read_only"] else getattr(keep, "by", None)
+        signals.needs_agreement = True
+        settings = {"run": run, "every": options["every"], "keep": repr(keep), "restart": options["restart"]}
+        settings |= {"enabled": not options["read_only"], "on_signal": signals.is_wanted}
+        try:
+            self._link.calls.agree(settings, _check_alike)
+            self._start_all(run, options)
+        except BaseException:
+            self._link.close()
+            raise
+        needs_meetings = signals.is_wanted or self._metric or isinstance(options["every"], str)
+        self._meetings, self._is_open = Meetings(self._link) if needs_meetings else None, True
+        return self
+
+    def _start_all(self, run: str, options: dict[str, Any]) -> None:
+        def start_leader() -> str | None:
+            self._attempt = _engine.Attempt(self._store, run, options)
+            return self._attempt.id()
+
+        leader = self._link.calls.tell(start_leader)
+        try:
+            if self.rank:
+                self._attempt = _engine.Attempt(self._store, run, options, self.rank, leader)
+        except BaseException as error:
+            self._link.calls.fail(error)
+            raise
+        try:
+            self._link.calls.agree()
+        except BaseException:
+            self._attempt.close("failed")
+            raise
+
+    def step(self) -> int:
+        return self._attempt.step()
+
+    def reserve(self, size: int) -> None:
+        """Of a `DTensor`, `size` counts only what this rank holds."""
+        self._attempt.reserve(size if "torch.distributed.tensor" in sys.modules else size // self.count)
+
+    def quick_tick(self, step: object) -> bool | None:
+        return None
+
+    def tick(self, step: int, metrics: dict[str, float]) -> bool:
+        is_due, by_clock, by_metric = self._attempt.joint_tick(step, metrics)
+        self._all_are_closing = False
+        if self._meetings:
+            is_urgent = bool(self._signals.heard) or (self._metric in metrics and not is_due)
+            if self._meetings.pass_tick(by_clock and not self.rank, is_urgent):
+                is_due |= self._meet(not self.rank and (by_clock or by_metric))
+            elif by_metric and not is_due:
+                logging.getLogger("tensorkeep").warning(
+                    "step %d is among the best, but is not saved: other ranks had gone on\n"
+                    "hint: pass %r to tick on every rank; the value of rank 0 counts",
+                    step,
+                    self._metric,
+                )
+        if not (is_due or self._signals.received) and self._attempt.has_news():
+            self._attempt.wait()
+        return is_due
+
+    def _meet(self, wants_to_save: bool) -> bool:
+        """Whether any rank wants to save. A signal that any has heard becomes that of all."""
+        report = (wants_to_save, self._signals.heard or 0)
+        saves, signal = self._link.calls.agree(report, lambda reports: list(map(max, zip(*reports, strict=True))))
+        if signal:
+            self._signals.adopt(signal)
+        return bool(saves)
+
+    def has_unsaved(self) -> bool:
+        """All ranks ask this together, as they are about to stop."""
+        if not self._is_open or os.getpid() != self._pid:
+            return False
+        has_unsaved = self._meet(self._attempt.has_unsaved())
+        self._all_are_closing = True
+        return has_unsaved
+
+    def save(
+        self, capture: Callable[[Any], tuple[Any, Capturer, Any] | None], stager: Stager | None
+    ) -> _engine.Pending | None:
+        """A failure of the save before is raised only after this one has begun: other ranks may know of it already."""
+        if not self._is_open or os.getpid() != self._pid:
+            capture(self._attempt)
+        try:
+            self._attempt.wait()
+        except (TensorkeepError, MemoryError):
+            with contextlib.suppress(TensorkeepError):
+                self._save(capture, stager)
+            raise
+        return self._save(capture, stager)
+
+    def _save(
+        self, capture: Callable[[Any], tuple[Any, Capturer, Any] | None], stager: Stager | None
+    ) -> _engine.Pending | None:
+        attempt, peers = self._attempt, self._link.saves
+        try:
+            if (captured := capture(attempt)) is None:
+                return None
+            state, capturer, details = captured
+            share = Share(state, capturer, self.rank, self.count)
+            if stager:
+                stager.fill(snapshot := attempt.snapshot(share.blocks()), share)
+            save = attempt.begin_joint_save(share.engine, details)
+        except Exception as error:
+            _engine.Attempt.decline(peers, describe(error))
+            raise
+        pending = save.pending()
+        if stager:
+            # The thread holds `capture`, and so the Checkpointer, which collected on that thread would wait for itself.
+            threading.Thread(target=lambda _: save.run_from(peers, snapshot), args=[capture], daemon=False).start()
+        else:
+            save.run(peers, share.lend)
+            attempt.wait()
+        return pending
+
+    def resume(self, loader: Loader) -> Outcome:
+        return self._restore(self._attempt.resume, None, loader)
+
+    def restore(self, source: Any, loader: Loader) -> Outcome:
+        return self._restore(lambda load: self._attempt.restore(source, load), source, loader)
+
+    def start_from(self, source: Any, loader: Loader) -> Outcome:
+        return self._restore(lambda load: self._attempt.start_from(source, load), source, loader)
+
+    def _restore(self, search: Callable[[Any], Any], source: Any, loader: Loader) -> Outcome:
+        self._wait_together()
+        if self.rank:
+            return follow(self._link.calls, self._attempt, self._store, source, loader)
+        return lead(self._link.calls, self._attempt, search, loader)
+
+    def wait(self) -> None:
+        # Once a rank exits, torchrun ends the others, and rank 0 may have more to wait for than they.
+        if self._signals.received and self._is_open:
+            self._wait_together()
+        else:
+            self._attempt.wait()
+
+    def _wait_together(self) -> None:
+        try:
+            self._attempt.wait()
+        except Exception as error:
+            self._link.calls.fail(error)
+            raise
+        self._link.calls.agree()
+
+    def close(self, status: str) -> None:
+        try:
+            self._attempt.close(status)
+        finally:
+            if self._is_open and os.getpid() == self._pid:
+                self._is_open = False
+                self._leave(waits=self._all_are_closing and status != "failed")
+
+    def _leave(self, waits: bool) -> None:
+        try:
+            if waits:
+                with contextlib.suppress(TensorkeepError):
+                    self._link.calls.agree()
+        finally:
+            self._link.close()
+            if self._meetings:
+                self._meetings.stop()
+
+
+def _check_alike(settings: list[dict[str, Any]]) -> None:
+    for rank, own in enumerate(settings):
+        for name in (name for name in own if own[name] != settings[0][name]):
+            raise Invalid(
+                f"{name} is {settings[0][name]!r} on rank 0, but {own[name]!r} on rank {rank}\n"
+                "hint: give every rank the same, or pass group=False for a Checkpointer that is one process's own"
+            )

@@ -1,0 +1,49 @@
+"""Reads boxes of stored tensors into torch tensors."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._engine import Reader
+from .arrays import BLOCK_SIZE
+from .torch_types import TorchArray, dtype_named, name_of
+
+
+class Box(NamedTuple):
+    """`tensor` stands for the box of its own shape at `start` in a larger one."""
+
+    start: Sequence[int]
+    tensor: torch.Tensor
+
+    def region(self) -> tuple[Sequence[int], Sequence[int]]:
+        return tuple(self.start), tuple(self.tensor.shape)
+
+
+def read(reader: Reader, targets: Iterable[tuple[int, str, Box]]) -> None:
+    """Fills each box from the stored tensor of that index and dtype. Another dtype is converted."""
+    direct, staged = [], []
+    for index, dtype, box in targets:
+        if name_of(box.tensor.dtype) == dtype and (span := TorchArray(box.tensor).span()):
+            direct.append((index, box.region(), span))
+        elif box.tensor.numel():
+            staged.append((index, dtype_named(dtype, ""), box))
+    reader.read_regions(direct)
+    for device in {box.tensor.device for _, _, box in staged if box.tensor.is_cuda}:
+        # Work on other streams may still be using the tensors.
+        torch.cuda.synchronize(device)
+    for index, stored_dtype, box in staged:
+        for block in _blocks(box):
+            memory = torch.empty(block.tensor.shape, dtype=stored_dtype, device="cpu")
+            reader.read_regions([(index, block.region(), TorchArray(memory).span())])
+            with torch.inference_mode(block.tensor.is_inference()), torch.no_grad():
+                block.tensor.copy_(memory)
+
+
+def _blocks(box: Box) -> list[Box]:
+    start, tensor = box.start, box.tensor.detach()
+    if not start:
+        return [box]
+    rows = max(1, BLOCK_SIZE // (math.prod(tensor.shape[1:]) * tensor.element_size()))
+    return [Box((start[0] + row, *start[1:]), tensor[row : row + rows]) for row in range(0, len(tensor), rows)]
