@@ -80,12 +80,15 @@ class _Ranges:
             bisect.insort(self._ranges, (_address(live), array.size))
 
     def hold(self, live: Any, array: Array) -> bool:
+        if array.is_sharded:
+            return False
         address = _address(live)
         after = bisect.bisect(self._ranges, address, key=lambda one: one[0])
         return bool(array.size and after) and address < sum(self._ranges[after - 1])
 
 
 def _address(live: Any) -> int:
+    live = live.to_local() if libraries.is_dtensor(live) else live
     return int(live.data_ptr() if is_a(live, "torch", "Tensor") else live.__array_interface__["data"][0])
 
 

@@ -8,6 +8,7 @@ mod files;
 mod lost_entries;
 mod places;
 mod races;
+mod ranks;
 mod refs;
 mod registry;
 mod round_trips;
