@@ -1,10 +1,14 @@
 """Fixtures for all tests. Being here, it also puts `tests/` on the import path."""
 
+import os
+import shutil
+import socket
 import subprocess
 import sys
 import textwrap
 
 import pytest
+from s3_servers import HOST, Minio, Proxy
 
 import tensorkeep
 
@@ -13,6 +17,58 @@ import tensorkeep
 def no_default_store(monkeypatch):
     """A test must never reach the store of whoever runs it."""
     monkeypatch.delenv("TENSORKEEP_STORE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def closed_endpoint():
+    """A port of our own that refuses every connection."""
+    with socket.socket() as closed:
+        closed.bind((HOST, 0))
+        yield f"http://{HOST}:{closed.getsockname()[1]}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cloud(closed_endpoint, tmp_path_factory):
+    """No test may reach AWS or a metadata address, or use the key, proxy or cache of whoever runs it."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            is_ours = name.startswith(("TENSORKEEP_AWS_", "TENSORKEEP_S3_", "TENSORKEEP_CACHE"))
+            if is_ours or name.startswith("AWS_") or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("AWS_CONFIG_FILE", os.devnull)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("AWS_ENDPOINT_URL", closed_endpoint)
+        patch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", closed_endpoint)
+        patch.setenv("TENSORKEEP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """A real S3 server. It can also list, read, write and delete the objects of a store."""
+    if not shutil.which("minio"):
+        give_up = pytest.fail if os.environ.get("TENSORKEEP_REQUIRE_ALL") == "1" else pytest.skip
+        give_up("needs `minio` on PATH, such as conda-forge's minio-server")
+    directory = tmp_path_factory.mktemp("minio")
+    with Minio(directory) as server:
+        yield server
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.fixture
+def s3_url(minio, monkeypatch, tmp_path):
+    """The URL of a new store on S3. The environment leads this process and its children there."""
+    for name, value in (minio.environment() | {"TENSORKEEP_CACHE": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    return minio.new_url()
+
+
+@pytest.fixture
+def s3_proxy(minio, s3_url, monkeypatch):
+    """Stands between the server and every store that is opened from now on. It lists requests and injects faults."""
+    with Proxy(minio.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
 
 
 @pytest.fixture

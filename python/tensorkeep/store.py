@@ -16,7 +16,9 @@ Location: TypeAlias = str | os.PathLike[str]
 
 
 class Store:
-    """A directory of checkpoints: by default `$TENSORKEEP_STORE`, or else `./.tensorkeep`. The first write makes it.
+    """A directory or `s3://bucket/prefix`: by default `$TENSORKEEP_STORE`, or else `./.tensorkeep`.
+
+    The first write makes it.
 
     A ref is `RUN`, `RUN@latest`, `RUN@best`, `RUN@STEP`, `RUN/NAME`, `MODEL:NUMBER`, `MODEL:ALIAS`, 8 or more digits
     of an id, a `Checkpoint` or a `ModelVersion`.

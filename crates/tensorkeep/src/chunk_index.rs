@@ -6,14 +6,19 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::error::{ErrorKind, Result};
 use crate::id::{Digest, Id};
 use crate::pack::PackIndex;
 use crate::parallel::POLL;
 use crate::storage::Storage;
 use crate::summary;
+use crate::waiting::{self, READS_IN_FLIGHT};
+use crate::watch::Unwatched;
 
 /// A summary is written once this many live packs, at the least, are in none.
 const SUMMARY_INTERVAL: usize = 256;
+/// Where each of those costs a request.
+const REMOTE_SUMMARY_INTERVAL: usize = 16;
 
 /// For each pack, the first 8 bytes of each of its chunks' hashes.
 #[derive(Serialize, Deserialize)]
@@ -33,7 +38,7 @@ pub(crate) struct ChunkIndex {
 impl ChunkIndex {
     /// Brings the index up to the `live` packs, given with their sizes. Returns `false` if it stopped half-way,
     /// so that the caller can look for an interruption.
-    pub fn update(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) -> bool {
+    pub fn update(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) -> Result<bool> {
         let started = Instant::now();
         if self.indexed.is_empty() && !live.is_empty() {
             let stored = summary::CHUNKS.newest(storage, |_: &Stored| true);
@@ -42,19 +47,28 @@ impl ChunkIndex {
             }
         }
         self.unreadable.clear();
-        for (&pack, &size) in live {
-            if self.indexed.contains(&pack) {
-                continue;
-            }
-            match PackIndex::read(storage, pack, size) {
-                Ok(index) => {
-                    self.add(pack, index.chunks.keys());
-                    if started.elapsed() > 4 * POLL {
-                        return false;
-                    }
+        let unindexed: Vec<_> = live.iter().filter(|(pack, _)| !self.indexed.contains(pack)).collect();
+        let read = |&(&pack, &size): &(&Id, &u64)| match PackIndex::read(storage, pack, size) {
+            Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
+            // A network that is down would be waited for again at each pack.
+            Err(error) if storage.is_remote() && error.is_outage() => Err(error),
+            // Whatever is wrong with one old pack must not stop a save.
+            other => Ok((pack, other.ok())),
+        };
+        for batch in unindexed.chunks(if storage.is_remote() { 4 * READS_IN_FLIGHT } else { 1 }) {
+            let found = match batch {
+                [one] => vec![read(one)?],
+                _ => waiting::at_once(&Unwatched, batch, read)?,
+            };
+            let known = self.indexed.len();
+            for (pack, index) in found {
+                match index {
+                    Some(index) => self.add(pack, index.chunks.keys()),
+                    None => _ = self.unreadable.insert(pack),
                 }
-                // Whatever is wrong with one old pack must not stop a save.
-                Err(_) => _ = self.unreadable.insert(pack),
+            }
+            if self.indexed.len() > known && started.elapsed() > 4 * POLL {
+                return Ok(false);
             }
         }
         self.unsummarised.retain(|pack| live.contains_key(pack));
@@ -62,7 +76,7 @@ impl ChunkIndex {
             self.hints.retain(|(_, pack)| live.contains_key(pack));
             self.indexed.retain(|pack| live.contains_key(pack));
         }
-        true
+        Ok(true)
     }
 
     pub fn add<'a>(&mut self, pack: Id, hashes: impl Iterator<Item = &'a Digest>) {
@@ -81,12 +95,14 @@ impl ChunkIndex {
     }
 
     /// Writes a summary if that would spare the next process many reads.
-    pub fn summarise(&mut self, storage: &dyn Storage, entries: u64) {
-        if self.unsummarised.len() >= SUMMARY_INTERVAL.max(self.indexed.len() / 64) {
+    pub fn summarise(&mut self, storage: &dyn Storage, entries: u64) -> Result<()> {
+        let interval = if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL };
+        if self.unsummarised.len() >= interval.max(self.indexed.len() / 64) {
             self.unsummarised.clear();
             let mut packs: BTreeMap<Id, ByteBuf> = BTreeMap::new();
             self.hints.iter().for_each(|(prefix, pack)| packs.entry(*pack).or_default().extend(prefix.to_be_bytes()));
-            let _ = summary::CHUNKS.replace(storage, entries, &Stored { packs });
+            summary::CHUNKS.replace(storage, entries, &Stored { packs })?;
         }
+        Ok(())
     }
 }

@@ -99,6 +99,11 @@ impl Error {
         matches!(self.kind, ErrorKind::Storage { .. })
     }
 
+    /// Whether a remote storage failed as a whole. A refusal, or a fault of the server, may be about one object.
+    pub(crate) fn is_outage(&self) -> bool {
+        matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if errno != rustix::io::Errno::ACCESS.raw_os_error())
+    }
+
     pub(crate) fn is_out_of_space(&self) -> bool {
         let ErrorKind::Storage { errno: Some(errno), .. } = self.kind else { return false };
         matches!(io::Error::from_raw_os_error(errno).kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)

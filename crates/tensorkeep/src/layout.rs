@@ -106,6 +106,9 @@ fn taken_name(storage: &dyn Storage) -> Result<Option<&'static str>> {
 
 /// Names only what is ours, since the directory may hold a user's files. A `.gitignore` of theirs is left as it is.
 fn hide_from_git(storage: &dyn Storage) -> Result<()> {
+    if storage.is_remote() {
+        return Ok(());
+    }
     let patterns: String = [GITIGNORE, MARKER].iter().chain(&DIRECTORIES).map(|name| format!("/{name}\n")).collect();
     if !matches!(storage.create(GITIGNORE, patterns.as_bytes())?, Creation::Created) {
         for directory in DIRECTORIES {

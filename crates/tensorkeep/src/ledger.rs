@@ -11,6 +11,8 @@ use crate::summary;
 
 /// A summary is written after this many entries at the least.
 const SUMMARY_INTERVAL: u64 = 100;
+/// Where each entry since then costs a request.
+const REMOTE_SUMMARY_INTERVAL: u64 = 8;
 
 #[derive(Default)]
 pub(crate) struct Ledger {
@@ -91,7 +93,8 @@ impl Ledger {
 
     fn summarise(&mut self, storage: &dyn Storage) {
         // The interval grows with the catalog, so that summaries cost each entry about the same.
-        let interval = SUMMARY_INTERVAL.max(self.catalog.checkpoints.len() as u64 / 64);
+        let (least, share) = if storage.is_remote() { (REMOTE_SUMMARY_INTERVAL, 512) } else { (SUMMARY_INTERVAL, 64) };
+        let interval = least.max(self.catalog.checkpoints.len() as u64 / share);
         if self.catalog.next >= self.summarised + interval && self.catalog.check_complete().is_ok() {
             self.summarised = self.catalog.next;
             let _ = summary::CATALOG.replace(storage, self.catalog.next, &self.catalog);

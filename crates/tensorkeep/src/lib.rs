@@ -61,10 +61,12 @@ mod source;
 pub mod storage;
 mod store;
 mod summary;
+mod tls;
 mod track;
 mod tree;
 mod usage;
 mod verify;
+mod waiting;
 mod watch;
 
 pub use attempt::{Attempt, Every, Memory, Options, Pending, Resumed, Snapshot};

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::catalog::Checkpoint;
 use crate::codec::{self, Decoder, grow};
 use crate::context::Context;
+use crate::download::{WINDOW, Windows};
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
 use crate::layout::{self, PACKS};
@@ -22,6 +23,9 @@ const BYTES_PER_WORKER: u64 = 2 << 20;
 /// Small chunks that lie side by side are fetched together, up to this many bytes.
 const READ_SIZE: u64 = 1 << 20;
 
+/// From a remote store, fetching this many unwanted bytes between two chunks costs less than another request.
+const REMOTE_GAP: u64 = 256 << 10;
+
 /// How often a load searches for a chunk while clean-up retires only packs that its checkpoint does not name.
 const SEARCHES: usize = 4;
 
@@ -30,6 +34,7 @@ const SEARCHES: usize = 4;
 pub(crate) struct Stored {
     context: Context,
     opened: Arc<Opened>,
+    may_use_cache: bool,
 }
 
 struct Opened {
@@ -88,6 +93,7 @@ impl Stored {
                     return Ok(Self {
                         context: context.clone(),
                         opened: Arc::new(Opened { checkpoint, contents, packs, copies }),
+                        may_use_cache: context.storage.is_remote(),
                     });
                 }
                 // It was dropped just now, so the ref names another or none.
@@ -100,7 +106,13 @@ impl Stored {
     /// The same checkpoint, reporting to `watcher`.
     #[must_use]
     pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
-        Self { context: self.context.watched(watcher), opened: self.opened.clone() }
+        Self { context: self.context.watched(watcher), ..self.clone() }
+    }
+
+    /// The same checkpoint, for those who ask what the store itself holds.
+    #[must_use]
+    pub fn uncached(self) -> Self {
+        Self { may_use_cache: false, ..self }
     }
 
     /// Its record.
@@ -202,20 +214,22 @@ impl Stored {
     fn locate(&self, packs: &[Id], only: Option<&HashSet<Digest>>) -> Result<Copies> {
         let storage = &*self.context.storage;
         let mut copies = Copies::default();
-        for (count, &name) in packs.iter().enumerate() {
+        let open = |&name: &Id| {
             let opened = match only {
                 None => self.context.packs().open(storage, name),
                 Some(_) => OpenPack::read(storage, name).map(Arc::new),
             };
-            match split_damage(opened)? {
+            let is_of_use =
+                |pack: &Arc<OpenPack>| only.is_none_or(|only| pack.index.chunks.keys().any(|hash| only.contains(hash)));
+            split_damage(opened.map(|pack| Some(pack).filter(is_of_use)))
+        };
+        for opened in self.context.each(packs, open)?.into_iter().filter_map(Result::transpose) {
+            match opened {
                 Ok(pack) => {
                     let hashes = pack.index.chunks.keys().filter(|hash| only.is_none_or(|only| only.contains(hash)));
                     hashes.for_each(|hash| copies.of.entry(*hash).or_default().push(pack.clone()));
                 }
                 Err(damage) => _ = copies.unreadable.get_or_insert(damage),
-            }
-            if count % 64 == 63 {
-                self.context.check_interrupt()?;
             }
         }
         Ok(copies)
@@ -238,26 +252,54 @@ impl Stored {
             if found.is_empty() {
                 break;
             }
-            let threads = threads_for(found.iter().map(|(_, _, want)| want.size as u64).sum(), BYTES_PER_WORKER);
+            let bytes = found.iter().map(|(_, _, want)| want.size as u64).sum();
+            let cache = if self.may_use_cache { Windows::open(bytes)? } else { None };
+            let spans = spans(found, self.context.storage.is_remote());
+            let threads = self.context.readers(threads_for(bytes, BYTES_PER_WORKER)).min(spans.len());
             let mut workers: Vec<_> = (0..threads).map(|_| Worker::default()).collect();
             let failed = Mutex::new(Vec::new());
-            task.run(&mut workers, spans(found).into_iter(), |worker, span| self.read_span(worker, span, &failed))?;
+            task.run(&mut workers, spans.into_iter(), |worker, span| {
+                self.read_span(worker, span, cache.as_ref(), &failed)
+            })?;
             wants = std::mem::take(&mut lock(&failed));
         }
         Ok(unsatisfied)
     }
 
-    fn read_span<'a>(&self, worker: &mut Worker, span: Span<'a, '_>, failed: &Mutex<Vec<Want<'a>>>) -> Result<u64> {
-        let Span { pack, chunks } = span;
-        let start = chunks.first().map_or(0, |(chunk, _)| chunk.offset);
-        let end = chunks.last().map_or(0, |(chunk, _)| chunk.end());
+    /// Fills `buffer` with the span, which begins at `start`. Returns whether that came from the store itself.
+    fn fill(&self, span: &Span, start: u64, buffer: &mut [u8], cache: Option<&Windows>) -> Result<bool> {
+        let name = span.pack.name;
+        let window = cache.map(|cache| cache.claim(name, start, &*self.context.watcher)).transpose()?.flatten();
+        let is_sound = |buffer: &[u8]| {
+            span.chunks.iter().all(|(chunk, _)| {
+                chunk.check(name, &buffer[(chunk.offset - start) as usize..][..chunk.length as usize]).is_ok()
+            })
+        };
+        if window.as_ref().is_some_and(|window| window.read(start, buffer)) && is_sound(buffer) {
+            return Ok(false);
+        }
+        pack::read_exactly(&*self.context.storage, name, start, buffer)?;
+        window.inspect(|window| window.write(start, buffer));
+        Ok(true)
+    }
+
+    fn read_span<'a>(
+        &self,
+        worker: &mut Worker,
+        span: Span<'a, '_>,
+        cache: Option<&Windows>,
+        failed: &Mutex<Vec<Want<'a>>>,
+    ) -> Result<u64> {
+        let start = span.chunks.first().map_or(0, |(chunk, _)| chunk.offset);
+        let end = span.chunks.iter().map(|(chunk, _)| chunk.end()).max().unwrap_or(0);
         let buffer = grow(&mut worker.stored, (end - start) as usize);
-        let read = split_damage(pack::read_exactly(&*self.context.storage, pack.name, start, buffer))?;
+        let read = split_damage(self.fill(&span, start, buffer, cache))?;
+        let Span { pack, chunks } = span;
         let mut done = 0;
         for (chunk, mut want) in chunks {
             let stored = &buffer[(chunk.offset - start) as usize..][..chunk.length as usize];
             let outcome =
-                read.clone().and_then(|()| chunk.check(pack.name, stored)).and_then(|()| match &mut want.into {
+                read.clone().and_then(|_| chunk.check(pack.name, stored)).and_then(|()| match &mut want.into {
                     None if codec::is_known(chunk.codec) => Ok(()),
                     None => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
                     Some((_, into)) if into.len() == want.size => worker.decoder.decode(chunk.codec, stored, into),
@@ -269,7 +311,10 @@ impl Stored {
                             .map(|()| into.copy_from_slice(&raw[*skip..][..into.len()]))
                     }
                 });
-            pack.note(chunk.hash, outcome.is_ok());
+            // The cache says nothing of the copy that a save would share.
+            if !matches!(read, Ok(false)) {
+                pack.note(chunk.hash, outcome.is_ok());
+            }
             match split_damage(outcome)? {
                 Ok(()) => done += want.size as u64,
                 Err(damage) => lock(failed).push(Want { failure: Some(damage), ..want }),
@@ -280,13 +325,17 @@ impl Stored {
 }
 
 /// Orders reads as the chunks lie, and joins those of neighbours.
-fn spans<'a, 'b>(mut found: Vec<(&'b OpenPack, StoredChunk, Want<'a>)>) -> Vec<Span<'a, 'b>> {
+fn spans<'a, 'b>(mut found: Vec<(&'b OpenPack, StoredChunk, Want<'a>)>, is_remote: bool) -> Vec<Span<'a, 'b>> {
     found.sort_by_key(|(pack, chunk, _)| (pack.name, chunk.offset));
     let mut spans: Vec<Span> = Vec::new();
     for (pack, chunk, want) in found {
         let continues = |span: &&mut Span| {
             let (first, last) = (&span.chunks[0].0, &span.chunks[span.chunks.len() - 1].0);
-            span.pack.name == pack.name && last.end() == chunk.offset && chunk.end() - first.offset <= READ_SIZE
+            let is_near = match is_remote {
+                true => chunk.offset <= last.end() + REMOTE_GAP && chunk.offset / WINDOW == first.offset / WINDOW,
+                false => last.end() == chunk.offset && chunk.end() - first.offset <= READ_SIZE,
+            };
+            span.pack.name == pack.name && is_near
         };
         match spans.last_mut().filter(continues) {
             Some(span) => span.chunks.push((chunk, want)),

@@ -17,6 +17,9 @@ const HEADER: usize = 10;
 /// A pack is closed at this size: large enough for few requests, small enough to sync while others are encoded.
 const TARGET_SIZE: u64 = 32 << 20;
 
+/// How much of a remote pack is fetched at once when its chunks are gone through in order.
+const READ_AHEAD: u64 = 16 << 20;
+
 /// No chunk is larger, raw or stored.
 pub(crate) const MAX_CHUNK: u32 = 16 << 20;
 
@@ -68,6 +71,46 @@ impl StoredChunk {
         let stored = crate::codec::grow(buffer, self.length as usize);
         read_exactly(storage, pack, self.offset, stored)?;
         self.check(pack, stored).map(|()| &*stored)
+    }
+}
+
+/// Reads the chunks of one pack in their order. From a remote storage it takes many in one request.
+pub(crate) struct ReadAhead<'a> {
+    storage: &'a dyn Storage,
+    pack: Id,
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl<'a> ReadAhead<'a> {
+    pub fn new(storage: &'a dyn Storage, pack: Id) -> Self {
+        Self { storage, pack, start: 0, bytes: Vec::new() }
+    }
+
+    /// Reads and checks the stored bytes of `chunks[0]`. The others are those that will be asked for next.
+    pub fn first_of(&mut self, chunks: &[StoredChunk]) -> Result<&[u8]> {
+        let chunk = chunks.first().ok_or_else(|| Error::internal("no chunk to read"))?;
+        if chunk.offset < self.start || chunk.end() > self.start + self.bytes.len() as u64 {
+            let reach = if self.storage.is_remote() { chunk.offset + READ_AHEAD } else { 0 };
+            let ends = chunks.iter().map(StoredChunk::end).take_while(|&end| end <= reach);
+            let end = ends.fold(chunk.end(), u64::max);
+            // A pack that is cut short may still have this chunk.
+            if !(self.fill(chunk.offset, end)? || (end > chunk.end() && self.fill(chunk.offset, chunk.end())?)) {
+                return Err(missing(self.pack));
+            }
+        }
+        let stored = &self.bytes[(chunk.offset - self.start) as usize..][..chunk.length as usize];
+        chunk.check(self.pack, stored).map(|()| stored)
+    }
+
+    fn fill(&mut self, start: u64, end: u64) -> Result<bool> {
+        let mut bytes = std::mem::take(&mut self.bytes);
+        bytes.resize((end - start) as usize, 0);
+        let is_read = self.storage.read_at(&pack_key(self.pack), start, &mut bytes)?;
+        if is_read {
+            (self.start, self.bytes) = (start, bytes);
+        }
+        Ok(is_read)
     }
 }
 

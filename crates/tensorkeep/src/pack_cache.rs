@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::error::Result;
+use crate::error::{Result, split_damage};
 use crate::id::{Digest, Id};
 use crate::layout::pack_key;
-use crate::pack::{self, PackIndex, StoredChunk};
+use crate::pack::{self, PackIndex, ReadAhead, StoredChunk};
 use crate::process::lock;
 use crate::storage::{Stat, Storage};
 
@@ -21,6 +21,8 @@ pub(crate) struct OpenPack {
     stat: Stat,
     opened: Instant,
     sound: Mutex<HashSet<Digest>>,
+    /// How many bytes were fetched only to check them. Held while more are.
+    fetched: Mutex<u64>,
 }
 
 impl OpenPack {
@@ -31,7 +33,7 @@ impl OpenPack {
 
     fn read_with(storage: &dyn Storage, name: Id, stat: Stat) -> Result<Self> {
         let index = PackIndex::read(storage, name, stat.size)?;
-        Ok(Self { name, index, stat, opened: Instant::now(), sound: Mutex::default() })
+        Ok(Self { name, index, stat, opened: Instant::now(), sound: Mutex::default(), fetched: Mutex::default() })
     }
 
     pub fn size(&self) -> u64 {
@@ -50,9 +52,34 @@ impl OpenPack {
 
     /// Checks a chunk unless that was done lately.
     pub fn check_once(&self, storage: &dyn Storage, chunk: &StoredChunk, buffer: &mut Vec<u8>) -> Result<()> {
-        if !lock(&self.sound).contains(&chunk.hash) {
+        if storage.is_remote() {
+            self.check_ahead(storage, chunk)?;
+        }
+        if !self.is_sound(chunk) {
             chunk.read(storage, self.name, buffer)?;
             self.note(chunk.hash, true);
+        }
+        Ok(())
+    }
+
+    fn is_sound(&self, chunk: &StoredChunk) -> bool {
+        lock(&self.sound).contains(&chunk.hash)
+    }
+
+    /// Checks `chunk` and those after it in one request. The more of a pack has been wanted, the further this goes.
+    fn check_ahead(&self, storage: &dyn Storage, chunk: &StoredChunk) -> Result<()> {
+        let mut fetched = lock(&self.fetched);
+        if self.is_sound(chunk) {
+            return Ok(());
+        }
+        let is_near = |next: &StoredChunk| next.offset >= chunk.offset && next.end() <= chunk.end() + 16 * *fetched;
+        let mut chunks = self.index.in_order();
+        chunks.retain(|next| is_near(next) && !self.is_sound(next));
+        let mut ahead = ReadAhead::new(storage, self.name);
+        for (number, next) in chunks.iter().enumerate() {
+            let outcome = split_damage(ahead.first_of(&chunks[number..]))?;
+            self.note(next.hash, outcome.is_ok());
+            *fetched += u64::from(next.length);
         }
         Ok(())
     }

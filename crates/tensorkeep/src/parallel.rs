@@ -3,7 +3,7 @@
 //! There is no standing pool, so there is nothing for a forked child to inherit.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use crossbeam_channel::RecvTimeoutError;
 
 use crate::error::{Error, ErrorKind, Result, catch_panic};
 use crate::process::lock;
+use crate::waiting::Stop;
 use crate::watch::Watcher;
 
 /// How long the calling thread waits before it looks at its watcher again.
@@ -58,9 +59,10 @@ impl<'a> Task<'a> {
         work: impl Fn(&mut W, J) -> Result<u64> + Sync,
     ) -> Result<()> {
         let jobs = Mutex::new(jobs);
-        let stop = AtomicBool::new(false);
-        let next_job = || if stop.load(Relaxed) { None } else { lock(&jobs).next() };
+        let stop = Stop::default();
+        let next_job = || if stop.is_set() { None } else { lock(&jobs).next() };
         let drain = |worker: &mut W| {
+            stop.obey();
             while let Some(job) = next_job() {
                 self.done.fetch_add(work(worker, job)?, Relaxed);
             }
@@ -77,7 +79,9 @@ impl<'a> Task<'a> {
             }
             drop(report);
             loop {
-                stop.store(outcome.is_err(), Relaxed);
+                if outcome.is_err() {
+                    stop.set();
+                }
                 outcome = match reports.recv_timeout(POLL) {
                     Ok(result) => outcome.and(result),
                     Err(RecvTimeoutError::Timeout) => outcome.and_then(|()| self.advance(0)),

@@ -73,7 +73,7 @@ impl Store {
     fn change_version(
         &self,
         reference: &str,
-        decide: impl Fn(&ModelVersion) -> Result<Option<Change>>,
+        decide: impl Fn(&ModelVersion) -> Result<Option<Change>> + Sync,
     ) -> Result<ModelVersion> {
         self.change_registry(|catalog| {
             let found = catalog.resolve_version(reference)?;
@@ -84,7 +84,7 @@ impl Store {
     /// `decide` also returns the model and number of the version that it concerns.
     fn change_registry(
         &self,
-        decide: impl Fn(&Catalog) -> Result<(Option<Change>, String, u64)>,
+        decide: impl Fn(&Catalog) -> Result<(Option<Change>, String, u64)> + Sync,
     ) -> Result<ModelVersion> {
         let (model, number) = self.context.transact(|catalog| {
             // An entry that cannot be understood may have taken the next number, or moved the alias.

@@ -15,7 +15,7 @@ use crate::log::Change;
 use crate::reader::Reader;
 use crate::record::Details;
 use crate::save::{Save, Source};
-use crate::storage::{Directory, Storage};
+use crate::storage::{Directory, S3, Storage};
 use crate::tree::State;
 use crate::usage::{self, Usage};
 use crate::verify::{self, Report};
@@ -42,7 +42,7 @@ impl Store {
             .into()
     }
 
-    /// The store in a directory, which need not exist. Writes nothing.
+    /// The store in a directory or at `s3://bucket/prefix`, which need not exist. Writes nothing.
     pub fn open(location: impl AsRef<Path>) -> Result<Self> {
         let location = location.as_ref();
         let text = location.to_string_lossy();
@@ -53,19 +53,23 @@ impl Store {
         if let Some((scheme, _)) =
             text.split_once(":/").filter(|(scheme, _)| scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
         {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("cannot open {text}: {scheme}:// is not supported"),
-            )
-            .hint("give a directory"));
+            if scheme.eq_ignore_ascii_case("s3") {
+                return Self::with_storage(Arc::new(S3::new(&text)?));
+            }
+            // The rest of it may hold a password.
+            return Err(Error::new(ErrorKind::Unsupported, format!("cannot open a store at a {scheme}:// URL"))
+                .hint("give a directory, or s3://BUCKET/PREFIX"));
         }
         let home = location.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
         Self::with_storage(Arc::new(Directory::new(home.as_deref().unwrap_or(location))?))
     }
 
-    /// The store in any storage. Fails at once if a newer version made it.
+    /// The store in any storage. Fails at once if a newer version made it, unless it is remote.
     pub fn with_storage(storage: Arc<dyn Storage>) -> Result<Self> {
-        layout::look(&*storage)?;
+        // Nobody is watching yet, so a wait for the network could not be interrupted.
+        if !storage.is_remote() {
+            layout::look(&*storage)?;
+        }
         Ok(Self { context: Context::new(storage) })
     }
 
@@ -118,7 +122,7 @@ impl Store {
     }
 
     /// A store that is yet to be made lists as empty. A directory with other things in it is more likely a mistake.
-    pub(crate) fn list<T>(&self, look: impl FnOnce(&Catalog) -> T) -> Result<T> {
+    pub(crate) fn list<T: Send>(&self, look: impl FnOnce(&Catalog) -> T + Send) -> Result<T> {
         let storage = &*self.context.storage;
         let is_occupied = || Ok::<_, Error>(storage.list("")?.iter().any(|name| !name.starts_with(layout::MARKER)));
         // Looks again, since another process may be making the store just now.
@@ -160,7 +164,7 @@ impl Store {
     fn change(
         &self,
         reference: &str,
-        decide: impl Fn(&Catalog, &Saved) -> Result<Option<Change>>,
+        decide: impl Fn(&Catalog, &Saved) -> Result<Option<Change>> + Sync,
     ) -> Result<Checkpoint> {
         let id = self.context.transact(|catalog| {
             let saved = catalog.resolve(reference)?;
@@ -171,12 +175,13 @@ impl Store {
 
     /// Drops all of these checkpoints, or none. Their records stay, and the next clean-up frees their space.
     pub fn remove(&self, references: &[impl AsRef<str>]) -> Result<Vec<Checkpoint>> {
+        let references: Vec<&str> = references.iter().map(AsRef::as_ref).collect();
         self.context.transact(|catalog| {
             // An entry that cannot be understood may be the one that protects them.
             catalog.check_complete().map_err(|error| error.context("cannot remove checkpoints"))?;
             let mut removed: Vec<Checkpoint> = Vec::new();
-            for reference in references {
-                let saved = catalog.resolve(reference.as_ref())?;
+            for reference in &references {
+                let saved = catalog.resolve(reference)?;
                 saved.held_content()?;
                 catalog.check_removable(saved)?;
                 if saved.pinned {

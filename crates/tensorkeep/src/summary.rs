@@ -6,9 +6,12 @@ use serde::de::DeserializeOwned;
 use crate::envelope::{self, Magic};
 use crate::error::Result;
 use crate::layout::SUMMARIES;
-use crate::storage::Storage;
+use crate::storage::{Creation, Storage};
 
 const DIGITS: usize = 12;
+
+/// How often a reader lists the summaries while a writer replaces the one that it was about to read.
+const LISTINGS: usize = 4;
 
 /// One kind of summary. Each is named after the number of entries that it covers.
 pub(crate) struct Summary {
@@ -35,14 +38,29 @@ impl Summary {
 
     /// The newest that can be read and that `fits`. Failures cost only time, so they are not reported.
     pub fn newest<T: DeserializeOwned>(&self, storage: &dyn Storage, fits: impl Fn(&T) -> bool) -> Option<T> {
-        self.keys(storage).ok()?.iter().filter_map(|key| self.read(storage, key).ok()?).find(fits)
+        for _ in 0..LISTINGS {
+            let mut was_replaced = false;
+            for key in self.keys(storage).ok()? {
+                match self.read(storage, &key) {
+                    Ok(Some(summary)) if fits(&summary) => return Some(summary),
+                    Ok(None) => was_replaced = true,
+                    _ => {}
+                }
+            }
+            if !was_replaced {
+                break;
+            }
+        }
+        None
     }
 
     /// Writes one that covers `entries`, and deletes the others.
     pub fn replace(&self, storage: &dyn Storage, entries: u64, body: &impl Serialize) -> Result<()> {
         let key = format!("{SUMMARIES}/{}-{entries:0DIGITS$}", self.name);
         let others = self.keys(storage)?;
-        storage.create(&key, &envelope::seal(self.magic, body)?)?;
+        if let Creation::Unknown(error) = storage.create(&key, &envelope::seal(self.magic, body)?)? {
+            return Err(error);
+        }
         others.iter().filter(|other| **other != key).try_for_each(|other| storage.delete(other))
     }
 }

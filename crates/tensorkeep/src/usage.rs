@@ -60,8 +60,7 @@ pub(crate) fn usage(context: &Context) -> Result<Usage> {
     let (mut total, mut sizes) = (Usage::default(), HashMap::new());
     for directory in log::directories(storage)?.iter().map(String::as_str).chain([SUMMARIES, MANIFESTS, PACKS]) {
         context.check_interrupt()?;
-        for name in storage.list(directory)? {
-            let size = storage.stat(&format!("{directory}/{name}"))?.map_or(0, |stat| stat.size);
+        for (name, size) in storage.sizes(directory)? {
             total.stored += size;
             match Id::parse(&name).filter(|object| users.contains_key(object)) {
                 _ if directory == SUMMARIES || directory.starts_with(LOG) => total.log += size,

@@ -14,7 +14,7 @@ use crate::id::{Digest, Id};
 use crate::layout::{self, Found, PACKS, pack_key};
 use crate::log::{self, Change, Step};
 use crate::manifest::Manifest;
-use crate::pack::{self, StoredChunk};
+use crate::pack::{self, ReadAhead, StoredChunk};
 use crate::pack_cache::OpenPack;
 use crate::parallel::{Task, threads_for};
 use crate::process::lock;
@@ -124,7 +124,8 @@ fn check_packs(context: &Context) -> Result<Packs> {
             packs.faults.sort_by_key(|(pack, _)| *pack);
             return Ok(packs);
         }
-        let mut workers: Vec<_> = (0..threads_for(total, 8 << 20)).map(|_| Checker::default()).collect();
+        let mut workers: Vec<_> =
+            (0..context.readers(threads_for(total, 8 << 20))).map(|_| Checker::default()).collect();
         let check = |checker: &mut Checker, name| checker.check_pack(context, name, &packs);
         Task::new(&*context.watcher, "verifying", total).run(
             &mut workers,
@@ -137,7 +138,6 @@ fn check_packs(context: &Context) -> Result<Packs> {
 #[derive(Default)]
 struct Checker {
     decoder: Decoder,
-    stored: Vec<u8>,
     raw: Vec<u8>,
 }
 
@@ -153,8 +153,10 @@ impl Checker {
             }
         };
         let mut fault = None;
-        for chunk in pack.index.in_order() {
-            match split_damage(self.check_chunk(context, name, &chunk))? {
+        let (chunks, mut ahead) = (pack.index.in_order(), ReadAhead::new(storage, name));
+        for (number, chunk) in chunks.iter().enumerate() {
+            let stored = ahead.first_of(&chunks[number..]);
+            match split_damage(stored.and_then(|stored| self.check_chunk(name, chunk, stored)))? {
                 Ok(()) => _ = lock(packs).sound.insert(chunk.hash),
                 Err(damage) => _ = fault.get_or_insert(damage),
             }
@@ -165,8 +167,7 @@ impl Checker {
     }
 
     /// Unlike a load this also checks the hash, which would show a fault in memory at the time of the save.
-    fn check_chunk(&mut self, context: &Context, pack: Id, chunk: &StoredChunk) -> Result<()> {
-        let stored = chunk.read(&*context.storage, pack, &mut self.stored)?;
+    fn check_chunk(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
         let raw = grow(&mut self.raw, chunk.size as usize);
         let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
         self.decoder.decode(chunk.codec, stored, raw).map_err(|error| error.context(place()))?;

@@ -158,7 +158,7 @@ def track(
 
     Args:
         run: The run's name: by default the script's.
-        store: A directory or a `Store`.
+        store: A directory, an `s3://` URL or a `Store`.
         copy: `False` records only the path and hash of each save.
         keep: `"all"`, or a `Keep` for each path. By default the store holds what the script holds, and the
             previous version of each file that it overwrote.

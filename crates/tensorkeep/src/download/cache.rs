@@ -1,4 +1,4 @@
-//! The directory of downloads. Each URL has a few files there, named by its hash and guarded by a lock.
+//! The directory of downloads. Each URL, or window of a pack, has a few files there, named by its hash and guarded by a lock.
 
 use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
@@ -26,7 +26,7 @@ const LOCK: &str = "lock";
 
 pub(super) struct Cache {
     directory: PathBuf,
-    limit: u64,
+    pub limit: u64,
 }
 
 /// One URL's files, which no other process changes until this is dropped.
@@ -44,12 +44,16 @@ impl Cache {
         Ok(Self { directory: root.join("downloads"), limit })
     }
 
+    pub fn make(&self) -> Result<()> {
+        fs::create_dir_all(&self.directory).map_err(|cause| unusable(&self.directory, &cause))
+    }
+
     /// Waits for any other process that is fetching the same URL.
     pub fn claim(&self, key: &Digest, watcher: &dyn Watcher) -> Result<Slot> {
-        fs::create_dir_all(&self.directory).map_err(|cause| unusable(&self.directory, &cause))?;
+        self.make()?;
         loop {
             if let Some(slot) = self.try_claim(&key.to_string())? {
-                let _ = slot.lock.set_modified(SystemTime::now());
+                slot.mark_used();
                 return Ok(slot);
             }
             if watcher.interrupted() {
@@ -59,7 +63,7 @@ impl Cache {
         }
     }
 
-    fn try_claim(&self, key: &str) -> Result<Option<Slot>> {
+    pub fn try_claim(&self, key: &str) -> Result<Option<Slot>> {
         let stem = self.directory.join(key);
         let path = stem.with_extension(LOCK);
         let failed = |cause| unusable(&path, &cause);
@@ -103,6 +107,14 @@ impl Cache {
 }
 
 impl Slot {
+    pub fn mark_used(&self) {
+        let _ = self.lock.set_modified(SystemTime::now());
+    }
+
+    pub fn open_to_patch(&self) -> std::io::Result<File> {
+        OpenOptions::new().write(true).create(true).truncate(false).open(self.stem.with_extension(COMPLETE))
+    }
+
     pub fn open_complete(&self) -> Option<File> {
         File::open(self.stem.with_extension(COMPLETE)).ok()
     }

@@ -3,11 +3,13 @@
 mod cache;
 mod transfer;
 mod url;
+mod windows;
 
 use std::sync::Arc;
 
 use cache::{Cache, Slot};
 pub(crate) use url::Url;
+pub(crate) use windows::{WINDOW, Windows};
 
 use crate::error::{Error, Result, split_damage};
 use crate::files::Files;

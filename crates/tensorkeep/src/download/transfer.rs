@@ -2,17 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::sync::Arc;
 use std::time::Duration;
 
 use ureq::http::{Response, StatusCode};
-use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::Url;
 use super::cache::Slot;
 use crate::error::{Error, ErrorKind, Result};
-use crate::files::file_error;
+use crate::tls;
 use crate::watch::Watcher;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -64,30 +62,8 @@ pub(super) fn run(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> Result<()> {
 }
 
 fn agent() -> Result<Agent> {
-    #[allow(deprecated, reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(root_certificates()?);
-    let config = Agent::config_builder()
-        .tls_config(tls.build())
-        .user_agent(concat!("tensorkeep/", env!("CARGO_PKG_VERSION")))
-        .accept_encoding("identity")
-        .http_status_as_error(false)
-        .timeout_connect(Some(PATIENCE))
-        .timeout_per_read(Some(PATIENCE));
+    let config = tls::client(&["SSL_CERT_FILE"])?.timeout_connect(Some(PATIENCE)).timeout_per_read(Some(PATIENCE));
     Ok(config.build().new_agent())
-}
-
-fn root_certificates() -> Result<RootCerts> {
-    let Some(path) = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty()) else {
-        return Ok(RootCerts::WebPki);
-    };
-    let pem =
-        std::fs::read(&path).map_err(|cause| file_error("read", path.as_ref(), &cause).hint("check $SSL_CERT_FILE"))?;
-    let certificates = ureq::tls::parse_pem(&pem).filter_map(|item| match item {
-        Ok(PemItem::Certificate(certificate)) => Some(certificate),
-        _ => None,
-    });
-    Ok(RootCerts::new_with_certs(&certificates.collect::<Vec<_>>()))
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {

@@ -82,7 +82,7 @@ fn round(context: &Context, survey: &Survey, may_copy: bool, collected: &mut Col
     log::sync(&*context.storage, context.peek(|catalog| catalog.next.saturating_sub(1)))?;
 
     let keys = retired.packs.into_iter().map(pack_key).chain(retired.manifests.into_iter().map(manifest_key));
-    collected.freed = (collected.freed + delete(context, keys, &mut collected.left)).saturating_sub(copied);
+    collected.freed = (collected.freed + delete(context, keys, &mut collected.left)?).saturating_sub(copied);
     Ok(true)
 }
 
@@ -113,12 +113,19 @@ fn decide(catalog: &Catalog, survey: &Survey, plan: &Plan) -> (Vec<Change>, Opti
 }
 
 /// Returns the bytes freed. A file that will not go is no reason to stop: it is retired, and can go at any time.
-fn delete(context: &Context, keys: impl Iterator<Item = String>, left: &mut u64) -> u64 {
+fn delete(context: &Context, keys: impl Iterator<Item = String>, left: &mut u64) -> Result<u64> {
     let (mut freed, mut first_failure) = (0, None);
-    for key in keys {
-        let size = context.storage.stat(&key).ok().flatten().map_or(0, |stat| stat.size);
-        match context.storage.delete(&key) {
-            Ok(()) => freed += size,
+    let delete = |key: &String| {
+        let size = context.storage.stat(key).ok().flatten().map_or(0, |stat| stat.size);
+        match context.storage.delete(key) {
+            // A network that is down would be waited for again at each file.
+            Err(error) if context.storage.is_remote() && error.is_outage() => Err(error),
+            other => Ok(other.map(|()| size)),
+        }
+    };
+    for outcome in context.each(&Vec::from_iter(keys), delete)? {
+        match outcome {
+            Ok(size) => freed += size,
             Err(error) => {
                 *left += 1;
                 first_failure.get_or_insert(error);
@@ -128,5 +135,5 @@ fn delete(context: &Context, keys: impl Iterator<Item = String>, left: &mut u64)
     if let Some(error) = first_failure {
         context.watcher.warning(&format!("{}; the next clean-up will try again", error.message()));
     }
-    freed
+    Ok(freed)
 }

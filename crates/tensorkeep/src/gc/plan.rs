@@ -68,9 +68,9 @@ impl Planner<'_> {
     /// Returns those that cannot be read and that no checkpoint names. One that is named stays, as evidence.
     fn open_candidates(&mut self) -> Result<Vec<Victim>> {
         let mut unreadable = Vec::new();
-        for &name in &self.survey.candidates {
-            self.context.check_interrupt()?;
-            match self.open(name)? {
+        let names = Vec::from_iter(self.survey.candidates.iter().copied());
+        for (&name, pack) in names.iter().zip(self.context.each(&names, |&name| self.open(name))?) {
+            match pack {
                 Some(pack) if pack.index.chunks.values().all(|chunk| codec::is_known(chunk.codec)) => {
                     self.candidates.insert(name, pack);
                 }

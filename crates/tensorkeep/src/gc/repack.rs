@@ -6,7 +6,7 @@ use super::plan::Plan;
 use crate::context::Context;
 use crate::error::{Result, split_damage};
 use crate::id::{Digest, Id};
-use crate::pack::{PackRef, PackWriter, StoredChunk, WrittenPack};
+use crate::pack::{PackRef, PackWriter, ReadAhead, WrittenPack};
 use crate::parallel::Task;
 use crate::save::Uploads;
 
@@ -15,16 +15,17 @@ pub(super) fn copy_out(context: &Context, uploads: &Uploads, plan: &mut Plan) ->
     let total = plan.victims.iter().flat_map(|victim| &victim.to_copy).map(|chunk| u64::from(chunk.length)).sum();
     let task = Task::new(&*context.watcher, "repacking", total);
     let mut copies = Copies::default();
-    let (mut writer, mut buffer, mut spared) = (None, Vec::new(), HashSet::<Id>::new());
+    let (mut writer, mut spared) = (None, HashSet::<Id>::new());
     for victim in &plan.victims {
         // Checked first, or every clean-up would copy the sound part of a damaged pack once more.
-        let mut check = |chunk: &StoredChunk| chunk.read(&*context.storage, victim.name, &mut buffer).map(drop);
-        if split_damage(victim.to_copy.iter().try_for_each(&mut check))?.is_err() {
+        let (chunks, mut ahead) = (&victim.to_copy, ReadAhead::new(&*context.storage, victim.name));
+        if split_damage((0..chunks.len()).try_for_each(|number| ahead.first_of(&chunks[number..]).map(drop)))?.is_err()
+        {
             spared.insert(victim.name);
             continue;
         }
-        for chunk in &victim.to_copy {
-            let Ok(stored) = split_damage(chunk.read(&*context.storage, victim.name, &mut buffer))? else {
+        for (number, chunk) in chunks.iter().enumerate() {
+            let Ok(stored) = split_damage(ahead.first_of(&chunks[number..]))? else {
                 spared.insert(victim.name);
                 break;
             };

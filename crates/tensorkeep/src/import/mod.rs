@@ -137,7 +137,8 @@ impl Store {
         let digest = files.digest(&*self.context.watcher)?;
         for known in alike.into_iter().filter(|checkpoint| checkpoint.digest == Some(digest)) {
             // People delete the originals after an import, so the copy that stands for them must be sound.
-            let check = |stored: Stored| stored.check(&Vec::from_iter(0..stored.state().tensors.len()));
+            let check =
+                |stored: Stored| stored.clone().uncached().check(&Vec::from_iter(0..stored.state().tensors.len()));
             if split_damage(Stored::open(&self.context, &known.id.to_string()).and_then(check))?.is_ok() {
                 return Ok(Some(known));
             }

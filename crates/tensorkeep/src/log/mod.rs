@@ -2,6 +2,8 @@
 
 mod change;
 
+use std::collections::HashMap;
+
 pub(crate) use change::{Change, Commit, Move, Retirement};
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::layout::{LOG, SUMMARIES};
 use crate::storage::{Creation, Storage};
+use crate::waiting::READS_IN_FLIGHT;
 
 const MAGIC: &Magic = b"TKEEPLOG";
 const PER_DIRECTORY: u64 = 1000;
@@ -36,11 +39,14 @@ pub(crate) fn entry_key(number: u64) -> String {
 }
 
 fn list_numbers(storage: &dyn Storage, prefix: &str, digits: usize) -> Result<Vec<u64>> {
+    Ok(numbers_among(&storage.list(prefix)?, digits))
+}
+
+fn numbers_among(names: &[String], digits: usize) -> Vec<u64> {
     let is_ours = |name: &&String| name.len() == digits && name.bytes().all(|byte| byte.is_ascii_digit());
-    let mut numbers: Vec<u64> =
-        storage.list(prefix)?.iter().filter(is_ours).filter_map(|name| name.parse().ok()).collect();
+    let mut numbers: Vec<u64> = names.iter().filter(is_ours).filter_map(|name| name.parse().ok()).collect();
     numbers.sort_unstable();
-    Ok(numbers)
+    numbers
 }
 
 /// The keys of the log's directories, in order.
@@ -51,9 +57,10 @@ pub(crate) fn directories(storage: &dyn Storage) -> Result<Vec<String>> {
 /// The numbers of the entries from `first` on, in order. Entries made meanwhile may be left out.
 pub(crate) fn list_from(storage: &dyn Storage, first: u64) -> Result<Vec<u64>> {
     let mut numbers = Vec::new();
+    let before = first.checked_sub(1).map_or(String::new(), |number| format!("{number:0ENTRY_DIGITS$}"));
     for directory in list_numbers(storage, LOG, DIRECTORY_DIGITS)? {
         if directory >= first / PER_DIRECTORY {
-            let listed = list_numbers(storage, &directory_key(directory), ENTRY_DIGITS)?;
+            let listed = numbers_among(&storage.list_after(&directory_key(directory), &before)?, ENTRY_DIGITS);
             numbers.extend(listed.into_iter().filter(|&number| number >= first && number / PER_DIRECTORY == directory));
         }
     }
@@ -65,8 +72,11 @@ pub(crate) fn exists(storage: &dyn Storage) -> Result<bool> {
 }
 
 pub(crate) fn read(storage: &dyn Storage, number: u64) -> Result<Option<Opened<Entry>>> {
-    let key = entry_key(number);
-    let Some(bytes) = storage.read(&key)? else { return Ok(None) };
+    open(number, storage.read(&entry_key(number))?)
+}
+
+fn open(number: u64, bytes: Option<Vec<u8>>) -> Result<Option<Opened<Entry>>> {
+    let (key, Some(bytes)) = (entry_key(number), bytes) else { return Ok(None) };
     let opened = envelope::open::<Entry>(MAGIC, &bytes, &key)?;
     match opened.body.number == number {
         true => Ok(Some(opened)),
@@ -88,9 +98,15 @@ pub(crate) enum Step {
 pub(crate) fn walk(storage: &dyn Storage, first: u64, mut visit: impl FnMut(Step) -> Result<()>) -> Result<()> {
     // Without a listing, a deleted entry would look like the end, and the next writer would fill the hole.
     let listed = list_from(storage, first)?;
-    let mut number = first;
+    let (mut number, mut ahead) = (first, HashMap::new());
     loop {
-        let (last, step) = match read(storage, number) {
+        if storage.is_remote() && ahead.is_empty() {
+            let next = listed[listed.partition_point(|&earlier| earlier < number)..].iter().take(4 * READS_IN_FLIGHT);
+            let keys: Vec<_> = next.clone().map(|&number| entry_key(number)).collect();
+            ahead.extend(next.copied().zip(storage.read_many(&keys)?));
+        }
+        let entry = ahead.remove(&number).map_or_else(|| read(storage, number), |bytes| open(number, bytes));
+        let (last, step) = match entry {
             Ok(Some(entry)) => (number, Step::Entry(entry)),
             Ok(None) => {
                 let Some(later) = listed.get(listed.partition_point(|&later| later <= number)) else { return Ok(()) };
@@ -149,7 +165,7 @@ fn reserve_key() -> String {
 }
 
 pub(crate) fn ensure_reserve(storage: &dyn Storage) -> Result<()> {
-    if storage.stat(&reserve_key())?.is_none() {
+    if !storage.is_remote() && storage.stat(&reserve_key())?.is_none() {
         // Noise, since a file system may compress zeros away.
         let mut noise = vec![0; 32 << 10];
         blake3::Hasher::new().finalize_xof().fill(&mut noise);

@@ -171,10 +171,10 @@ impl Save<'_> {
     }
 
     fn remember(&self, progress: &Progress) {
-        let entries = self.context.peek(|catalog| catalog.next);
         let mut index = self.context.index();
         progress.written.iter().for_each(|(pack, hashes)| index.add(pack.name, hashes.iter()));
-        index.summarise(&*self.context.storage, entries);
+        drop(index);
+        self.context.summarise_index();
     }
 }
 

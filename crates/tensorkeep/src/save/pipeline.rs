@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use std::sync::{Mutex, OnceLock};
 use std::thread;
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, SendTimeoutError, Sender};
 
 use super::reuse::Reuse;
 use super::source::{Cutter, RawChunk, Source};
@@ -16,13 +16,18 @@ use crate::error::{Error, Result, catch_panic};
 use crate::id::Digest;
 use crate::manifest::CHUNK_SIZE;
 use crate::pack::{PackRef, PackWriter, StoredChunk, WrittenPack};
-use crate::parallel::{Task, no_thread, threads_for};
+use crate::parallel::{POLL, Task, no_thread, threads_for};
 use crate::process::lock;
 use crate::storage::Upload;
 use crate::tree::{Dtype, Tensor};
+use crate::waiting::{self, Stop};
+use crate::watch::Watcher;
 
 /// Little data goes to few workers, and so into few packs.
 const BYTES_PER_WORKER: u64 = 4 << 20;
+
+/// One connection is slower than one core. Each upload holds its pack in memory.
+const UPLOADS_IN_FLIGHT: usize = 8;
 
 /// What a save has achieved so far.
 pub(super) struct Progress {
@@ -70,19 +75,28 @@ impl Pipeline<'_> {
         let wanted = lock(self.progress).unstored();
         let total = wanted.iter().map(|&tensor| self.tensors[tensor].size()).sum();
         let threads = threads_for(total, BYTES_PER_WORKER);
-        let failed_sync = OnceLock::new();
+        let (failed_sync, stop, watcher) = (OnceLock::new(), Stop::default(), &*self.context.watcher);
+        let (syncers, queued) =
+            if self.context.storage.is_remote() { (UPLOADS_IN_FLIGHT.max(threads), 0) } else { (threads, threads) };
         thread::scope(|scope| {
             // The bound keeps encoding from running far ahead of the disk, which would make Ctrl-C slow.
-            let (to_sync, unsynced) = crossbeam_channel::bounded(threads);
-            for _ in 0..threads {
-                let (unsynced, failed_sync) = (unsynced.clone(), &failed_sync);
-                let thread = thread::Builder::new().name("tensorkeep-sync".into());
-                thread.spawn_scoped(scope, move || sync_all(&unsynced, failed_sync)).map_err(no_thread)?;
+            let (to_sync, unsynced) = crossbeam_channel::bounded(queued);
+            let (running, all_ended) = crossbeam_channel::bounded::<()>(0);
+            for running in std::iter::repeat_n(running, syncers) {
+                let (unsynced, failed_sync, stop) = (unsynced.clone(), &failed_sync, &stop);
+                let sync = move || {
+                    sync_all(&unsynced, failed_sync, stop);
+                    drop(running);
+                };
+                thread::Builder::new().name("tensorkeep-sync".into()).spawn_scoped(scope, sync).map_err(no_thread)?;
             }
-            let queue = SyncQueue { to_sync, failure: &failed_sync };
-            let written =
-                self.write(source, &wanted, Task::new(&*self.context.watcher, "saving", total), threads, &queue);
-            written.inspect_err(|error| _ = failed_sync.set(error.clone()))
+            let queue = SyncQueue { to_sync, failure: &failed_sync, watcher };
+            let written = self.write(source, &wanted, Task::new(watcher, "saving", total), threads, &queue);
+            drop(queue);
+            written.and_then(|()| waiting::receive(watcher, &all_ended)).inspect_err(|error| {
+                let _ = failed_sync.set(error.clone());
+                stop.set();
+            })
         })?;
         failed_sync.into_inner().map_or(Ok(()), Err)
     }
@@ -158,20 +172,27 @@ impl Pipeline<'_> {
 struct SyncQueue<'a> {
     to_sync: Sender<Box<dyn Upload>>,
     failure: &'a OnceLock<Error>,
+    watcher: &'a dyn Watcher,
 }
 
 impl SyncQueue<'_> {
-    fn push(&self, upload: Box<dyn Upload>) -> Result<()> {
-        self.to_sync.send(upload).map_err(Error::internal)?;
+    fn push(&self, mut upload: Box<dyn Upload>) -> Result<()> {
+        while let Err(refused) = self.to_sync.send_timeout(upload, POLL) {
+            let SendTimeoutError::Timeout(unsent) = refused else { return Err(Error::internal(refused)) };
+            waiting::check(self.watcher)?;
+            upload = unsent;
+        }
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 }
 
 /// After a failure the rest are dropped unsynced, so that no worker waits for ever.
-fn sync_all(unsynced: &Receiver<Box<dyn Upload>>, failure: &OnceLock<Error>) {
+fn sync_all(unsynced: &Receiver<Box<dyn Upload>>, failure: &OnceLock<Error>, stop: &Stop) {
+    stop.obey();
     for upload in unsynced.iter().filter(|_| failure.get().is_none()) {
         if let Err(error) = catch_panic(|| upload.finish()) {
             let _ = failure.set(error);
+            stop.set();
         }
     }
 }

@@ -33,6 +33,11 @@ impl<'a> Reuse<'a> {
             let chunk = pack.index.chunks.get(&hash).filter(|chunk| codec::is_known(chunk.codec))?;
             match pack.check_once(&*self.context.storage, chunk, buffer) {
                 Ok(()) => Some(PackRef { name, size }),
+                // A network that is down would be waited for again at each chunk.
+                Err(error) if self.context.storage.is_remote() && !error.is_damage() => {
+                    lock(&self.opened).insert(name, None);
+                    None
+                }
                 Err(error) => {
                     // A pack that vanished was most likely just cleaned up.
                     if self.context.packs().open(&*self.context.storage, name).is_ok() {

@@ -1,15 +1,19 @@
 //! Where a store's objects live. A key is a `/`-joined path below the store, such as `packs/3fa9…`.
 
 mod directory;
+mod s3;
 mod temporary;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use directory::Directory;
+pub use s3::S3;
 
 use crate::error::{Error, Result};
+use crate::watch::Watcher;
 
 /// The operations that the commit and clean-up protocol needs. An object never changes once it is visible.
 pub trait Storage: Send + Sync {
@@ -21,14 +25,40 @@ pub trait Storage: Send + Sync {
         self.location().into()
     }
 
+    /// Whether each call crosses a network, so that it pays to make few, make them at once, and keep what they fetch.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    /// The same storage with waits that `watcher` can interrupt, if it has such waits.
+    fn watched(&self, _watcher: &Arc<dyn Watcher>) -> Option<Arc<dyn Storage>> {
+        None
+    }
+
     /// The names directly under `prefix` (`""` for the top), in any order. None if there is no such place.
     fn list(&self, prefix: &str) -> Result<Vec<String>>;
+
+    /// Like [`list`](Self::list), but may leave out the names that sort no later than `after`.
+    fn list_after(&self, prefix: &str, _after: &str) -> Result<Vec<String>> {
+        self.list(prefix)
+    }
+
+    /// The objects directly under `prefix`, with their sizes.
+    fn sizes(&self, prefix: &str) -> Result<Vec<(String, u64)>> {
+        let size_of = |name: &str| self.stat(&format!("{prefix}/{name}")).map(|stat| stat.map_or(0, |stat| stat.size));
+        self.list(prefix)?.into_iter().map(|name| size_of(&name).map(|size| (name, size))).collect()
+    }
 
     /// The size and age of an object, if it exists.
     fn stat(&self, key: &str) -> Result<Option<Stat>>;
 
     /// A whole object, if it exists.
     fn read(&self, key: &str) -> Result<Option<Vec<u8>>>;
+
+    /// Several whole objects, in the order of their keys.
+    fn read_many(&self, keys: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
+        keys.iter().map(|key| self.read(key)).collect()
+    }
 
     /// Fills `buffer` from `offset` on. Returns `false` if the object is missing or too short.
     fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool>;

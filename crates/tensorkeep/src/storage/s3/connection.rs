@@ -1,0 +1,94 @@
+//! Sends a request to a bucket, and again while its failure may pass. Every request here is safe to repeat.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use object_store::aws::AmazonS3;
+
+use super::address::Address;
+use super::failure::Failure;
+use super::settings::{Client, Settings};
+use crate::error::{Error, Result};
+use crate::process::{PerProcess, lock};
+use crate::waiting;
+use crate::watch::Watcher;
+
+/// A request is sent at least this often, and then until the timeout has passed.
+const LEAST_SENDS: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(40);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+
+pub(super) struct Connection {
+    pub address: Address,
+    settings: Settings,
+    /// Its sockets must not be shared with a forked child.
+    client: PerProcess<Mutex<Option<Arc<Client>>>>,
+    /// No route to a server that has been there is an outage, and worth waiting out. Otherwise it is likely a mistake.
+    was_there: AtomicBool,
+}
+
+/// A request that failed for good.
+pub(super) struct Failed {
+    pub failure: Failure,
+    pub error: Error,
+}
+
+impl Connection {
+    /// Checks the settings, and sends nothing.
+    pub fn new(url: &str) -> Result<Self> {
+        let (address, settings) = (Address::parse(url)?, Settings::from_environment()?);
+        let connection = Self { address, settings, client: PerProcess::default(), was_there: false.into() };
+        connection.client()?;
+        Ok(connection)
+    }
+
+    fn client(&self) -> Result<Arc<Client>> {
+        match &mut *lock(self.client.get()) {
+            Some(client) => Ok(client.clone()),
+            none => Ok(none.insert(Arc::new(self.settings.client(&self.address)?)).clone()),
+        }
+    }
+
+    /// The outer error is one that kept the request from running its course, such as an interruption.
+    pub fn send<T: Send + 'static, F: Future<Output = object_store::Result<T>>>(
+        &self,
+        watcher: &dyn Watcher,
+        (action, key): (&str, &str),
+        request: impl FnOnce(AmazonS3) -> F + Clone + Send + 'static,
+    ) -> Result<Result<T, Box<Failed>>> {
+        let (started, mut sends, mut pause, mut has_renewed) = (Instant::now(), 0, FIRST_PAUSE, false);
+        loop {
+            let client = self.client()?;
+            let (bucket, request) = (client.bucket.clone(), request.clone());
+            let sent = waiting::abandonable(watcher, move || futures_executor::block_on(request(bucket)))?;
+            let sent = sent.map_err(|error| Failure::within(&error));
+            sends += 1;
+            if !sent.as_ref().is_err_and(Failure::may_pass) {
+                self.was_there.store(true, Relaxed);
+            }
+            let failure = match sent {
+                Ok(answer) => return Ok(Ok(answer)),
+                Err(failure) => failure,
+            };
+            // Tools that hand out short-lived keys rewrite the profile during a long run.
+            if failure.is_about_the_key() && !std::mem::replace(&mut has_renewed, true) {
+                lock(self.client.get()).take();
+                continue;
+            }
+            if failure.may_pass() {
+                let is_worth_waiting = !failure.is_unreachable() || self.was_there.load(Relaxed);
+                if sends < LEAST_SENDS || (is_worth_waiting && started.elapsed() < self.settings.timeout) {
+                    // At random, so that ranks that were turned away together do not come back together.
+                    let share = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
+                    waiting::sleep(watcher, pause.mul_f64(0.5 + share / 2.0))?;
+                    pause = LONGEST_PAUSE.min(2 * pause);
+                    continue;
+                }
+                self.was_there.store(false, Relaxed);
+            }
+            let error = failure.explain(action, &self.address.url(key), &client);
+            return Ok(Err(Box::new(Failed { failure, error })));
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Why a request failed, whether to send it again, and what to tell the user.
+//!
+//! Of a server's answer only the status, the code and the region are kept: the rest may echo a key or a token.
+
+use std::io::{self, ErrorKind as Cause};
+
+use rustix::io::Errno;
+use ureq::http::{StatusCode, response::Parts};
+
+use super::settings::Client;
+use crate::error::{Error, ErrorKind};
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub(super) enum Failure {
+    /// Nothing was sent.
+    #[error("{cause}")]
+    Unreachable { cause: String, errno: Option<i32> },
+    /// The request may have been carried out.
+    #[error("{cause}")]
+    Broken { cause: String, errno: Option<i32> },
+    #[error("{0}")]
+    Untrusted(String),
+    #[error("the server answered {}", [.status.as_str(), .code.as_str()].join(" ").trim_end())]
+    Refused { status: StatusCode, code: String, region: Option<String> },
+    #[error("no credentials came from the instance role: {0}")]
+    Role(Box<Failure>),
+    #[error("the answer is not that of an S3 server")]
+    Senseless,
+}
+
+impl Failure {
+    pub fn of_network(error: ureq::Error) -> Self {
+        use ureq::Error::*;
+        let timed_out = Some(Errno::TIMEDOUT.raw_os_error());
+        let unreachable = |cause: &str, errno| Self::Unreachable { cause: cause.into(), errno };
+        match error {
+            Io(cause) if cause.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) => {
+                Self::Untrusted(cause.to_string())
+            }
+            Io(cause) if is_unreachable(&cause) => unreachable(&cause.to_string(), cause.raw_os_error()),
+            Io(cause) => Self::Broken { cause: cause.to_string(), errno: cause.raw_os_error() },
+            Timeout(ureq::Timeout::Connect | ureq::Timeout::Resolve) => unreachable("connecting timed out", timed_out),
+            Timeout(_) | BodyStalled => Self::Broken { cause: "the server fell silent".into(), errno: timed_out },
+            HostNotFound | ConnectionFailed => unreachable(&error.to_string(), None),
+            ConnectProxyFailed(_) | InvalidProxyUrl => unreachable("the proxy refused", None),
+            Tls(_) | Rustls(_) => Self::Untrusted(error.to_string()),
+            _ => Self::Senseless,
+        }
+    }
+
+    pub fn of_answer(head: &Parts, body: &[u8], is_head: bool) -> Self {
+        let word = |text: &str| {
+            let is_word = text.len() <= 64 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+            is_word.then(|| text.to_owned())
+        };
+        let body = String::from_utf8_lossy(body);
+        let element = |name: &str| word(body.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+        // The answer to a HEAD has no body to say what is missing.
+        let implied = (is_head && head.status == StatusCode::NOT_FOUND).then(|| "NoSuchKey".into());
+        let region = head.headers.get("x-amz-bucket-region").and_then(|value| word(value.to_str().ok()?));
+        let code = element("Code").or(implied).unwrap_or_default();
+        Self::Refused { status: head.status, code, region: region.or_else(|| element("Region")) }
+    }
+
+    /// Finds what the transport reported. The library's own errors quote what it could not understand.
+    pub fn within(error: &object_store::Error) -> Self {
+        let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+        causes.find_map(|cause| cause.downcast_ref::<Self>()).cloned().unwrap_or(Self::Senseless)
+    }
+
+    fn answer(&self) -> (u16, &str) {
+        match self {
+            Self::Refused { status, code, .. } => (status.as_u16(), code),
+            _ => (0, ""),
+        }
+    }
+
+    /// The object, or the range of it, does not exist. Any other 404 must not pass for that, or it would count as damage.
+    pub fn is_absent(&self) -> bool {
+        matches!(self.answer(), (404, "NoSuchKey") | (416, _))
+    }
+
+    pub fn is_taken(&self) -> bool {
+        matches!(self.answer(), (304 | 412, _))
+    }
+
+    pub fn is_not_implemented(&self) -> bool {
+        self.answer().0 == 501
+    }
+
+    pub fn is_about_the_key(&self) -> bool {
+        matches!(self.answer(), (401 | 403, _) | (400, "" | "ExpiredToken" | "InvalidToken" | "InvalidTokenId"))
+    }
+
+    pub fn is_unreachable(&self) -> bool {
+        match self {
+            Self::Role(inner) => inner.is_unreachable(),
+            other => matches!(other, Self::Unreachable { .. }),
+        }
+    }
+
+    /// A 409 means that a rival write was under way, and says nothing of whether it succeeded.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Unreachable { .. } | Self::Broken { .. } => true,
+            Self::Role(inner) => inner.may_pass(),
+            _ => matches!(
+                self.answer(),
+                (408 | 409 | 429 | 499 | 500 | 502..=504, _)
+                    | (400, "RequestTimeout" | "IncompleteBody" | "XAmzContentSHA256Mismatch")
+            ),
+        }
+    }
+
+    pub fn explain(&self, action: &str, url: &str, client: &Client) -> Error {
+        let Client { endpoint, key_source, .. } = client;
+        let error = |errno: Option<i32>, cause: String| {
+            Error::new(ErrorKind::Storage { errno, path: url.into() }, format!("cannot {action} {url}: {cause}"))
+        };
+        let refusal = |errno: Errno, cause: String| error(Some(errno.raw_os_error()), format!("{cause} ({self})"));
+        match (self, self.answer()) {
+            (Self::Unreachable { errno, .. }, _) => {
+                error(*errno, format!("no route to {endpoint}: {self}")).hint("check the network and $AWS_ENDPOINT_URL")
+            }
+            (Self::Broken { errno, .. }, _) => error(*errno, format!("the connection to {endpoint} failed: {self}"))
+                .hint("try again; $TENSORKEEP_S3_TIMEOUT sets how many seconds to wait"),
+            (Self::Untrusted(_), _) => error(None, format!("no secure connection to {endpoint}: {self}"))
+                .hint("name its certificate in $AWS_CA_BUNDLE, or write http:// if it has no TLS"),
+            (Self::Role(_), _) => {
+                error(None, self.to_string()).hint("check that this machine has a role, or give a key")
+            }
+            (_, (_, "NoSuchBucket" | "InvalidBucketName")) => {
+                refusal(Errno::NOENT, format!("{endpoint} has no such bucket"))
+                    .hint("check its name, or create it: tensorkeep makes no buckets")
+            }
+            (Self::Refused { region: Some(region), .. }, (301 | 307, _) | (400, "AuthorizationHeaderMalformed")) => {
+                refusal(Errno::INVAL, "the bucket is in another region".into()).hint(format!("set AWS_REGION={region}"))
+            }
+            (_, (_, "InvalidAccessKeyId")) => {
+                refusal(Errno::ACCESS, format!("{endpoint} does not know the access key from {key_source}"))
+                    .hint("check the access key id, and that it is for this server")
+            }
+            (_, (_, "SignatureDoesNotMatch")) => {
+                refusal(Errno::ACCESS, format!("the secret key from {key_source} is wrong")).hint("copy it again")
+            }
+            (_, (_, "ExpiredToken" | "InvalidToken" | "InvalidTokenId")) => {
+                refusal(Errno::ACCESS, format!("the session token from {key_source} is not valid"))
+                    .hint("get a new one")
+            }
+            (_, (_, "RequestTimeTooSkewed")) => {
+                refusal(Errno::ACCESS, "this machine's clock is too far from the server's".into()).hint("set the clock")
+            }
+            (_, (401 | 403, _)) => refusal(Errno::ACCESS, format!("the key from {key_source} is not allowed to"))
+                .hint("a store takes s3:ListBucket and s3:GetObject, and for writing s3:PutObject and s3:DeleteObject"),
+            (_, (507, _) | (_, "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded")) => {
+                refusal(Errno::NOSPC, "the bucket is full".into())
+                    .hint("make room, for example with `tensorkeep rm` and `tensorkeep gc`")
+            }
+            _ if self.may_pass() => error(None, format!("{self}, again and again")).hint("try again later"),
+            _ => error(None, self.to_string()).hint(format!("check that {endpoint} is the S3 endpoint")),
+        }
+    }
+}
+
+fn is_unreachable(cause: &io::Error) -> bool {
+    // The standard library gives a failed name lookup no kind of its own.
+    matches!(cause.kind(), Cause::ConnectionRefused | Cause::HostUnreachable | Cause::NetworkUnreachable)
+        || cause.to_string().starts_with("failed to lookup address")
+}

@@ -1,0 +1,225 @@
+//! A store under a prefix of an S3 bucket.
+
+mod address;
+mod connection;
+mod failure;
+mod profile;
+mod settings;
+mod transport;
+mod upload;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use connection::{Connection, Failed};
+use object_store::aws::AmazonS3;
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use upload::{Buffers, NewObject};
+
+use super::{Creation, Stat, Storage, Sweep, Upload};
+use crate::error::{Error, ErrorKind, Result};
+use crate::process::PerProcess;
+use crate::waiting;
+use crate::watch::{Unwatched, Watcher};
+
+/// An upload is visible at once and does not tell whose it is, so one this young may belong to a save in progress.
+const GRACE: Duration = Duration::from_secs(3600);
+
+/// An object that exists only so that creating it again can be seen to fail.
+const PROBE: &str = "tensorkeep.json.probe";
+
+/// A [`Storage`] on S3, or on a server that speaks its protocol and honours conditional PUT.
+#[derive(Clone)]
+pub struct S3 {
+    shared: Arc<Shared>,
+    watcher: Arc<dyn Watcher>,
+}
+
+struct Shared {
+    connection: Connection,
+    honours_conditions: AtomicBool,
+    buffers: PerProcess<Buffers>,
+}
+
+impl S3 {
+    /// Takes `s3://bucket/prefix`, and the key, region and endpoint from the environment. Sends nothing.
+    pub fn new(url: &str) -> Result<Self> {
+        let connection = Connection::new(url)?;
+        let shared = Shared { connection, honours_conditions: false.into(), buffers: PerProcess::default() };
+        Ok(Self { shared: Arc::new(shared), watcher: Arc::new(Unwatched) })
+    }
+
+    fn send<T: Send + 'static, F: Future<Output = object_store::Result<T>>>(
+        &self,
+        action: &str,
+        key: &str,
+        request: impl FnOnce(AmazonS3, object_store::path::Path) -> F + Clone + Send + 'static,
+    ) -> Result<Result<T, Box<Failed>>> {
+        let path = self.shared.connection.address.path(key)?;
+        self.shared.connection.send(&*self.watcher, (action, key), move |bucket| request(bucket, path))
+    }
+
+    fn get(&self, key: &str, options: GetOptions) -> Result<Option<Bytes>> {
+        let get = async move |bucket: AmazonS3, path| bucket.get_opts(&path, options).await?.bytes().await;
+        if_present(self.send("read", key, get)?)
+    }
+
+    /// The key is one that nobody else knows, so writing it twice does no harm.
+    fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.check_conditions()?;
+        let put = async move |bucket: AmazonS3, path| bucket.put(&path, bytes.into()).await.map(drop);
+        self.send("write", key, put)?.map_err(|failed| failed.error)
+    }
+
+    fn put_if_absent(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
+        let bytes = Bytes::copy_from_slice(bytes);
+        let put =
+            async move |bucket: AmazonS3, path| bucket.put_opts(&path, bytes.into(), PutMode::Create.into()).await;
+        match self.send("create", key, put)? {
+            Ok(_) => Ok(Creation::Created),
+            Err(failed) if failed.failure.is_taken() => Ok(Creation::Taken),
+            Err(failed) if failed.failure.is_not_implemented() => Err(self.unconditional()),
+            Err(failed) if failed.failure.may_pass() => Ok(Creation::Unknown(failed.error)),
+            Err(failed) => Err(failed.error),
+        }
+    }
+
+    /// Comes before the first write, since on a server that ignores the condition a commit could replace another.
+    fn check_conditions(&self) -> Result<()> {
+        if self.shared.honours_conditions.load(Relaxed) {
+            return Ok(());
+        }
+        for _ in 0..2 {
+            match self.put_if_absent(PROBE, b"tensorkeep\n")? {
+                Creation::Created => {}
+                Creation::Unknown(error) => return Err(error),
+                Creation::Taken => {
+                    self.shared.honours_conditions.store(true, Relaxed);
+                    return Ok(());
+                }
+            }
+        }
+        Err(self.unconditional())
+    }
+
+    fn unconditional(&self) -> Error {
+        let cause = "the server does not honour conditional PUT, so two writers could overwrite each other's saves";
+        Error::new(ErrorKind::Unsupported, format!("cannot write to {}: {cause}", self.location()))
+            .hint("upgrade it, or use one that honours If-None-Match; reading works")
+    }
+
+    /// What is directly under `prefix` and sorts after the name `after`. Only objects have a [`Stat`].
+    fn entries(&self, prefix: &str, after: &str) -> Result<Vec<(String, Option<Stat>)>> {
+        let address = &self.shared.connection.address;
+        let start = address.name(&if prefix.is_empty() { String::new() } else { format!("{prefix}/") });
+        let offset = (!after.is_empty()).then(|| format!("{start}{after}"));
+        let mut options = PaginatedListOptions { offset, delimiter: Some("/".into()), ..Default::default() };
+        let mut entries = Vec::new();
+        loop {
+            let (under, asked) = (start.clone(), options.clone());
+            let list = async move |bucket: AmazonS3, _| bucket.list_paginated(Some(&under), asked).await;
+            let page = self.send("list", prefix, list)?.map_err(|failed| failed.error)?;
+            let objects = page.result.objects.iter().map(|object| (&object.location, Some(stat_of(object))));
+            let found = objects.chain(page.result.common_prefixes.iter().map(|path| (path, None)));
+            entries
+                .extend(found.filter_map(|(path, stat)| Some((path.as_ref().strip_prefix(&start)?.to_owned(), stat))));
+            options.page_token = page.page_token.filter(|token| !token.is_empty());
+            if options.page_token.is_none() {
+                return Ok(entries);
+            }
+        }
+    }
+}
+
+impl Storage for S3 {
+    fn location(&self) -> String {
+        self.shared.connection.address.url("")
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    fn watched(&self, watcher: &Arc<dyn Watcher>) -> Option<Arc<dyn Storage>> {
+        Some(Arc::new(Self { shared: self.shared.clone(), watcher: watcher.clone() }))
+    }
+
+    fn list(&self, prefix: &str) -> Result<Vec<String>> {
+        self.list_after(prefix, "")
+    }
+
+    fn list_after(&self, prefix: &str, after: &str) -> Result<Vec<String>> {
+        Ok(self.entries(prefix, after)?.into_iter().map(|(name, _)| name).collect())
+    }
+
+    fn sizes(&self, prefix: &str) -> Result<Vec<(String, u64)>> {
+        Ok(self.entries(prefix, "")?.into_iter().filter_map(|(name, stat)| Some((name, stat?.size))).collect())
+    }
+
+    fn stat(&self, key: &str) -> Result<Option<Stat>> {
+        let found = if_present(self.send("read", key, async |bucket: AmazonS3, path| bucket.head(&path).await)?)?;
+        Ok(found.as_ref().map(stat_of))
+    }
+
+    fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self.get(key, GetOptions::default())?.map(Vec::from))
+    }
+
+    fn read_many(&self, keys: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
+        waiting::at_once(&*self.watcher, keys, |key| self.read(key))
+    }
+
+    fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool> {
+        if buffer.is_empty() {
+            return Ok(self.stat(key)?.is_some());
+        }
+        let range = Some((offset..offset.saturating_add(buffer.len() as u64)).into());
+        let bytes = self.get(key, GetOptions { range, ..GetOptions::default() })?;
+        Ok(bytes.filter(|bytes| bytes.len() == buffer.len()).inspect(|bytes| buffer.copy_from_slice(bytes)).is_some())
+    }
+
+    fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
+        self.check_conditions()?;
+        self.put_if_absent(key, bytes)
+    }
+
+    /// An object is durable before it is visible.
+    fn sync(&self, _prefix: &str) -> Result<()> {
+        Ok(())
+    }
+
+    fn upload(&self, key: &str) -> Result<Box<dyn Upload>> {
+        Ok(Box::new(NewObject::new(self, key)))
+    }
+
+    /// They became visible as they finished.
+    fn publish(&self, _keys: &[String]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    fn release(&self, _key: &str) {}
+
+    fn sweep(&self, prefix: &str) -> Result<Sweep> {
+        let is_old = |stat: Stat| stat.modified.elapsed().is_ok_and(|age| age > GRACE);
+        let young = self.entries(prefix, "")?.into_iter().filter(|(_, stat)| stat.is_some_and(|stat| !is_old(stat)));
+        Ok(Sweep { freed: 0, in_progress: young.map(|(name, _)| format!("{prefix}/{name}")).collect() })
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        if_present(self.send("delete", key, async |bucket: AmazonS3, path| bucket.delete(&path).await)?).map(drop)
+    }
+}
+
+fn stat_of(object: &ObjectMeta) -> Stat {
+    Stat { size: object.size, modified: SystemTime::from(object.last_modified) }
+}
+
+fn if_present<T>(sent: Result<T, Box<Failed>>) -> Result<Option<T>> {
+    match sent {
+        Err(failed) if failed.failure.is_absent() => Ok(None),
+        other => other.map(Some).map_err(|failed| failed.error),
+    }
+}

@@ -1,0 +1,67 @@
+//! An object is gathered in memory and sent in one request. A multipart upload that is cut off would stay billed.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use bytes::Bytes;
+
+use super::S3;
+use crate::error::Result;
+use crate::process::lock;
+use crate::storage::Upload;
+
+type Spares = Mutex<Vec<Vec<u8>>>;
+
+/// Touching fresh memory costs as much as encoding, so uploads hand theirs on. It is freed once none is under way.
+#[derive(Default)]
+pub(super) struct Buffers(Mutex<Weak<Spares>>);
+
+struct Buffer {
+    bytes: Vec<u8>,
+    spares: Arc<Spares>,
+}
+
+impl Buffers {
+    fn take(&self) -> Buffer {
+        let mut known = lock(&self.0);
+        let spares = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&spares);
+        let bytes = lock(&spares).pop().unwrap_or_default();
+        Buffer { bytes, spares }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.bytes.clear();
+        lock(&self.spares).push(std::mem::take(&mut self.bytes));
+    }
+}
+
+pub(super) struct NewObject {
+    storage: S3,
+    key: String,
+    buffer: Buffer,
+}
+
+impl NewObject {
+    pub fn new(storage: &S3, key: &str) -> Self {
+        Self { storage: storage.clone(), key: key.into(), buffer: storage.shared.buffers.get().take() }
+    }
+}
+
+impl Upload for NewObject {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.buffer.bytes.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Result<()> {
+        self.storage.put(&self.key, Bytes::from_owner(self.buffer))
+    }
+}

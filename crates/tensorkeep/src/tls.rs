@@ -1,0 +1,37 @@
+//! The start of every HTTP client: whom it trusts, and what it calls itself.
+
+use std::sync::Arc;
+
+use ureq::Agent;
+use ureq::config::ConfigBuilder;
+use ureq::tls::{PemItem, RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
+
+use crate::environment::variable;
+use crate::error::Result;
+use crate::files::file_error;
+
+/// Trusts the certificates in the file that the first of these variables names, or else the public authorities.
+pub(crate) fn client(bundle_variables: &[&str]) -> Result<ConfigBuilder<AgentScope>> {
+    #[allow(deprecated, reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(roots(bundle_variables)?);
+    Ok(Agent::config_builder()
+        .tls_config(tls.build())
+        .user_agent(concat!("tensorkeep/", env!("CARGO_PKG_VERSION")))
+        .accept_encoding("identity")
+        .http_status_as_error(false))
+}
+
+fn roots(bundle_variables: &[&str]) -> Result<RootCerts> {
+    let Some((name, path)) = bundle_variables.iter().find_map(|name| Some((name, variable(name)?))) else {
+        return Ok(RootCerts::WebPki);
+    };
+    let pem = std::fs::read(&path)
+        .map_err(|cause| file_error("read", path.as_ref(), &cause).hint(format!("check ${name}")))?;
+    let certificates = ureq::tls::parse_pem(&pem).filter_map(|item| match item {
+        Ok(PemItem::Certificate(certificate)) => Some(certificate),
+        _ => None,
+    });
+    Ok(RootCerts::new_with_certs(&certificates.collect::<Vec<_>>()))
+}

@@ -1,0 +1,176 @@
+"""What a store promises, on a directory and on S3 alike."""
+
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from s3_support import MIB, cli, flip_middle, noise
+
+import tensorkeep
+from tensorkeep import Checkpointer, Keep, Store
+
+
+class Files:
+    """Reaches into a directory as the `minio` fixture does into a bucket."""
+
+    def sizes(self, root):
+        return {str(path.relative_to(root)): path.stat().st_size for path in Path(root).rglob("*") if path.is_file()}
+
+    def read(self, path):
+        return Path(path).read_bytes()
+
+    def write(self, path, data):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_bytes(data)
+
+    def delete(self, path):
+        Path(path).unlink()
+
+
+@pytest.fixture(params=["directory", "s3"])
+def location(request, tmp_path, monkeypatch):
+    # Loads are to show what the store holds.
+    monkeypatch.setenv("TENSORKEEP_CACHE_SIZE", "0")
+    return request.getfixturevalue("s3_url") if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture
+def raw(request, location):
+    return request.getfixturevalue("minio") if location.startswith("s3:") else Files()
+
+
+def test_state_comes_back_whole_or_in_part(location):
+    state = {"big": noise(0, 20 * MIB + 7), "zeros": np.zeros(3 * MIB), "empty": np.zeros(0), "step": 3}
+    state["small"] = [noise(seed, seed) for seed in range(1, 200)]
+    saved = Store(location).save(state, "run", step=3, metrics={"loss": 0.5})
+    store = pickle.loads(pickle.dumps(Store(location)))
+    assert store.location == location and store.checkpoints() == [saved]
+    np.testing.assert_equal(store.load("run@3"), state)
+    np.testing.assert_equal(store.load("run", keys=["zeros", "step"]), {"zeros": state["zeros"], "step": 3})
+    assert store.verify().ok
+
+
+def test_looking_makes_no_store(location, raw):
+    store = Store(location)
+    assert store.checkpoints() == []
+    for call in (lambda: store.load("run"), store.gc, store.verify):
+        with pytest.raises(tensorkeep.NotFound, match="no tensorkeep store"):
+            call()
+    assert raw.sizes(location) == {}
+
+
+@pytest.mark.parametrize("name", ["a b/ü+&=%41#", "model"])
+def test_stores_side_by_side_do_not_see_each_other(location, raw, name):
+    places = [f"{location}/{name}", f"{location}/{name}2"]
+    for seed, place in enumerate(places):
+        Store(place).save(noise(seed), "run")
+    for seed, place in enumerate(places):
+        store = Store(Path(place))
+        store.gc()
+        assert len(store.checkpoints()) == 1 and store.verify().ok and "tensorkeep.json" in raw.sizes(place)
+        np.testing.assert_equal(store.load("run"), noise(seed))
+
+
+def test_equal_data_is_stored_once_and_clean_up_frees_the_rest(location, raw):
+    shared, strays = noise(0, 2 * MIB), ["notes.txt", "packs/mine", "log/mine/0"]
+    old = Store(location).save({"own": noise(1, MIB), "shared": shared}, "run")
+    assert Store(location).save({"shared": shared}, "run").added < 1000
+    for stray in strays:
+        raw.write(f"{location}/{stray}", b"mine")
+    store = Store(location)
+    store.remove(old)
+    store.gc()
+    sizes = raw.sizes(location)
+    assert 2 * MIB < sum(sizes.values()) < 2.1 * MIB and set(strays) <= set(sizes)
+    assert 2 * MIB < cli(location, "du")["stored"] <= sum(sizes.values())
+    np.testing.assert_equal(Store(location).load("run"), {"shared": shared})
+    assert store.verify().ok
+
+
+@pytest.mark.parametrize("harm", [flip_middle, lambda data: data[: len(data) // 2], lambda data: b"", None])
+def test_damage_is_found_and_healed_by_the_next_save(location, raw, harm):
+    state = noise(0, 3 * MIB)
+    old = Store(location).save(state, "run")
+    (pack,) = (f"{location}/packs/{name}" for name in raw.sizes(f"{location}/packs"))
+    raw.write(pack, harm(raw.read(pack))) if harm else raw.delete(pack)
+    with pytest.raises(tensorkeep.Damaged):
+        Store(location).load(old)
+    assert [one.id for one in Store(location).verify().damaged] == [old.id]
+    assert Store(location).save(state, "run").added >= MIB
+    np.testing.assert_equal(Store(location).load(old), state)
+
+
+def test_a_lost_entry_costs_only_what_it_recorded(location, raw):
+    saved = [Store(location).save(noise(seed), "run") for seed in range(4)]
+    raw.delete(f"{location}/log/000000000/000000000001")
+    store = Store(location)
+    assert store.checkpoints() == [saved[3], saved[2], saved[0]] and not store.verify().ok
+    with pytest.raises(tensorkeep.Damaged):
+        store.gc()
+
+
+def test_racing_writers_and_clean_up_lose_nothing(location):
+    def write(writer):
+        store = Store(location)
+        for step in range(4):
+            saved = store.save([noise(step), noise(100 + writer)], f"run{writer}", step=step)
+            if step % 2 == 0:
+                store.remove(saved)
+                store.gc()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(4)))
+    store = Store(location)
+    assert len(store.checkpoints()) == 8 and store.verify().ok
+    for writer, step in np.ndindex(4, 2):
+        np.testing.assert_equal(store.load(f"run{writer}@{2 * step + 1}"), [noise(2 * step + 1), noise(100 + writer)])
+
+
+def test_a_checkpointer_resumes_and_keeps_only_the_last(location, raw):
+    for until in (3, 6):
+        weights = np.zeros(MIB, np.uint8)
+        with Checkpointer(location, "run", state={"w": weights}, every=1, keep=Keep(last=2), rng=False) as ckpt:
+            if ckpt.restore():
+                np.testing.assert_equal(weights, noise(3, MIB))
+            assert ckpt.step == until - 3
+            for step in range(ckpt.step + 1, until + 1):
+                weights[:] = noise(step, MIB)
+                ckpt.tick(step)
+    assert [one.step for one in Store(location).checkpoints()] == [6, 5]
+    assert sum(raw.sizes(f"{location}/packs").values()) < 2.1 * MIB
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_a_save_can_use_the_store(location):
+    with Checkpointer(location, "parent", state={"w": noise(0, 8 * MIB)}, rng=False) as ckpt:
+        ckpt.save(1)
+        if (child := os.fork()) == 0:
+            try:
+                ckpt.store.save(noise(1), "child")
+                os._exit(int(not np.array_equal(ckpt.store.load("child"), noise(1))))
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+    assert sorted(one.run for one in ckpt.store.checkpoints()) == ["child", "parent"] and ckpt.store.verify().ok
+
+
+def test_the_command_line_imports_names_and_exports(location, tmp_path):
+    np.savez(tmp_path / "in.npz", w=noise(0, 2 * MIB))
+    for _ in range(2):
+        cli(location, "import", tmp_path / "in.npz", "--run", "run")
+    cli(location, "model", "register", "run", "chat")
+    assert len(cli(location, "ls", "run")) == 1 and cli(location, "verify")["ok"]
+    cli(location, "export", "chat:1", tmp_path / "out.npz")
+    assert (tmp_path / "out.npz").read_bytes() == (tmp_path / "in.npz").read_bytes()
+
+
+def test_a_tracked_script_is_recorded(location, python):
+    python(f"""
+        import numpy, tensorkeep
+        tensorkeep.track("script", store={location!r})
+        numpy.savez("model.npz", w=numpy.arange(5))
+    """)
+    np.testing.assert_equal(Store(location).load("script")["w"], np.arange(5))

@@ -1,0 +1,164 @@
+"""Where the key and the endpoint come from, and what each mistake says."""
+
+import errno
+import json
+import os
+import traceback
+
+import numpy as np
+import pytest
+from s3_support import cli, noise, refusal
+
+import tensorkeep
+from tensorkeep import StorageError, Store
+
+KEY_VARIABLES = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+
+
+@pytest.fixture
+def no_key(s3_url, monkeypatch):
+    for name in KEY_VARIABLES:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def aws(tmp_path, monkeypatch):
+    """An empty `~/.aws`, which counts."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("AWS_CONFIG_FILE")
+    monkeypatch.delenv("AWS_SHARED_CREDENTIALS_FILE")
+    (tmp_path / ".aws").mkdir()
+    return tmp_path / ".aws"
+
+
+def key_lines(key_id, secret):
+    return f"aws_access_key_id = {key_id}\naws_secret_access_key={secret}\n"
+
+
+def failure_of(url, kind=StorageError):
+    with pytest.raises(kind) as caught:
+        Store(url).save(noise(0), "run")
+    return caught.value
+
+
+def test_a_profile_gives_the_key_and_the_region(s3_url, s3_proxy, minio, no_key, aws, monkeypatch):
+    (aws / "config").write_text(
+        "[default]\nregion = eu-1\n# mine\n[profile  work]\nregion = eu-2\ns3 =\n  region = no\n"
+    )
+    (aws / "credentials").write_text(f"[default]\n{key_lines('a', 'b')}[work]\n{key_lines(minio.key_id, minio.secret)}")
+    assert 'access key from the profile "default"' in str(failure_of(s3_url))
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    Store(s3_url).save(noise(0), "run")
+    assert "/eu-2/s3/" in s3_proxy.requests[-1].headers["authorization"]
+    assert not any(minio.secret.encode() in minio.read(f"{s3_url}/{name}") for name in minio.sizes(s3_url))
+    monkeypatch.setenv("AWS_PROFILE", "play")
+    assert 'no AWS profile "play"' in str(failure_of(s3_url))
+
+
+def test_the_endpoint_of_a_profile_counts_and_variables_come_first(s3_url, aws, monkeypatch):
+    # Each is refused as the store is opened, so nothing is sent whichever is taken.
+    (aws / "config").write_text(f"[default]\nendpoint_url = nonsense\n{key_lines('a', 'b')}")
+    Store(s3_url).save(noise(0), "run")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    with pytest.raises(ValueError, match="endpoint"):
+        Store(s3_url)
+
+
+def test_a_key_that_is_replaced_in_the_profile_is_picked_up(s3_url, minio, no_key, aws):
+    (aws / "credentials").write_text(f"[default]\n{key_lines('old', 'old')}")
+    store = Store(s3_url)
+    (aws / "credentials").write_text(f"[default]\n{key_lines(minio.key_id, minio.secret)}")
+    assert store.save(noise(0), "run").held
+
+
+def test_a_profile_that_assumes_a_role_is_not_half_used(s3_url, minio, no_key, aws):
+    (aws / "config").write_text(f"[default]\nrole_arn = other\n{key_lines(minio.key_id, minio.secret)}")
+    assert "uses role_arn" in str(failure_of(s3_url))
+
+
+def test_the_instance_role_is_used_only_when_asked_for(s3_url, s3_proxy, minio, no_key, monkeypatch):
+    key = {"AccessKeyId": minio.key_id, "SecretAccessKey": minio.secret, "Token": ""}
+    answers = {
+        "/latest/api/token": "ticket",
+        "/latest/meta-data/iam/security-credentials/": "trainer",
+        "/latest/meta-data/iam/security-credentials/trainer": json.dumps(key | {"Expiration": "2200-01-01T00:00:00Z"}),
+    }
+    s3_proxy.rule = lambda request: (200, answers[request.path].encode()) if request.path in answers else None
+    monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", s3_proxy.endpoint)
+    assert "TENSORKEEP_AWS_INSTANCE_ROLE=1" in str(failure_of(s3_url)) and not s3_proxy.requests
+    monkeypatch.setenv("TENSORKEEP_AWS_INSTANCE_ROLE", "1")
+    Store(s3_url).save(noise(0), "run")
+    assert [request.path for request in s3_proxy.requests if request.path in answers] == list(answers)
+    s3_proxy.rule = lambda request: refusal(404, "NoSuchKey")
+    assert "no credentials came from the instance role" in str(failure_of(s3_url))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "says"),
+    [
+        ("AWS_ACCESS_KEY_ID", "hunter2", "does not know the access key from the environment"),
+        ("AWS_SECRET_ACCESS_KEY", "hunter2", "the secret key from the environment is wrong"),
+        ("AWS_SESSION_TOKEN", "hunter2", "the session token from the environment is not valid"),
+        ("AWS_SESSION_TOKEN", "hunter2\nmore", "stray character"),
+        ("AWS_SECRET_ACCESS_KEY", "", "half of a key"),
+        ("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1", "not a plain http"),
+        ("AWS_ENDPOINT_URL", "127.0.0.1", "not a plain http"),
+        ("AWS_REGION", "eu/1", "is no region"),
+        ("TENSORKEEP_S3_TIMEOUT", "soon", "give seconds"),
+    ],
+)
+def test_a_bad_setting_is_named_and_no_secret_is(s3_url, minio, monkeypatch, name, value, says):
+    monkeypatch.setenv(name, value)
+    text = "".join(traceback.format_exception_only(failure_of(s3_url, tensorkeep.TensorkeepError)))
+    assert says in text and "hint: " in text and "hunter2" not in text and minio.secret not in text
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://", "s3://me:hunter2@bucket/x", "s3://a b", "s3://b/x/../y", "s3://b/x?k=hunter2"]
+)
+def test_a_bad_url_is_refused(url):
+    with pytest.raises(ValueError, match="hint: ") as caught:
+        Store(url)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_wrong_bucket_is_not_an_empty_store(s3_url):
+    assert failure_of("s3://other/x").errno == errno.ENOENT
+    assert "has no such bucket" in cli("s3://other/x", "ls", status=1)
+
+
+def test_no_route_says_so(s3_url, closed_endpoint, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", closed_endpoint)
+    error = failure_of(s3_url)
+    assert f"no route to {closed_endpoint}" in str(error) and error.errno == errno.ECONNREFUSED
+
+
+def test_a_server_without_tls_is_not_trusted_for_https(s3_url, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"].replace("http:", "https:"))
+    assert "no secure connection" in str(failure_of(s3_url))
+
+
+@pytest.mark.parametrize(
+    ("answer", "says"),
+    [
+        ((*refusal(301, "PermanentRedirect"), {"x-amz-bucket-region": "eu-9"}), "set AWS_REGION=eu-9"),
+        (refusal(400, "ExpiredToken", "<Token-0>hunter2</Token-0>"), "session token"),
+        (refusal(403, "AccessDenied"), "s3:ListBucket"),
+        ((200, b"<html>hunter2"), "not that of an S3 server"),
+    ],
+)
+def test_an_answer_is_explained_and_not_quoted(s3_url, s3_proxy, answer, says):
+    s3_proxy.rule = lambda request: answer
+    text = str(failure_of(s3_url))
+    assert says in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize("answer", [(200, b"", {"etag": '"0"'}), refusal(501, "NotImplemented")])
+def test_a_server_without_conditional_put_can_only_be_read(s3_url, s3_proxy, minio, answer):
+    Store(s3_url).save(noise(0), "run")
+    s3_proxy.requests.clear()
+    s3_proxy.rule = lambda request: answer if request.headers["if-none-match"] else None
+    for url in (s3_url, minio.new_url()):
+        assert "conditional PUT" in str(failure_of(url, tensorkeep.Unsupported))
+    assert all(request.path.endswith(".probe") for request in s3_proxy.requests if request.method == "PUT")
+    np.testing.assert_equal(Store(s3_url).load("run"), noise(0))

@@ -1,0 +1,193 @@
+"""A real MinIO, and a proxy that counts requests and injects faults. Both listen on 127.0.0.1 only."""
+
+import contextlib
+import dataclasses
+import http.client
+import http.server
+import os
+import secrets
+import socket
+import struct
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+HOST = "127.0.0.1"
+BUCKET = "checkpoints"
+
+
+class Minio:
+    """A server with one bucket and a dummy key of its own, for as long as the `with` block lasts."""
+
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        self.key_id, self.secret = f"id{secrets.token_hex(6)}", f"secret{secrets.token_hex(12)}"
+
+    def __enter__(self):
+        with socket.create_server((HOST, 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.endpoint = f"http://{HOST}:{self.port}"
+        environment = {"PATH": os.environ["PATH"], "HOME": str(self.directory), "MINIO_UPDATE": "off"}
+        environment |= {"MINIO_BROWSER": "off", "MINIO_ROOT_USER": self.key_id, "MINIO_ROOT_PASSWORD": self.secret}
+        command = ["minio", "server", "--quiet", "--address", f"{HOST}:{self.port}", self.directory / "data"]
+        with open(self.directory / "minio.log", "w") as log:
+            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        try:
+            self._wait_until_ready()
+            self.client = self.new_client()
+            self.client.create_bucket(Bucket=BUCKET)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    def _wait_until_ready(self):
+        deadline = time.monotonic() + 120
+        while self.process.poll() is None and time.monotonic() < deadline:
+            connection = http.client.HTTPConnection(HOST, self.port, timeout=10)
+            with contextlib.suppress(OSError), contextlib.closing(connection):
+                connection.request("GET", "/minio/health/cluster")
+                if connection.getresponse().status == 200:
+                    return
+            time.sleep(0.05)
+        raise RuntimeError(f"MinIO did not start:\n{(self.directory / 'minio.log').read_text()}")
+
+    def new_client(self, **options):
+        import boto3
+        import botocore.config
+        import botocore.session
+
+        # No profile of whoever runs this may count.
+        ignored = {"profile": (None, None, None, None)}
+        ignored |= dict.fromkeys(["config_file", "credentials_file"], (None, None, os.devnull, None))
+        key = {"aws_access_key_id": self.key_id, "aws_secret_access_key": self.secret}
+        session = boto3.Session(botocore_session=botocore.session.Session(ignored), region_name="us-east-1", **key)
+        config = botocore.config.Config(proxies={}, defaults_mode="legacy", **options)
+        return session.client("s3", endpoint_url=self.endpoint, config=config)
+
+    def environment(self):
+        """The variables that lead a store here."""
+        key = {"AWS_ACCESS_KEY_ID": self.key_id, "AWS_SECRET_ACCESS_KEY": self.secret}
+        return key | {"AWS_ENDPOINT_URL": self.endpoint}
+
+    def new_url(self):
+        return f"s3://{BUCKET}/{secrets.token_hex(8)}"
+
+    def sizes(self, url):
+        """The size of each object under `url`, by the rest of its name."""
+        prefix = _name(url) + "/"
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
+        return {one["Key"].removeprefix(prefix): one["Size"] for page in pages for one in page.get("Contents", [])}
+
+    def read(self, url):
+        return self.client.get_object(Bucket=BUCKET, Key=_name(url))["Body"].read()
+
+    def write(self, url, data):
+        self.client.put_object(Bucket=BUCKET, Key=_name(url), Body=data)
+
+    def delete(self, url):
+        self.client.delete_object(Bucket=BUCKET, Key=_name(url))
+
+
+def _name(url):
+    return url.removeprefix(f"s3://{BUCKET}/")
+
+
+@dataclasses.dataclass
+class Request:
+    method: str
+    path: str
+    headers: http.client.HTTPMessage
+    body: bytes
+    received: int = 0
+    """How many bytes of a body the proxy sent back."""
+
+    def matches(self, method, part):
+        return self.method == method and part in self.path
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    """Passes requests on to a port, and lists them in `requests`. `rule(request)` returns a fault, or `None`:
+
+    - `"reset"`, `"stall"`: the request goes nowhere, and the connection is reset, or is silent until the proxy ends.
+    - `"lose"`, `"lose and stall"`: the same, after the request was carried out.
+    - `"cut"`: half of the answer's body arrives.
+    - A status, or a status with a body and perhaps headers: the answer, in place of the server's.
+    - A function, which rewrites the body of the answer.
+    """
+
+    request_queue_size = 128
+
+    def __init__(self, port):
+        super().__init__((HOST, 0), _Handler)
+        self.target, self.endpoint = port, f"http://{HOST}:{self.server_port}"
+        self.requests, self.rule, self.ending = [], lambda request: None, threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.ending.set()
+        self.shutdown()
+        self.server_close()
+
+    def forward(self, request):
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.target)) as connection:
+            connection.request(request.method, request.path, request.body or None, dict(request.headers))
+            answer = connection.getresponse()
+            return answer.status, answer.read(), {name.lower(): value for name, value in answer.getheaders()}
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError, http.client.IncompleteRead):
+            super().handle()
+
+    def relay(self):
+        length = int(self.headers.get("content-length", 0))
+        request = Request(self.command, self.path, self.headers, self.rfile.read(length))
+        if len(request.body) < length:
+            return self.reset()
+        self.server.requests.append(request)
+        fault = self.server.rule(request)
+        if isinstance(fault, int | tuple):
+            return self.answer(request, *(fault if isinstance(fault, tuple) else [fault]))
+        if fault not in ("reset", "stall"):
+            status, body, headers = self.server.forward(request)
+        if fault in ("stall", "lose and stall"):
+            self.server.ending.wait()
+        if fault in ("reset", "stall", "lose", "lose and stall"):
+            return self.reset()
+        self.answer(request, status, fault(body) if callable(fault) else body, headers, cut=fault == "cut")
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def answer(self, request, status, body=b"", headers=(), cut=False):
+        headers, body = dict(headers), b"" if request.method == "HEAD" else body
+        headers.pop("transfer-encoding", None)
+        if request.method != "HEAD" or "content-length" not in headers:
+            headers["content-length"] = len(body)
+        request.received = len(body)
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[: len(body) // 2] if cut else body)
+        self.close_connection |= cut
+
+    def reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.connection.close()
+        self.close_connection = True
+
+    def log_message(self, *_):
+        pass
