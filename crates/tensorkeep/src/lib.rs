@@ -63,10 +63,12 @@ mod source;
 pub mod storage;
 mod store;
 mod summary;
+mod tls;
 mod track;
 mod tree;
 mod usage;
 mod verify;
+mod waiting;
 mod watch;
 
 pub use attempt::{Attempt, Due, Every, JointSave, Memory, Options, Pending, Resumed, Snapshot};

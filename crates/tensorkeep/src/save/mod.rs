@@ -160,10 +160,10 @@ impl Save<'_> {
     }
 
     pub fn remember<'b>(&self, written: impl Iterator<Item = (Id, &'b [Digest])>) {
-        let entries = self.context.peek(|catalog| catalog.next);
         let mut index = self.context.index();
         written.for_each(|(pack, hashes)| index.add(pack, hashes.iter()));
-        index.summarise(&*self.context.storage, entries);
+        drop(index);
+        self.context.summarise_index();
     }
 }
 
