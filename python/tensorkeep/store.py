@@ -93,6 +93,17 @@ class Store:
         dest, key = arguments.path("the destination", dest), arguments.optional_text("key", key)
         return self._engine.export(arguments.source(ref), dest, key)
 
+    def push(self, ref: Ref, to: "Store | Location") -> Checkpoint:
+        """Copies a checkpoint to another store, with its id, its place in its run and the records of its ancestors.
+
+        Only what is missing there travels, and an interrupted push continues. Returns the checkpoint as `to` has it.
+        """
+        return checkpoint_from(json.loads(self._engine.push(arguments.ref(ref), _other(to))))
+
+    def pull(self, ref: Ref, source: "Store | Location") -> Checkpoint:
+        """Like `push`, the other way. `ref` names a checkpoint of `source`."""
+        return checkpoint_from(json.loads(self._engine.pull(arguments.ref(ref), _other(source))))
+
     def get(self, ref: Ref) -> Checkpoint:
         """The record of a checkpoint, also of one that was dropped."""
         return checkpoint_from(json.loads(self._engine.get(arguments.ref(ref))))
@@ -167,3 +178,8 @@ class Store:
     def verify(self) -> Report:
         """Reads and checks everything."""
         return report_from(json.loads(self._engine.verify()))
+
+
+def _other(store: Store | Location) -> _engine.Store:
+    """`None` is refused: it would mean the default store."""
+    return store._engine if isinstance(store, Store) else _engine.Store(arguments.path("the other store", store))

@@ -59,6 +59,14 @@ impl Store {
         call(py, || Ok(self.0.open_source(source)?.export(&dest, key)?.path))
     }
 
+    fn push(&self, py: Python, reference: &str, to: &Self) -> PyResult<String> {
+        call_for_json(py, || Ok(self.0.push(reference, &to.0)?.checkpoint))
+    }
+
+    fn pull(&self, py: Python, reference: &str, source: &Self) -> PyResult<String> {
+        call_for_json(py, || Ok(self.0.pull(reference, &source.0)?.checkpoint))
+    }
+
     fn get(&self, py: Python, reference: &str) -> PyResult<String> {
         call_for_json(py, || self.0.get(reference))
     }

@@ -110,12 +110,17 @@ impl Manifest {
     }
 
     pub fn read(storage: &dyn Storage, manifest: &ManifestRef) -> Result<Self> {
+        Self::read_sealed(storage, manifest).map(|(manifest, _)| manifest)
+    }
+
+    /// Also returns its stored form.
+    pub fn read_sealed(storage: &dyn Storage, manifest: &ManifestRef) -> Result<(Self, Vec<u8>)> {
         let key = manifest_key(manifest.name);
         let bytes = storage.read(&key)?.ok_or_else(|| Error::damaged(format!("{key} is missing")))?;
         if Digest::of(&bytes) != manifest.hash {
             return Err(Error::damaged(format!("{key} fails its checksum")));
         }
-        Ok(envelope::open(MAGIC, &bytes, &key)?.body)
+        Ok((envelope::open(MAGIC, &bytes, &key)?.body, bytes))
     }
 
     /// Every chunk that this needs, with the index of its tensor.

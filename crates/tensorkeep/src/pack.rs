@@ -15,7 +15,7 @@ const INDEX_MAGIC: &Magic = b"TKEEPIDX";
 const HEADER: usize = 10;
 
 /// A pack is closed at this size: large enough for few requests, small enough to sync while others are encoded.
-const TARGET_SIZE: u64 = 32 << 20;
+pub(crate) const TARGET_SIZE: u64 = 32 << 20;
 
 /// No chunk is larger, raw or stored.
 pub(crate) const MAX_CHUNK: u32 = 16 << 20;

@@ -153,7 +153,8 @@ impl Store {
     pub fn rewind(&self, reference: &str) -> Result<Checkpoint> {
         self.change(reference, |catalog, saved| {
             saved.held_content()?;
-            Ok(Some(Change::Rewind { checkpoint: saved.record.id, place: catalog.run(&saved.record.run)?.next_place }))
+            let (place, time) = (catalog.run(&saved.record.run)?.next_place, Some(crate::record::now()));
+            Ok(Some(Change::Rewind { checkpoint: saved.record.id, place, time }))
         })
     }
 

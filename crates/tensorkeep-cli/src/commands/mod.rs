@@ -10,6 +10,8 @@ mod lineage;
 mod ls;
 mod model;
 mod pin;
+mod pull;
+mod push;
 mod rewind;
 mod rm;
 mod show;
@@ -29,6 +31,8 @@ pub enum Command {
     Du(du::Args),
     Import(import::Args),
     Export(export::Args),
+    Push(push::Args),
+    Pull(pull::Args),
     Model(model::Args),
     Annotate(annotate::Args),
     Pin(pin::Args),
@@ -48,6 +52,8 @@ impl Command {
             Self::Du(args) => du::run(args, global),
             Self::Import(args) => import::run(args, global),
             Self::Export(args) => export::run(args, global),
+            Self::Push(args) => push::run(args, global),
+            Self::Pull(args) => pull::run(args, global),
             Self::Model(args) => model::run(args, global),
             Self::Annotate(args) => annotate::run(args, global),
             Self::Pin(args) => pin::run(args, global),

@@ -1,5 +1,6 @@
 //! The log, folded into runs, checkpoints, models and live packs.
 
+mod copies;
 mod models;
 mod refs;
 mod runs;
@@ -9,6 +10,7 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use models::Model;
 pub use models::{ModelVersion, VersionStatus};
 pub(crate) use runs::RunState;
@@ -74,6 +76,9 @@ pub(crate) struct Saved {
     /// The model and number of each version that points at it and is not archived.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub versions: Vec<(String, u64)>,
+    /// When a user last rewound the run to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rewound: Option<Timestamp>,
     /// Stays after a drop, until clean-up retires the manifests.
     pub content: Option<Arc<Content>>,
 }
@@ -91,6 +96,9 @@ pub(crate) struct LivePack {
     pub size: u64,
     pub first_named: u64,
     pub last_named: u64,
+    /// When a transfer delivered it, as long as no other change has named it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delivered: Option<Timestamp>,
 }
 
 impl Catalog {
@@ -124,7 +132,11 @@ impl Catalog {
             Change::Pin { checkpoint, pinned } => self.edit(checkpoint, |saved| saved.pinned = pinned),
             Change::Mark { checkpoint, damaged } => self.edit(checkpoint, |saved| saved.damaged = damaged),
             Change::Annotate { checkpoint, annotation } => self.edit(checkpoint, |saved| saved.annotate(annotation)),
-            Change::Rewind { checkpoint, place } => self.rewind(checkpoint, place),
+            Change::Rewind { checkpoint, place, time } => self.rewind(checkpoint, place, time),
+            Change::Copy(copy) => self.copy(*copy),
+            Change::CopyAttempt(attempt) => self.copy_attempt(*attempt),
+            Change::CopyRestart { run, place, time } => self.runs.entry(run).or_default().copy_restart(place, time),
+            Change::Deliver { packs, time } => self.deliver(&packs, time),
             Change::Input { run, attempt, checkpoint } => {
                 self.runs.entry(run).or_default().inputs.push((attempt, checkpoint));
             }
@@ -158,8 +170,9 @@ impl Catalog {
     }
 
     fn name_pack(&mut self, pack: &PackRef) {
-        let new = LivePack { size: pack.size, first_named: self.next, last_named: self.next };
-        self.packs.entry(pack.name).or_insert(new).last_named = self.next;
+        let new = LivePack { size: pack.size, first_named: self.next, last_named: self.next, delivered: None };
+        let live = self.packs.entry(pack.name).or_insert(new);
+        (live.last_named, live.delivered) = (self.next, None);
     }
 
     fn give_up(&mut self, id: Id) {
@@ -169,10 +182,10 @@ impl Catalog {
         }
     }
 
-    fn rewind(&mut self, id: Id, place: u64) {
+    fn rewind(&mut self, id: Id, place: u64, time: Option<Timestamp>) {
         if let Some(saved) = self.checkpoints.get_mut(&id).filter(|saved| saved.held) {
             self.runs.get_mut(&saved.record.run).into_iter().for_each(|run| run.rewind(id, saved.record.place, place));
-            (saved.record.place, saved.entry) = (place, self.next);
+            (saved.record.place, saved.entry, saved.rewound) = (place, self.next, saved.rewound.max(time));
         }
     }
 
@@ -247,6 +260,7 @@ impl Saved {
             pinned: false,
             damaged: false,
             versions: Vec::new(),
+            rewound: None,
             content,
         }
     }

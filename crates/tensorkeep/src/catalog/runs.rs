@@ -24,8 +24,11 @@ pub(crate) struct RunState {
     pub next_place: u64,
     /// Checkpoints before this place are from before a restart.
     pub first_place: u64,
+    /// When the attempt started that made that restart. It tells one restart from another, across stores.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restarted: Option<Timestamp>,
     /// The newest attempt that saved or restarted. Older ones may not save.
-    owner: Option<usize>,
+    pub owner: Option<usize>,
     pub status: Status,
     pub created: Option<Timestamp>,
     pub updated: Option<Timestamp>,
@@ -43,6 +46,9 @@ pub(crate) struct AttemptState {
     pub config: Arc<Config>,
     pub labels: Arc<Labels>,
     pub tags: Vec<String>,
+    /// Whether it is only on record here, having written to another store. It takes the run from nobody.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub foreign: bool,
 }
 
 impl RunState {
@@ -60,9 +66,11 @@ impl RunState {
             config: start.config.map(Arc::new).or(before.map(|before| before.config.clone())).unwrap_or_default(),
             labels: start.labels.map(Arc::new).or(before.map(|before| before.labels.clone())).unwrap_or_default(),
             tags,
+            foreign: false,
         };
         if start.restart {
             (self.first_place, self.owner) = (self.next_place, Some(self.attempts.len()));
+            self.restarted = Some(start.started);
         }
         self.attempts.push(attempt);
         self.status = Status::Running;
@@ -72,7 +80,7 @@ impl RunState {
     pub(super) fn end(&mut self, attempt: Id, status: Status, ended: Timestamp) {
         let Some(position) = self.position(attempt) else { return };
         (self.attempts[position].status, self.attempts[position].ended) = (status, Some(ended));
-        if Some(position) >= self.owner {
+        if self.speaks_for_run(position) {
             self.status = status;
         }
         self.touch(ended);
@@ -98,7 +106,7 @@ impl RunState {
         self.place(id, to);
     }
 
-    fn place(&mut self, id: Id, place: u64) {
+    pub(super) fn place(&mut self, id: Id, place: u64) {
         self.held.insert((place, id));
         self.next_place = self.next_place.max(place.saturating_add(1));
     }

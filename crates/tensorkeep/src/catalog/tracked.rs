@@ -13,7 +13,7 @@ impl Catalog {
         let found = self.checkpoints.values().filter(is_tracked).filter(|saved| saved.held || !saved.copied);
         let mut found: Vec<_> =
             found.filter_map(|saved| Some((Path::new(saved.record.path.as_ref()?), saved))).collect();
-        found.sort_by_key(|(_, saved)| saved.entry);
+        found.sort_by_key(|(_, saved)| (saved.entry, saved.record.place));
         found
     }
 

@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use jiff::{SignedDuration, Timestamp};
+
 use super::Reach;
 use crate::catalog::{Catalog, Content, LivePack};
 use crate::context::Context;
@@ -12,6 +14,9 @@ use crate::id::Id;
 use crate::layout::{self, MANIFESTS, PACKS, SUMMARIES};
 use crate::log;
 use crate::storage::Storage;
+
+/// How long the clean-up after a save leaves an unfinished transfer's packs alone. That only spares it some work.
+const TRANSFER_GRACE: SignedDuration = SignedDuration::from_hours(24);
 
 pub(super) struct Survey {
     pub reach: Reach,
@@ -54,6 +59,11 @@ impl Survey {
         }
         let listed: HashSet<&Id> = held.iter().flat_map(|content| &content.packs).collect();
         candidates.extend(catalog.packs.keys().filter(|name| reach == Reach::Everything || !listed.contains(name)));
+        candidates.retain(|name| match catalog.packs.get(name).and_then(|pack| pack.delivered) {
+            Some(_) if reach == Reach::Everything => !found.in_progress.contains(&layout::pack_key(*name)),
+            Some(delivered) => Timestamp::now().duration_since(delivered) > TRANSFER_GRACE,
+            None => true,
+        });
 
         let (entries, doubts, live) = (catalog.next, catalog.doubts, catalog.packs.clone());
         Self { reach, entries, doubts, held, live, candidates, dead_manifests, swept: found.swept }
@@ -65,17 +75,19 @@ impl Survey {
 struct Found {
     packs: Vec<Id>,
     manifests: Vec<Id>,
+    in_progress: HashSet<String>,
     swept: u64,
 }
 
 impl Found {
     fn list(storage: &dyn Storage) -> Result<Self> {
-        let mut swept = 0;
+        let (mut swept, mut in_progress) = (0, HashSet::new());
         let mut settled = |directory: &str| {
             let mut names = layout::list_ids(storage, directory)?;
             let sweep = storage.sweep(directory)?;
             swept += sweep.freed;
             names.retain(|name| !sweep.in_progress.contains(&format!("{directory}/{name}")));
+            in_progress.extend(sweep.in_progress);
             Ok(names)
         };
         let (packs, manifests): (Result<_>, Result<_>) = (settled(PACKS), settled(MANIFESTS));
@@ -83,6 +95,6 @@ impl Found {
         for directory in newest_of_log.chain([SUMMARIES.into(), String::new()]) {
             swept += storage.sweep(&directory)?.freed;
         }
-        Ok(Self { packs: packs?, manifests: manifests?, swept })
+        Ok(Self { packs: packs?, manifests: manifests?, in_progress, swept })
     }
 }

@@ -34,6 +34,24 @@ pub(crate) enum Change {
     Rewind {
         checkpoint: Id,
         place: u64,
+        /// When a user asked for it.
+        #[serde(default, with = "jiff::fmt::serde::timestamp::microsecond::optional")]
+        time: Option<Timestamp>,
+    },
+    Copy(Box<CopiedCheckpoint>),
+    CopyAttempt(Box<CopiedAttempt>),
+    /// The run began anew in another store, and its checkpoints before `place` no longer count.
+    CopyRestart {
+        run: String,
+        place: u64,
+        #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
+        time: Option<Timestamp>,
+    },
+    /// Makes the packs of an unfinished transfer live, so that the next one can share them.
+    Deliver {
+        packs: Vec<PackRef>,
+        #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
+        time: Timestamp,
     },
     Annotate {
         checkpoint: Id,
@@ -90,6 +108,30 @@ pub(crate) struct Commit {
     pub manifests: Vec<ManifestRef>,
     /// Together these hold every chunk that the manifests name.
     pub packs: Vec<PackRef>,
+}
+
+/// A checkpoint from another store, with all that was said of it there. With no manifests it is only the record.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CopiedCheckpoint {
+    pub commit: Commit,
+    /// Whether it ever had content.
+    pub copied: bool,
+    /// The attempt whose config and labels it has.
+    pub settings: Option<Id>,
+    pub tags: Vec<String>,
+    pub note: Option<String>,
+    pub pinned: bool,
+    #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
+    pub rewound: Option<Timestamp>,
+}
+
+/// An attempt from another store. Its `start` has the config, labels and tags in full.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CopiedAttempt {
+    pub start: Start,
+    pub status: Status,
+    #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
+    pub ended: Option<Timestamp>,
 }
 
 /// Names objects that nobody may use again, and that may therefore be deleted.

@@ -2,7 +2,7 @@
 
 mod change;
 
-pub(crate) use change::{Change, Commit, Move, Retirement};
+pub(crate) use change::{Change, Commit, CopiedAttempt, CopiedCheckpoint, Move, Retirement};
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{self, Magic, Opened};

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Mutex, OnceLock};
 
 use pipeline::{Pipeline, Progress};
-use reuse::Reuse;
+pub(crate) use reuse::Reuse;
 pub(crate) use source::Tally;
 pub use source::{Piece, Source};
 pub(crate) use uploads::Uploads;

@@ -10,7 +10,7 @@ use crate::pack::PackRef;
 use crate::pack_cache::OpenPack;
 use crate::process::lock;
 
-pub(super) struct Reuse<'a> {
+pub(crate) struct Reuse<'a> {
     context: &'a Context,
     /// The packs that were live when the save looked, with their sizes.
     live: HashMap<Id, u64>,

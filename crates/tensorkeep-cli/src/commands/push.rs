@@ -1,0 +1,34 @@
+use std::path::PathBuf;
+
+use tensorkeep::{Result, Store, Transferred};
+
+use crate::args::{Global, REFS};
+use crate::draw::spell;
+
+/// Copy a checkpoint to another store, sending only what is missing there
+#[derive(clap::Args)]
+#[command(after_help = REFS)]
+pub struct Args {
+    /// The checkpoint
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// The other store, which is made if need be
+    to: PathBuf,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    let (store, to) = (global.store()?, Store::open(args.to)?);
+    let pushed = store.push(&args.reference, &to)?;
+    report(&pushed, &to, global)
+}
+
+pub fn report(transferred: &Transferred, to: &Store, global: &Global) -> Result<()> {
+    global.print(transferred, |page| {
+        let (label, location) = (transferred.checkpoint.label(), PathBuf::from(to.location()));
+        page.line(match transferred.sent {
+            0 => format!("{label} is already in {}.", location.display()),
+            sent => format!("Copied {label} to {}, adding {}.", location.display(), spell::size(sent)),
+        });
+        Ok(())
+    })
+}

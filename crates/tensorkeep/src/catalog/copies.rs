@@ -1,0 +1,129 @@
+//! What comes from other stores: checkpoints, their attempts and restarts, and the packs of unfinished transfers.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::runs::AttemptState;
+use super::{Catalog, Content, RunState, Saved};
+use crate::id::Id;
+use crate::log::{Commit, CopiedAttempt, CopiedCheckpoint};
+use crate::pack::PackRef;
+use crate::record::{Record, Start, Status};
+
+impl Catalog {
+    pub(super) fn copy(&mut self, copy: CopiedCheckpoint) {
+        let CopiedCheckpoint { commit, copied, settings, tags, note, pinned, rewound } = copy;
+        let Commit { record, manifests, packs } = commit;
+        if manifests.is_empty() && self.checkpoints.contains_key(&record.id) {
+            return;
+        }
+        let before = self.checkpoints.remove(&record.id);
+        // They are orphans from now on. Retiring them must not drop the checkpoint again.
+        for old in before.iter().filter_map(|before| before.content.as_ref()).flat_map(|content| &content.manifests) {
+            self.manifests.remove(&old.name);
+        }
+        self.manifests.extend(manifests.iter().map(|manifest| (manifest.name, record.id)));
+        packs.iter().for_each(|pack| self.name_pack(pack));
+        let content = Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() };
+
+        let run = self.runs.entry(record.run.clone()).or_default();
+        let saved = match before {
+            Some(before) if before.held => Saved { content: Some(Arc::new(content)), damaged: false, ..before },
+            before => {
+                // In listings it comes no later than those that follow it in its run.
+                let following = run.held.range((record.place.saturating_add(1), Id::MIN)..).next();
+                let entry = following.and_then(|(_, id)| self.checkpoints.get(id)).map_or(self.next, |next| next.entry);
+                let settings = settings.and_then(|attempt| run.position(attempt));
+                let versions = before.map(|before| before.versions).unwrap_or_default();
+                let new = Saved::new(record, Some(content));
+                run.copy(&new.record, copied, new.held);
+                Saved { entry, settings, tags, note, copied, pinned: pinned && new.held, versions, rewound, ..new }
+            }
+        };
+        self.checkpoints.insert(saved.record.id, saved);
+    }
+
+    /// It goes in by the time of its start, and changes neither the order of the others nor who owns the run.
+    pub(super) fn copy_attempt(&mut self, CopiedAttempt { start, status, ended }: CopiedAttempt) {
+        let Start { id, run: name, started, environment, keep, config, labels, tags, .. } = start;
+        let run = self.runs.entry(name.clone()).or_default();
+        if run.position(id).is_some() {
+            return;
+        }
+        let position = run.attempts.iter().rposition(|known| known.started <= started).map_or(0, |before| before + 1);
+        if position < run.attempts.len() {
+            let of_run = self.checkpoints.values_mut().filter(|saved| saved.record.run == name);
+            let positions = of_run.filter_map(|saved| saved.settings.as_mut()).chain(run.owner.as_mut());
+            positions.filter(|known| **known >= position).for_each(|known| *known += 1);
+        }
+        let (config, labels) = (Arc::new(config.unwrap_or_default()), Arc::new(labels.unwrap_or_default()));
+        let attempt =
+            AttemptState { id, started, ended, status, environment, keep, config, labels, tags, foreign: true };
+        run.attempts.insert(position, attempt);
+        run.span(started);
+        run.span(ended.unwrap_or(started));
+        if run.speaks_for_run(position) {
+            run.status = status;
+        }
+    }
+
+    pub(super) fn deliver(&mut self, packs: &[PackRef], time: Timestamp) {
+        for pack in packs {
+            self.name_pack(pack);
+            self.packs.entry(pack.name).and_modify(|live| live.delivered = Some(time));
+        }
+    }
+}
+
+impl RunState {
+    fn copy(&mut self, record: &Record, copied: bool, held: bool) {
+        self.span(record.created);
+        if copied {
+            self.next_place = self.next_place.max(record.place.saturating_add(1));
+        }
+        if held {
+            self.place(record.id, record.place);
+            // To an attempt that was started here, as in a mirror, this is a save like any other.
+            let position = record.attempt.filter(|_| record.tracker.is_none()).and_then(|id| self.position(id));
+            self.owner = self.owner.max(position.filter(|&position| !self.attempts[position].foreign));
+        }
+    }
+
+    pub(super) fn copy_restart(&mut self, place: u64, time: Option<Timestamp>) {
+        self.first_place = self.first_place.max(place);
+        (self.next_place, self.restarted) = (self.next_place.max(place), time);
+    }
+
+    /// Whether this attempt's status is the run's.
+    pub(super) fn speaks_for_run(&self, position: usize) -> bool {
+        let is_in_use = self.owner.is_some_and(|owner| self.attempts[owner].status == Status::Running);
+        match self.attempts[position].foreign {
+            true => position + 1 == self.attempts.len() && !is_in_use,
+            false => Some(position) >= self.owner,
+        }
+    }
+
+    /// Copies arrive in any order.
+    fn span(&mut self, time: Timestamp) {
+        self.created = Some(self.created.map_or(time, |created| created.min(time)));
+        self.updated = self.updated.max(Some(time));
+    }
+}
+
+impl AttemptState {
+    /// Its start, with the settings that it inherited spelled out.
+    pub fn as_start(&self, run: &str) -> Start {
+        Start {
+            id: self.id,
+            run: run.into(),
+            started: self.started,
+            environment: self.environment.clone(),
+            restart: false,
+            keep: self.keep.clone(),
+            config: Some((*self.config).clone()),
+            labels: Some((*self.labels).clone()),
+            tags: self.tags.clone(),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Gets a checkpoint's chunks into durable packs at the destination, and remembers which pack has which.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+
+use super::origin::{Located, Origin, Scratch};
+use crate::catalog::Catalog;
+use crate::context::Context;
+use crate::error::Result;
+use crate::id::{Digest, Id};
+use crate::layout::manifest_key;
+use crate::log::Change;
+use crate::manifest::{CHUNK_SIZE, ManifestRef};
+use crate::pack::{PackRef, TARGET_SIZE, WrittenPack};
+use crate::parallel::{Task, threads_for};
+use crate::process::lock;
+use crate::record;
+use crate::save::{Reuse, Uploads};
+use crate::watch::Unwatched;
+
+/// Packs are delivered one, two, four and so on at a time, up to this many. That bounds what a kill costs.
+const MAX_DELIVERY: usize = 32;
+
+pub(super) struct Cargo<'a> {
+    to: &'a Context,
+    origin: &'a Origin,
+    progress: Mutex<Progress<'a>>,
+}
+
+#[derive(Default)]
+struct Progress<'a> {
+    /// The catalog's doubts when the homes were last checked against it.
+    doubts: Option<u64>,
+    homes: HashMap<Digest, PackRef>,
+    /// Our packs that no entry names yet.
+    undelivered: Vec<PackRef>,
+    delivered: usize,
+    sent: u64,
+    /// Kept open, so that clean-up tries to spare them.
+    uploads: Vec<Uploads<'a>>,
+}
+
+impl<'a> Cargo<'a> {
+    pub fn new(to: &'a Context, origin: &'a Origin) -> Self {
+        Self { to, origin, progress: Mutex::default() }
+    }
+
+    pub fn sent(&self) -> u64 {
+        lock(&self.progress).sent
+    }
+
+    /// Sends the chunks of which the destination has no sound copy. Returns the packs that hold them all, unless
+    /// clean-up has swept one away.
+    pub fn send_chunks(&self) -> Result<Option<Vec<PackRef>>> {
+        let live = self.to.read(|catalog| {
+            let mut progress = lock(&self.progress);
+            let trusted = progress.doubts.replace(catalog.doubts) == Some(catalog.doubts);
+            let stands = |pack: &PackRef| trusted && !catalog.retired.contains(&pack.name);
+            progress.homes.retain(|_, pack| stands(pack));
+            progress.undelivered.retain(stands);
+            Ok(catalog.reusable_packs())
+        })?;
+        self.to.update_index(&live)?;
+        self.share(&Reuse::new(self.to, live))?;
+        let missing = self.homeless();
+        if !missing.is_empty() {
+            self.send(&self.origin.locate(&missing)?)?;
+        }
+        let homes = &lock(&self.progress).homes;
+        let packs: BTreeMap<Id, PackRef> = homes.values().map(|pack| (pack.name, *pack)).collect();
+        Ok((homes.len() == self.origin.chunks.len()).then(|| packs.into_values().collect()))
+    }
+
+    fn homeless(&self) -> HashSet<Digest> {
+        let homes = &lock(&self.progress).homes;
+        self.origin.chunks.iter().copied().filter(|hash| !homes.contains_key(hash)).collect()
+    }
+
+    fn share(&self, reuse: &Reuse) -> Result<()> {
+        let mut hinted = self.homeless();
+        let index = self.to.index();
+        hinted.retain(|&hash| index.packs_with(hash).next().is_some());
+        drop(index);
+        // Their sizes are not known yet, so progress counts each as a whole chunk.
+        let (each, total) = (CHUNK_SIZE as u64, (hinted.len() * CHUNK_SIZE) as u64);
+        let mut buffers = vec![Vec::new(); threads_for(total, 4 * each)];
+        Task::new(&*self.to.watcher, "checking", total).run(&mut buffers, hinted.into_iter(), |buffer, hash| {
+            let home = reuse.find(hash, buffer);
+            lock(&self.progress).homes.extend(home.map(|pack| (hash, pack)));
+            Ok(each)
+        })?;
+        if let Some(damage) = lock(&reuse.damage).take() {
+            let location = self.to.storage.location();
+            let warning = format!("in {location}, {damage}; it is sent again\nhint: run `tensorkeep verify` there");
+            self.to.watcher.warning(&warning);
+        }
+        Ok(())
+    }
+
+    fn send(&self, chunks: &[Located]) -> Result<()> {
+        let length = |copy: &Located| u64::from(copy.chunk.length);
+        let (total, mut filled) = (chunks.iter().map(length).sum(), 0);
+        let packs = chunks.split_inclusive(|copy| {
+            filled = if filled >= TARGET_SIZE { 0 } else { filled } + length(copy);
+            filled >= TARGET_SIZE
+        });
+        let packs: Vec<_> = packs.collect();
+        let mut workers: Vec<_> = (0..threads_for(total, TARGET_SIZE)).map(|_| Scratch::default()).collect();
+        let task = Task::new(&*self.to.watcher, "copying", total);
+        let sent = task.run(&mut workers, packs.iter(), |scratch, chunks| {
+            self.send_pack(chunks, scratch)?;
+            let is_due = {
+                let progress = lock(&self.progress);
+                progress.undelivered.len() > progress.delivered.min(MAX_DELIVERY - 1)
+            };
+            if is_due && packs.len() > 1 {
+                self.deliver()?;
+            }
+            Ok(chunks.iter().map(length).sum())
+        });
+        // Whatever stopped this may well stop that too, and is the error to report.
+        sent.inspect_err(|_| _ = self.deliver())
+    }
+
+    fn send_pack(&self, chunks: &[Located], scratch: &mut Scratch) -> Result<()> {
+        let mut uploads = Uploads::new(&*self.to.storage);
+        let mut writer = uploads.begin_pack()?;
+        self.origin.read(chunks, scratch, |chunk, stored| writer.add(chunk, stored))?;
+        let WrittenPack { pack, upload, hashes } = writer.close()?;
+        upload.finish()?;
+        if uploads.publish()?.is_empty() {
+            self.to.index().add(pack.name, hashes.iter());
+            let mut progress = lock(&self.progress);
+            progress.homes.extend(hashes.into_iter().map(|hash| (hash, pack)));
+            progress.undelivered.push(pack);
+            progress.uploads.push(uploads);
+            progress.sent += pack.size;
+        }
+        Ok(())
+    }
+
+    /// Only packs that are live in the log may be shared, so this is what lets a later transfer continue.
+    fn deliver(&self) -> Result<()> {
+        let packs = {
+            let mut progress = lock(&self.progress);
+            progress.delivered += progress.undelivered.len();
+            std::mem::take(&mut progress.undelivered)
+        };
+        if packs.is_empty() {
+            return Ok(());
+        }
+        self.to.watched(Arc::new(Unwatched)).transact(|catalog| {
+            let packs: Vec<_> = packs.iter().copied().filter(|pack| self.is_unretired(catalog, pack.name)).collect();
+            Ok((Vec::from_iter((!packs.is_empty()).then(|| Change::Deliver { packs, time: record::now() })), ()))
+        })
+    }
+
+    /// Whether an object that was written or found since [`send_chunks`](Self::send_chunks) began may still be named.
+    pub fn is_unretired(&self, catalog: &Catalog, name: Id) -> bool {
+        lock(&self.progress).doubts == Some(catalog.doubts) && !catalog.retired.contains(&name)
+    }
+
+    /// They get new names, since the old ones may have been used and retired here. `None` if one was swept away.
+    pub fn send_manifests(&self) -> Result<Option<Vec<ManifestRef>>> {
+        let (mut uploads, mut manifests) = (Uploads::new(&*self.to.storage), Vec::new());
+        for sealed in &self.origin.manifests {
+            self.to.check_interrupt()?;
+            let name = Id::random()?;
+            let mut upload = uploads.begin(manifest_key(name))?;
+            upload.append(sealed)?;
+            upload.finish()?;
+            manifests.push(ManifestRef { name, size: sealed.len() as u64, hash: Digest::of(sealed) });
+        }
+        let swept = uploads.publish()?;
+        let mut progress = lock(&self.progress);
+        progress.uploads.push(uploads);
+        progress.sent += manifests.iter().map(|manifest| manifest.size).sum::<u64>();
+        Ok(swept.is_empty().then_some(manifests))
+    }
+}

@@ -1,0 +1,72 @@
+//! Copies checkpoints between stores. At the destination a copy is a save, and keeps all the rules of one.
+
+mod cargo;
+mod line;
+mod origin;
+mod records;
+mod transfer;
+
+use line::Line;
+use records::Records;
+use serde::Serialize;
+use transfer::Transfer;
+
+use crate::catalog::{Catalog, Checkpoint};
+use crate::context::Context;
+use crate::error::Result;
+use crate::id::Id;
+use crate::store::Store;
+
+/// What a push or a pull did.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Transferred {
+    /// The checkpoint, as the destination has it.
+    pub checkpoint: Checkpoint,
+    /// The bytes that the destination gained: 0 if it held the checkpoint already.
+    pub sent: u64,
+}
+
+impl Store {
+    /// Copies a checkpoint to another store, with its id, its place in its run and the records of its ancestors.
+    ///
+    /// Only chunks that are missing or damaged there travel, and an interrupted push continues where it stopped.
+    pub fn push(&self, reference: &str, to: &Store) -> Result<Transferred> {
+        copy(&self.context, &to.context.watched(self.context.watcher.clone()), reference)
+    }
+
+    /// Like [`push`](Self::push), the other way. The ref is one of `source`.
+    pub fn pull(&self, reference: &str, source: &Store) -> Result<Transferred> {
+        copy(&source.context.watched(self.context.watcher.clone()), &self.context, reference)
+    }
+}
+
+fn copy(from: &Context, to: &Context, reference: &str) -> Result<Transferred> {
+    let (id, run, source) = from.read(|catalog| {
+        let saved = catalog.resolve(reference)?;
+        saved.held_content()?;
+        Ok((saved.record.id, saved.record.run.clone(), Line::of(catalog, &saved.record.run)))
+    })?;
+    let before = to.read_or_empty(|catalog| Ok(Line::of(catalog, &run)))?;
+    let arrange = |catalog: &Catalog| Ok(source.arrival_in(&Line::of(catalog, &run), id));
+    let sent = Transfer { from, to, id }.run(&arrange)?;
+
+    let (checkpoint, after) =
+        to.read(|catalog| Ok((catalog.view(catalog.resolve(&id.to_string())?), Line::of(catalog, &run))))?;
+    if let Some(latest) = after.head().filter(|_| source.would_surprise(&before, &after, id)) {
+        let (label, location) = (checkpoint.label(), to.storage.location());
+        let instead = before.head().filter(|_| latest.id == id).map_or(&label, |before| &before.label);
+        to.watcher.warning(&format!(
+            "run {run:?} has another history in {location}: its latest there is {}, not {instead}\n\
+             hint: both are held; `tensorkeep rewind ID` in that store chooses",
+            latest.label
+        ));
+    }
+    Ok(Transferred { checkpoint, sent })
+}
+
+/// Gives `to` the records of these checkpoints and their ancestors, without content, where it has none.
+pub(crate) fn copy_records(from: &Context, to: &Context, checkpoints: &[Id]) -> Result<()> {
+    let records = from.read(|catalog| Ok(Records::of(catalog, checkpoints)))?;
+    to.transact(|catalog| Ok((records.changes(catalog, None), ())))
+}

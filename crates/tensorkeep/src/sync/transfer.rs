@@ -1,0 +1,90 @@
+//! Copies one checkpoint: its chunks, its manifests, and then the log entry that makes it exist there.
+
+use super::cargo::Cargo;
+use super::line::Arrival;
+use super::origin::Origin;
+use super::records::{Delivered, Records};
+use crate::catalog::Catalog;
+use crate::context::Context;
+use crate::error::{Error, Result, split_damage};
+use crate::id::Id;
+use crate::layout;
+use crate::log::{self, Change};
+use crate::manifest::{Manifest, ManifestRef};
+
+/// How often a transfer sends again what clean-up took from under it.
+const ROUNDS: usize = 20;
+
+pub(super) struct Transfer<'a> {
+    pub from: &'a Context,
+    pub to: &'a Context,
+    pub id: Id,
+}
+
+impl Transfer<'_> {
+    /// Returns the bytes written. `arrange` is asked with the destination's catalog, and may refuse.
+    pub fn run(&self, arrange: &dyn Fn(&Catalog) -> Result<Arrival>) -> Result<u64> {
+        let (label, records) = self.from.read(|catalog| {
+            Ok((catalog.resolve(&self.id.to_string())?.record.label(), Records::of(catalog, &[self.id])))
+        })?;
+        self.copy(&records, arrange).map_err(|error| {
+            let (from, to) = (self.from.storage.location(), self.to.storage.location());
+            let error = error.context(format!("cannot copy {label} from {from} to {to}"));
+            match error.is_damage() {
+                true => error.hint("`tensorkeep verify` shows which checkpoints of the source are intact"),
+                false => error,
+            }
+        })
+    }
+
+    fn copy(&self, records: &Records, arrange: &dyn Fn(&Catalog) -> Result<Arrival>) -> Result<u64> {
+        let origin = Origin::open(self.from, self.id)?;
+        let (storage, cargo) = (&*self.to.storage, Cargo::new(self.to, &origin));
+        for _ in 0..ROUNDS {
+            self.to.read_or_empty(|catalog| catalog.check_writable().and_then(|()| arrange(catalog)))?;
+            layout::ensure(storage)?;
+            let _ = log::ensure_reserve(storage);
+            let Some(packs) = cargo.send_chunks()? else { continue };
+            let is_there = cargo.sent() == 0 && self.has_sound_manifests()?;
+            let manifests = if is_there { Some(Vec::new()) } else { cargo.send_manifests()? };
+            let Some(manifests) = manifests else { continue };
+
+            let is_done = self.to.transact(|catalog| {
+                let Arrival { place, changes: arrangement } = arrange(catalog)?;
+                let mut names = packs.iter().map(|pack| pack.name).chain(manifests.iter().map(|one| one.name));
+                if !names.all(|name| cargo.is_unretired(catalog, name)) {
+                    return Ok((Vec::new(), false));
+                }
+                let delivered = Delivered { id: self.id, place, manifests: &manifests, packs: &packs };
+                let mut changes = records.changes(catalog, (!is_there).then_some(delivered));
+                match catalog.checkpoints.get(&self.id).filter(|saved| saved.held) {
+                    None if is_there => return Ok((Vec::new(), false)),
+                    Some(saved) if is_there && saved.damaged => {
+                        changes.push(Change::Mark { checkpoint: self.id, damaged: false });
+                    }
+                    _ => {}
+                }
+                changes.extend(arrangement);
+                Ok((changes, true))
+            })?;
+            if is_done {
+                let entries = self.to.peek(|catalog| catalog.next);
+                // If another's entry made it exist, that may not be durable yet.
+                if is_there {
+                    log::sync(storage, entries.saturating_sub(1))?;
+                }
+                self.to.index().summarise(storage, entries);
+                return Ok(cargo.sent());
+            }
+        }
+        Err(Error::conflict(format!("clean-up there removed its files {ROUNDS} times before they could be committed"))
+            .hint("run `tensorkeep gc` less often"))
+    }
+
+    fn has_sound_manifests(&self) -> Result<bool> {
+        let held = |catalog: &Catalog| catalog.checkpoints.get(&self.id)?.held_content().ok().cloned();
+        let Some(content) = self.to.peek(held) else { return Ok(false) };
+        let read = |manifest: &ManifestRef| Manifest::read(&*self.to.storage, manifest).map(drop);
+        Ok(split_damage(content.manifests.iter().try_for_each(read))?.is_ok())
+    }
+}
