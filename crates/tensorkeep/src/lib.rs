@@ -88,7 +88,7 @@ pub use retention::Reason;
 pub use save::{Piece, Source};
 pub use source::{Opened, SourceName};
 pub use store::Store;
-pub use sync::Transferred;
+pub use sync::{Mirror, Transferred};
 pub use track::{PathKeep, TrackOptions, Tracker, Used, run_name_for};
 pub use tree::{Dtype, MAX_DEPTH, State, Tagged, Target, Tensor, Value};
 pub use usage::{RunUsage, Usage};

@@ -2,6 +2,7 @@
 
 mod contest;
 mod environment;
+mod mirrored;
 mod pending;
 mod resume;
 mod saving;
@@ -26,6 +27,7 @@ use crate::keep::Keep;
 use crate::process::lock;
 use crate::record::{self, Config, Details, Environment, Labels, Metrics, Start, Status};
 use crate::store::Store;
+use crate::sync::{Feeder, Mirror};
 
 /// How an [`Attempt`] behaves, and what it records of itself.
 #[derive(Debug, Clone, Default)]
@@ -38,6 +40,8 @@ pub struct Options {
     pub restart: bool,
     /// Writes nothing, and still restores.
     pub read_only: bool,
+    /// A second store, which is fed in the background and which restores look into.
+    pub mirror: Option<Mirror>,
     /// The run's settings. `None` leaves them as they were.
     pub config: Option<Config>,
     /// The run's class names. `None` leaves them as they were.
@@ -54,6 +58,8 @@ pub struct Options {
 pub struct Attempt {
     context: Context,
     writer: Arc<Writer>,
+    mirror: Option<Mirror>,
+    feeder: Option<Feeder>,
     every: Option<Every>,
     enabled: bool,
     pid: u32,
@@ -98,7 +104,8 @@ impl Progress {
 impl Attempt {
     /// Records the start. If the storage refuses that, restoring still works, and the first tick or save tries again.
     pub fn start(store: &Store, run: &str, options: Options) -> Result<Self> {
-        let Options { every, keep, restart, read_only, config, labels, tags, environment } = options;
+        let Options { every, keep, restart, read_only, mirror, config, labels, tags, environment } = options;
+        mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(store))?;
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
         keep.as_ref().map_or(Ok(()), Keep::check)?;
@@ -126,11 +133,17 @@ impl Attempt {
             labels,
             tags,
         }));
-        if !read_only {
+        // With a mirror the start is recorded later, after what a restore brings in of the run's past.
+        if !read_only && (restart || mirror.is_none()) {
             writer.begin(&store.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
         }
         let (context, pid) = (store.context.clone(), std::process::id());
-        Ok(Self { context, writer, every, enabled: !read_only, pid, state: Mutex::new(state) })
+        let feed = |mirror| Feeder::start(&context, mirror, &writer, None);
+        let feeder = mirror.clone().filter(|_| !read_only).map(feed).transpose()?;
+        if restart {
+            writer.wake_feeder();
+        }
+        Ok(Self { context, writer, mirror, feeder, every, enabled: !read_only, pid, state: Mutex::new(state) })
     }
 
     fn run(&self) -> &str {
@@ -177,6 +190,7 @@ impl Attempt {
     pub fn quick_tick(&self, step: u64) -> Option<bool> {
         let mut state = self.state().ok()?;
         let is_quiet = state.has_worked && !state.closed && !state.has_news();
+        let is_quiet = is_quiet && !self.feeder.as_ref().is_some_and(Feeder::has_news);
         is_quiet.then(|| self.note_tick(&mut state, step, Metrics::new(), false))
     }
 
@@ -221,6 +235,12 @@ impl Attempt {
             return Err(Error::conflict(format!("run {:?} already has checkpoints, up to {latest}", self.run()))
                 .hint("call restore() first to continue it, or pass restart=True to begin anew"));
         }
+        if let Some(feeder) = &self.feeder {
+            feeder.pass_on_warnings(&*self.context.watcher);
+            if !may_write {
+                feeder.check_run_is_new(&*self.context.watcher)?;
+            }
+        }
         if !has_worked && self.enabled {
             self.writer.begin(&self.context)?;
         }
@@ -259,7 +279,7 @@ impl Attempt {
         self.enabled && self.state().is_ok_and(|state| state.unsaved.is_some() && !state.closed)
     }
 
-    /// Waits for the save in flight, records how the attempt ended, and frees its memory. It saves nothing itself.
+    /// Waits for the save in flight, records how the attempt ended, and waits for the mirror. It saves nothing itself.
     pub fn close(&self, status: Status) -> Result<()> {
         let waited = self.wait();
         if waited.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted) || self.is_forked() {
@@ -282,6 +302,8 @@ impl Attempt {
                 .watcher
                 .warning(&error.context(format!("run {:?} stays marked as running", self.run())).to_string());
         }
-        waited
+        let mirrored = self.wait_for_mirror();
+        self.feeder.iter().for_each(Feeder::stop);
+        waited.and(mirrored)
     }
 }

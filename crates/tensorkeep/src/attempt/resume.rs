@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Attempt;
 use crate::catalog::Checkpoint;
+use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
 use crate::log::Change;
@@ -29,10 +30,10 @@ impl Attempt {
     /// Returns `None` if the run has none, and fails if all are damaged. Any other error ends the search at once.
     pub fn resume<T>(&self, mut load: impl FnMut(Reader) -> Result<T>) -> Result<Option<Resumed<T>>> {
         self.wait()?;
+        self.pull_from_mirror()?;
         let (mut skipped, mut newest_damage) = (Vec::<Checkpoint>::new(), None);
         while let Some(checkpoint) = self.newest_but(&skipped)? {
-            let id = checkpoint.id.to_string();
-            match Reader::open(&self.context, &id).and_then(&mut load) {
+            match self.load_from_either(&checkpoint, &mut load) {
                 Ok(loaded) => {
                     let checkpoint = self.carry_on_from(checkpoint, &skipped, true)?;
                     return Ok(Some(Resumed { checkpoint, skipped, loaded }));
@@ -45,7 +46,7 @@ impl Attempt {
                 // An older attempt that is still running may have dropped it for a newer one.
                 Err(error)
                     if *error.kind() == ErrorKind::NotFound
-                        && !self.context.read(|catalog| Ok(catalog.resolve(&id)?.held))? => {}
+                        && !self.is_held_anywhere(checkpoint.id)? => {}
                 Err(error) => return Err(error),
             }
         }
@@ -83,7 +84,9 @@ impl Attempt {
         load: impl FnOnce(Reader) -> Result<T>,
     ) -> Result<Resumed<T>> {
         self.wait()?;
-        let opened = Opened::find(&self.context, source)?;
+        self.pull_from_mirror()?;
+        let (context, source) = self.locate(source)?;
+        let opened = Opened::find(&context, &source)?;
         let reader = opened.reader()?;
         let Some(checkpoint) = opened.checkpoint().cloned() else {
             return self.load_files(&opened, reader, resumes, load);
@@ -124,6 +127,9 @@ impl Attempt {
         if self.restart_is_unrecorded() {
             return Ok(None);
         }
+        if let Some(fetch) = self.fetch()? {
+            return fetch.newest_but(skipped);
+        }
         self.context.read_or_empty(|catalog| {
             let untried =
                 catalog.resumable(self.run()).rfind(|saved| skipped.iter().all(|other| other.id != saved.record.id));
@@ -133,7 +139,12 @@ impl Attempt {
 
     /// Starting from nothing would be wrong if a damaged log entry may have been this run's checkpoint.
     fn lost_history(&self) -> Result<Option<Error>> {
-        self.context.read_or_empty(|catalog| {
+        let in_mirror = self.fetch()?.map(|fetch| self.lost_history_in(&fetch.mirror)).transpose()?;
+        Ok(self.lost_history_in(&self.context)?.or(in_mirror.flatten()))
+    }
+
+    fn lost_history_in(&self, context: &Context) -> Result<Option<Error>> {
+        context.read_or_empty(|catalog| {
             let has_past = |run: &crate::catalog::RunState| {
                 run.attempts.first().is_some_and(|first| first.id != self.writer.start.id)
             };

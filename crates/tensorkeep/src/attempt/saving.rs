@@ -8,6 +8,7 @@ use crate::parallel::no_thread;
 use crate::process::lock;
 use crate::record::Details;
 use crate::save::Source;
+use crate::sync::Feeder;
 use crate::tree::State;
 
 impl Attempt {
@@ -42,6 +43,7 @@ impl Attempt {
         drop(state);
         let check_owner = |run: &crate::catalog::RunState| run.check_owner(self.run(), self.writer.start.id);
         let allowed = self.context.read_or_empty(|catalog| catalog.runs.get(self.run()).map_or(Ok(()), check_owner));
+        let allowed = allowed.and_then(|()| self.feeder.as_ref().map_or(Ok(()), Feeder::check_allowed));
         if allowed.as_ref().is_err_and(|error| *error.kind() == ErrorKind::RunTakenOver) {
             self.state()?.unsaved = None;
         }

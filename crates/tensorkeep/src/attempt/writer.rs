@@ -1,18 +1,20 @@
 //! What an attempt does to the store: it records its start and end, saves, and applies its `Keep`.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::catalog::Checkpoint;
+use crate::catalog::{Catalog, Checkpoint};
 use crate::context::Context;
 use crate::error::{ErrorKind, Result};
 use crate::gc::{self, Reach};
+use crate::id::Id;
 use crate::layout;
 use crate::log::Change;
 use crate::process::lock;
 use crate::record::{self, Details, Start, Status};
 use crate::save::{Committed, Save, Source};
+use crate::sync::Signal;
 use crate::tree::State;
 
 /// How often clean-up lists the store for what killed saves left behind.
@@ -23,11 +25,50 @@ pub(crate) struct Writer {
     started: AtomicBool,
     saved_nan: AtomicBool,
     leftovers_cleared: Mutex<Option<Instant>>,
+    feeder: OnceLock<Arc<Signal>>,
+    /// The checkpoint on its way to the mirror, and whether retention would have dropped it meanwhile.
+    spared: Mutex<Option<(Id, bool)>>,
 }
 
 impl Writer {
     pub fn new(start: Start) -> Self {
-        Self { start, started: false.into(), saved_nan: false.into(), leftovers_cleared: Mutex::default() }
+        let (started, saved_nan, leftovers_cleared, feeder, spared) = Default::default();
+        Self { start, started, saved_nan, leftovers_cleared, feeder, spared }
+    }
+
+    /// Has each save wake this feeder.
+    pub fn feeds(&self, feeder: Arc<Signal>) {
+        let _ = self.feeder.set(feeder);
+    }
+
+    pub fn wake_feeder(&self) {
+        self.feeder.get().map(|feeder| feeder.ask());
+    }
+
+    /// Puts off dropping this checkpoint. Otherwise a mirror that is slower than the saves would never get a whole one.
+    pub fn spare(&self, checkpoint: Id) {
+        *lock(&self.spared) = Some((checkpoint, false));
+    }
+
+    pub fn leave_out_spared(&self, unkept: &mut Vec<Id>) {
+        if let Some((spared, is_due)) = &mut *lock(&self.spared) {
+            *is_due |= unkept.contains(spared);
+            unkept.retain(|checkpoint| checkpoint != spared);
+        }
+    }
+
+    /// Ends [`spare`](Self::spare), and makes up for it. If that fails, the next save does.
+    pub fn release(&self, context: &Context) {
+        let Some((spared, true)) = lock(&self.spared).take() else { return };
+        let dropped = context.transact(|catalog| {
+            let goes = catalog.checkpoints.get(&spared).is_some_and(|saved| match saved.record.tracker {
+                Some(_) => saved.held && !saved.pinned && saved.versions.is_empty(),
+                None => self.unkept(catalog).contains(&spared),
+            });
+            catalog.check_complete()?;
+            Ok((Vec::from_iter(goes.then(|| Change::Drop { checkpoints: vec![spared] })), ()))
+        });
+        let _ = dropped.and_then(|()| self.clean_up(context, false));
     }
 
     /// Records the start, unless the log has it.
@@ -82,16 +123,28 @@ impl Writer {
             Err(error) => context.watcher.warning(&error.context("old checkpoints stay for now").to_string()),
             Ok(_) => {}
         }
+        self.wake_feeder();
         Ok(checkpoint)
     }
 
+    /// Those that the attempt's `Keep` drops. After a takeover, the newer attempt's rules decide.
+    pub fn unkept(&self, catalog: &Catalog) -> Vec<Id> {
+        let Start { run, id, keep: Some(keep), .. } = &self.start else { return Vec::new() };
+        if catalog.run(run).and_then(|known| known.check_owner(run, *id)).is_err() {
+            return Vec::new();
+        }
+        let unkept = catalog.reasons(run, keep).into_iter().filter(|(_, reasons)| reasons.is_empty());
+        unkept.map(|(checkpoint, _)| checkpoint).collect()
+    }
+
     fn drop_unkept(&self, context: &Context) -> Result<()> {
-        let Start { run, id, keep: Some(keep), .. } = &self.start else { return Ok(()) };
+        if self.start.keep.is_none() {
+            return Ok(());
+        }
         context.transact(|catalog| {
-            let unkept = catalog.reasons(run, keep).into_iter().filter(|(_, reasons)| reasons.is_empty());
-            let checkpoints: Vec<_> = unkept.map(|(checkpoint, _)| checkpoint).collect();
-            // After a takeover, the newer attempt's rules decide.
-            if checkpoints.is_empty() || catalog.run(run)?.check_owner(run, *id).is_err() {
+            let mut checkpoints = self.unkept(catalog);
+            self.leave_out_spared(&mut checkpoints);
+            if checkpoints.is_empty() {
                 return Ok((Vec::new(), ()));
             }
             catalog.check_complete().map(|()| (vec![Change::Drop { checkpoints }], ()))

@@ -24,12 +24,15 @@ pub(super) struct Line {
     pub known: HashMap<Id, u64>,
 }
 
-#[derive(Clone)]
 pub(super) struct Placed {
     pub id: Id,
     pub place: u64,
     pub label: String,
     pub rewound: Option<Timestamp>,
+    /// When it was rewound to or its attempt started, and then when it was saved: a newer attempt outranks an older.
+    pub age: (Timestamp, Timestamp),
+    pub tracked: bool,
+    pub damaged: bool,
 }
 
 /// How a checkpoint joins its run at the destination.
@@ -44,11 +47,18 @@ pub(super) struct Arrival {
 impl Line {
     pub fn of(catalog: &Catalog, name: &str) -> Self {
         let Some(run) = catalog.runs.get(name) else { return Self { run: name.into(), ..Self::default() } };
-        let placed = |Saved { record, rewound, .. }: &Saved| Placed {
-            id: record.id,
-            place: record.place,
-            label: record.label(),
-            rewound: *rewound,
+        let placed = |Saved { record, rewound, settings, damaged, .. }: &Saved| {
+            let attempt = settings.filter(|_| record.attempt.is_some()).and_then(|position| run.attempts.get(position));
+            let since = rewound.or(attempt.map(|attempt| attempt.started)).unwrap_or(record.created);
+            Placed {
+                id: record.id,
+                place: record.place,
+                label: record.label(),
+                rewound: *rewound,
+                age: (since, record.created),
+                tracked: record.tracker.is_some(),
+                damaged: *damaged,
+            }
         };
         let known = catalog.checkpoints.values().filter(|saved| saved.copied && saved.record.run == name);
         Self {
@@ -61,11 +71,27 @@ impl Line {
         }
     }
 
+    /// Without tracked files, which a training loop leaves alone.
+    pub fn resumable(catalog: &Catalog, name: &str) -> Self {
+        let mut line = Self::of(catalog, name);
+        line.held.retain(|placed| !placed.tracked);
+        line
+    }
+
+    /// Whether it has heard of this checkpoint, at this place or a later one.
+    pub fn has(&self, id: Id, place: u64) -> bool {
+        self.known.get(&id).is_some_and(|&known| known >= place)
+    }
+
+    pub fn knows(&self, placed: &Placed) -> bool {
+        self.has(placed.id, placed.place)
+    }
+
     pub fn head(&self) -> Option<&Placed> {
         self.held.last()
     }
 
-    pub fn find(&self, id: Id) -> Option<&Placed> {
+    fn find(&self, id: Id) -> Option<&Placed> {
         self.held.iter().find(|placed| placed.id == id)
     }
 

@@ -1,20 +1,26 @@
 //! Copies checkpoints between stores. At the destination a copy is a save, and keeps all the rules of one.
 
+mod agree;
 mod cargo;
+mod feed;
+mod feeder;
+mod fetch;
 mod line;
+mod mirror;
 mod origin;
 mod records;
 mod transfer;
 
+pub(crate) use feeder::{Feeder, Signal};
+pub(crate) use fetch::{Fetch, holds};
 use line::Line;
-use records::Records;
+pub use mirror::Mirror;
 use serde::Serialize;
 use transfer::Transfer;
 
 use crate::catalog::{Catalog, Checkpoint};
 use crate::context::Context;
 use crate::error::Result;
-use crate::id::Id;
 use crate::store::Store;
 
 /// What a push or a pull did.
@@ -63,10 +69,4 @@ fn copy(from: &Context, to: &Context, reference: &str) -> Result<Transferred> {
         ));
     }
     Ok(Transferred { checkpoint, sent })
-}
-
-/// Gives `to` the records of these checkpoints and their ancestors, without content, where it has none.
-pub(crate) fn copy_records(from: &Context, to: &Context, checkpoints: &[Id]) -> Result<()> {
-    let records = from.read(|catalog| Ok(Records::of(catalog, checkpoints)))?;
-    to.transact(|catalog| Ok((records.changes(catalog, None), ())))
 }

@@ -1,0 +1,228 @@
+//! The thread that feeds a mirror, tries again while it is down, and lets others wait for it.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::feed::{Feed, TrackedRules, Turn};
+use super::mirror::Mirror;
+use crate::attempt::Writer;
+use crate::context::Context;
+use crate::error::{Error, Result, catch_panic};
+use crate::parallel::{POLL, no_thread};
+use crate::process::lock;
+use crate::watch::Watcher;
+
+/// The pauses between tries double from the first to the last. A new checkpoint ends a pause.
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LAST_PAUSE: Duration = Duration::from_secs(60);
+
+/// A wait gives up after so many failures, or after one that comes this late: a storage has retries of its own.
+const TRIES: u32 = 3;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long a first tick waits to hear whether the mirror has the run already.
+const GLANCE: Duration = Duration::from_secs(5);
+
+/// How often a tracker looks for what the other processes of its run have saved.
+const TRACKING_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Belongs to the process that started it: in a forked child every method does nothing. Dropping it ends the thread.
+pub(crate) struct Feeder {
+    pub mirror: Mirror,
+    shared: Arc<Signal>,
+}
+
+/// What the thread and the others share.
+pub(crate) struct Signal {
+    pid: u32,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Requests are numbered. These are the last one made, the last one met, and the last one that met a failure.
+    asked: u64,
+    settled: u64,
+    failed: u64,
+    /// Why the mirror is behind, until a turn succeeds.
+    failure: Option<Error>,
+    refusal: Option<Error>,
+    /// Whether nobody has looked yet if the mirror has the run.
+    is_blind: bool,
+    warnings: Vec<String>,
+    progress: Option<(&'static str, u64, u64)>,
+    stopped: bool,
+}
+
+/// Holds back what the thread reports for the next caller.
+impl Watcher for Signal {
+    fn progress(&self, task: &'static str, done: u64, total: u64) {
+        lock(&self.state).progress = Some((task, done, total));
+    }
+
+    fn warning(&self, message: &str) {
+        lock(&self.state).warnings.push(message.into());
+    }
+
+    fn interrupted(&self) -> bool {
+        lock(&self.state).stopped
+    }
+}
+
+impl Signal {
+    fn state(&self) -> Option<MutexGuard<'_, State>> {
+        (self.pid == std::process::id()).then(|| lock(&self.state))
+    }
+
+    /// Says that there may be something new to send. Returns the number of this request.
+    pub fn ask(&self) -> u64 {
+        let Some(mut state) = self.state() else { return 0 };
+        state.asked += 1;
+        self.changed.notify_all();
+        state.asked
+    }
+
+    fn work(&self, mut feed: Feed, mirror: &Mirror) {
+        let (mut tried, mut pause) = (0, None);
+        loop {
+            let nap = pause.or(feed.is_tracking().then_some(TRACKING_INTERVAL)).unwrap_or(Duration::MAX);
+            let is_idle = |state: &mut State| state.asked == tried && !state.stopped;
+            let waited = self.changed.wait_timeout_while(lock(&self.state), nap, is_idle);
+            let state = waited.unwrap_or_else(PoisonError::into_inner).0;
+            let is_blind = state.is_blind;
+            if state.stopped {
+                return;
+            }
+            tried = state.asked;
+            drop(state);
+            let turn = catch_panic(|| if is_blind { feed.check_run_is_new() } else { feed.turn() });
+
+            let mut state = lock(&self.state);
+            match turn {
+                Ok(Turn::More) => (state.is_blind, pause) = (state.is_blind && !is_blind, Some(Duration::ZERO)),
+                Ok(Turn::Settled) => {
+                    (state.settled, pause) = (tried, None);
+                    if state.failure.take().is_some() {
+                        state.warnings.push(format!("the mirror {mirror} has caught up"));
+                    }
+                }
+                Ok(Turn::Refused(error)) => (state.settled, state.refusal, pause) = (tried, Some(error), None),
+                Err(error) => {
+                    if state.failure.is_none() {
+                        let cause = error.message();
+                        state.warnings.push(format!(
+                            "the mirror {mirror} is falling behind: {cause}\n\
+                             hint: checkpoints are still saved locally, and it is tried again"
+                        ));
+                    }
+                    (state.failed, state.failure) = (tried, Some(error));
+                    pause = Some((pause.unwrap_or_default() * 2).clamp(FIRST_PAUSE, LAST_PAUSE));
+                }
+            }
+            self.changed.notify_all();
+        }
+    }
+}
+
+impl Feeder {
+    /// It does nothing until it is first asked to, which `writer` does after each save.
+    pub fn start(local: &Context, mirror: Mirror, writer: &Arc<Writer>, rules: Option<TrackedRules>) -> Result<Self> {
+        let shared = Arc::new(Signal { pid: std::process::id(), state: Mutex::default(), changed: Condvar::new() });
+        let feed = Feed::new(local.watched(shared.clone()), mirror.clone(), writer.clone(), rules);
+        let (signal, name) = (shared.clone(), mirror.clone());
+        let thread = std::thread::Builder::new().name("tensorkeep-mirror".into());
+        thread.spawn(move || signal.work(feed, &name)).map_err(no_thread)?;
+        writer.feeds(shared.clone());
+        Ok(Self { mirror, shared })
+    }
+
+    pub fn ask(&self) {
+        self.shared.ask();
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.shared.state().is_some_and(|state| !state.warnings.is_empty())
+    }
+
+    pub fn pass_on_warnings(&self, watcher: &dyn Watcher) {
+        let warnings = self.shared.state().map(|mut state| std::mem::take(&mut state.warnings));
+        warnings.iter().flatten().for_each(|warning| watcher.warning(warning));
+    }
+
+    /// Fails if the run in the mirror has turned out to be another's.
+    pub fn check_allowed(&self) -> Result<()> {
+        self.shared.state().and_then(|state| state.refusal.clone()).map_or(Ok(()), Err)
+    }
+
+    /// Fails if the mirror has checkpoints of the run. If it does not answer soon, that comes out at a later save.
+    pub fn check_run_is_new(&self, watcher: &dyn Watcher) -> Result<()> {
+        self.shared.state().into_iter().for_each(|mut state| state.is_blind = true);
+        let (request, started) = (self.shared.ask(), Instant::now());
+        let is_answered = |state: &State| !state.is_blind || state.settled.max(state.failed) >= request;
+        self.until(watcher, |state| is_answered(state) || started.elapsed() > GLANCE)?;
+        self.check_allowed()
+    }
+
+    /// Returns once the thread has nothing in hand, and forgets what stopped a loop that had not restored.
+    pub fn rest(&self, watcher: &dyn Watcher) -> Result<()> {
+        self.until(watcher, |state| state.settled.max(state.failed) >= state.asked)?;
+        if let Some(mut state) = self.shared.state().filter(|state| state.is_blind) {
+            (state.is_blind, state.refusal) = (false, None);
+        }
+        Ok(())
+    }
+
+    /// Returns once the mirror has all that it should, and fails if it stays out of reach.
+    pub fn wait(&self, watcher: &dyn Watcher) -> Result<()> {
+        let (started, mut tries) = (Instant::now(), 0);
+        loop {
+            let request = self.shared.ask();
+            self.until(watcher, |state| state.settled.max(state.failed) >= request)?;
+            let is_behind = |state: &MutexGuard<State>| state.settled < request && !state.stopped;
+            let Some(failure) = self.shared.state().filter(is_behind).and_then(|state| state.failure.clone()) else {
+                return self.check_allowed();
+            };
+            tries += 1;
+            if tries == TRIES || started.elapsed() > PATIENCE {
+                let hint = "the local store has every checkpoint; the next start sends them, and so does `tensorkeep push`";
+                return Err(failure.context(format!("the mirror {} is behind", self.mirror)).hint(hint));
+            }
+            let again = Instant::now() + FIRST_PAUSE * tries;
+            self.until(watcher, |state| state.settled >= request || Instant::now() > again)?;
+        }
+    }
+
+    fn until(&self, watcher: &dyn Watcher, is_over: impl Fn(&State) -> bool) -> Result<()> {
+        while let Some(state) = self.shared.state() {
+            let goes_on = |state: &mut State| !is_over(state) && !state.stopped;
+            let waited = self.shared.changed.wait_timeout_while(state, POLL, goes_on);
+            let (mut state, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+            let progress = state.progress.take();
+            drop(state);
+            progress.inspect(|&(task, done, total)| watcher.progress(task, done, total));
+            self.pass_on_warnings(watcher);
+            if !wait.timed_out() {
+                break;
+            }
+            if watcher.interrupted() {
+                return Err(Error::interrupted());
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the thread, and with it any transfer.
+    pub fn stop(&self) {
+        if let Some(mut state) = self.shared.state() {
+            state.stopped = true;
+            self.shared.changed.notify_all();
+        }
+    }
+}
+
+impl Drop for Feeder {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

@@ -1,0 +1,98 @@
+//! What a restore does with a mirror: it looks at both stores, and brings the newest into the local one.
+
+use super::agree::{Pair, change};
+use super::line::{Arrival, Line};
+use super::mirror::Mirror;
+use super::transfer::Transfer;
+use crate::catalog::{Catalog, Checkpoint};
+use crate::context::Context;
+use crate::error::{ErrorKind, Result};
+use crate::id::Id;
+use crate::layout;
+use crate::log::Change;
+
+pub(crate) struct Fetch<'a> {
+    local: &'a Context,
+    pub mirror: Context,
+    run: &'a str,
+}
+
+impl<'a> Fetch<'a> {
+    pub fn new(local: &'a Context, mirror: &Mirror, run: &'a str) -> Result<Self> {
+        Ok(Self { local, mirror: mirror.open(local)?, run })
+    }
+
+    fn pair(&self) -> Result<Pair> {
+        let line = |context: &Context| context.read_or_empty(|catalog| Ok(Line::resumable(catalog, self.run)));
+        Ok(Pair { ours: line(self.local)?, theirs: line(&self.mirror)? })
+    }
+
+    pub fn mirror_is_ahead(&self) -> Result<bool> {
+        Ok(self.pair()?.mirror_is_ahead())
+    }
+
+    /// Warns if the two have diverged. Unless it may not write, it then settles their order.
+    pub fn compare(&self, may_write: bool) -> Result<()> {
+        if may_write {
+            // A path that leads nowhere reads as an empty store, and only a write shows the difference.
+            layout::ensure(&*self.mirror.storage)?;
+            layout::ensure(&*self.local.storage)?;
+        }
+        let pair = self.pair()?;
+        let mirror_wins = pair.mirror_is_ahead();
+        if let Some(warning) = pair.warning(mirror_wins, &self.mirror.storage.location()) {
+            self.local.watcher.warning(&warning);
+        }
+        if may_write { pair.settle(self.local, &self.mirror, mirror_wins, false).map(drop) } else { Ok(()) }
+    }
+
+    /// Brings in the newest checkpoint that is not known to be damaged, and the best, so that both refs hold locally.
+    pub fn pull_newest(&self) -> Result<()> {
+        let is_lacking = |id| !self.local.peek(|catalog| holds(catalog, id));
+        let pulled = |id| match self.pull(id) {
+            Err(error) if error.is_damage() || *error.kind() == ErrorKind::NotFound => Ok(Err(error)),
+            other => other.map(Ok),
+        };
+        // Whoever restores meets the same damage, and reports it.
+        for id in self.pair()?.newest_first() {
+            if !is_lacking(id) || pulled(id)?.is_ok() {
+                break;
+            }
+        }
+        let best = self.mirror.peek(|catalog| Some(catalog.best(self.run).filter(|best| !best.damaged)?.record.id));
+        if let Some(Err(error)) = best.filter(|&id| is_lacking(id)).map(pulled).transpose()? {
+            self.local.watcher.warning(&error.context("the best checkpoint stays in the mirror").to_string());
+        }
+        Ok(())
+    }
+
+    /// The newest of both stores that is not among `skipped`.
+    pub fn newest_but(&self, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {
+        let mut untried = self.pair()?.newest_first().into_iter().filter(|&id| skipped.iter().all(|one| one.id != id));
+        Ok(untried.find_map(|id| {
+            let view = |catalog: &Catalog| catalog.checkpoints.get(&id).filter(|one| one.held).map(|one| catalog.view(one));
+            self.local.peek(view).or_else(|| self.mirror.peek(view))
+        }))
+    }
+
+    /// Also mends a local copy that is damaged.
+    pub fn pull(&self, id: Id) -> Result<()> {
+        let pulled = Transfer { from: &self.mirror, to: self.local, id }.run(&|_| Ok(Arrival::default()));
+        if pulled.as_ref().is_err_and(|error| error.is_damage()) {
+            mark_damaged(&self.mirror, id);
+        }
+        pulled.map(drop)
+    }
+}
+
+pub(crate) fn holds(catalog: &Catalog, id: Id) -> bool {
+    catalog.checkpoints.get(&id).is_some_and(|saved| saved.held)
+}
+
+/// Tells retention, so that it never takes the place of an intact one. Nothing else depends on this.
+pub(super) fn mark_damaged(context: &Context, checkpoint: Id) {
+    let _ = change(context, |catalog| {
+        let is_news = catalog.checkpoints.get(&checkpoint).is_some_and(|saved| !saved.damaged);
+        Vec::from_iter(is_news.then_some(Change::Mark { checkpoint, damaged: true }))
+    });
+}

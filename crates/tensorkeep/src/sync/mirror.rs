@@ -1,0 +1,62 @@
+//! A second store, which need not be reachable when training starts.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::store::Store;
+
+/// A second store that is fed in the background.
+#[derive(Clone)]
+pub struct Mirror {
+    location: PathBuf,
+    store: Arc<OnceLock<Store>>,
+}
+
+impl Mirror {
+    /// Fails for a location that can never be a store, but not for one that is out of reach just now.
+    pub fn at(location: impl AsRef<Path>) -> Result<Self> {
+        match Store::open(&location) {
+            Ok(store) => Ok(store.into()),
+            Err(error) if error.is_storage() => Ok(Self { location: location.as_ref().into(), store: Arc::default() }),
+            Err(error) => Err(error.context("cannot use the mirror")),
+        }
+    }
+
+    pub(crate) fn check_differs_from(&self, store: &Store) -> Result<()> {
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+        match real(&self.location) == real(store.location().as_ref()) {
+            true => Err(Error::invalid(format!("the mirror {self} is the store itself")).hint("give a second store")),
+            false => Ok(()),
+        }
+    }
+
+    /// It reports to the same watcher as `local`.
+    pub(super) fn open(&self, local: &Context) -> Result<Context> {
+        let store = match self.store.get() {
+            Some(store) => store,
+            None => Store::open(&self.location).map(|store| self.store.get_or_init(|| store))?,
+        };
+        Ok(store.context.watched(local.watcher.clone()))
+    }
+}
+
+impl From<Store> for Mirror {
+    fn from(store: Store) -> Self {
+        Self { location: store.location().into(), store: Arc::new(store.into()) }
+    }
+}
+
+impl fmt::Display for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.location.display().fmt(f)
+    }
+}
+
+impl fmt::Debug for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mirror").field(&self.location).finish()
+    }
+}
