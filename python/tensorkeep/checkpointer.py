@@ -16,7 +16,7 @@ from .live.restore import Loader
 from .records import Pending, Restored, Status, checkpoint_from
 from .signals import Signals
 from .state.staging import Stager
-from .store import Location, Store
+from .store import Location, Store, location_of
 
 log = logging.getLogger("tensorkeep")
 
@@ -35,6 +35,7 @@ class Checkpointer:
         background: Whether a save returns once the state is copied. `False` waits until durable, and makes no copy.
         rng: Whether the Python, NumPy and torch random streams are saved and restored.
         on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `tick` saves and raises `Preempted`.
+        mirror: A second store, fed in the background. `restore` takes the newest of the two.
         restart: Begins the run anew. Its earlier checkpoints stay until removed.
         config: The run's settings. Restoring under other settings warns.
         labels: The run's class names and their numbers.
@@ -54,6 +55,7 @@ class Checkpointer:
         background: bool = True,
         rng: bool = True,
         on_signal: bool | Iterable[int] = False,
+        mirror: Store | Location | None = None,
         restart: bool = False,
         config: object = None,
         labels: Mapping[str, int] | None = None,
@@ -76,6 +78,7 @@ class Checkpointer:
             "keep": rules_of(keep),
             "restart": bool(restart),
             "read_only": not enabled,
+            "mirror": None if mirror is None else location_of(mirror),
             "config": arguments.config(config),
             "labels": arguments.labels(labels),
             "tags": arguments.texts("tags", tags),
@@ -173,8 +176,9 @@ class Checkpointer:
         return Pending(self._attempt.save_in_background(snapshot, details))
 
     def wait(self) -> None:
-        """Returns once every save so far is durable, or raises why one is not."""
+        """Returns once every save so far is durable, in the mirror too, or raises why one is not."""
         self._attempt.wait()
+        self._attempt.wait_for_mirror()
 
     def close(self) -> None:
         """Saves the last ticked step if it is unsaved, waits until that is durable, and ends the attempt."""
@@ -214,7 +218,7 @@ class Checkpointer:
     def _save_unsaved(self) -> None:
         """A failure of the save before is raised too, but only after this one has had its chance."""
         try:
-            self.wait()
+            self._attempt.wait()
         except TensorkeepError:
             if self._attempt.has_unsaved():
                 self.save().result()

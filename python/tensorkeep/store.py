@@ -98,11 +98,11 @@ class Store:
 
         Only what is missing there travels, and an interrupted push continues. Returns the checkpoint as `to` has it.
         """
-        return checkpoint_from(json.loads(self._engine.push(arguments.ref(ref), _other(to))))
+        return checkpoint_from(json.loads(self._engine.push(arguments.ref(ref), _opened(to))))
 
     def pull(self, ref: Ref, source: "Store | Location") -> Checkpoint:
         """Like `push`, the other way. `ref` names a checkpoint of `source`."""
-        return checkpoint_from(json.loads(self._engine.pull(arguments.ref(ref), _other(source))))
+        return checkpoint_from(json.loads(self._engine.pull(arguments.ref(ref), _opened(source))))
 
     def get(self, ref: Ref) -> Checkpoint:
         """The record of a checkpoint, also of one that was dropped."""
@@ -180,6 +180,10 @@ class Store:
         return report_from(json.loads(self._engine.verify()))
 
 
-def _other(store: Store | Location) -> _engine.Store:
-    """`None` is refused: it would mean the default store."""
-    return store._engine if isinstance(store, Store) else _engine.Store(arguments.path("the other store", store))
+def location_of(store: Store | Location) -> str:
+    """For a second store, which has no default."""
+    return store.location if isinstance(store, Store) else arguments.path("the other store", store)
+
+
+def _opened(store: Store | Location) -> _engine.Store:
+    return store._engine if isinstance(store, Store) else _engine.Store(location_of(store))

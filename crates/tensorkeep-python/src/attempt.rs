@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use tensorkeep::{Best, Environment, Error, Every, Memory, Metrics, Options, Resumed};
+use tensorkeep::{Best, Environment, Error, Every, Memory, Metrics, Mirror, Options, Resumed};
 
 use crate::call::{Logger, call, call_back, call_for_json, exception, from_json};
 use crate::memory::Lender;
@@ -53,6 +53,7 @@ struct OptionParts {
     keep: Option<Py<Keep>>,
     restart: bool,
     read_only: bool,
+    mirror: Option<PathBuf>,
 }
 
 /// What an attempt records of itself. Config and labels are JSON.
@@ -91,7 +92,7 @@ pub struct Attempt(tensorkeep::Attempt);
 impl Attempt {
     #[new]
     fn new(py: Python, store: &Store, run: &str, parts: &Bound<PyAny>) -> PyResult<Self> {
-        let (OptionParts { every, keep, restart, read_only }, start) =
+        let (OptionParts { every, keep, restart, read_only, mirror }, start) =
             (parts.extract()?, parts.extract::<StartParts>()?);
         let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
         let keep = keep.map(|keep| keep.get().0.clone());
@@ -102,7 +103,8 @@ impl Attempt {
                 None => None,
             };
             let (environment, tags) = (start.environment(), start.tags);
-            let options = Options { every, keep, restart, read_only, config, labels, tags, environment };
+            let mirror = mirror.map(Mirror::at).transpose()?;
+            let options = Options { every, keep, restart, read_only, mirror, config, labels, tags, environment };
             tensorkeep::Attempt::start(&store.0, run, options).map(Self)
         })
     }
@@ -161,6 +163,10 @@ impl Attempt {
 
     fn wait(&self, py: Python) -> PyResult<()> {
         call(py, || self.0.wait())
+    }
+
+    fn wait_for_mirror(&self, py: Python) -> PyResult<()> {
+        call(py, || self.0.wait_for_mirror())
     }
 
     fn close(&self, py: Python, status: &str) -> PyResult<()> {

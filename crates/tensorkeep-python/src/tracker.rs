@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use tensorkeep::{Error, Id, PathKeep, TrackOptions, Used};
+use tensorkeep::{Error, Id, Mirror, PathKeep, TrackOptions, Used};
 
 use crate::attempt::{Keep, StartParts};
 use crate::call::{call, call_for_json, exception, from_json};
@@ -20,6 +20,7 @@ struct OptionParts {
     blocking: bool,
     attempt: Option<String>,
     parents: Vec<String>,
+    mirror: Option<PathBuf>,
 }
 
 /// The entries of a directory that count, whether all do, the place, the details and the tags.
@@ -62,6 +63,7 @@ impl Tracker {
                 blocking,
                 join,
                 parents,
+                mirror: own.mirror.filter(|_| join.is_none()).map(Mirror::at).transpose()?,
                 config,
                 labels,
                 tags: start.tags,
@@ -122,6 +124,10 @@ impl Tracker {
 
     fn wait(&self, py: Python) -> PyResult<()> {
         call(py, || self.0.wait())
+    }
+
+    fn wait_for_mirror(&self, py: Python) -> PyResult<()> {
+        call(py, || self.0.wait_for_mirror())
     }
 
     fn close(&self, py: Python, status: &str) -> PyResult<()> {

@@ -16,7 +16,7 @@ from ..arguments import Ref
 from ..errors import Invalid, Preempted, StorageError, Unsupported
 from ..keep import Keep, rules_of
 from ..records import Checkpoint, Status, checkpoint_from
-from ..store import Location, Store
+from ..store import Location, Store, location_of
 from . import children, hooks
 from .hook import Hook
 from .installer import Installer
@@ -42,12 +42,16 @@ class TrackedRun:
     def _start(self, store: Store, settings: dict[str, Any], own: dict[str, Any], *listeners: Listener | None) -> None:
         """`settings` are handed down to child processes, and `own` are not."""
         keep = settings.get("keep")
-        self._options = own | {
-            "attempt": settings.get("attempt"),
-            "copy": settings.get("copy", True),
-            "keep": rules_of(Keep(**keep)) if isinstance(keep, dict) else None,
-            "keep_all": keep == "all",
-        }
+        self._options = (
+            {"mirror": None}
+            | own
+            | {
+                "attempt": settings.get("attempt"),
+                "copy": settings.get("copy", True),
+                "keep": rules_of(Keep(**keep)) if isinstance(keep, dict) else None,
+                "keep_all": keep == "all",
+            }
+        )
         self._overrides = Overrides(store, settings.get("inputs") or {})
         tracker = _engine.Tracker(store._engine, self.name, self._options | {"parents": [], "blocking": _is_worker()})
         filters = Filters(settings.get("include"), settings.get("exclude") or [], settings.get("frameworks"))
@@ -77,12 +81,17 @@ class TrackedRun:
         return dict(self._installer.status) if self._observer else {}
 
     def _records(self, ask: Callable[[_engine.Tracker], str]) -> list[Checkpoint]:
-        self.wait()
+        self._wait_for_records()
         found = self._observer and self._observer.guard(ask, self._observer.recorder.tracker)
         return [checkpoint_from(fields) for fields in json.loads(found or "[]")]
 
     def wait(self) -> None:
-        """Returns once all that was saved and loaded so far is on record, or a warning has said why not."""
+        """Returns once all that was saved and loaded so far is on record and mirrored, or a warning has said why not."""
+        self._wait_for_records()
+        if self._observer:
+            self._observer.guard(self._observer.recorder.tracker.wait_for_mirror)
+
+    def _wait_for_records(self) -> None:
         if self._observer:
             self._observer.guard(self._observer.recorder.catch_up)
             self._observer.guard(self._observer.recorder.tracker.wait)
@@ -142,6 +151,7 @@ def track(
     run: str | None = None,
     *,
     store: Store | Location | None = None,
+    mirror: Store | Location | None = None,
     copy: bool = True,
     keep: Keep | Literal["all"] | None = None,
     include: Iterable[str] | None = None,
@@ -159,6 +169,7 @@ def track(
     Args:
         run: The run's name: by default the script's.
         store: A directory or a `Store`.
+        mirror: A second store, fed in the background. Trouble with it is only a warning.
         copy: `False` records only the path and hash of each save.
         keep: `"all"`, or a `Keep` for each path. By default the store holds what the script holds, and the
             previous version of each file that it overwrote.
@@ -187,6 +198,7 @@ def track(
         "inputs": {os.fspath(path): arguments.ref(ref) for path, ref in (inputs or {}).items()},
     }
     own = {
+        "mirror": None if mirror is None else location_of(mirror),
         "config": arguments.config(config),
         "labels": arguments.labels(labels),
         "tags": arguments.texts("tags", tags),

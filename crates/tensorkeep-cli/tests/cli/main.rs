@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod changing;
+mod copying;
 mod failures;
 mod files;
 mod fixture;

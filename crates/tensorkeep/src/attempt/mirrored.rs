@@ -30,7 +30,8 @@ impl Attempt {
             if self.enabled { fetch.pull_newest() } else { Ok(()) }
         });
         pulled.map_err(|error| match error.is_storage() {
-            true => error.context(format!("cannot tell or fetch the newest checkpoint, which may be in the mirror {mirror}")),
+            true => error
+                .context(format!("cannot tell or fetch the newest checkpoint, which may be in the mirror {mirror}")),
             false => error,
         })?;
         if let Some(feeder) = &self.feeder {
@@ -51,10 +52,16 @@ impl Attempt {
     }
 
     /// Tries the local copy, and if that is missing or damaged, the mirror's.
-    pub(super) fn load_from_either<T>(&self, checkpoint: &Checkpoint, load: &mut impl FnMut(Reader) -> Result<T>) -> Result<T> {
+    pub(super) fn load_from_either<T>(
+        &self,
+        checkpoint: &Checkpoint,
+        load: &mut impl FnMut(Reader) -> Result<T>,
+    ) -> Result<T> {
         let mut load_from = |context: &Context| Reader::open(context, &checkpoint.id.to_string()).and_then(&mut *load);
         let is_held = |catalog: &Catalog| holds(catalog, checkpoint.id);
-        let Some(fetch) = self.fetch()?.filter(|fetch| fetch.mirror.peek(is_held)) else { return load_from(&self.context) };
+        let Some(fetch) = self.fetch()?.filter(|fetch| fetch.mirror.peek(is_held)) else {
+            return load_from(&self.context);
+        };
         if self.context.peek(is_held) {
             match load_from(&self.context) {
                 Err(error) if error.is_damage() => {
@@ -63,7 +70,11 @@ impl Attempt {
                 other => return other,
             }
         }
-        if self.enabled { fetch.pull(checkpoint.id).and_then(|()| load_from(&self.context)) } else { load_from(&fetch.mirror) }
+        if self.enabled {
+            fetch.pull(checkpoint.id).and_then(|()| load_from(&self.context))
+        } else {
+            load_from(&fetch.mirror)
+        }
     }
 
     pub(super) fn is_held_anywhere(&self, id: Id) -> Result<bool> {

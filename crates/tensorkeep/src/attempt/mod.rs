@@ -302,8 +302,6 @@ impl Attempt {
                 .watcher
                 .warning(&error.context(format!("run {:?} stays marked as running", self.run())).to_string());
         }
-        let mirrored = self.wait_for_mirror();
-        self.feeder.iter().for_each(Feeder::stop);
-        waited.and(mirrored)
+        waited.and(self.feeder.as_ref().map_or(Ok(()), |feeder| feeder.close(&*self.context.watcher)))
     }
 }

@@ -44,9 +44,7 @@ impl Attempt {
                     skipped.push(Checkpoint { damaged: true, ..checkpoint });
                 }
                 // An older attempt that is still running may have dropped it for a newer one.
-                Err(error)
-                    if *error.kind() == ErrorKind::NotFound
-                        && !self.is_held_anywhere(checkpoint.id)? => {}
+                Err(error) if *error.kind() == ErrorKind::NotFound && !self.is_held_anywhere(checkpoint.id)? => {}
                 Err(error) => return Err(error),
             }
         }

@@ -32,7 +32,11 @@ impl Pair {
         let Self { ours, theirs } = self;
         let age = |line: &Line| line.head().map(|head| head.age).max(line.restarted.map(|time| (time, time)));
         let place = |line: &Line| line.head().map(|head| head.place);
-        if self.has_two_restarts() || self.has_diverged() { age(theirs) > age(ours) } else { place(theirs) > place(ours) }
+        if self.has_two_restarts() || self.has_diverged() {
+            age(theirs) > age(ours)
+        } else {
+            place(theirs) > place(ours)
+        }
     }
 
     fn ranked(&self, mirror_wins: bool) -> (&Line, &Line) {
@@ -81,7 +85,8 @@ impl Pair {
             (known.0 < first_place || known.1 != time).then_some(Change::CopyRestart { run, place: first_place, time })
         };
         let is_new = |saved: &Saved| {
-            winner.head().is_some_and(|head| head.id == saved.record.id) || !loser.has(saved.record.id, saved.record.place)
+            winner.head().is_some_and(|head| head.id == saved.record.id)
+                || !loser.has(saved.record.id, saved.record.place)
         };
         let lifted = change(leader, |catalog| {
             let mut changes = lift(catalog, loser, |_| true, first_place, first_place);
@@ -107,7 +112,7 @@ impl Pair {
 }
 
 /// Appends what `decide` returns, and says whether that was anything. It costs no request if there is nothing to do.
-pub(super) fn change(context: &Context, decide: impl Fn(&Catalog) -> Vec<Change>) -> Result<bool> {
+pub(super) fn change(context: &Context, decide: impl Fn(&Catalog) -> Vec<Change> + Sync) -> Result<bool> {
     if context.peek(&decide).is_empty() {
         return Ok(false);
     }

@@ -19,7 +19,7 @@ use crate::log::Change;
 use crate::record::Start;
 
 /// Says which of the mirror's tracked files go. It is also given those that the local store has dropped meanwhile.
-pub(crate) type TrackedRules = Box<dyn Fn(&Catalog, &HashSet<Id>) -> Vec<Id> + Send>;
+pub(crate) type TrackedRules = Box<dyn Fn(&Catalog, &HashSet<Id>) -> Vec<Id> + Send + Sync>;
 
 pub(crate) struct Feed {
     local: Context,
@@ -48,7 +48,17 @@ pub(super) enum Turn {
 impl Feed {
     pub fn new(local: Context, mirror: Mirror, writer: Arc<Writer>, tracked_rules: Option<TrackedRules>) -> Self {
         let (seen, damaged) = Default::default();
-        Self { local, mirror, writer, tracked_rules, remote: None, seen, damaged, sent_the_newest: false, settled_at: None }
+        Self {
+            local,
+            mirror,
+            writer,
+            tracked_rules,
+            remote: None,
+            seen,
+            damaged,
+            sent_the_newest: false,
+            settled_at: None,
+        }
     }
 
     fn run(&self) -> &str {
@@ -70,7 +80,8 @@ impl Feed {
         let theirs = mirror.read(|catalog| Ok(self.line(catalog)))?;
         Ok(theirs.head().map_or(Turn::More, |latest| {
             let (run, mirror, latest) = (self.run(), &self.mirror, &latest.label);
-            let error = Error::conflict(format!("run {run:?} already has checkpoints in the mirror {mirror}, up to {latest}"));
+            let error =
+                Error::conflict(format!("run {run:?} already has checkpoints in the mirror {mirror}, up to {latest}"));
             Turn::Refused(error.hint("call restore() first to continue it, or pass restart=True to begin anew"))
         }))
     }
@@ -106,7 +117,8 @@ impl Feed {
         if self.agree(&mirror, ours, leads)? {
             self.amend(&mirror)?;
             let next = self.next_to_send(&mirror);
-            let outcome = self.thin_out(&mirror, next.is_none()).and_then(|()| next.map_or(Ok(()), |id| self.send(&mirror, id)));
+            let outcome =
+                self.thin_out(&mirror, next.is_none()).and_then(|()| next.map_or(Ok(()), |id| self.send(&mirror, id)));
             self.writer.release(&self.local);
             outcome?;
             if next.is_some() {
@@ -142,8 +154,10 @@ impl Feed {
         // An older attempt may have slipped one in between our looking and our commit.
         let overtakes = mirror.peek(|catalog| {
             self.check_owner(catalog)?;
-            let latest = catalog.resumable(self.run()).next_back().map(|saved| &saved.record);
-            Ok(leads && latest.is_some_and(|latest| latest.attempt.is_some() && !pair.ours.known.contains_key(&latest.id)))
+            let latest = catalog.resumable(self.run()).next_back().filter(|saved| saved.rewound.is_none());
+            let latest = latest.map(|saved| &saved.record);
+            Ok(leads
+                && latest.is_some_and(|latest| latest.attempt.is_some() && !pair.ours.known.contains_key(&latest.id)))
         })?;
         if pair.settle(&self.local, mirror, false, overtakes)?
             && let Some(warning) = pair.warning(false, &self.mirror.to_string())
@@ -169,7 +183,11 @@ impl Feed {
             let inputs = catalog.runs.get(self.run()).into_iter().flat_map(|run| &run.inputs);
             let inputs = inputs.filter(|(attempt, _)| *attempt == self.writer.start.id);
             let mut bare: Vec<_> = inputs.clone().map(|(_, input)| *input).collect();
-            changes.extend(inputs.map(|&(attempt, checkpoint)| Change::Input { run: self.run().into(), attempt, checkpoint }));
+            changes.extend(inputs.map(|&(attempt, checkpoint)| Change::Input {
+                run: self.run().into(),
+                attempt,
+                checkpoint,
+            }));
             let tracked = if self.is_tracking() { catalog.tracked(self.run()) } else { Vec::new() };
             bare.extend(tracked.iter().filter(|(_, saved)| !saved.copied).map(|(_, saved)| saved.record.id));
             (changes, Records::of(catalog, &bare))
@@ -195,14 +213,19 @@ impl Feed {
     fn next_to_send(&mut self, mirror: &Context) -> Option<Id> {
         let sound: HashSet<Id> = mirror.peek(|catalog| {
             let held = catalog.runs.get(self.run()).into_iter().flat_map(|run| &run.held);
-            held.map(|(_, id)| *id).filter(|id| catalog.checkpoints.get(id).is_some_and(|saved| !saved.damaged)).collect()
+            held.map(|(_, id)| *id)
+                .filter(|id| catalog.checkpoints.get(id).is_some_and(|saved| !saved.damaged))
+                .collect()
         });
         // Chosen and spared under the lock that retention decides under.
         let (next, is_newest) = self.local.peek(|catalog| {
-            let (line, doomed) = (self.line(catalog), if self.is_tracking() { Vec::new() } else { self.writer.unkept(catalog) });
+            let (line, doomed) =
+                (self.line(catalog), if self.is_tracking() { Vec::new() } else { self.writer.unkept(catalog) });
             let is_ours = |placed: &&Placed| placed.tracked == self.is_tracking() && !doomed.contains(&placed.id);
-            let is_sound = |placed: &&Placed| !placed.damaged && !self.damaged.contains(&placed.id);
-            let mut waiting = line.held.iter().filter(is_ours).filter(is_sound).filter(|one| !sound.contains(&one.id));
+            // One that was saved since this turn began has no agreed place yet.
+            let is_ready =
+                |one: &&Placed| self.seen.contains(&one.id) && !one.damaged && !self.damaged.contains(&one.id);
+            let mut waiting = line.held.iter().filter(is_ours).filter(is_ready).filter(|one| !sound.contains(&one.id));
             let next = if self.sent_the_newest { waiting.next() } else { waiting.next_back() }?.id;
             self.writer.spare(next);
             Some((next, line.head().is_some_and(|head| head.id == next)))
@@ -220,7 +243,11 @@ impl Feed {
                 self.local.watcher.warning(&error.to_string());
                 Ok(())
             }
-            Err(error) if *error.kind() == ErrorKind::NotFound && !self.local.read(|catalog| Ok(holds(catalog, id)))? => Ok(()),
+            Err(error)
+                if *error.kind() == ErrorKind::NotFound && !self.local.read(|catalog| Ok(holds(catalog, id)))? =>
+            {
+                Ok(())
+            }
             sent => sent.map(drop).inspect_err(|_| self.sent_the_newest = false),
         }
     }
@@ -228,7 +255,8 @@ impl Feed {
     /// What is held here stays there, so nothing is sent twice. Trouble with this is only a warning, as it is locally.
     fn thin_out(&self, mirror: &Context, has_all: bool) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
-        let held: HashSet<Id> = self.local.peek(|catalog| catalog.line(self.run()).map(|saved| saved.record.id).collect());
+        let held: HashSet<Id> =
+            self.local.peek(|catalog| catalog.line(self.run()).map(|saved| saved.record.id).collect());
         let gone = self.seen.difference(&held).copied().filter(|_| has_all).collect();
         let unkept = |catalog: &Catalog| {
             let is_owner = catalog.runs.get(self.run()).is_some_and(|run| run.owner == run.position(remote.start.id));

@@ -48,6 +48,7 @@ struct State {
     /// Why the mirror is behind, until a turn succeeds.
     failure: Option<Error>,
     refusal: Option<Error>,
+    refusal_was_seen: bool,
     /// Whether nobody has looked yet if the mirror has the run.
     is_blind: bool,
     warnings: Vec<String>,
@@ -152,7 +153,9 @@ impl Feeder {
 
     /// Fails if the run in the mirror has turned out to be another's.
     pub fn check_allowed(&self) -> Result<()> {
-        self.shared.state().and_then(|state| state.refusal.clone()).map_or(Ok(()), Err)
+        let Some(mut state) = self.shared.state() else { return Ok(()) };
+        state.refusal_was_seen = state.refusal.is_some();
+        state.refusal.clone().map_or(Ok(()), Err)
     }
 
     /// Fails if the mirror has checkpoints of the run. If it does not answer soon, that comes out at a later save.
@@ -168,7 +171,7 @@ impl Feeder {
     pub fn rest(&self, watcher: &dyn Watcher) -> Result<()> {
         self.until(watcher, |state| state.settled.max(state.failed) >= state.asked)?;
         if let Some(mut state) = self.shared.state().filter(|state| state.is_blind) {
-            (state.is_blind, state.refusal) = (false, None);
+            (state.is_blind, state.refusal, state.refusal_was_seen) = (false, None, false);
         }
         Ok(())
     }
@@ -185,7 +188,8 @@ impl Feeder {
             };
             tries += 1;
             if tries == TRIES || started.elapsed() > PATIENCE {
-                let hint = "the local store has every checkpoint; the next start sends them, and so does `tensorkeep push`";
+                let hint =
+                    "the local store has every checkpoint; the next start sends them, and so does `tensorkeep push`";
                 return Err(failure.context(format!("the mirror {} is behind", self.mirror)).hint(hint));
             }
             let again = Instant::now() + FIRST_PAUSE * tries;
@@ -210,6 +214,14 @@ impl Feeder {
             }
         }
         Ok(())
+    }
+
+    /// Waits, unless the caller has been told already that this is futile, and stops.
+    pub fn close(&self, watcher: &dyn Watcher) -> Result<()> {
+        let is_futile = self.shared.state().is_none_or(|state| state.refusal_was_seen);
+        let waited = if is_futile { Ok(()) } else { self.wait(watcher) };
+        self.stop();
+        waited
     }
 
     /// Ends the thread, and with it any transfer.

@@ -70,7 +70,8 @@ impl<'a> Fetch<'a> {
     pub fn newest_but(&self, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {
         let mut untried = self.pair()?.newest_first().into_iter().filter(|&id| skipped.iter().all(|one| one.id != id));
         Ok(untried.find_map(|id| {
-            let view = |catalog: &Catalog| catalog.checkpoints.get(&id).filter(|one| one.held).map(|one| catalog.view(one));
+            let view =
+                |catalog: &Catalog| catalog.checkpoints.get(&id).filter(|one| one.held).map(|one| catalog.view(one));
             self.local.peek(view).or_else(|| self.mirror.peek(view))
         }))
     }

@@ -11,6 +11,7 @@ mod origin;
 mod records;
 mod transfer;
 
+pub(crate) use feed::TrackedRules;
 pub(crate) use feeder::{Feeder, Signal};
 pub(crate) use fetch::{Fetch, holds};
 use line::Line;

@@ -15,6 +15,9 @@ use crate::manifest::{Manifest, ManifestRef};
 /// How often a transfer sends again what clean-up took from under it.
 const ROUNDS: usize = 20;
 
+/// Is asked with the destination's catalog, and may refuse.
+type Arrange<'a> = dyn Fn(&Catalog) -> Result<Arrival> + Sync + 'a;
+
 pub(super) struct Transfer<'a> {
     pub from: &'a Context,
     pub to: &'a Context,
@@ -22,8 +25,8 @@ pub(super) struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    /// Returns the bytes written. `arrange` is asked with the destination's catalog, and may refuse.
-    pub fn run(&self, arrange: &dyn Fn(&Catalog) -> Result<Arrival>) -> Result<u64> {
+    /// Returns the bytes written.
+    pub fn run(&self, arrange: &Arrange) -> Result<u64> {
         let (label, records) = self.from.read(|catalog| {
             Ok((catalog.resolve(&self.id.to_string())?.record.label(), Records::of(catalog, &[self.id])))
         })?;
@@ -37,7 +40,7 @@ impl Transfer<'_> {
         })
     }
 
-    fn copy(&self, records: &Records, arrange: &dyn Fn(&Catalog) -> Result<Arrival>) -> Result<u64> {
+    fn copy(&self, records: &Records, arrange: &Arrange) -> Result<u64> {
         let origin = Origin::open(self.from, self.id)?;
         let (storage, cargo) = (&*self.to.storage, Cargo::new(self.to, &origin));
         for _ in 0..ROUNDS {

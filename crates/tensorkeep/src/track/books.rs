@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::queue::Job;
 use super::{PathKeep, naming};
@@ -16,10 +17,11 @@ use crate::log::{Change, Commit};
 use crate::record::{Annotation, Details, Record, Tracked};
 use crate::retention::{self, Reason};
 use crate::store::Store;
+use crate::sync::TrackedRules;
 
 pub(super) struct Books {
     pub store: Store,
-    pub writer: Writer,
+    pub writer: Arc<Writer>,
     /// Whether the attempt is another process's to start and end.
     pub is_guest: bool,
     pub tracker: Id,
@@ -116,26 +118,12 @@ impl Books {
     }
 
     fn thin_out(&self, paths: &[PathBuf], were_deleted: bool) -> Result<()> {
-        let (keep, were_deleted) = match &self.keep {
-            PathKeep::All => return Ok(()),
-            PathKeep::Rules(keep) => (keep.clone(), false),
-            PathKeep::LikeTheScript => (Keep::last(2), were_deleted),
-        };
-        let stays = |reason: &Reason| match reason {
-            Reason::Name | Reason::NoNan if matches!(self.keep, PathKeep::LikeTheScript) => false,
-            Reason::Newest | Reason::Last => !were_deleted,
-            _ => true,
-        };
+        if matches!(self.keep, PathKeep::All) {
+            return Ok(());
+        }
         let dropped = self.store.context.transact(|catalog| {
-            let (tracked, mut checkpoints) = (catalog.tracked(self.run()), Vec::new());
-            for path in paths.iter().collect::<HashSet<_>>() {
-                let versions: Vec<_> =
-                    tracked.iter().filter(|(at, saved)| at == path && saved.held).map(|(_, saved)| *saved).collect();
-                let reasons =
-                    retention::reasons(&versions.iter().map(|saved| saved.candidate()).collect::<Vec<_>>(), &keep);
-                let unkept = versions.iter().zip(reasons).filter(|(_, reasons)| !reasons.iter().any(stays));
-                checkpoints.extend(unkept.map(|(saved, _)| saved.record.id));
-            }
+            let mut checkpoints = self.keep.unkept(catalog, self.run(), paths, were_deleted);
+            self.writer.leave_out_spared(&mut checkpoints);
             match checkpoints.is_empty() {
                 true => Ok((Vec::new(), false)),
                 false => catalog.check_complete().map(|()| (vec![Change::Drop { checkpoints }], true)),
@@ -144,6 +132,46 @@ impl Books {
         let cleaned =
             dropped.and_then(|any| if any { self.writer.clean_up(&self.store.context, false) } else { Ok(0) });
         cleaned.map(drop).map_err(|error| error.context("old checkpoints stay for now"))
+    }
+}
+
+impl PathKeep {
+    /// The versions at these paths that go.
+    fn unkept(&self, catalog: &Catalog, run: &str, paths: &[PathBuf], were_deleted: bool) -> Vec<Id> {
+        let (keep, were_deleted) = match self {
+            Self::All => return Vec::new(),
+            Self::Rules(keep) => (keep.clone(), false),
+            Self::LikeTheScript => (Keep::last(2), were_deleted),
+        };
+        let stays = |reason: &Reason| match reason {
+            Reason::Name | Reason::NoNan if matches!(self, Self::LikeTheScript) => false,
+            Reason::Newest | Reason::Last => !were_deleted,
+            _ => true,
+        };
+        let (tracked, mut checkpoints) = (catalog.tracked(run), Vec::new());
+        for path in paths.iter().collect::<HashSet<_>>() {
+            let versions: Vec<_> =
+                tracked.iter().filter(|(at, saved)| at == path && saved.held).map(|(_, saved)| *saved).collect();
+            let reasons =
+                retention::reasons(&versions.iter().map(|saved| saved.candidate()).collect::<Vec<_>>(), &keep);
+            let unkept = versions.iter().zip(reasons).filter(|(_, reasons)| !reasons.iter().any(stays));
+            checkpoints.extend(unkept.map(|(saved, _)| saved.record.id));
+        }
+        checkpoints
+    }
+
+    /// A file counts as deleted only if this process saw it go: one from another machine was never here.
+    pub(super) fn in_mirror(self, run: String) -> TrackedRules {
+        Box::new(move |catalog, gone| {
+            let tracked = catalog.tracked(&run);
+            let paths: Vec<PathBuf> = tracked.iter().map(|(path, _)| path.into()).collect();
+            let is_deleted = |(path, saved): &&(&Path, &Saved)| gone.contains(&saved.record.id) && !path.exists();
+            let deleted: Vec<PathBuf> = tracked.iter().filter(is_deleted).map(|(path, _)| path.into()).collect();
+            let mut unkept = self.unkept(catalog, &run, &deleted, true);
+            unkept.retain(|id| gone.contains(id));
+            unkept.extend(self.unkept(catalog, &run, &paths, false));
+            unkept
+        })
     }
 }
 

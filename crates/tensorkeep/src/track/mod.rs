@@ -22,6 +22,7 @@ use crate::id::Id;
 use crate::keep::Keep;
 use crate::record::{self, Config, Details, Environment, Labels, Start, Status};
 use crate::store::Store;
+use crate::sync::{Feeder, Mirror};
 
 /// Which of the versions that were saved to one path stay.
 #[derive(Debug, Clone, Default)]
@@ -48,6 +49,8 @@ pub struct TrackOptions {
     pub join: Option<Id>,
     /// What this process has loaded already.
     pub parents: Vec<Id>,
+    /// A second store, which is fed in the background with what all processes of the attempt record.
+    pub mirror: Option<Mirror>,
     /// The run's settings.
     pub config: Option<Config>,
     /// The run's class names.
@@ -85,13 +88,15 @@ pub struct Tracker {
     queue: Arc<Queue>,
     directories: Directories,
     blocking: bool,
+    feeder: Option<Feeder>,
 }
 
 impl Tracker {
     /// Records the start of an attempt. Only bad arguments are errors.
     pub fn start(store: &Store, run: &str, options: TrackOptions) -> Result<Self> {
-        let TrackOptions { without_content, keep, blocking, join, parents, config, labels, tags, environment } =
+        let TrackOptions { without_content, keep, blocking, join, parents, mirror, config, labels, tags, environment } =
             options;
+        mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(store))?;
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
         let rules = if let PathKeep::Rules(rules) = &keep { Some(rules.clone()) } else { None };
@@ -103,14 +108,18 @@ impl Tracker {
         let quiet = store.watched(queue.clone());
         let books = Books {
             store: quiet,
-            writer: Writer::new(start),
+            writer: Arc::new(Writer::new(start)),
             is_guest: join.is_some(),
             tracker: Id::random()?,
             without_content,
             keep,
         };
-        let tracker =
-            Self { store: store.clone(), books: Arc::new(books), queue, directories: Directories::default(), blocking };
+        let feed = |mirror| {
+            Feeder::start(&store.context, mirror, &books.writer, Some(books.keep.clone().in_mirror(run.into())))
+        };
+        let feeder = mirror.filter(|_| join.is_none()).map(feed).transpose()?;
+        let (books, directories) = (Arc::new(books), Directories::default());
+        let tracker = Self { store: store.clone(), books, queue, directories, blocking, feeder };
         if let Err(error) = tracker.books.begin() {
             store
                 .context
@@ -181,6 +190,7 @@ impl Tracker {
     fn submit(&self, job: Job, exposed: Vec<(u64, u64)>) -> Result<usize> {
         self.queue.ensure_worker(&self.books)?;
         let ticket = self.queue.push(job, exposed, &*self.store.context.watcher)?;
+        self.feeder.iter().for_each(|feeder| feeder.pass_on_warnings(&*self.store.context.watcher));
         if self.blocking { self.wait().map(|()| ticket) } else { Ok(ticket) }
     }
 
@@ -221,6 +231,17 @@ impl Tracker {
         self.queue.wait_until_idle(&*self.store.context.watcher)
     }
 
+    /// Returns once the mirror has all that is on record, or a warning has said why not.
+    pub fn wait_for_mirror(&self) -> Result<()> {
+        let watcher = &*self.store.context.watcher;
+        match self.feeder.as_ref().map_or(Ok(()), |feeder| feeder.wait(watcher)) {
+            Err(error) if *error.kind() == ErrorKind::Interrupted => return Err(error),
+            Err(error) => watcher.warning(&error.to_string()),
+            Ok(()) => {}
+        }
+        Ok(())
+    }
+
     /// Waits, and records how the attempt ended, unless it was joined.
     pub fn close(&self, status: Status) -> Result<()> {
         let waited = self.wait();
@@ -229,7 +250,9 @@ impl Tracker {
         {
             self.books.writer.end(&self.store.context, status)?;
         }
-        waited
+        let mirrored = waited.and_then(|()| self.wait_for_mirror());
+        self.feeder.iter().for_each(Feeder::stop);
+        mirrored
     }
 }
 

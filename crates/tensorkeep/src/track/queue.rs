@@ -242,6 +242,7 @@ impl Queue {
     fn work(&self, books: &Books) {
         while let Some((job, parents)) = self.next_job() {
             let outcome = catch_panic(|| books.enter(job, parents));
+            books.writer.wake_feeder();
             let mut state = lock(&self.state);
             match (state.open.pop_front(), outcome) {
                 (Some(Open { ticket, .. }), Ok(Some(input))) => {

@@ -176,6 +176,10 @@ impl Warnings {
         (store.watched(warnings.clone()), warnings)
     }
 
+    pub fn all(&self) -> Vec<String> {
+        self.0.lock().unwrap().clone()
+    }
+
     #[track_caller]
     pub fn assert_mention(&self, text: &str) {
         let warnings = self.0.lock().unwrap();
