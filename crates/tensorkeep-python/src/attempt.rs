@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use tensorkeep::{Best, Due, Environment, Error, Every, Id, Memory, Metrics, Options, Resumed};
+use tensorkeep::{Best, Due, Environment, Error, Every, Id, Memory, Metrics, Mirror, Options, Resumed};
 
 use crate::call::{Logger, call, call_back, call_for_json, exception, from_json};
 use crate::memory::Lender;
@@ -54,6 +54,7 @@ struct OptionParts {
     keep: Option<Py<Keep>>,
     restart: bool,
     read_only: bool,
+    mirror: Option<PathBuf>,
 }
 
 /// What an attempt records of itself. Config and labels are JSON.
@@ -100,7 +101,7 @@ impl Attempt {
         rank: usize,
         leader: Option<&str>,
     ) -> PyResult<Self> {
-        let (OptionParts { every, keep, restart, read_only }, start) =
+        let (OptionParts { every, keep, restart, read_only, mirror }, start) =
             (parts.extract()?, parts.extract::<StartParts>()?);
         let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
         let keep = keep.map(|keep| keep.get().0.clone());
@@ -111,7 +112,8 @@ impl Attempt {
                 None => None,
             };
             let (environment, tags) = (start.environment(), start.tags);
-            let options = Options { every, keep, restart, read_only, config, labels, tags, environment };
+            let mirror = mirror.map(Mirror::at).transpose()?;
+            let options = Options { every, keep, restart, read_only, mirror, config, labels, tags, environment };
             match rank {
                 0 => tensorkeep::Attempt::start(&store.0, run, options).map(Self),
                 _ => tensorkeep::Attempt::follow(&store.0, run, options, rank, leader.and_then(Id::parse)).map(Self),
@@ -203,6 +205,10 @@ impl Attempt {
 
     fn wait(&self, py: Python) -> PyResult<()> {
         call(py, || self.0.wait())
+    }
+
+    fn wait_for_mirror(&self, py: Python) -> PyResult<()> {
+        call(py, || self.0.wait_for_mirror())
     }
 
     fn close(&self, py: Python, status: &str) -> PyResult<()> {

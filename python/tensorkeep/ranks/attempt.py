@@ -157,21 +157,27 @@ class JointAttempt:
         return self._restore(lambda load: self._attempt.start_from(source, load), source, loader)
 
     def _restore(self, search: Callable[[Any], Any], source: Any, loader: Loader) -> Outcome:
-        self._wait_together()
+        self._wait_together(self._attempt.wait)
         if self.rank:
             return follow(self._link.calls, self._attempt, self._store, source, loader)
         return lead(self._link.calls, self._attempt, search, loader)
 
     def wait(self) -> None:
+        self._wait_for(self._attempt.wait)
+
+    def wait_for_mirror(self) -> None:
+        self._wait_for(self._attempt.wait_for_mirror)
+
+    def _wait_for(self, wait: Callable[[], None]) -> None:
         # Once a rank exits, torchrun ends the others, and rank 0 may have more to wait for than they.
         if self._signals.received and self._is_open:
-            self._wait_together()
+            self._wait_together(wait)
         else:
-            self._attempt.wait()
+            wait()
 
-    def _wait_together(self) -> None:
+    def _wait_together(self, wait: Callable[[], None]) -> None:
         try:
-            self._attempt.wait()
+            wait()
         except Exception as error:
             self._link.calls.fail(error)
             raise

@@ -4,7 +4,7 @@ mod change;
 
 use std::collections::HashMap;
 
-pub(crate) use change::{Change, Commit, Move, Retirement};
+pub(crate) use change::{Change, Commit, CopiedAttempt, CopiedCheckpoint, Move, Retirement};
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{self, Magic, Opened};

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Mutex, OnceLock};
 
 pub(crate) use pipeline::Progress;
+pub(crate) use reuse::Reuse;
 pub(crate) use source::Tally;
 pub use source::{Piece, Source};
 pub(crate) use storing::Storing;
