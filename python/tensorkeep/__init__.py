@@ -16,7 +16,7 @@ from .errors import (
 )
 from .keep import Keep
 from .live.handles import Callback, Global
-from .records import Attempt, Checkpoint, ModelVersion, Pending, Report, Restored, Run
+from .records import Attempt, Checkpoint, ModelVersion, Pending, Repaired, Report, Restored, Run
 from .state.placeholder import Placeholder
 from .store import Store
 from .tracking.origins import origin
@@ -42,6 +42,7 @@ __all__ = [
     "Pending",
     "Placeholder",
     "Preempted",
+    "Repaired",
     "Report",
     "Restored",
     "Run",

@@ -116,9 +116,27 @@ class Report:
     ok: bool
     checked: int
     damaged: list[Checkpoint]
+    tensors: dict[str, list[str]]
+    """By the id of a damaged checkpoint, the paths of its tensors or files that cannot be read."""
     problems: list[str]
     notes: list[str]
     """Damage that costs nothing, since no checkpoint needs those bytes."""
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """What `Store.repair` did, or in a dry run would do."""
+
+    ok: bool
+    """Whether every held checkpoint can be read afterwards."""
+    fixed: list[str]
+    lost: list[str]
+    healed: list[Checkpoint]
+    recovered: list[Checkpoint]
+    """Content that no log entry named. It is in the run `recovered`, unless the other store had its record."""
+    pinned: list[Checkpoint]
+    """Pinned by the repair, since a lost log entry may have exempted them from `Keep`."""
+    damaged: list[Checkpoint]
 
 
 @dataclass(frozen=True)
@@ -176,6 +194,12 @@ def run_from(fields: dict[str, Any]) -> Run:
 def report_from(fields: dict[str, Any]) -> Report:
     fields["damaged"] = [checkpoint_from(one) for one in fields["damaged"]]
     return Report(**fields)
+
+
+def repaired_from(fields: dict[str, Any]) -> Repaired:
+    for name in ("healed", "recovered", "pinned", "damaged"):
+        fields[name] = [checkpoint_from(one) for one in fields[name]]
+    return Repaired(**fields)
 
 
 def _with_times(fields: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -8,7 +8,18 @@ from typing import Any, TypeAlias
 
 from . import _engine, arguments, lineage_link
 from .arguments import Metrics, Ref, Source
-from .records import Checkpoint, ModelVersion, Report, Run, checkpoint_from, report_from, run_from, version_from
+from .records import (
+    Checkpoint,
+    ModelVersion,
+    Repaired,
+    Report,
+    Run,
+    checkpoint_from,
+    repaired_from,
+    report_from,
+    run_from,
+    version_from,
+)
 from .state.decode import Decoder
 from .state.encode import Encoder
 
@@ -167,3 +178,8 @@ class Store:
     def verify(self) -> Report:
         """Reads and checks everything."""
         return report_from(json.loads(self._engine.verify()))
+
+    def repair(self, source: "Store | Location | None" = None, *, dry_run: bool = False) -> Repaired:
+        """Makes a damaged store whole as far as possible, with copies from the store `source`. Deletes nothing."""
+        other = source if source is None or isinstance(source, Store) else Store(source)
+        return repaired_from(json.loads(self._engine.repair(None if other is None else other._engine, bool(dry_run))))

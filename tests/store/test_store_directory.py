@@ -3,6 +3,7 @@
 import errno
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -167,3 +168,17 @@ def test_the_command(store, program):
     assert [record["id"] for record in json.loads(run("ls", "run", "--json").stdout)] == [saved.id]
     damage(store)
     assert [run(*words).returncode for words in (["ls"], ["show", "none"], ["frob"], ["verify"])] == [0, 1, 2, 3]
+
+
+def test_verify_names_the_tensor_and_repair_heals_it_from_a_copy(tmp_path):
+    store = tensorkeep.Store(tmp_path / "store")
+    saved = store.save({"weights": np.arange(9), "step": 3}, "run")
+    shutil.copytree(store.location, tmp_path / "copy")
+    next((tmp_path / "store" / "packs").iterdir()).unlink()
+
+    assert store.verify().tensors == {saved.id: ["weights"]}
+    assert store.repair().damaged == [saved]
+    assert store.repair(tensorkeep.Store(tmp_path / "copy"), dry_run=True).ok
+    assert not store.verify().ok
+    assert store.repair(tmp_path / "copy").healed == [saved]
+    assert store.load("run")["weights"].tolist() == list(range(9))

@@ -140,4 +140,8 @@ impl Store {
     fn verify(&self, py: Python) -> PyResult<String> {
         call_for_json(py, || self.0.verify())
     }
+
+    fn repair(&self, py: Python, source: Option<&Self>, dry_run: bool) -> PyResult<String> {
+        call_for_json(py, || self.0.repair(source.map(|source| &source.0), dry_run))
+    }
 }

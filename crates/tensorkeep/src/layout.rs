@@ -66,10 +66,7 @@ pub(crate) fn look(storage: &dyn Storage) -> Result<Found> {
 }
 
 pub(crate) fn damaged_marker(storage: &dyn Storage) -> String {
-    format!(
-        "{MARKER} in {} is damaged or missing; once it is deleted, the next save writes it again",
-        storage.location()
-    )
+    format!("{MARKER} in {} is damaged or missing; `tensorkeep repair` writes it again", storage.location())
 }
 
 pub(crate) fn no_store(storage: &dyn Storage) -> Error {

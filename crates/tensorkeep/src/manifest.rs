@@ -115,7 +115,11 @@ impl Manifest {
         if Digest::of(&bytes) != manifest.hash {
             return Err(Error::damaged(format!("{key} fails its checksum")));
         }
-        Ok(envelope::open(MAGIC, &bytes, &key)?.body)
+        Self::open(&bytes, manifest.name)
+    }
+
+    pub fn open(bytes: &[u8], name: Id) -> Result<Self> {
+        Ok(envelope::open(MAGIC, bytes, &manifest_key(name))?.body)
     }
 
     /// Every chunk that this needs, with the index of its tensor.

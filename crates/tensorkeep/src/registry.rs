@@ -17,8 +17,7 @@ impl Store {
                 return Err(Error::damaged(format!("cannot register {}: it is damaged", saved.record.label()))
                     .hint("choose another, or run `tensorkeep verify` if it has been mended"));
             }
-            let newest = catalog.models.get(model).and_then(|model| model.versions.keys().next_back());
-            let version = newest.map_or(1, |newest| newest + 1);
+            let version = catalog.models.get(model).map_or(0, |model| model.newest_number()) + 1;
             let change =
                 Change::Register { model: model.into(), version, checkpoint: saved.record.id, created: record::now() };
             Ok((Some(change), model.into(), version))

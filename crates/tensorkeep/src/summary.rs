@@ -29,8 +29,16 @@ impl Summary {
         Ok(names.iter().map(|name| format!("{SUMMARIES}/{name}")).collect())
     }
 
+    pub fn seal(&self, body: &impl Serialize) -> Result<Vec<u8>> {
+        envelope::seal(self.magic, body)
+    }
+
+    pub fn open<T: DeserializeOwned>(&self, bytes: &[u8], key: &str) -> Result<T> {
+        Ok(envelope::open(self.magic, bytes, key)?.body)
+    }
+
     pub fn read<T: DeserializeOwned>(&self, storage: &dyn Storage, key: &str) -> Result<Option<T>> {
-        storage.read(key)?.map(|bytes| Ok(envelope::open(self.magic, &bytes, key)?.body)).transpose()
+        storage.read(key)?.map(|bytes| self.open(&bytes, key)).transpose()
     }
 
     /// The newest that can be read and that `fits`. Failures cost only time, so they are not reported.
@@ -42,7 +50,7 @@ impl Summary {
     pub fn replace(&self, storage: &dyn Storage, entries: u64, body: &impl Serialize) -> Result<()> {
         let key = format!("{SUMMARIES}/{}-{entries:0DIGITS$}", self.name);
         let others = self.keys(storage)?;
-        storage.create(&key, &envelope::seal(self.magic, body)?)?;
+        storage.create(&key, &self.seal(body)?)?;
         others.iter().filter(|other| **other != key).try_for_each(|other| storage.delete(other))
     }
 }

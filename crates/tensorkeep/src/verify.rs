@@ -1,6 +1,6 @@
 //! Reads and checks everything in a store.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Mutex;
 
 use serde::Serialize;
@@ -12,9 +12,9 @@ use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
 use crate::layout::{self, Found, PACKS, pack_key};
-use crate::log::{self, Change, Step};
+use crate::log::{self, Change};
 use crate::manifest::Manifest;
-use crate::pack::{self, StoredChunk};
+use crate::pack::{self, PackRef, StoredChunk};
 use crate::pack_cache::OpenPack;
 use crate::parallel::{Task, threads_for};
 use crate::process::lock;
@@ -30,6 +30,8 @@ pub struct Report {
     pub checked: u64,
     /// The checkpoints that cannot be read, newest first.
     pub damaged: Vec<Checkpoint>,
+    /// The paths of the tensors or files that cannot be read, for each of those whose manifest can.
+    pub tensors: BTreeMap<Id, Vec<String>>,
     /// What is wrong, one line for each fault.
     pub problems: Vec<String>,
     /// Damage that costs nothing: to bytes that no checkpoint needs, or that have a sound copy.
@@ -49,7 +51,10 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
     let (mut verdicts, mut harmful) = (Vec::new(), HashSet::new());
     for (_, id, content) in held {
         context.check_interrupt()?;
-        verdicts.push((id, split_damage(packs.check_checkpoint(context, &content))?.err()));
+        verdicts.push(match split_damage(packs.broken_in(context, &content))? {
+            Ok(paths) => (id, (!paths.is_empty()).then(|| (unreadable(&paths), paths))),
+            Err(damage) => (id, Some((damage, Vec::new()))),
+        });
     }
     let marks = context.read(|catalog| {
         let mut marks = Vec::new();
@@ -60,7 +65,8 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
             if saved.damaged != fault.is_some() {
                 marks.push(Change::Mark { checkpoint: saved.record.id, damaged: fault.is_some() });
             }
-            if let Some(fault) = fault {
+            if let Some((fault, paths)) = fault {
+                report.tensors.extend((!paths.is_empty()).then(|| (saved.record.id, paths.clone())));
                 report.problems.push(format!("{}: {}", saved.record.label(), fault.message()));
                 report.damaged.push(Checkpoint { damaged: true, ..catalog.view(saved) });
                 harmful.extend(content.packs.iter().copied());
@@ -84,12 +90,9 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     if layout::look(storage)? == Found::UnmarkedStore {
         report.problems.push(layout::damaged_marker(storage));
     }
-    log::walk(storage, 0, |step| {
-        if let Step::Lost { cause, .. } = step {
-            report.problems.push(cause.message().to_owned());
-        }
-        context.check_interrupt()
-    })?;
+    let audit = log::audit(storage, || context.check_interrupt())?;
+    report.problems.extend(audit.lost.iter().map(|cause| cause.message().to_owned()));
+    report.notes.extend(audit.written_off.iter().map(|cause| format!("{}; it has been repaired", cause.message())));
     for kind in [summary::CATALOG, summary::CHUNKS] {
         for key in kind.keys(storage)? {
             if let Err(damage) = split_damage(kind.read::<IgnoredAny>(storage, &key))? {
@@ -101,13 +104,14 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
 }
 
 #[derive(Default)]
-struct Packs {
-    sound: HashSet<Digest>,
-    faults: Vec<(Id, Error)>,
+pub(crate) struct Packs {
+    /// The packs with a sound copy of each chunk.
+    pub sound: HashMap<Digest, Vec<PackRef>>,
+    pub faults: Vec<(Id, Error)>,
 }
 
 /// Goes on until no live pack is unchecked, since clean-up may move chunks while this runs.
-fn check_packs(context: &Context) -> Result<Packs> {
+pub(crate) fn check_packs(context: &Context) -> Result<Packs> {
     let storage = &*context.storage;
     let (packs, mut seen) = (Mutex::new(Packs::default()), HashSet::new());
     let mut names: BTreeSet<Id> = layout::list_ids(storage, PACKS)?.into_iter().collect();
@@ -135,9 +139,10 @@ fn check_packs(context: &Context) -> Result<Packs> {
 }
 
 #[derive(Default)]
-struct Checker {
+pub(crate) struct Checker {
     decoder: Decoder,
-    stored: Vec<u8>,
+    /// Begins with the stored bytes of the chunk that was checked last.
+    pub stored: Vec<u8>,
     raw: Vec<u8>,
 }
 
@@ -152,10 +157,10 @@ impl Checker {
                 return Ok(0);
             }
         };
-        let mut fault = None;
+        let (mut fault, here) = (None, PackRef { name, size: pack.size() });
         for chunk in pack.index.in_order() {
             match split_damage(self.check_chunk(context, name, &chunk))? {
-                Ok(()) => _ = lock(packs).sound.insert(chunk.hash),
+                Ok(()) => lock(packs).sound.entry(chunk.hash).or_insert_with(|| Vec::with_capacity(1)).push(here),
                 Err(damage) => _ = fault.get_or_insert(damage),
             }
         }
@@ -165,7 +170,7 @@ impl Checker {
     }
 
     /// Unlike a load this also checks the hash, which would show a fault in memory at the time of the save.
-    fn check_chunk(&mut self, context: &Context, pack: Id, chunk: &StoredChunk) -> Result<()> {
+    pub fn check_chunk(&mut self, context: &Context, pack: Id, chunk: &StoredChunk) -> Result<()> {
         let stored = chunk.read(&*context.storage, pack, &mut self.stored)?;
         let raw = grow(&mut self.raw, chunk.size as usize);
         let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
@@ -179,20 +184,38 @@ impl Checker {
 }
 
 impl Packs {
-    fn check_checkpoint(&self, context: &Context, content: &Content) -> Result<()> {
+    /// The paths of what cannot be read in a checkpoint.
+    fn broken_in(&self, context: &Context, content: &Content) -> Result<Vec<String>> {
+        let mut paths = Vec::new();
         for manifest in &content.manifests {
             let manifest = Manifest::read(&*context.storage, manifest)?;
-            let broken: BTreeSet<usize> =
-                manifest.chunks().filter(|(_, hash)| !self.sound.contains(hash)).map(|(tensor, _)| tensor).collect();
-            if let Some(&first) = broken.first() {
-                let path = manifest.into_contents().map(|contents| contents.path_of(first));
-                let others = match broken.len() - 1 {
-                    0 => String::new(),
-                    others => format!(" and {others} more"),
-                };
-                return Err(Error::damaged(format!("{}{others} cannot be read", path.unwrap_or("a tensor".into()))));
+            let broken = manifest.chunks().filter(|(_, hash)| !self.sound.contains_key(hash));
+            let broken: BTreeSet<usize> = broken.map(|(tensor, _)| tensor).collect();
+            if !broken.is_empty() {
+                paths.extend(paths_of(manifest, &broken));
             }
         }
-        Ok(())
+        Ok(paths)
     }
+}
+
+/// The paths of these tensors, or of the files that they are part of.
+pub(crate) fn paths_of(manifest: Manifest, tensors: &BTreeSet<usize>) -> Vec<String> {
+    let Ok(contents) = manifest.into_contents() else { return vec!["a tensor".into()] };
+    let files = contents.listing.files.iter().filter(|file| file.segments.iter().any(|part| tensors.contains(part)));
+    let files: Vec<String> = files.map(|file| file.path.clone()).collect();
+    if !files.is_empty() {
+        return files;
+    }
+    let paths = contents.state.tensor_paths().into_iter().enumerate();
+    paths.filter(|(tensor, _)| tensors.contains(tensor)).map(|(_, path)| path).collect()
+}
+
+pub(crate) fn unreadable(paths: &[String]) -> Error {
+    const SHOWN: usize = 5;
+    let others = match paths.len().saturating_sub(SHOWN) {
+        0 => String::new(),
+        others => format!(" and {others} more"),
+    };
+    Error::damaged(format!("{}{others} cannot be read", paths[..paths.len().min(SHOWN)].join(", ")))
 }

@@ -10,6 +10,7 @@ mod lineage;
 mod ls;
 mod model;
 mod pin;
+mod repair;
 mod rewind;
 mod rm;
 mod show;
@@ -36,6 +37,7 @@ pub enum Command {
     Rm(rm::Args),
     Gc(gc::Args),
     Verify(verify::Args),
+    Repair(repair::Args),
 }
 
 impl Command {
@@ -55,6 +57,7 @@ impl Command {
             Self::Rm(args) => rm::run(args, global),
             Self::Gc(args) => gc::run(args, global),
             Self::Verify(args) => verify::run(args, global),
+            Self::Repair(args) => repair::run(args, global),
         }
     }
 }

@@ -29,7 +29,7 @@ pub fn run(_: Args, global: &Global) -> Result<()> {
 fn damage(report: &Report) -> Error {
     let error = Error::new(ErrorKind::Damaged, "the store is damaged");
     if report.damaged.is_empty() {
-        return error;
+        return error.hint("`tensorkeep repair --dry-run` shows what can be done");
     }
-    error.hint("a run resumes from its newest intact checkpoint; `tensorkeep rm` drops the damaged ones")
+    error.hint("`tensorkeep repair --from MIRROR` heals checkpoints from another store, and `tensorkeep rm` drops them")
 }

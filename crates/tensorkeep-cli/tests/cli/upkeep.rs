@@ -1,4 +1,4 @@
-//! `du`, `rm`, `gc` and `verify`.
+//! `du`, `rm`, `gc`, `verify` and `repair`.
 
 use serde_json::json;
 
@@ -27,7 +27,7 @@ fn upkeep_gives_the_engines_json() {
     assert_eq!(fixture.json(&["gc"]), json!({"freed": usage.unused, "left": 0}));
     assert_eq!(
         fixture.json(&["verify"]),
-        json!({"ok": true, "checked": 2, "damaged": [], "problems": [], "notes": []})
+        json!({"ok": true, "checked": 2, "damaged": [], "tensors": {}, "problems": [], "notes": []})
     );
 }
 
@@ -49,4 +49,18 @@ fn verify_exits_with_3_after_its_json() {
     assert_eq!(fixture.run(&["verify", "--json"]).status.code(), Some(3));
     let report = fixture.json(&["verify"]);
     assert_eq!((&report["ok"], &report["damaged"][0]["step"]), (&json!(false), &json!(500)));
+}
+
+#[test]
+fn repair_says_what_it_does_and_what_is_lost() {
+    let fixture = Fixture::empty();
+    (1..=3).for_each(|step| _ = fixture.save("gpt2", step as f32, at(step)));
+    let store = std::path::PathBuf::from(fixture.store.location());
+    std::fs::write(store.join("log/000000000/000000000001"), "").unwrap();
+    std::fs::write(store.join("tensorkeep.json"), "").unwrap();
+    assert_eq!(fixture.json(&["repair", "--dry-run"])["recovered"][0]["run"], "recovered");
+    snapshot!(fixture.transcript(&["repair --from nowhere", "repair --dry-run", "repair", "repair", "verify"]));
+
+    fixture.damage("packs");
+    assert_eq!(fixture.run(&["repair"]).status.code(), Some(3));
 }

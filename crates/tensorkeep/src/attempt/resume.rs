@@ -51,9 +51,9 @@ impl Attempt {
         }
         self.mark(&skipped, None);
         match newest_damage.map_or_else(|| self.lost_history(), |damage| Ok(Some(damage)))? {
-            Some(damage) => Err(damage.context(format!("run {:?} has no intact checkpoint", self.run())).hint(
-                "the state may be partly overwritten; put the files back from a backup, or begin anew with restart=True",
-            )),
+            Some(damage) => Err(damage
+                .context(format!("run {:?} has no intact checkpoint", self.run()))
+                .hint("the state may be partly overwritten; try `tensorkeep repair`, or begin anew with restart=True")),
             None => self.state().map(|mut state| state.begin_from(None, Vec::new())).map(|()| None),
         }
     }

@@ -2,6 +2,7 @@
 
 mod models;
 mod refs;
+mod repairs;
 mod runs;
 mod tracked;
 mod views;
@@ -91,6 +92,9 @@ pub(crate) struct LivePack {
     pub size: u64,
     pub first_named: u64,
     pub last_named: u64,
+    /// Whether an entry that a repair wrote off may have retired it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub doubtful: bool,
 }
 
 impl Catalog {
@@ -137,6 +141,7 @@ impl Catalog {
             Change::Alias { model, alias, version } => self.move_alias(model, alias, version),
             Change::Publish { model, version } => self.advance_version(&model, version, VersionStatus::Published),
             Change::Archive { model, version } => self.advance_version(&model, version, VersionStatus::Archived),
+            Change::Repair(repair) => self.repair(*repair),
             Change::Unknown(_) => self.unknown = Some(self.next),
         }
     }
@@ -158,7 +163,7 @@ impl Catalog {
     }
 
     fn name_pack(&mut self, pack: &PackRef) {
-        let new = LivePack { size: pack.size, first_named: self.next, last_named: self.next };
+        let new = LivePack { size: pack.size, first_named: self.next, last_named: self.next, doubtful: false };
         self.packs.entry(pack.name).or_insert(new).last_named = self.next;
     }
 
@@ -204,8 +209,11 @@ impl Catalog {
 
     /// The packs, with their sizes, whose chunks a save may share. A lost entry may have retired any before it.
     pub fn reusable_packs(&self) -> HashMap<Id, u64> {
-        let is_safe = |pack: &LivePack| self.lost.as_ref().is_none_or(|(lost, _)| pack.first_named > *lost);
-        self.packs.iter().filter(|(_, pack)| is_safe(pack)).map(|(name, pack)| (*name, pack.size)).collect()
+        self.packs
+            .iter()
+            .filter(|(_, pack)| !self.may_be_retired(pack))
+            .map(|(name, pack)| (*name, pack.size))
+            .collect()
     }
 
     pub fn check_writable(&self) -> Result<()> {
@@ -213,13 +221,18 @@ impl Catalog {
         self.closed_by.map(refuse).map_or(Ok(()), Err)
     }
 
-    /// Fails unless every entry was understood. Otherwise nobody can tell what is still needed.
-    pub fn check_complete(&self) -> Result<()> {
+    /// Fails if a later version has written what this one cannot take into account.
+    pub fn check_understood(&self) -> Result<()> {
         self.check_writable()?;
-        if let Some(number) = self.unknown {
-            return Err(Error::too_new(format!("{} holds a change of an unknown kind", entry_key(number))));
-        }
-        let hint = "saves and loads still work, but nothing is deleted until that file is put back from a backup";
+        let refuse = |number| Error::too_new(format!("{} holds a change of an unknown kind", entry_key(number)));
+        self.unknown.map(refuse).map_or(Ok(()), Err)
+    }
+
+    /// Fails unless every entry was read and understood. Otherwise nobody can tell what is still needed.
+    pub fn check_complete(&self) -> Result<()> {
+        self.check_understood()?;
+        let hint = "saves and loads still work, but nothing is deleted until you put that file back from a backup \
+                    or run `tensorkeep repair`";
         self.lost.as_ref().map_or(Ok(()), |(_, cause)| Err(cause.clone().hint(hint)))
     }
 }

@@ -1,7 +1,7 @@
 //! The registry in the catalog: models, their numbered versions, and the aliases of those.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use jiff::Timestamp;
@@ -148,7 +148,7 @@ impl Catalog {
         let version = self.model(name)?.versions.get(&number);
         version.and_then(|version| Some((version, self.checkpoints.get(&version.checkpoint)?))).ok_or_else(|| {
             Error::damaged(format!("the log entry that tells what {name}:{number} is has been lost"))
-                .hint("`tensorkeep verify` names the file to put back from a backup")
+                .hint("put the file that `tensorkeep verify` names back from a backup, or run `tensorkeep repair` and register again")
         })
     }
 
@@ -166,6 +166,17 @@ impl Catalog {
         let numbers = models.flat_map(|(name, model)| model.versions.keys().rev().map(move |number| (name, *number)));
         let versions = numbers.filter_map(|(name, number)| self.view_version(name, number).ok());
         Ok(versions.filter(|version| archived || version.status != VersionStatus::Archived).collect())
+    }
+
+    /// The versions that other entries show to exist, although the entry that tells their checkpoint is lost.
+    pub fn lost_versions(&self) -> Vec<String> {
+        let numbers = self.models.iter().flat_map(|(name, model)| {
+            let known: BTreeSet<u64> = model.versions.keys().chain(model.aliases.values()).copied().collect();
+            let before: Vec<u64> = known.iter().filter(|&&number| number > 1).map(|number| number - 1).collect();
+            known.into_iter().chain(before).collect::<BTreeSet<_>>().into_iter().map(move |number| (name, number))
+        });
+        let lost = numbers.filter(|(name, number)| self.version(name, *number).is_err());
+        lost.map(|(name, number)| version_label(name, number)).collect()
     }
 
     /// Fails if a version protects the checkpoint.
@@ -197,6 +208,11 @@ impl Catalog {
 }
 
 impl Model {
+    /// An alias may be all that is left of a version whose entry is lost, and must not come to name another.
+    pub fn newest_number(&self) -> u64 {
+        self.versions.keys().chain(self.aliases.values()).copied().max().unwrap_or(0)
+    }
+
     /// A hint at the refs that would work.
     pub(super) fn choices(&self, name: &str) -> String {
         let newest = self.versions.iter().rfind(|(_, version)| version.status != VersionStatus::Archived);

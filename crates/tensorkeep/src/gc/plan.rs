@@ -169,8 +169,8 @@ impl Planner<'_> {
             return Ok(*home);
         }
         let live = &self.survey.live;
-        let mut holders: Vec<Id> =
-            self.context.index().packs_with(hash).filter(|name| live.contains_key(name)).collect();
+        let will_stay = |name: &Id| live.get(name).is_some_and(|pack| !pack.doubtful);
+        let mut holders: Vec<Id> = self.context.index().packs_with(hash).filter(will_stay).collect();
         if holders.iter().all(|&holder| holder == here) {
             return Ok(None);
         }

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use crate::id::Id;
 use crate::manifest::ManifestRef;
@@ -78,6 +79,7 @@ pub(crate) enum Change {
         model: String,
         version: u64,
     },
+    Repair(Box<Repair>),
     /// A kind that a later version added.
     #[serde(untagged, skip_serializing)]
     Unknown(IgnoredAny),
@@ -89,6 +91,24 @@ pub(crate) struct Commit {
     /// The first holds the tree; any others hold the shards of further ranks.
     pub manifests: Vec<ManifestRef>,
     /// Together these hold every chunk that the manifests name.
+    pub packs: Vec<PackRef>,
+}
+
+/// What a repair changes, besides what other kinds of change can say.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Repair {
+    /// A catalog summary that takes the place of all entries before, the lost ones among them.
+    pub catalog: Option<ByteBuf>,
+    /// Packs that a lost entry may have retired. They are live, but nothing new may come to rely on them.
+    pub doubtful: Vec<PackRef>,
+    pub mended: Vec<Mended>,
+}
+
+/// The objects that hold a checkpoint from now on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Mended {
+    pub checkpoint: Id,
+    pub manifests: Vec<ManifestRef>,
     pub packs: Vec<PackRef>,
 }
 

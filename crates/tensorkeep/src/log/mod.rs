@@ -1,8 +1,10 @@
 //! The log: numbered entries that are only ever added, by create-if-absent. It orders saves and clean-up.
 
+mod audit;
 mod change;
 
-pub(crate) use change::{Change, Commit, Move, Retirement};
+pub(crate) use audit::{Audit, audit};
+pub(crate) use change::{Change, Commit, Mended, Move, Repair, Retirement};
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{self, Magic, Opened};

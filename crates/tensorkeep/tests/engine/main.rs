@@ -10,6 +10,7 @@ mod places;
 mod races;
 mod refs;
 mod registry;
+mod repair;
 mod round_trips;
 mod space;
 mod summaries;

@@ -1,0 +1,41 @@
+//! What a repair does to the catalog, and what is in doubt until there is one.
+
+use std::sync::Arc;
+
+use super::{Catalog, Content, LivePack};
+use crate::log::{Mended, Repair};
+use crate::summary;
+
+impl Catalog {
+    pub(super) fn repair(&mut self, Repair { catalog, doubtful, mended }: Repair) {
+        if let Some(bytes) = catalog {
+            // Processes differ in what they saw of the lost entries. From here on they agree.
+            let Ok(restated) = summary::CATALOG.open(&bytes, "a repair") else {
+                self.unknown = Some(self.next);
+                return;
+            };
+            let Self { next, retired, doubts, unknown, closed_by, .. } = std::mem::take(self);
+            *self = Self { next, retired, doubts: doubts + 1, unknown, closed_by, ..restated };
+        }
+        for pack in doubtful {
+            self.name_pack(&pack);
+            self.packs.entry(pack.name).and_modify(|pack| pack.doubtful = true);
+        }
+        mended.into_iter().for_each(|mended| self.mend(mended));
+    }
+
+    fn mend(&mut self, Mended { checkpoint, manifests, packs }: Mended) {
+        packs.iter().for_each(|pack| self.name_pack(pack));
+        let Some(content) = self.checkpoints.get_mut(&checkpoint).and_then(|saved| saved.content.as_mut()) else {
+            return;
+        };
+        content.manifests.iter().for_each(|manifest| _ = self.manifests.remove(&manifest.name));
+        self.manifests.extend(manifests.iter().map(|manifest| (manifest.name, checkpoint)));
+        *content = Arc::new(Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() });
+    }
+
+    /// Whether a lost entry may have retired a pack that seems to be live.
+    pub fn may_be_retired(&self, pack: &LivePack) -> bool {
+        pack.doubtful || self.lost.as_ref().is_some_and(|(lost, _)| pack.first_named <= *lost)
+    }
+}
