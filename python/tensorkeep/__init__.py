@@ -22,7 +22,7 @@ _LAZY = {
     "checkpointer": ["Checkpointer"],
     "keep": ["Keep"],
     "live.handles": ["Callback", "Global"],
-    "records": ["Attempt", "Checkpoint", "ModelVersion", "Pending", "Report", "Restored", "Run"],
+    "records": ["Attempt", "Checkpoint", "ModelVersion", "Pending", "Repaired", "Report", "Restored", "Run"],
     "state.placeholder": ["Placeholder"],
     "store": ["Store"],
     "tracking.origins": ["origin"],
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from .checkpointer import Checkpointer
     from .keep import Keep
     from .live.handles import Callback, Global
-    from .records import Attempt, Checkpoint, ModelVersion, Pending, Report, Restored, Run
+    from .records import Attempt, Checkpoint, ModelVersion, Pending, Repaired, Report, Restored, Run
     from .state.placeholder import Placeholder
     from .store import Store
     from .tracking.origins import origin
@@ -72,6 +72,7 @@ __all__ = [
     "Pending",
     "Placeholder",
     "Preempted",
+    "Repaired",
     "Report",
     "Restored",
     "Run",

@@ -12,6 +12,7 @@ mod model;
 mod pin;
 mod pull;
 mod push;
+mod repair;
 mod rewind;
 mod rm;
 mod run;
@@ -41,6 +42,7 @@ pub enum Command {
     Rm(rm::Args),
     Gc(gc::Args),
     Verify(verify::Args),
+    Repair(repair::Args),
     Run(run::Args),
 }
 
@@ -64,6 +66,7 @@ impl Command {
             Self::Rm(args) => rm::run(args, global),
             Self::Gc(args) => gc::run(args, global),
             Self::Verify(args) => verify::run(args, global),
+            Self::Repair(args) => repair::run(args, global),
             Self::Run(args) => return run::run(args, global),
         };
         done.map(|()| crate::DONE)

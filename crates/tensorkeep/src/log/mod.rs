@@ -1,10 +1,12 @@
 //! The log: numbered entries that are only ever added, by create-if-absent. It orders saves and clean-up.
 
+mod audit;
 mod change;
 
 use std::collections::HashMap;
 
-pub(crate) use change::{Change, Commit, CopiedAttempt, CopiedCheckpoint, Move, Retirement};
+pub(crate) use audit::{Audit, audit};
+pub(crate) use change::{Change, Commit, CopiedAttempt, CopiedCheckpoint, Mended, Move, Repair, Retirement};
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{self, Magic, Opened};

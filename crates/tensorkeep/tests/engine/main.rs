@@ -12,6 +12,7 @@ mod races;
 mod ranks;
 mod refs;
 mod registry;
+mod repair;
 mod round_trips;
 mod space;
 mod summaries;
