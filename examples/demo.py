@@ -1,8 +1,12 @@
-"""Trains on scikit-learn's digits, is killed in the middle of a save, resumes, and ends as if nothing had happened."""
+"""Trains on scikit-learn's digits, is killed in the middle of a save, resumes, and ends as if nothing had happened.
+
+Then it fine-tunes the result and registers it, which leaves a store to look at with `tensorkeep ui`.
+"""
 
 import hashlib
 import multiprocessing
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -17,37 +21,74 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tensorkeep
 
-STEPS = 300
+CONFIG = {"steps": 300, "lr": 3e-3, "batch_size": 64, "width": 256, "depth": 6, "frozen": 0, "transform": "none"}
+TRANSFORMS = {"none": lambda x: x, "mirror": lambda x: x.flip(2), "rotate": lambda x: x.rot90(1, (1, 2))}
 
 
-def train(store, run):
+class Net(nn.Module):
+    def __init__(self, width, depth):
+        super().__init__()
+        self.embed = nn.Linear(64, width)
+        self.blocks = nn.ModuleList(
+            nn.ModuleDict({"norm": nn.LayerNorm(width), "linear": nn.Linear(width, width)}) for _ in range(depth)
+        )
+        self.dropout = nn.Dropout(0.2)
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, images):
+        x = self.embed(images.flatten(1))
+        for block in self.blocks:
+            x = x + self.dropout(block.linear(block.norm(x)).relu())
+        return self.head(x)
+
+
+def train(store, run, start_from=None, **changes):
+    config = CONFIG | changes
     torch.manual_seed(0)
     images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
-    images = images.float() / 16
-    model = nn.Sequential(
-        nn.Linear(64, 768), nn.ReLU(), nn.Dropout(0.2), nn.Linear(768, 768), nn.ReLU(), nn.Linear(768, 10)
-    )
-    optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS)
-    batches = tensorkeep.Batches(DataLoader(TensorDataset(images[:1500], labels[:1500]), batch_size=64, shuffle=True))
+    images = TRANSFORMS[config["transform"]](images.float().view(-1, 8, 8) / 16)
+    model = Net(config["width"], config["depth"])
+    model.blocks[: config["frozen"]].requires_grad_(False)
+    optimizer = torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, config["lr"], total_steps=config["steps"])
+    dataset = TensorDataset(images[:1500], labels[:1500])
+    batches = tensorkeep.Batches(DataLoader(dataset, batch_size=config["batch_size"], shuffle=True))
 
-    def accuracy():
+    def validate():
         with torch.no_grad():
-            right = model.eval()(images[1500:]).argmax(1) == labels[1500:]
+            scores = model.eval()(images[1500:])
         model.train()
-        return right.float().mean()
+        accuracy = (scores.argmax(1) == labels[1500:]).float().mean()
+        return {"accuracy": accuracy, "val_loss": nn.functional.cross_entropy(scores, labels[1500:])}
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": batches}
-    keep = tensorkeep.Keep(last=2, best=1, by="accuracy", mode="max")
-    with tensorkeep.Checkpointer(store, run, state=state, every=25, keep=keep) as ckpt:
-        print(f"   resumed at step {ckpt.step}" if ckpt.restore() else "   starting at step 0", flush=True)
-        for step in range(ckpt.step + 1, STEPS + 1):
+    keep = tensorkeep.Keep(last=2, every_steps=100, best=1, by="accuracy", mode="max")
+    tags = ["fine-tune" if start_from else "baseline"]
+    with tensorkeep.Checkpointer(store, run, state=state, every=10, keep=keep, config=config, tags=tags) as ckpt:
+        ckpt.restore(start_from=start_from)
+        beginning = f"{run} starts from {start_from}" if start_from else "starting at step 0"
+        print(f"   resumed at step {ckpt.step}" if ckpt.step else f"   {beginning}", flush=True)
+        for step in range(ckpt.step + 1, config["steps"] + 1):
             inputs, targets = next(batches)
-            nn.functional.cross_entropy(model(inputs), targets).backward()
+            loss = nn.functional.cross_entropy(model(inputs), targets)
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
-            ckpt.tick(step, {"accuracy": accuracy()} if step % 50 == 0 else None)
+            ckpt.tick(step, {"loss": loss.item(), **validate()} if step % 10 == 0 else None)
+
+
+def fine_tune(store):
+    registry = tensorkeep.Store(store)
+    registry.register("killed@best", "digits")
+    registry.alias("digits:1", "prod")
+    registry.publish("digits:1")
+    train(store, "mirrored", "digits:prod", transform="mirror", steps=80, frozen=3)
+    train(store, "rotated", "digits:prod", transform="rotate", steps=60, frozen=3)
+    train(store, "rotated-more", "rotated@best", transform="rotate", steps=40, frozen=5, lr=1e-3)
+    for run in ("rotated", "rotated-more"):
+        version = registry.register(f"{run}@best", "digits-rotated")
+    registry.alias(version, "staging")
 
 
 def start(store, run):
@@ -97,9 +138,13 @@ def main():
     if fingerprint(store, "unbroken") != fingerprint(store, "killed"):
         sys.exit("   they differ")
     print("   bit-identical")
+    print("5. Fine-tunes of its best checkpoint, and versions of two models", flush=True)
+    fine_tune(store)
     for command in (["ls"], ["ls", "killed"], ["verify"]):
         print(f"\n$ tensorkeep --store {store} {' '.join(command)}", flush=True)
         subprocess.run([sys.executable, "-m", "tensorkeep", "--store", store, *command], check=True)
+    program = str(Path(sys.executable).with_name("tensorkeep")).removeprefix(f"{Path.cwd()}/")
+    print(f"\nTo see all this in a browser:\n\n   {shlex.join([program, '--store', str(store), 'ui'])}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ use crate::files::{FileEntry, Files, file_error, names};
 use crate::formats::{self, Format};
 use crate::id::Id;
 use crate::parallel::Task;
+use crate::reader::Reader;
 use crate::source::Opened;
 use crate::tree::Value;
 use crate::watch::{Unwatched, Watcher};
@@ -52,16 +53,17 @@ impl Opened {
         }
     }
 
+    /// Writes the tensors of its state, or of the part at the path `key`, to `out` as safetensors, in bounded memory.
+    pub fn stream_safetensors(&self, key: Option<&str>, out: &mut impl Write) -> Result<()> {
+        let reader = self.reader()?.watched(Arc::new(Unwatched));
+        let tree = part(&reader, key)?;
+        formats::stream_safetensors(reader.state(), tree, &|targets| reader.read(targets), out, &*self.watcher)
+    }
+
     fn convert(&self, format: Format, dest: &Path, key: Option<&str>) -> Result<Exported> {
         // The writer reports the progress of the whole.
         let reader = self.reader()?.watched(Arc::new(Unwatched));
-        let state = reader.state();
-        let tree = key.map_or(Ok(&state.tree), |key| {
-            subtree(&state.tree, key).ok_or_else(|| {
-                Error::not_found(format!("{} has no key {key:?}", reader.label()))
-                    .hint("`tensorkeep show` lists its tree")
-            })
-        })?;
+        let (state, tree) = (reader.state(), part(&reader, key)?);
         let staged = Staged::beside(dest, false)?;
         let mut file = create(&staged.path, false, dest)?;
         let notes = formats::write(format, state, tree, &|targets| reader.read(targets), &mut file, &*self.watcher)?;
@@ -70,6 +72,15 @@ impl Opened {
         notes.iter().for_each(|note| self.watcher.warning(note));
         staged.publish(size)
     }
+}
+
+fn part<'a>(reader: &'a Reader, key: Option<&str>) -> Result<&'a Value> {
+    let tree = &reader.state().tree;
+    key.map_or(Ok(tree), |key| {
+        subtree(tree, key).ok_or_else(|| {
+            Error::not_found(format!("{} has no key {key:?}", reader.label())).hint("`tensorkeep show` lists its tree")
+        })
+    })
 }
 
 fn means_directory(dest: &Path) -> bool {

@@ -1,7 +1,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use serde::Serialize;
-use tensorkeep::{Checkpoint, Filter, Reason, Result, Run, Standing, Store};
+use tensorkeep::{Checkpoint, Filter, Result, Standing, Store};
 
 use crate::args::Global;
 use crate::draw::Column::{Left, Right};
@@ -35,8 +35,7 @@ struct Listed {
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let store = global.store()?;
     if args.run.is_none() && args.tags.is_empty() && args.framework.is_none() {
-        let runs = store.runs()?;
-        return global.print(&runs, |page| draw_runs(page, &store, &runs));
+        return global.print(&store.runs()?, |page| draw_runs(page, &store));
     }
     let filter = Filter { run: args.run, tags: args.tags, framework: args.framework, dropped: args.dropped };
     let checkpoints = store.checkpoints(&filter)?;
@@ -55,7 +54,8 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     })
 }
 
-fn draw_runs(page: &mut Page, store: &Store, runs: &[Run]) -> Result<()> {
+fn draw_runs(page: &mut Page, store: &Store) -> Result<()> {
+    let runs = store.overview()?;
     if runs.is_empty() {
         page.line("No runs.");
         return Ok(());
@@ -70,14 +70,12 @@ fn draw_runs(page: &mut Page, store: &Store, runs: &[Run]) -> Result<()> {
         Left("TAGS"),
     ]);
     for run in runs {
-        let standings = store.standings(&run.name)?;
-        let latest = run.outputs.iter().find(|held| standings.get(&held.id).is_some_and(|standing| standing.latest));
         table.row([
             run.name.as_str().into(),
             run.status.to_string().into(),
-            run.outputs.len().to_string().into(),
-            spell::optional(latest.and_then(|latest| latest.step)).into(),
-            spell::size(run.outputs.iter().map(|held| held.size).sum()).into(),
+            run.checkpoints.to_string().into(),
+            spell::optional(run.latest.and_then(|latest| latest.step)).into(),
+            spell::size(run.size).into(),
             spell::time(run.updated).into(),
             run.tags.join(", ").into(),
         ]);
@@ -104,10 +102,6 @@ fn draw_checkpoints(page: &mut Page, listed: &[Listed], across_runs: bool) {
         Left("METRICS"),
     ]);
     for Listed { checkpoint, standing } in listed {
-        let kept = match &standing.kept[..] {
-            [] if checkpoint.held => "until the next save".into(),
-            reasons => reasons.iter().map(in_words).collect::<Vec<_>>().join(", "),
-        };
         table.row([
             checkpoint.id.short().into(),
             spell::optional(across_runs.then_some(&checkpoint.run)).into(),
@@ -118,28 +112,9 @@ fn draw_checkpoints(page: &mut Page, listed: &[Listed], across_runs: bool) {
             spell::size(checkpoint.added).into(),
             draw::marks(checkpoint, Some(standing)),
             checkpoint.versions.join(", ").into(),
-            kept.into(),
+            spell::kept(checkpoint, Some(standing)).into(),
             spell::metrics(&checkpoint.metrics).into(),
         ]);
     }
     table.draw(page);
-}
-
-fn in_words(reason: &Reason) -> String {
-    let words = match reason {
-        Reason::Newest => "newest",
-        Reason::Last => "among the last",
-        Reason::Best => "among the best",
-        Reason::Every => "last of its period",
-        Reason::EverySteps => "last of its step range",
-        Reason::NoNan => "newest without NaN",
-        Reason::Name => "newest of its name",
-        Reason::Pin => "pinned",
-        Reason::Registered => "registered",
-        Reason::All => "the run keeps all",
-        Reason::Tracked => "tracked",
-        Reason::BeforeRestart => "from before a restart",
-        other => return other.to_string(),
-    };
-    words.into()
 }

@@ -13,6 +13,7 @@ mod pin;
 mod rewind;
 mod rm;
 mod show;
+mod ui;
 mod verify;
 
 use tensorkeep::Result;
@@ -27,6 +28,7 @@ pub enum Command {
     Diff(diff::Args),
     Lineage(lineage::Args),
     Du(du::Args),
+    Ui(ui::Args),
     Import(import::Args),
     Export(export::Args),
     Model(model::Args),
@@ -46,6 +48,7 @@ impl Command {
             Self::Diff(args) => diff::run(args, global),
             Self::Lineage(args) => lineage::run(args, global),
             Self::Du(args) => du::run(args, global),
+            Self::Ui(args) => ui::run(args, global),
             Self::Import(args) => import::run(args, global),
             Self::Export(args) => export::run(args, global),
             Self::Model(args) => model::run(args, global),

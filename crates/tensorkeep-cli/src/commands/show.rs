@@ -72,10 +72,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
             draw::tree(page, reader.state());
         } else if let Some(checkpoint) = checkpoint.filter(|checkpoint| !checkpoint.held) {
             page.line("");
-            page.line(match checkpoint.added {
-                0 => "Its files were not copied, and there is only this record.",
-                _ => "It was dropped, and only this record is left.",
-            });
+            page.line(spell::absence(checkpoint));
         }
         Ok(())
     })?;

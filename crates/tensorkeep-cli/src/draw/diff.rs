@@ -1,6 +1,6 @@
 //! What differs between two states. What is identical is only counted.
 
-use tensorkeep::{Diff, Distance, Tensor, TensorDiff, ValueDiff, Verdict};
+use tensorkeep::{Diff, Distance, TensorDiff, ValueDiff, Verdict};
 
 use super::Column::{Left, Right};
 use super::{Page, Table, Text, spell, style};
@@ -35,17 +35,15 @@ pub fn diff(page: &mut Page, diff: &Diff) {
     page.line(format!("Tensors: {tensors}. Other values that differ: {}.", diff.values.len()));
 }
 
-fn row(word: &str, TensorDiff { path, before, after, distance, .. }: &TensorDiff) -> [Text; 6] {
-    let describe = |tensor: &Tensor| format!("{} {:?}", tensor.dtype().name(), tensor.shape());
-    let mut types: Vec<_> = before.iter().chain(after).map(describe).collect();
-    types.dedup();
+fn row(word: &str, tensor: &TensorDiff) -> [Text; 6] {
+    let TensorDiff { path, distance, .. } = tensor;
     let figure =
         |pick: fn(&Distance) -> Option<f64>| spell::optional(distance.as_ref().and_then(pick).map(spell::rounded));
     let non_finite = distance.as_ref().map(|distance| distance.non_finite).filter(|count| *count > 0);
     [
         Text::styled(word, style::NOTABLE),
         path.into(),
-        types.join(" → ").into(),
+        tensor.types().into(),
         figure(|distance| Some(distance.max_abs)).into(),
         figure(|distance| distance.relative).into(),
         Text::styled(spell::optional(non_finite.map(|count| format!("{count} NaN or infinite"))), style::BAD),

@@ -2,21 +2,19 @@
 
 mod diff;
 mod dot;
-mod escape;
 mod lineage;
 mod page;
 mod record;
-pub mod spell;
 mod table;
 mod tree;
 
 pub use diff::diff;
 pub use dot::dot;
-pub use escape::{escape, escape_json};
 pub use lineage::lineage;
 pub use page::{Page, Text};
 pub use record::{marks, record};
 pub use table::{Column, Table};
+pub use tensorkeep::spell::{self, escape, escape_json};
 pub use tree::tree;
 
 pub mod style {

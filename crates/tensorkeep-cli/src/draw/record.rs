@@ -1,5 +1,6 @@
 //! What is known of a checkpoint, apart from its content.
 
+use tensorkeep::spell::Tone;
 use tensorkeep::{Checkpoint, Kind, Standing};
 
 use super::Column::Left;
@@ -53,14 +54,11 @@ fn each(lines: impl IntoIterator<Item = impl Into<Text>>) -> Vec<Text> {
 
 /// Such as "latest, pinned". A dropped checkpoint has no standing.
 pub fn marks(checkpoint: &Checkpoint, standing: Option<&Standing>) -> Text {
-    let marks = [
-        (standing.is_some_and(|standing| standing.latest), "latest", style::GOOD),
-        (standing.is_some_and(|standing| standing.best), "best", style::GOOD),
-        (checkpoint.pinned, "pinned", style::NOTABLE),
-        (checkpoint.damaged, "damaged", style::BAD),
-        (checkpoint.has_nan, "NaN", style::BAD),
-        (!checkpoint.held, if checkpoint.added == 0 { "not copied" } else { "dropped" }, style::FAINT),
-    ];
-    let applying = marks.into_iter().filter(|(applies, ..)| *applies);
-    Text::join(applying.map(|(_, word, style)| Text::styled(word, style)), ", ")
+    let paint = |(word, tone)| match tone {
+        Tone::Good => Text::styled(word, style::GOOD),
+        Tone::Notable => Text::styled(word, style::NOTABLE),
+        Tone::Bad => Text::styled(word, style::BAD),
+        Tone::Faint => Text::styled(word, style::FAINT),
+    };
+    Text::join(spell::marks(checkpoint, standing).into_iter().map(paint), ", ")
 }

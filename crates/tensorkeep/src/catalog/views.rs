@@ -62,12 +62,20 @@ pub struct Checkpoint {
     pub damaged: bool,
     /// Whether any of its tensors holds a NaN.
     pub has_nan: bool,
+    /// The attempt that saved it.
+    #[serde(skip)]
+    pub attempt: Option<Id>,
 }
 
 impl Checkpoint {
     /// A name for messages, such as `gpt2@1200 (3fa9c1d2)`.
     pub fn label(&self) -> String {
         label(self.id, &self.run, self.step, self.name.as_deref())
+    }
+
+    /// Whether the store ever held its content. If not, it tells of files that were only read.
+    pub fn is_copied(&self) -> bool {
+        self.held || self.added > 0
     }
 }
 
@@ -176,6 +184,7 @@ impl Catalog {
             versions: saved.version_labels(),
             damaged: saved.damaged,
             has_nan: record.has_nan,
+            attempt: record.attempt,
         }
     }
 

@@ -45,6 +45,12 @@ pub enum Verdict {
     Identical,
 }
 
+impl std::fmt::Display for Verdict {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// The tensors that two states have at one path.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -59,6 +65,16 @@ pub struct TensorDiff {
     pub after: Option<Tensor>,
     /// How far a changed one moved, if its dtypes are numbers that can be compared.
     pub distance: Option<Distance>,
+}
+
+impl TensorDiff {
+    /// Its dtype and shape, or both of them if they differ: `float32 [3] → float16 [3]`.
+    pub fn types(&self) -> String {
+        let describe = |tensor: &Tensor| format!("{} {:?}", tensor.dtype().name(), tensor.shape());
+        let mut types: Vec<_> = self.before.iter().chain(&self.after).map(describe).collect();
+        types.dedup();
+        types.join(" → ")
+    }
 }
 
 /// The plain values that two states have at one path, spelled as Python would.

@@ -18,12 +18,17 @@ const WINDOW_SIZE: u64 = 8 << 20;
 const MAX_MEMBERS: usize = 8;
 
 impl FileEntry {
+    /// Fills `bytes` from `offset` on.
+    pub fn read_at(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.bytes.read(vec![(offset, bytes)])
+    }
+
     /// Passes all its bytes to `take`, in order.
     pub(crate) fn stream(&self, task: &Task, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut window = vec![0; self.size.min(WINDOW_SIZE) as usize];
         for offset in (0..self.size).step_by(WINDOW_SIZE as usize) {
             let bytes = &mut window[..(self.size - offset).min(WINDOW_SIZE) as usize];
-            self.bytes.read(vec![(offset, &mut *bytes)])?;
+            self.read_at(offset, bytes)?;
             take(bytes)?;
             task.advance(bytes.len() as u64)?;
         }

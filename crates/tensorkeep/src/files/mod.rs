@@ -102,7 +102,7 @@ impl Files {
     }
 
     /// The file, if this is one by itself rather than a directory's.
-    pub(crate) fn single(&self) -> Option<&FileEntry> {
+    pub fn single(&self) -> Option<&FileEntry> {
         self.entries.first().filter(|_| !self.is_directory && self.entries.len() == 1)
     }
 

@@ -24,6 +24,7 @@ pub use bytes::{Bytes, DiskFile};
 pub use contents::Segment;
 pub use explain::explain_unknown;
 pub use nodes::UNKNOWN;
+pub(crate) use write::stream_safetensors;
 pub use write::write;
 
 use crate::error::{Error, ErrorKind, Result};

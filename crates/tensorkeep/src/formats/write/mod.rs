@@ -55,6 +55,17 @@ pub fn write(
     Ok(warnings.into_messages())
 }
 
+/// Like [`write`] for safetensors, the one format that never goes back in its output.
+pub(crate) fn stream_safetensors(
+    state: &State,
+    tree: &Value,
+    read: &dyn Fn(Vec<Target>) -> Result<()>,
+    out: &mut impl Write,
+    watcher: &dyn Watcher,
+) -> Result<()> {
+    safetensors::write(Input { state, read, watcher }, tree, out, &mut Warnings::default())
+}
+
 /// What happened to values, each with their paths, so that a thousand alike make one message.
 #[derive(Default)]
 struct Warnings(Vec<(String, Vec<String>)>);
@@ -79,7 +90,7 @@ impl Warnings {
     }
 }
 
-fn put(out: &mut Output, bytes: &[u8]) -> Result<()> {
+fn put(out: &mut impl Write, bytes: &[u8]) -> Result<()> {
     out.write_all(bytes).map_err(write_failure)
 }
 

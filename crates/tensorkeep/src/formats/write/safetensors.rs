@@ -1,18 +1,19 @@
 //! Writes safetensors.
 
 use std::cmp::Reverse;
+use std::io::Write;
 
 use serde_json::{Map, json};
 
 use super::feed::Feed;
 use super::flat::{Named, flatten};
-use super::{Input, Output, Warnings, put, refusal};
+use super::{Input, Warnings, put, refusal};
 use crate::error::Result;
 use crate::formats::limits;
 use crate::formats::safetensors::{DTYPES, METADATA};
 use crate::tree::{Tensor, Value};
 
-pub(super) fn write(input: Input, tree: &Value, out: &mut Output, warnings: &mut Warnings) -> Result<()> {
+pub(super) fn write(input: Input, tree: &Value, out: &mut impl Write, warnings: &mut Warnings) -> Result<()> {
     let mut named = flatten(tree, ".safetensors", warnings)?;
     // The header keeps the tree's order. Transformers refuses a file without this metadata.
     let mut header = Map::from_iter([(METADATA.to_owned(), json!({"format": "pt"}))]);

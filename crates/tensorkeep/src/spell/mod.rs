@@ -1,15 +1,27 @@
-//! Numbers, times and long text, as people read them.
+//! Records as people read them, so that the command line and the web page use the same words. Nothing here prints.
 
-use indicatif::DecimalBytes;
+mod escape;
+mod marks;
+mod outline;
+
+pub use escape::{escape, escape_json};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use tensorkeep::Metrics;
+pub use marks::{Tone, absence, kept, marks};
+pub use outline::{Outline, outline};
+use unit_prefix::NumberPrefix;
+
+use crate::record::Metrics;
 
 /// How many characters of a value are worth a look.
 pub const BRIEF: usize = 72;
 
+/// In decimal units, such as "1.25 MB".
 pub fn size(bytes: u64) -> String {
-    DecimalBytes(bytes).to_string()
+    match NumberPrefix::decimal(bytes as f64) {
+        NumberPrefix::Standalone(_) => format!("{bytes} B"),
+        NumberPrefix::Prefixed(prefix, number) => format!("{number:.2} {prefix}B"),
+    }
 }
 
 /// Local time, to the minute.
@@ -22,6 +34,7 @@ pub fn exact_time(time: Timestamp) -> String {
     time.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S %:z").to_string()
 }
 
+/// The value, or nothing.
 pub fn optional(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
@@ -39,6 +52,7 @@ pub fn brief(text: &str) -> String {
     }
 }
 
+/// Such as "loss=0.1235 lr=3e-7".
 pub fn metrics(metrics: &Metrics) -> String {
     metrics.iter().map(|(name, &value)| format!("{name}={}", rounded(value))).collect::<Vec<_>>().join(" ")
 }

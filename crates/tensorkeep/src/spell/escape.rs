@@ -1,4 +1,4 @@
-//! Keeps stored and typed text from steering the terminal.
+//! Keeps stored and typed text from steering a terminal, or reordering a page.
 
 /// Controls, line separators, and the marks that hide in text or reorder it. Joiners stay: scripts and emoji need them.
 fn is_unsafe(c: char) -> bool {

@@ -1,0 +1,17 @@
+//! Serves a store as a read-only web page. `docs/ui.md` describes its use.
+//!
+//! Pages are made whole on the server, by templates that escape what they are given. Scripts only draw the plots and
+//! the graph, and fetch a page again when the store changes.
+
+mod assets;
+mod download;
+mod frame;
+mod guard;
+mod pages;
+mod parts;
+mod query;
+mod routes;
+mod server;
+mod slow;
+
+pub use server::{Options, Server};

@@ -1,0 +1,89 @@
+//! Which address leads where. Only GET is routed, and no handler calls anything that writes.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::Uri;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::{MethodRouter, get};
+use tensorkeep::{Diff, Error, ErrorKind, Id, Result, Store, catch_panic, spell};
+
+use crate::frame::{self, Page};
+use crate::guard::{self, Guard};
+use crate::query::{self, Query};
+use crate::slow::Slow;
+use crate::{assets, download, pages};
+
+/// What all requests share.
+pub struct App {
+    pub store: Store,
+    pub comparisons: Slow<(Id, Id), Diff>,
+    pub space: Slow<(), pages::storage::Space>,
+    guard: Guard,
+}
+
+pub fn router(store: Store, guard: Guard) -> Router {
+    let app = Arc::new(App { store, guard, comparisons: Slow::default(), space: Slow::default() });
+    Router::new()
+        .route("/", page(pages::runs::page))
+        .route("/run", page(pages::run::page))
+        .route("/checkpoint", page(pages::checkpoint::page))
+        .route("/compare", page(pages::compare::page))
+        .route("/lineage", page(pages::lineage::page))
+        .route("/models", page(pages::models::page))
+        .route("/storage", page(pages::storage::page))
+        .route("/find", blocking(Arc::new(find)))
+        .route("/revision", blocking(Arc::new(|app, _| Ok(revision(app)?.into_response()))))
+        .route("/download", get(download::serve))
+        .route("/assets/{*name}", get(assets::serve))
+        .fallback(page(|_, _| Err(Error::new(ErrorKind::NotFound, "there is no such page"))))
+        .layer(middleware::from_fn_with_state(app.clone(), guarded))
+        .with_state(app)
+}
+
+async fn guarded(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let mut response = match app.guard.intercept(&request) {
+        Some(response) => response,
+        None => next.run(request).await,
+    };
+    guard::restrict(response.headers_mut());
+    response
+}
+
+fn page(make: fn(&App, &Query) -> Result<Page>) -> MethodRouter<Arc<App>> {
+    blocking(Arc::new(move |app, query| {
+        // Taken first, so that a change while the page is made is not missed.
+        let revision = revision(app)?;
+        Ok(make(app, query).unwrap_or_else(|error| Page::of_error(&error)).respond(&app.store, Some(&revision)))
+    }))
+}
+
+type Answer = Arc<dyn Fn(&App, &Query) -> Result<Response> + Send + Sync>;
+
+/// The engine blocks, so it is called on a thread of its own.
+fn blocking(answer: Answer) -> MethodRouter<Arc<App>> {
+    get(|State(app): State<Arc<App>>, uri: Uri| async move {
+        let shared = app.clone();
+        let answered = tokio::task::spawn_blocking(move || catch_panic(|| answer(&shared, &Query::of(&uri)))).await;
+        let answered = answered.unwrap_or_else(|cause| Err(Error::internal(cause)));
+        answered.unwrap_or_else(|error| frame::failure(&app.store, &error))
+    })
+}
+
+fn revision(app: &App) -> Result<String> {
+    Ok(spell::optional(app.store.revision()?))
+}
+
+/// Leads to the run, checkpoint or model that was typed, or else to a search of the runs.
+fn find(app: &App, query: &Query) -> Result<Response> {
+    let (store, typed) = (&app.store, query.get("q").unwrap_or_default().trim());
+    let found = (store.overview_of(typed).map(|run| query::to_run(&run.name)))
+        .or_else(|_| store.versions(Some(typed), true).map(|_| query::to_model(typed)))
+        .or_else(|_| store.get(typed).map(|checkpoint| query::to_checkpoint(checkpoint.id)));
+    match found {
+        Err(error) if typed.contains(['@', '/', ':']) => Err(error),
+        found => Ok(Redirect::to(&found.unwrap_or_else(|_| query::link("/", &[("q", typed)]))).into_response()),
+    }
+}
