@@ -17,6 +17,7 @@ mod rewind;
 mod rm;
 mod run;
 mod show;
+mod ui;
 mod verify;
 
 use tensorkeep::Result;
@@ -31,6 +32,7 @@ pub enum Command {
     Diff(diff::Args),
     Lineage(lineage::Args),
     Du(du::Args),
+    Ui(ui::Args),
     Import(import::Args),
     Export(export::Args),
     Push(push::Args),
@@ -55,6 +57,7 @@ impl Command {
             Self::Diff(args) => diff::run(args, global),
             Self::Lineage(args) => lineage::run(args, global),
             Self::Du(args) => du::run(args, global),
+            Self::Ui(args) => ui::run(args, global),
             Self::Import(args) => import::run(args, global),
             Self::Export(args) => export::run(args, global),
             Self::Push(args) => push::run(args, global),

@@ -24,6 +24,7 @@ pub use bytes::{Bytes, DiskFile};
 pub use contents::Segment;
 pub use explain::explain_unknown;
 pub use nodes::UNKNOWN;
+pub(crate) use write::stream_safetensors;
 pub use write::write;
 pub(crate) use write::write_bytes;
 

@@ -19,6 +19,8 @@ pub(super) struct Rescue<'a> {
     /// `None` in a dry run.
     uploads: Option<&'a Uploads<'a>>,
     checker: Checker,
+    /// Begins with the stored bytes of the chunk that was checked last.
+    stored: Vec<u8>,
     pack: Option<PackWriter>,
     copied: HashSet<Digest>,
     homes: HashMap<Digest, PackRef>,
@@ -26,8 +28,8 @@ pub(super) struct Rescue<'a> {
 
 impl<'a> Rescue<'a> {
     pub fn new(context: &'a Context, mirror: Option<&'a Context>, uploads: Option<&'a Uploads<'a>>) -> Self {
-        let (checker, copied, homes) = Default::default();
-        Self { context, mirror, mirror_is_indexed: false, uploads, checker, pack: None, copied, homes }
+        let (checker, stored, copied, homes) = Default::default();
+        Self { context, mirror, mirror_is_indexed: false, uploads, checker, stored, pack: None, copied, homes }
     }
 
     /// Copies a chunk out of one of these packs, or else out of the mirror. Returns `false` if no copy is sound.
@@ -50,7 +52,8 @@ impl<'a> Rescue<'a> {
         for name in packs {
             let Ok(pack) = split_damage(store.packs().open(&*store.storage, name))? else { continue };
             if let Some(chunk) = pack.index.chunks.get(&hash)
-                && split_damage(self.checker.check_chunk(store, name, chunk))?.is_ok()
+                && let Ok(stored) = split_damage(chunk.read(&*store.storage, name, &mut self.stored))?
+                && split_damage(self.checker.check_chunk(name, chunk, stored))?.is_ok()
             {
                 self.add(chunk)?;
                 return Ok(true);
@@ -67,7 +70,7 @@ impl<'a> Rescue<'a> {
             Some(pack) => pack,
             none => none.insert(uploads.begin_pack()?),
         };
-        pack.add(*chunk, &self.checker.stored[..chunk.length as usize])?;
+        pack.add(*chunk, &self.stored[..chunk.length as usize])?;
         if pack.is_full() { self.close_pack() } else { Ok(()) }
     }
 
