@@ -198,7 +198,9 @@ class Store:
 
     def repair(self, source: "Store | Location | None" = None, *, dry_run: bool = False) -> Repaired:
         """Makes a damaged store whole as far as possible, with copies from the store `source`. Deletes nothing."""
-        return repaired_from(json.loads(self._engine.repair(None if source is None else _opened(source), bool(dry_run))))
+        return repaired_from(
+            json.loads(self._engine.repair(None if source is None else _opened(source), bool(dry_run)))
+        )
 
 
 def location_of(store: Store | Location) -> str:

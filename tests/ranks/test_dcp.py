@@ -61,7 +61,7 @@ def test_reads_what_a_checkpointer_saved_and_converts_dtypes(store):
 
 
 class Trap:
-    sprung = collections.Counter()
+    sprung = collections.Counter()  # noqa: RUF012
 
     def __reduce__(self):
         return spring, ()

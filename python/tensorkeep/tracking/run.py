@@ -88,7 +88,7 @@ class TrackedRun:
         return [checkpoint_from(fields) for fields in json.loads(found or "[]")]
 
     def wait(self) -> None:
-        """Returns once all that was saved and loaded so far is on record and mirrored, or a warning has said why not."""
+        """Returns once all saves and loads so far are on record and mirrored, or a warning has said why not."""
         self._wait_for_records()
         if self._observer:
             self._observer.guard(self._observer.recorder.tracker.wait_for_mirror)

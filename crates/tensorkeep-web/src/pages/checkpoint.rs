@@ -68,7 +68,8 @@ fn taking(store: &Store, checkpoint: &Checkpoint, reader: Option<&Reader>, files
     let line = match reader {
         Some(_) => format!("state = {opening}.load(\"{id}\")"),
         None => {
-            let dest = single.map_or_else(|| download::stem(checkpoint, None), |entry| download::base_name(entry).into());
+            let dest =
+                single.map_or_else(|| download::stem(checkpoint, None), |entry| download::base_name(entry).into());
             format!("path = {opening}.export(\"{id}\", {})", python_text(format!("./{dest}")))
         }
     };

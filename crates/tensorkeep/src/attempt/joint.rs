@@ -180,7 +180,7 @@ impl Drop for JointSave {
 }
 
 /// Looks for what another rank has written to the log.
-fn await_entry<T>(context: &Context, look: impl Fn(&Catalog) -> Option<T>) -> Result<Option<T>> {
+fn await_entry<T: Send>(context: &Context, look: impl Fn(&Catalog) -> Option<T> + Sync) -> Result<Option<T>> {
     let (started, mut found) = (Instant::now(), context.peek(&look));
     while found.is_none() && started.elapsed() < VISIBLE_WITHIN {
         found = context.read_or_empty(|catalog| Ok(look(catalog)))?;

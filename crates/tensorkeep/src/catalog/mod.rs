@@ -179,7 +179,13 @@ impl Catalog {
     }
 
     fn name_pack(&mut self, pack: &PackRef) {
-        let new = LivePack { size: pack.size, first_named: self.next, last_named: self.next, delivered: None, doubtful: false };
+        let new = LivePack {
+            size: pack.size,
+            first_named: self.next,
+            last_named: self.next,
+            delivered: None,
+            doubtful: false,
+        };
         let live = self.packs.entry(pack.name).or_insert(new);
         (live.last_named, live.delivered) = (self.next, None);
     }

@@ -67,8 +67,11 @@ fn arrange(tensor: &Tensor, blocks: Vec<&Block>) -> Result<Arranged, String> {
     }
 }
 
+/// Hashes, each with the pack that holds the chunk.
+type Chunks = Vec<(Digest, Id)>;
+
 /// The places in order, and their chunks. Replicas may have written the same place, and must then agree.
-fn once_each<P: Ord>(mut blocks: Vec<(P, &Block)>) -> Result<(Vec<P>, Vec<(Digest, Id)>), String> {
+fn once_each<P: Ord>(mut blocks: Vec<(P, &Block)>) -> Result<(Vec<P>, Chunks), String> {
     blocks.sort_by(|(one, _), (other, _)| one.cmp(other));
     let hashes = |block: &Block| block.chunks.iter().map(|(hash, _)| *hash).collect::<Vec<_>>();
     if blocks.windows(2).any(|pair| pair[0].0 == pair[1].0 && hashes(pair[0].1) != hashes(pair[1].1)) {

@@ -76,7 +76,7 @@ impl Transfer<'_> {
                 if is_there {
                     log::sync(storage, entries.saturating_sub(1))?;
                 }
-                self.to.index().summarise(storage, entries);
+                self.to.summarise_index();
                 return Ok(cargo.sent());
             }
         }
