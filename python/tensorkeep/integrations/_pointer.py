@@ -67,7 +67,8 @@ class Pointer:
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
-        pointer = cls(**fields | {"before": fields["before"] and cls._from_fields(fields["before"])})
+        fields["before"] = fields["before"] and cls._from_fields(fields["before"])
+        pointer = cls(**fields)
         if not all(isinstance(text, str) for text in (pointer.store, pointer.run, pointer.id or "", *pointer.twins)):
             raise TypeError("a name in it is not text")
         return pointer

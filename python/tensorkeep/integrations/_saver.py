@@ -8,10 +8,10 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from .. import arguments, lineage_link
-from .._engine import Reader
+from .._engine import Attempt, Reader
 from ..checkpointer import Checkpointer
 from ..errors import Conflict, Damaged, Invalid, NotFound, TensorkeepError, Unsupported
 from ..keep import Keep
@@ -27,7 +27,6 @@ EVERYTHING = 10**9
 """As `Keep(last=...)`, for a run that has a best checkpoint and drops none by itself."""
 
 _OPTIONS = ("background", "mirror", "restart", "config", "labels", "tags", "allow_pickle")
-_ALONE: dict[str, Any] = {"group": False} if "group" in inspect.signature(Checkpointer).parameters else {}
 
 
 def require(owner: object, name: str, *parameters: str, library: str) -> None:
@@ -50,7 +49,7 @@ class Saver:
                 f"hint: the trainer decides when to save and what stays; the options are {', '.join(_OPTIONS)}"
             )
         self.store, self.run = store if isinstance(store, Store) else Store(store), run
-        self.options = {name: value for name, value in options.items() if name != "restart"} | _ALONE
+        self.options = {name: value for name, value in options.items() if name != "restart"} | {"group": False}
         self.must_restart = bool(options.get("restart"))
         self.keep: Keep | Literal["all"] = "all"
         # A mistake in the options shows now, and not at the first save.
@@ -92,7 +91,7 @@ class Saver:
             return read(store, checkpoint, load)
         is_in_run = checkpoint in self.checkpoints()
         if to_train and is_in_run:
-            loaded = self._open(anew=False)._attempt.restore((checkpoint.id,), load)[1]
+            loaded = _attempt_of(self._open(anew=False)).restore((checkpoint.id,), load)[1]
             lineage_link.note_load(store, checkpoint.id)
         else:
             loaded = read(store, checkpoint, load)
@@ -103,7 +102,7 @@ class Saver:
         return loaded
 
     def resume_latest(self, load: Callable[[Reader], T]) -> T | None:
-        outcome = self._open(anew=False)._attempt.resume(load)
+        outcome = _attempt_of(self._open(anew=False)).resume(load)
         if outcome is None:
             return None
         self._origin, self.fallback = checkpoint_from(json.loads(outcome[0])[0]), "run"
@@ -207,8 +206,12 @@ class Saver:
             log.warning("run %r begins anew, since it was not resumed; its earlier checkpoints stay", self.run)
         checkpointer, self.must_restart = self._open(anew), False
         if self._origin and self.store.get(self._origin).held:
-            checkpointer._attempt.restore((self._origin.id,), lambda _: None)
+            _attempt_of(checkpointer).restore((self._origin.id,), lambda _: None)
         return checkpointer
+
+
+def _attempt_of(alone: Checkpointer) -> Attempt:
+    return cast(Attempt, alone._attempt)
 
 
 def read(store: Store, checkpoint: Checkpoint, load: Callable[[Reader], T]) -> T:

@@ -29,7 +29,7 @@ class Link:
         store = group.get_group_store()
         prefix = f"tensorkeep/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         serial = store.add(f"{prefix}/links of {self.rank}", 1)
-        own_store = dist.PrefixStore(f"{prefix}/{serial}", store)
+        own_store = dist.PrefixStore(f"{prefix}/{serial}", store)  # type: ignore[attr-defined]
         self._group: Any = dist.ProcessGroupGloo(own_store, self.rank, self.count, _TIMEOUT)
         self.saves, self.calls = Channel(self, _SAVES), Channel(self, _CALLS)
 

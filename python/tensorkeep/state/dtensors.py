@@ -124,7 +124,7 @@ def allocate(like: DTensor, slot: Slot, was_dtensor: bool, decoder: Decoder, pat
     (name, shape), mesh = decoder.describe(slot), like.device_mesh
     dtype = torch_types.dtype_named(name, path)
     if shape == tuple(like.shape) and (shape or was_dtensor):
-        local = torch.empty_like(like.detach().to_local(), dtype=dtype)
+        local = torch.empty_like(like.to_local().detach(), dtype=dtype)
         tensor = DTensor.from_local(local, mesh, like.placements, shape=like.shape, stride=like.stride())
     elif was_dtensor:
         tensor = DTensor.from_local(

@@ -47,7 +47,7 @@ class Position:
         if self._restored:
             return self._restored
         at, loader = self._pass, self._loader
-        state = {"start": self._order(), "batches": 0}
+        state: dict[str, Any] = {"start": self._order(), "batches": 0}
         if loader.use_stateful_dataloader:
             state["own"] = loader.state_dict()
         if at and at.is_at_end:

@@ -59,7 +59,7 @@ class Reader(StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]  # With `kwargs`, DCP would try again after a failure.
+    def read_metadata(self) -> Metadata:  # With `kwargs`, DCP would try again after a failure.
         self._planned = self._opened = self._newest(_Opened) if self._may_fall_back else self._open(self._ref)
         return self._planned.metadata()
 
@@ -115,7 +115,7 @@ class Reader(StorageReader):
 
     def _newest(self, accept: Callable[[_engine.Reader], "_Opened"]) -> "_Opened":
         """The run's newest checkpoint in which `accept` finds no damage."""
-        options = {"every": None, "keep": None, "restart": False, "read_only": True}
+        options: dict[str, Any] = {"every": None, "keep": None, "restart": False, "read_only": True, "mirror": None}
         options |= {"config": "null", "labels": "null", "tags": []} | process.describe()
         found = _engine.Attempt(self._store._engine, self.checkpoint.run, options).resume(accept)
         return found[1] if found else self._open(self._ref)

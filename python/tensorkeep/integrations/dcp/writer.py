@@ -117,7 +117,7 @@ class _Whole(Array):
 def _share_of(plan: SavePlan, planner: SavePlanner, encoder: Encoder) -> tuple[_engine.Share, list[Array]]:
     tree: dict[str, Any] = {}
     tensors: dict[str, _Whole] = {}
-    containers = {}
+    containers: dict[Any, Any] = {}
     for item in plan.items:
         name, data = item.index.fqn, planner.resolve_data(item)
         if isinstance(data, io.BytesIO):

@@ -42,7 +42,7 @@ class Directories:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def own(self) -> dict[Path, Pointer]:
-        found = {}
+        found: dict[Path, Pointer] = {}
         for directory in self.output.glob("checkpoint-*"):
             with contextlib.suppress(Damaged):
                 pointer = read_pointer(directory) if re.fullmatch(r"checkpoint-\d+", directory.name) else None

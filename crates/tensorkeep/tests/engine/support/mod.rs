@@ -91,7 +91,8 @@ pub fn kind_of<T>(result: Result<T>) -> ErrorKind {
 /// Every held checkpoint loads from the packs that the log names for it, without a search. Returns their seeds.
 pub fn assert_intact(place: &Place) -> BTreeSet<u64> {
     let (store, trace) = place.traced();
-    let seeds = held(&store).iter().flat_map(|checkpoint| load(&store, &checkpoint.id.to_string()).unwrap()).collect();
+    let with_content = held(&store).into_iter().filter(|checkpoint| checkpoint.held);
+    let seeds = with_content.flat_map(|checkpoint| load(&store, &checkpoint.id.to_string()).unwrap()).collect();
     assert!(!trace.lock().unwrap().contains(&"list packs".into()), "the log has lost track of a chunk");
     seeds
 }
