@@ -4,6 +4,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
+# The tests start hundreds of Pythons, and each would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test bench lint install lock
 
 demo: .venv/.demo install

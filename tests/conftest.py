@@ -12,6 +12,9 @@ from s3_servers import HOST, Minio, Proxy
 
 import tensorkeep
 
+# Sums differ with the number of threads, and tests compare the bits that several processes arrive at.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(autouse=True)
 def no_default_store(monkeypatch):

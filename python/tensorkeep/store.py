@@ -192,6 +192,13 @@ class Store:
         """Frees the space that no checkpoint needs, and returns how many bytes. Safe while others save and load."""
         return self._engine.gc()
 
+    def compact(self) -> int:
+        """Stores older checkpoints as lossless differences where that is smaller, and returns the bytes saved.
+
+        It is safe while others save and load, and an interruption keeps what is done.
+        """
+        return self._engine.compact()
+
     def verify(self) -> Report:
         """Reads and checks everything."""
         return report_from(json.loads(self._engine.verify()))

@@ -52,6 +52,6 @@ def the_command_line_sees_whole_tensors(launch):
         assert_same(load_file(launch.directory / f"{name}.safetensors"), weights)
     run("export", "fsdp@3", "all.pt")
     assert torch.load(launch.directory / "all.pt")["optimizer"]["state"][0]["exp_avg"].shape == (13, 10)
-    assert "(13, 10)" in run("show", "fsdp@3")
+    assert "[13, 10]" in run("show", "fsdp@3")
     assert run("diff", "layout0", "layout2").splitlines()[-1] == run("diff", "layout0", "layout0").splitlines()[-1]
     run("verify")

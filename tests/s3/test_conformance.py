@@ -170,7 +170,7 @@ def test_the_command_line_imports_names_and_exports(location, tmp_path):
 def test_a_tracked_script_is_recorded(location, python):
     python(f"""
         import numpy, tensorkeep
-        tensorkeep.track("script", store={location!r})
+        tensorkeep.track("script", store={location!r}, frameworks=["numpy"])
         numpy.savez("model.npz", w=numpy.arange(5))
     """)
     np.testing.assert_equal(Store(location).load("script")["w"], np.arange(5))

@@ -61,7 +61,12 @@ def test_chunks_are_fetched_many_at_a_time(s3_url, traffic):
 def test_transfers_overlap(s3_url, s3_proxy):
     def meet(count, is_transfer):
         barrier, met = threading.Barrier(count, lambda: met.append(True), timeout=25), []
-        s3_proxy.rule = lambda request: None if met or not is_transfer(request) else barrier.wait() and None
+
+        def hold_back(request):
+            if not met and is_transfer(request):
+                barrier.wait()
+
+        s3_proxy.rule = hold_back
         return met
 
     state, met = noise(0, 100 * MIB), meet(3, lambda request: request.matches("PUT", "/packs/"))

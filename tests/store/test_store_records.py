@@ -60,7 +60,7 @@ def test_what_is_no_ref(store, saved, ref):
     "name", ["模型 1", "..", "lr=1e-3,wd=0.1", "a\\b", "latest", "*", "x" * 300], ids=lambda x: x[:20]
 )
 def test_run_names(store, name):
-    assert store.load(store.save(1, name).run) == 1
+    assert store.load(f"{store.save(1, name).run}@latest") == 1
     assert [run.name for run in store.runs()] == [name]
 
 

@@ -85,10 +85,11 @@ def train(library, store, until=STEPS, *, after=None, noise=1.0, loader=None, wr
         {"loader": lambda: {"num_workers": 1}},
         {"use_seedable_sampler": True},
         {"dispatch_batches": True},
-        {"use_stateful_dataloader": True, "noise": 0.0},
+        {"use_stateful_dataloader": True},
+        {"use_stateful_dataloader": True, "noise": 0.0, "loader": lambda: {"num_workers": 1}},
         {"wrap": True},
     ],
-    ids=["plain", "generator", "worker", "seedable", "dispatched", "stateful", "in Batches"],
+    ids=["plain", "generator", "worker", "seedable", "dispatched", "stateful", "stateful worker", "in Batches"],
 )
 def test_stopping_within_and_between_epochs_changes_nothing(library, store, options):
     whole, _ = train(library, "whole", every=None, **options)

@@ -64,7 +64,7 @@ def test_nothing_is_written_and_nothing_outside_the_store_is_read(site):
     [
         ("/nothing", {}, 404, "no such page"),
         ("/run", {}, 400, "lacks its name"),
-        ("/run", {"name": "BASE"}, 404, "there is a run &quot;base&quot;"),
+        ("/run", {"name": "BASE"}, 404, "did you mean &quot;base&quot;"),
         ("/run", {"name": "base", "page": "99999999999999999999", "show": "?"}, 200, "among the best"),
         ("/checkpoint", {"ref": "base@10"}, 200, "only this record is left"),
         ("/checkpoint", {"ref": "base@50"}, 200, "found damage"),

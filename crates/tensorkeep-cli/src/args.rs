@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use serde::Serialize;
 use tensorkeep::{Result, SourceName, Store};
 
 use crate::commands::Command;
 use crate::draw::{Page, escape};
 use crate::progress::Progress;
-use crate::terminal;
+use crate::{examples, terminal};
 
 pub const REFS: &str = "\
 A REF names a checkpoint:
@@ -41,7 +41,7 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_display_order = 100)]
 pub struct Global {
-    /// The store's directory [default: $TENSORKEEP_STORE, or else .tensorkeep]
+    /// The store: a directory or s3://BUCKET/PREFIX [default: $TENSORKEEP_STORE, or else .tensorkeep]
     #[arg(long, global = true)]
     store: Option<PathBuf>,
     /// Print JSON instead of text
@@ -79,10 +79,15 @@ pub fn source(word: OsString) -> SourceName {
     word.into_string().map_or_else(|word| SourceName::Path(word.into()), SourceName::Text)
 }
 
+pub fn command() -> clap::Command {
+    examples::add_to(Args::command(), "")
+}
+
 pub fn parse(words: &[OsString]) -> Result<Args, clap::Error> {
-    Args::try_parse_from(words).map_err(|error| {
+    let matches = command().try_get_matches_from(words).map_err(|error| {
         // Clap quotes what was typed as it is, so take its complaint about the escaped words instead.
         let escaped = words.iter().map(|word| escape(&word.to_string_lossy()));
-        Args::try_parse_from(escaped).err().unwrap_or(error)
-    })
+        command().try_get_matches_from(escaped).err().unwrap_or(error)
+    })?;
+    Args::from_arg_matches(&matches)
 }

@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod draw;
+mod examples;
 mod launch;
 mod progress;
 mod terminal;

@@ -20,7 +20,7 @@ pub fn print_json(record: &impl Serialize) -> Result<()> {
     write_out(&(escape_json(&json) + "\n"))
 }
 
-fn write_out(text: &str) -> Result<()> {
+pub fn write_out(text: &str) -> Result<()> {
     let mut stdout = anstream::stdout().lock();
     // Flushed here, since a program that hosts this one would not do so at exit.
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {

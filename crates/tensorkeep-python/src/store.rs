@@ -149,6 +149,10 @@ impl Store {
         call(py, || Ok(self.0.gc()?.freed))
     }
 
+    fn compact(&self, py: Python) -> PyResult<u64> {
+        call(py, || Ok(self.0.compact(false)?.saved))
+    }
+
     fn verify(&self, py: Python) -> PyResult<String> {
         call_for_json(py, || self.0.verify())
     }

@@ -1,4 +1,4 @@
-//! Which live packs may hold a chunk. These are hints: only a pack's own index is believed.
+//! Which live packs may hold a chunk, or a difference from it. These are hints: only a pack's own index is believed.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Instant;
@@ -20,7 +20,7 @@ const SUMMARY_INTERVAL: usize = 256;
 /// Where each of those costs a request.
 const REMOTE_SUMMARY_INTERVAL: usize = 16;
 
-/// For each pack, the first 8 bytes of each of its chunks' hashes.
+/// For each pack, the first 8 bytes of each hash that its index mentions.
 #[derive(Serialize, Deserialize)]
 struct Stored {
     packs: BTreeMap<Id, ByteBuf>,
@@ -31,8 +31,6 @@ pub(crate) struct ChunkIndex {
     hints: BTreeSet<(u64, Id)>,
     indexed: HashSet<Id>,
     unsummarised: HashSet<Id>,
-    /// Live packs whose index could not be read.
-    pub unreadable: HashSet<Id>,
 }
 
 impl ChunkIndex {
@@ -41,7 +39,6 @@ impl ChunkIndex {
     pub fn update(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) -> Result<bool> {
         let started = Instant::now();
         self.begin_with_summary(storage, live);
-        self.unreadable.clear();
         let unindexed: Vec<_> = live.iter().filter(|(pack, _)| !self.indexed.contains(pack)).collect();
         let read = |&(&pack, &size): &(&Id, &u64)| match PackIndex::read(storage, pack, size) {
             Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
@@ -57,10 +54,7 @@ impl ChunkIndex {
             };
             let known = self.indexed.len();
             for (pack, index) in found {
-                match index {
-                    Some(index) => self.add(pack, index.chunks.keys()),
-                    None => _ = self.unreadable.insert(pack),
-                }
+                index.inspect(|index| self.add(pack, index.mentioned()));
             }
             if self.indexed.len() > known && started.elapsed() > 4 * POLL {
                 return Ok(false);
@@ -101,6 +95,11 @@ impl ChunkIndex {
     fn insert(&mut self, pack: Id, prefixes: impl Iterator<Item = u64>) {
         self.hints.extend(prefixes.map(|prefix| (prefix, pack)));
         self.indexed.insert(pack);
+    }
+
+    /// If not, nothing is known of the pack: it could not be read, or another thread no longer takes it for live.
+    pub fn covers(&self, pack: &Id) -> bool {
+        self.indexed.contains(pack)
     }
 
     /// May include packs that are no longer live.

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::catalog::Checkpoint;
-use crate::codec::{self, Decoder, grow};
+use crate::codec::{self, grow};
 use crate::context::Context;
 use crate::cuts::{Cut, cuts};
 use crate::download::{WINDOW, Windows};
@@ -17,6 +17,7 @@ use crate::pack_cache::OpenPack;
 use crate::parallel::{Task, threads_for};
 use crate::process::lock;
 use crate::tree::{Extent, Portion, State, Target};
+use crate::unpack::Unpacker;
 use crate::watch::Watcher;
 
 const BYTES_PER_WORKER: u64 = 2 << 20;
@@ -74,7 +75,7 @@ struct Span<'a, 'b> {
 
 #[derive(Default)]
 struct Worker {
-    decoder: Decoder,
+    unpacker: Unpacker,
     stored: Vec<u8>,
     raw: Vec<u8>,
 }
@@ -230,7 +231,14 @@ impl Stored {
             searched_in.push(packs);
             if !wants.is_empty() {
                 let everywhere = layout::list_ids(&*self.context.storage, PACKS)?;
-                let copies = self.locate(&everywhere, Some(&wants.iter().map(|want| want.hash).collect()))?;
+                let mut only: HashSet<Digest> = wants.iter().map(|want| want.hash).collect();
+                let mut copies = self.locate(&everywhere, Some(&only))?;
+                let rows = copies.of.iter().flat_map(|(hash, packs)| packs.iter().map(|pack| pack.index.chunks[hash]));
+                let bases: Vec<Digest> = rows.filter_map(|chunk| Some(chunk.base?.hash)).collect();
+                if !bases.is_empty() {
+                    only.extend(bases);
+                    copies = self.locate(&everywhere, Some(&only))?;
+                }
                 wants = self.fetch_from(&task, &copies, wants)?;
             }
         }
@@ -259,6 +267,9 @@ impl Stored {
                 Err(damage) => _ = copies.unreadable.get_or_insert(damage),
             }
         }
+        for (hash, packs) in copies.of.iter_mut().filter(|(_, packs)| packs.len() > 1) {
+            packs.sort_by_key(|pack| pack.index.chunks[hash].base.is_some());
+        }
         Ok(copies)
     }
 
@@ -286,7 +297,7 @@ impl Stored {
             let mut workers: Vec<_> = (0..threads).map(|_| Worker::default()).collect();
             let failed = Mutex::new(Vec::new());
             task.run(&mut workers, spans.into_iter(), |worker, span| {
-                self.read_span(worker, span, cache.as_ref(), &failed)
+                self.read_span(worker, span, copies, cache.as_ref(), &failed)
             })?;
             wants = std::mem::take(&mut lock(&failed));
         }
@@ -314,6 +325,7 @@ impl Stored {
         &self,
         worker: &mut Worker,
         span: Span<'a, '_>,
+        copies: &Copies,
         cache: Option<&Windows>,
         failed: &Mutex<Vec<Want<'a>>>,
     ) -> Result<u64> {
@@ -325,18 +337,22 @@ impl Stored {
         let mut done = 0;
         for (chunk, mut want) in chunks {
             let stored = &buffer[(chunk.offset - start) as usize..][..chunk.length as usize];
-            let outcome =
-                read.clone().and_then(|_| chunk.check(pack.name, stored)).and_then(|()| match &mut want.into[..] {
-                    [] if codec::is_known(chunk.codec) => Ok(()),
-                    [] => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
-                    [(_, into)] if into.len() == want.size => worker.decoder.decode(chunk.codec, stored, into),
-                    pieces => {
-                        let raw = grow(&mut worker.raw, want.size);
-                        worker.decoder.decode(chunk.codec, stored, raw)?;
-                        pieces.iter_mut().for_each(|(skip, into)| into.copy_from_slice(&raw[*skip..][..into.len()]));
-                        Ok(())
-                    }
-                });
+            let checked = read.clone().and_then(|_| chunk.check(pack.name, stored)).and_then(|()| {
+                let Some(base) = chunk.base else { return Ok(()) };
+                let packs = copies.of.get(&base.hash).into_iter().flatten().cloned().map(Ok);
+                worker.unpacker.read_base(&*self.context.storage, base.hash, packs).map(drop)
+            });
+            let outcome = checked.and_then(|()| match &mut want.into[..] {
+                [] if codec::is_known(chunk.codec) => Ok(()),
+                [] => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
+                [(_, into)] if into.len() == want.size => worker.unpacker.decode(&chunk, stored, into),
+                pieces => {
+                    let raw = grow(&mut worker.raw, want.size);
+                    worker.unpacker.decode(&chunk, stored, raw)?;
+                    pieces.iter_mut().for_each(|(skip, into)| into.copy_from_slice(&raw[*skip..][..into.len()]));
+                    Ok(())
+                }
+            });
             // The cache says nothing of the copy that a save would share.
             if !matches!(read, Ok(false)) {
                 pack.note(chunk.hash, outcome.is_ok());

@@ -43,12 +43,25 @@ pub(crate) struct StoredChunk {
     pub length: u32,
     /// Of the stored bytes.
     pub checksum: u64,
+    /// Only in a difference.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Base>,
+}
+
+/// The chunk that another is stored as a difference from.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Base {
+    pub hash: Digest,
+    /// How many more bytes the other would take by itself. Clean-up weighs this against keeping the base.
+    pub saves: u32,
 }
 
 impl StoredChunk {
     /// The row for `stored`, which has no place yet.
     pub fn new(hash: Digest, size: usize, codec: u8, stored: &[u8]) -> Self {
-        Self { hash, size: size as u32, codec, offset: 0, length: stored.len() as u32, checksum: checksum(stored) }
+        let (size, length) = (size as u32, stored.len() as u32);
+        Self { hash, size, codec, offset: 0, length, checksum: checksum(stored), base: None }
     }
 
     pub fn end(&self) -> u64 {
@@ -151,6 +164,16 @@ impl PackIndex {
             return Err(damaged());
         }
         Ok(Self { chunks: index.chunks.into_iter().map(|chunk| (chunk.hash, chunk)).collect() })
+    }
+
+    /// The row of a chunk, if this version can decode it without any other.
+    pub fn self_contained(&self, hash: Digest) -> Option<&StoredChunk> {
+        self.chunks.get(&hash).filter(|chunk| chunk.base.is_none() && crate::codec::is_known(chunk.codec))
+    }
+
+    /// The hashes of the chunks, and of the bases of those that are differences.
+    pub fn mentioned(&self) -> impl Iterator<Item = &Digest> {
+        self.chunks.keys().chain(self.chunks.values().filter_map(|chunk| Some(&chunk.base.as_ref()?.hash)))
     }
 
     /// The chunks in the order in which they lie.

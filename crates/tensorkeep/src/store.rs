@@ -1,6 +1,6 @@
 //! The public door to a store.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -184,29 +184,26 @@ impl Store {
     pub fn remove(&self, references: &[impl AsRef<str>]) -> Result<Vec<Checkpoint>> {
         let references: Vec<&str> = references.iter().map(AsRef::as_ref).collect();
         self.context.transact(|catalog| {
-            // An entry that cannot be understood may be the one that protects them.
-            catalog.check_complete().map_err(|error| error.context("cannot remove checkpoints"))?;
-            let mut removed: Vec<Checkpoint> = Vec::new();
-            for reference in &references {
-                let saved = catalog.resolve(reference)?;
-                saved.held_content()?;
-                catalog.check_removable(saved)?;
-                if saved.pinned {
-                    return Err(Error::conflict(format!("cannot remove {}: it is pinned", saved.record.label()))
-                        .hint("unpin it first"));
-                }
-                if removed.iter().all(|other| other.id != saved.record.id) {
-                    removed.push(Checkpoint { held: false, ..catalog.view(saved) });
-                }
-            }
+            let removed = removal(catalog, &references)?;
             let checkpoints: Vec<Id> = removed.iter().map(|checkpoint| checkpoint.id).collect();
             Ok((Vec::from_iter((!checkpoints.is_empty()).then_some(Change::Drop { checkpoints })), removed))
         })
     }
 
+    /// What [`remove`](Self::remove) would return, or how it would fail. Writes nothing.
+    pub fn remove_dry_run(&self, references: &[impl AsRef<str>]) -> Result<Vec<Checkpoint>> {
+        let references: Vec<&str> = references.iter().map(AsRef::as_ref).collect();
+        self.context.read(|catalog| removal(catalog, &references))
+    }
+
     /// Frees the space that no checkpoint needs. It is safe while others save and load.
     pub fn gc(&self) -> Result<Collected> {
         gc::collect(&self.context, Reach::Everything)
+    }
+
+    /// About what [`gc`](Self::gc) would free, temporary files aside. Writes and deletes nothing.
+    pub fn gc_dry_run(&self) -> Result<Collected> {
+        gc::estimate(&self.context)
     }
 
     /// Reads and checks everything, and records which checkpoints are damaged.
@@ -218,4 +215,23 @@ impl Store {
     pub fn usage(&self) -> Result<Usage> {
         usage::usage(&self.context)
     }
+}
+
+fn removal(catalog: &Catalog, references: &[&str]) -> Result<Vec<Checkpoint>> {
+    // An entry that cannot be understood may be the one that protects them.
+    catalog.check_complete().map_err(|error| error.context("cannot remove checkpoints"))?;
+    let (mut removed, mut seen) = (Vec::new(), HashSet::new());
+    for reference in references {
+        let saved = catalog.resolve(reference)?;
+        saved.held_content()?;
+        catalog.check_removable(saved)?;
+        if saved.pinned {
+            let label = saved.record.label();
+            return Err(Error::conflict(format!("cannot remove {label}: it is pinned")).hint("unpin it first"));
+        }
+        if seen.insert(saved.record.id) {
+            removed.push(Checkpoint { held: false, ..catalog.view(saved) });
+        }
+    }
+    Ok(removed)
 }

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 Around: TypeAlias = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -50,10 +50,33 @@ def takes(function: Callable[..., Any], parameter: str) -> bool:
 
 def wrap(owner: object, attribute: str, function: Any, around: Around) -> Undo:
     if isinstance(function, types.FunctionType):
-        return _swap_code(function, around)
+        return _swap_with_copies(owner, attribute, function, around)
     if isinstance(owner, type) and function is object.__init__:
         return _add_init(owner, around)
     return _rebind(owner, attribute, function, around)
+
+
+def _swap_with_copies(owner: object, attribute: str, function: Any, around: Around) -> Undo:
+    """A library may copy a method into each subclass, as Transformers does to give each its own docstring."""
+    code = function.__code__
+    undos = [_swap_code(one, around) for one in {function, *_copies(owner, attribute, code)}]
+
+    def undo() -> None:
+        for made_since in list(_copies(owner, attribute, function.__code__)):
+            made_since.__code__ = code
+        for one in undos:
+            one()
+
+    return undo
+
+
+def _copies(owner: object, attribute: str, code: types.CodeType) -> Iterator[types.FunctionType]:
+    for subclass in type.__subclasses__(owner) if isinstance(owner, type) else ():
+        found = vars(subclass).get(attribute)
+        found = found.__func__ if isinstance(found, classmethod | staticmethod) else found
+        if isinstance(found, types.FunctionType) and found.__code__ is code:
+            yield found
+        yield from _copies(subclass, attribute, code)
 
 
 def _swap_code(function: Any, around: Around) -> Undo:
@@ -157,7 +180,8 @@ def _rename_everywhere(attribute: str, old: object, new: object) -> None:
     """Searching every module for aliases would take long, so only the script is searched for those."""
     for name, module in list(sys.modules.items()):
         # Asking a lazy module for an attribute in the usual way would import what is behind it.
-        namespace = object.__getattribute__(module, "__dict__") if isinstance(module, types.ModuleType) else {}
+        # Some only pose as modules to `isinstance`.
+        namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
         for key in list(namespace) if name == "__main__" else [attribute]:
             if namespace.get(key) is old:
                 namespace[key] = new

@@ -5,12 +5,19 @@ use crate::draw::spell;
 
 /// Free the space that no checkpoint needs. Safe while others save and load
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Say about how much would be freed, and delete nothing
+    #[arg(long)]
+    dry_run: bool,
+}
 
-pub fn run(_: Args, global: &Global) -> Result<()> {
-    let collected = global.store()?.gc()?;
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    let store = global.store()?;
+    let collected = if args.dry_run { store.gc_dry_run() } else { store.gc() }?;
     global.print(&collected, |page| {
         page.line(match collected.freed {
+            0 if args.dry_run => "Would free nothing.".into(),
+            freed if args.dry_run => format!("Would free about {}.", spell::size(freed)),
             0 => "Freed nothing.".into(),
             freed => format!("Freed {}.", spell::size(freed)),
         });

@@ -1,6 +1,8 @@
 //! The commands. Each is a file with `Args` and `run`, named below three times.
 
 mod annotate;
+mod compact;
+mod completions;
 mod diff;
 mod du;
 mod export;
@@ -43,9 +45,11 @@ pub enum Command {
     Rewind(rewind::Args),
     Rm(rm::Args),
     Gc(gc::Args),
+    Compact(compact::Args),
     Verify(verify::Args),
     Repair(repair::Args),
     Run(run::Args),
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -68,6 +72,8 @@ impl Command {
             Self::Rewind(args) => rewind::run(args, global),
             Self::Rm(args) => rm::run(args, global),
             Self::Gc(args) => gc::run(args, global),
+            Self::Compact(args) => compact::run(args, global),
+            Self::Completions(args) => completions::run(args),
             Self::Verify(args) => verify::run(args, global),
             Self::Repair(args) => repair::run(args, global),
             Self::Run(args) => return run::run(args, global),

@@ -1,11 +1,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
 use serde::Serialize;
-use tensorkeep::{Checkpoint, Environment, Error, ErrorKind, Id, Result, Status, Store, TrackOptions, Tracker};
+use tensorkeep::{Checkpoint, Environment, Error, ErrorKind, Id, Mirror, Result, Status, Store, TrackOptions, Tracker};
 
 use crate::args::{Global, REFS};
 use crate::draw::Column::{Left, Right};
@@ -26,6 +26,9 @@ pub struct Args {
     /// Make a load of PATH read the checkpoint REF instead
     #[arg(long, value_name = "PATH=REF")]
     input: Vec<String>,
+    /// A second store, fed in the background
+    #[arg(long, value_name = "STORE")]
+    mirror: Option<PathBuf>,
     /// The command and its arguments, such as: python train.py
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -84,7 +87,8 @@ impl Tracking {
         let script = words.iter().map(Path::new).find(|word| word.extension() == Some("py".as_ref()) && word.is_file());
         let directory = Path::new(".").join(script.and_then(Path::parent).unwrap_or(Path::new("")));
         let environment = Environment::describe(&words, &directory, BTreeMap::new());
-        let tracker = Tracker::start(&store, &run, TrackOptions { environment, ..TrackOptions::default() })?;
+        let mirror = args.mirror.as_ref().map(Mirror::at).transpose()?;
+        let tracker = Tracker::start(&store, &run, TrackOptions { environment, mirror, ..TrackOptions::default() })?;
         let joined = Joined { store: location, run: run.clone(), attempt: tracker.attempt().to_string() };
         let bootstrap = Bootstrap::attach(command, &joined, &inputs).map_err(|cause| {
             let _ = tracker.close(Status::Failed);

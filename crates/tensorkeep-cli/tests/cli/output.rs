@@ -85,3 +85,20 @@ fn run_returns_to_its_host() {
     let panicking = std::iter::from_fn(|| panic!("a bug"));
     assert_eq!(tensorkeep_cli::run(panicking), 1);
 }
+
+#[test]
+fn bash_completes_commands_and_their_options() {
+    let script = Fixture::empty().run(&["completions", "bash"]).stdout;
+    let complete = |before: &str, typed: &str| {
+        let line = format!("COMP_WORDS=(tensorkeep {before} {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))");
+        let ask = format!("{}\n{line}\n_tensorkeep tensorkeep {typed} ''\necho ${{COMPREPLY[*]}}", text(&script));
+        text(&std::process::Command::new("bash").args(["-c", &ask]).output().unwrap().stdout).to_owned()
+    };
+    assert_eq!([complete("", "rew"), complete("gc", "--d")], ["rewind\n", "--dry-run\n"]);
+}
+
+#[test]
+fn a_mistyped_ref_gets_a_guess() {
+    let lines = ["show gtp2", "show gpt2@lastest", "show gpt2@210", "ls gpt-2"];
+    snapshot!(Fixture::trained().transcript(&lines));
+}

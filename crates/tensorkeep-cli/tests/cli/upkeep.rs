@@ -64,3 +64,17 @@ fn repair_says_what_it_does_and_what_is_lost() {
     fixture.damage("packs");
     assert_eq!(fixture.run(&["repair"]).status.code(), Some(3));
 }
+
+#[test]
+fn a_dry_run_tells_what_would_go_and_changes_nothing() {
+    let fixture = Fixture::trained();
+    fixture.run(&["rm", "gpt2@400"]);
+    let usage = fixture.store.usage().unwrap();
+    snapshot!(
+        fixture.transcript(&["rm gpt2 --dry-run", "rm gpt2@400 --dry-run", "gc --dry-run", "compact --dry-run"]),
+        ANY_SIZE
+    );
+    let foretold = fixture.json(&["gc", "--dry-run"]);
+    assert_eq!(fixture.store.usage().unwrap(), usage);
+    assert_eq!(fixture.json(&["gc"]), foretold);
+}

@@ -5,6 +5,7 @@ mod models;
 mod refs;
 mod repairs;
 mod runs;
+mod similar;
 mod tracked;
 mod views;
 
@@ -214,13 +215,17 @@ impl Catalog {
         }
         packs.iter().for_each(|pack| _ = self.packs.remove(pack));
         self.retired.extend(packs.into_iter().chain(manifests));
-        for moved in moves {
-            moved.to.iter().for_each(|pack| self.name_pack(pack));
-            let contents = self.checkpoints.values_mut().filter_map(|saved| saved.content.as_mut());
-            for content in contents.filter(|content| content.packs.contains(&moved.from)) {
+        if moves.is_empty() {
+            return;
+        }
+        moves.iter().flat_map(|moved| &moved.to).for_each(|pack| self.name_pack(pack));
+        let moves: HashMap<Id, Vec<PackRef>> = moves.into_iter().map(|moved| (moved.from, moved.to)).collect();
+        for content in self.checkpoints.values_mut().filter_map(|saved| saved.content.as_mut()) {
+            let moved: Vec<_> = content.packs.iter().filter_map(|name| moves.get_key_value(name)).collect();
+            for (from, to) in moved {
                 let packs = &mut Arc::make_mut(content).packs;
-                packs.remove(&moved.from);
-                packs.extend(moved.to.iter().map(|pack| pack.name));
+                packs.remove(from);
+                packs.extend(to.iter().map(|pack| pack.name));
             }
         }
     }

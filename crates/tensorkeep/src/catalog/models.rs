@@ -7,6 +7,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::similar::did_you_mean;
 use super::{Catalog, Checkpoint, Saved};
 use crate::error::{Error, Result};
 use crate::id::Id;
@@ -109,10 +110,9 @@ impl Catalog {
 impl Catalog {
     pub fn model(&self, name: &str) -> Result<&Model> {
         self.models.get(name).ok_or_else(|| {
-            let similar = self.models.keys().find(|known| known.to_lowercase().trim() == name.to_lowercase().trim());
-            let hint = match similar {
-                Some(similar) => format!("there is a model {similar:?}"),
-                None if self.runs.contains_key(name) => format!("that is a run, whose steps are written {name}@STEP"),
+            let hint = match did_you_mean(name, self.models.keys().map(String::as_str), str::to_owned) {
+                _ if self.runs.contains_key(name) => format!("that is a run, whose steps are written {name}@STEP"),
+                Some(guess) => guess,
                 None => "`tensorkeep model ls` lists the models".into(),
             };
             Error::not_found(format!("there is no model {name:?}")).hint(hint)

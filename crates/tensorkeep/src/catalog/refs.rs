@@ -1,5 +1,6 @@
 //! Finds the checkpoint that a ref names.
 
+use super::similar::did_you_mean;
 use super::{Catalog, RunState, Saved};
 use crate::error::{Error, Result};
 use crate::files::names;
@@ -24,23 +25,42 @@ impl Catalog {
             ("/", name) => self.named(run, name),
             ("@", "latest") => self.latest(run),
             ("@", "best") => self.best_or_why_not(run),
-            ("@", step) => {
-                match step.parse().ok().filter(|_| step.bytes().all(|byte| byte.is_ascii_digit())) {
-                    Some(step) => self.newest(run, &format!("at step {step}"), |one| one.details.step == Some(step)),
-                    None => Err(Error::not_found(format!("{step:?} in {reference:?} is not a step, latest or best"))
-                        .hint(FORMS)),
+            ("@", word) => match word.parse().ok().filter(|_| word.bytes().all(|byte| byte.is_ascii_digit())) {
+                Some(step) => self.at_step(run, step),
+                None => {
+                    let guess = did_you_mean(word, ["latest", "best"], |word| format!("{run}@{word}"));
+                    let guess = guess.or_else(|| self.similar_name(run, word));
+                    Err(Error::not_found(format!("{word:?} in {reference:?} is not a step, latest or best"))
+                        .hint(guess.unwrap_or(FORMS.into())))
                 }
-            }
+            },
             _ => self.resolve_registered(reference),
         }
     }
 
     pub fn run(&self, name: &str) -> Result<&RunState> {
         self.runs.get(name).ok_or_else(|| {
-            let similar = self.runs.keys().find(|known| known.to_lowercase().trim() == name.to_lowercase().trim());
-            let hint = similar
-                .map_or("`tensorkeep ls` lists the runs".into(), |similar| format!("there is a run {similar:?}"));
+            let hint = self.similar_run(name).unwrap_or("`tensorkeep ls` lists the runs".into());
             Error::not_found(format!("there is no run {name:?}")).hint(hint)
+        })
+    }
+
+    fn similar_run(&self, name: &str) -> Option<String> {
+        did_you_mean(name, self.runs.keys().map(String::as_str), str::to_owned)
+    }
+
+    fn similar_name(&self, run: &str, name: &str) -> Option<String> {
+        let names = self.line(run).filter_map(|saved| saved.record.details.name.as_deref());
+        did_you_mean(name, names, |name| format!("{run}/{name}"))
+    }
+
+    fn at_step(&self, run: &str, step: u64) -> Result<&Saved> {
+        self.newest(run, &format!("at step {step}"), |one| one.details.step == Some(step)).map_err(|error| {
+            let steps = self.line(run).filter_map(|saved| saved.record.details.step);
+            match steps.min_by_key(|other| other.abs_diff(step)) {
+                Some(nearest) => error.hint(format!("the nearest is {:?}", format!("{run}@{nearest}"))),
+                None => error,
+            }
         })
     }
 
@@ -63,7 +83,8 @@ impl Catalog {
         };
         let mut found = self.checkpoints.range(low..=high).map(|(_, saved)| saved);
         match (found.next(), found.next()) {
-            (None, _) => Err(Error::not_found(format!("there is no run or checkpoint {word:?}")).hint(FORMS)),
+            (None, _) => Err(Error::not_found(format!("there is no run or checkpoint {word:?}"))
+                .hint(self.similar_run(word).unwrap_or(FORMS.into()))),
             _ if word.len() < MIN_PREFIX => {
                 Err(Error::not_found(format!("there is no run {word:?}, and it is too short for an id")).hint(FORMS))
             }
@@ -96,6 +117,7 @@ impl Catalog {
             |one: &Record| one.tracker.is_some() && one.details.name.as_deref().map(names::stem) == Some(name);
         self.newest(run, &wanted, |one| one.details.name.as_deref() == Some(name))
             .or_else(|_| self.newest(run, &wanted, has_stem))
+            .map_err(|error| self.similar_name(run, name).into_iter().fold(error, Error::hint))
     }
 
     fn newest(&self, run: &str, wanted: &str, fits: impl Fn(&Record) -> bool) -> Result<&Saved> {

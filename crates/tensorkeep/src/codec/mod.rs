@@ -3,10 +3,13 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod compress;
+mod difference;
 mod nan;
 mod planes;
 mod rice;
+mod sparse;
 
+pub(crate) use difference::{Differ, dtypes_of};
 pub(crate) use nan::has_nan;
 use zstd::zstd_safe::DCtx;
 
@@ -15,9 +18,10 @@ use crate::tree::{Dtype, Element};
 use compress::{Compressor, Method};
 use planes::Layout;
 
-const RAW: u8 = 0;
+pub(crate) const RAW: u8 = 0;
 const ZSTD: u8 = 1;
 const PLANES: u8 = 2;
+pub(crate) const DIFFERENCE: u8 = 3;
 
 /// Below this, headers would eat what compression saves.
 const MIN_ENCODED_SIZE: usize = 256;
@@ -25,7 +29,7 @@ const MIN_ENCODED_SIZE: usize = 256;
 const CACHE_LINE: usize = 64;
 
 pub(crate) fn is_known(codec: u8) -> bool {
-    codec <= PLANES
+    codec <= DIFFERENCE
 }
 
 /// Encodes chunks one after another, reusing its memory.
@@ -93,6 +97,7 @@ impl Decoder {
             RAW => (stored.len() == raw.len()).then(|| raw.copy_from_slice(stored)),
             ZSTD => decompress(&mut self.context, stored, raw),
             PLANES => self.decode_planes(stored, raw),
+            DIFFERENCE => None,
             _ => return Err(Error::too_new(format!("a chunk uses the unknown codec {codec}"))),
         };
         decoded.ok_or_else(|| Error::damaged("a chunk does not decode"))

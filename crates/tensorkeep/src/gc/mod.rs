@@ -1,12 +1,17 @@
 //! Clean-up: work out what nothing needs, retire it in the log, and only then delete it.
 
+mod bases;
 mod plan;
+mod recode;
 mod repack;
+mod rewrite;
 mod survey;
 
 use std::collections::HashSet;
 
 use plan::Plan;
+pub(crate) use recode::{Form, Job};
+pub(crate) use rewrite::Rewrite;
 use serde::Serialize;
 use survey::Survey;
 
@@ -50,40 +55,83 @@ pub struct Collected {
 }
 
 pub(crate) fn collect(context: &Context, reach: Reach) -> Result<Collected> {
-    let mut collected = Collected::default();
-    let mut may_copy = true;
+    let mut collector =
+        Collector { context, may_copy: true, may_expand: true, spent: 0, collected: Collected::default() };
+    let mut has_finished_once = false;
     for _ in 0..ROUNDS {
-        let survey = Survey::take(context, reach)?;
-        collected.freed += survey.swept;
-        match round(context, &survey, may_copy, &mut collected) {
-            Ok(true) => return Ok(collected),
-            Ok(false) => {}
+        let survey = Survey::take(context, reach, false)?;
+        collector.collected.freed += survey.swept;
+        match collector.round(&survey) {
+            Ok(Round::Done) => return Ok(collector.outcome()),
+            Ok(Round::MoreToFree) => has_finished_once = true,
+            Ok(Round::Again) => {}
             // Deleting whole packs needs no room, and is just what a full disk calls for.
-            Err(error) if error.is_out_of_space() && may_copy => may_copy = false,
+            Err(error) if error.is_out_of_space() && collector.may_copy => collector.may_copy = false,
             Err(error) => return Err(error),
         }
     }
-    Err(Error::conflict("other clean-ups kept getting in the way of this one").hint("try again later"))
+    let crowded = || Error::conflict("other clean-ups kept getting in the way of this one").hint("try again later");
+    has_finished_once.then(|| collector.outcome()).ok_or_else(crowded)
 }
 
-/// Returns `false` if it must be done again.
-fn round(context: &Context, survey: &Survey, may_copy: bool, collected: &mut Collected) -> Result<bool> {
-    let mut plan = Plan::make(context, survey, may_copy)?;
-    if plan.victims.is_empty() && survey.dead_manifests.is_empty() {
-        return Ok(true);
-    }
-    let mut uploads = Uploads::new(&*context.storage);
-    let copied = repack::copy_out(context, &uploads, &mut plan)?;
-    if !uploads.publish()?.is_empty() {
-        return Ok(false);
-    }
-    let Some(retired) = context.transact(|catalog| Ok(decide(catalog, survey, &plan)))? else { return Ok(false) };
-    // If a rival's entry retired them all, we wrote none, and a power cut must not undo theirs.
-    log::sync(&*context.storage, context.peek(|catalog| catalog.next.saturating_sub(1)))?;
+pub(crate) fn estimate(context: &Context) -> Result<Collected> {
+    let survey = Survey::take(context, Reach::Everything, true)?;
+    let victims = Plan::make(context, &survey, true)?.victims;
+    let copied = victims.iter().flat_map(|victim| &victim.to_copy).map(|chunk| u64::from(chunk.length)).sum();
+    let keys = victims.iter().map(|victim| pack_key(victim.name));
+    let keys: Vec<_> = keys.chain(survey.dead_manifests.iter().copied().map(manifest_key)).collect();
+    let sizes = context.each(&keys, |key| Ok(context.storage.stat(key)?.map_or(0, |stat| stat.size)))?;
+    Ok(Collected { freed: sizes.iter().sum::<u64>().saturating_sub(copied), left: 0 })
+}
 
-    let keys = retired.packs.into_iter().map(pack_key).chain(retired.manifests.into_iter().map(manifest_key));
-    collected.freed = (collected.freed + delete(context, keys, &mut collected.left)?).saturating_sub(copied);
-    Ok(true)
+enum Round {
+    Done,
+    MoreToFree,
+    Again,
+}
+
+struct Collector<'a> {
+    context: &'a Context,
+    may_copy: bool,
+    may_expand: bool,
+    /// The bytes written, which count against those freed.
+    spent: u64,
+    collected: Collected,
+}
+
+impl Collector<'_> {
+    fn outcome(&self) -> Collected {
+        Collected { freed: self.collected.freed.saturating_sub(self.spent), ..self.collected }
+    }
+
+    fn round(&mut self, survey: &Survey) -> Result<Round> {
+        let context = self.context;
+        let mut plan = Plan::make(context, survey, self.may_copy)?;
+        if !plan.expansions.is_empty() && self.may_copy && std::mem::take(&mut self.may_expand) {
+            let last_named = survey.live.iter().map(|(name, pack)| (*name, pack.last_named)).collect();
+            let rewrite = Rewrite { context, doubts: survey.doubts, last_named, dry_run: false };
+            let rewritten = rewrite.run("repacking", &plan.expansions)?;
+            self.spent += rewritten.after.saturating_sub(rewritten.before);
+            return Ok(Round::Again);
+        }
+        if plan.victims.is_empty() && survey.dead_manifests.is_empty() {
+            return Ok(Round::Done);
+        }
+        let mut uploads = Uploads::new(&*context.storage);
+        let copied = repack::copy_out(context, &uploads, &mut plan)?;
+        if !uploads.publish()?.is_empty() {
+            return Ok(Round::Again);
+        }
+        let retired = context.transact(|catalog| Ok(decide(catalog, survey, &plan)))?;
+        let Some(retired) = retired else { return Ok(Round::Again) };
+        // If a rival's entry retired them all, we wrote none, and a power cut must not undo theirs.
+        log::sync(&*context.storage, context.peek(|catalog| catalog.next.saturating_sub(1)))?;
+
+        let keys = retired.packs.into_iter().map(pack_key).chain(retired.manifests.into_iter().map(manifest_key));
+        self.collected.freed += delete(context, keys, &mut self.collected.left)?;
+        self.spent += copied;
+        Ok(if plan.frees_bases { Round::MoreToFree } else { Round::Done })
+    }
 }
 
 /// Checks the plan against what the log gained since the survey. Returns what may be deleted once the changes are in.

@@ -1,9 +1,11 @@
 //! Decides which packs go, and where each chunk in them that is still needed will be found.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Reach;
+use super::bases::Differences;
+use super::recode::Job;
 use super::survey::Survey;
 use crate::catalog::Content;
 use crate::codec;
@@ -15,8 +17,13 @@ use crate::manifest::Manifest;
 use crate::pack::{PackRef, StoredChunk};
 use crate::pack_cache::OpenPack;
 
+#[derive(Default)]
 pub(super) struct Plan {
     pub victims: Vec<Victim>,
+    /// What makes bases unnecessary that cost more than their differences save.
+    pub expansions: Vec<Job>,
+    /// Whether a difference gives way to another copy, so that the next round may find its base dead.
+    pub frees_bases: bool,
 }
 
 /// A pack to retire.
@@ -39,15 +46,24 @@ impl Plan {
             planner.spare_the_plainly_live()?;
         }
         if planner.candidates.is_empty() {
-            return Ok(Self { victims });
+            return Ok(Self { victims, ..Self::default() });
         }
         context.update_index(&survey.live.iter().map(|(name, pack)| (*name, pack.size)).collect())?;
-        let needed = planner.needed_chunks()?;
+        let (mut needed, differences) = planner.needed_chunks()?;
+        let chunks = planner.candidates.values().flat_map(|pack| pack.index.chunks.values());
+        let bases: Vec<_> = chunks.filter(|chunk| differences.is_base(&chunk.hash)).copied().collect();
+        let otherwise_dead = bases.iter().filter(|base| !needed.contains(&base.hash));
+        let expansions = differences.expansions(otherwise_dead, |name| survey.live.contains_key(name));
+        needed.extend(bases.iter().map(|base| base.hash));
         for pack in planner.candidates.clone().into_values() {
             context.check_interrupt()?;
             victims.extend(planner.judge(&pack, &needed)?.filter(|victim| may_copy || victim.to_copy.is_empty()));
         }
-        Ok(Self { victims })
+        let loses_difference = |victim: &Victim| {
+            let is_difference = |hash| planner.candidates[&victim.name].index.chunks[hash].base.is_some();
+            victim.elsewhere.iter().any(|(hash, _)| is_difference(hash))
+        };
+        Ok(Self { frees_bases: victims.iter().any(loses_difference), victims, expansions })
     }
 }
 
@@ -56,7 +72,8 @@ struct Planner<'a> {
     survey: &'a Survey,
     candidates: BTreeMap<Id, Arc<OpenPack>>,
     /// The copy that stays of each chunk that has several; `None` if none is sound.
-    homes: HashMap<Digest, Option<PackRef>>,
+    /// The second hash is the base that the copy must have, if it is a difference.
+    homes: HashMap<(Digest, Option<Digest>), Option<PackRef>>,
     buffer: Vec<u8>,
 }
 
@@ -122,39 +139,64 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// The candidates' chunks that a held checkpoint needs.
+    /// The differences in the packs `suspects`. Also returns those packs of which nobody can tell what bases they need.
+    fn differences_in(&self, suspects: &BTreeSet<Id>) -> Result<(Differences, HashSet<Id>)> {
+        let (mut differences, mut unreadable) = (Differences::default(), HashSet::new());
+        let others = Vec::from_iter(suspects.iter().copied().filter(|name| !self.candidates.contains_key(name)));
+        for (&name, pack) in others.iter().zip(self.context.each(&others, |&name| self.open(name))?) {
+            match pack {
+                Some(pack) => differences.add(pack),
+                None => _ = unreadable.insert(name),
+            }
+        }
+        self.candidates.values().for_each(|pack| differences.add(pack.clone()));
+        Ok((differences, unreadable))
+    }
+
+    /// The live packs that may hold one of these chunks, or a difference from one.
+    fn suspects<'a>(&self, hashes: impl Iterator<Item = &'a Digest>) -> BTreeSet<Id> {
+        let (index, live) = (self.context.index(), &self.survey.live);
+        let hinted = hashes.flat_map(|&hash| index.packs_with(hash)).filter(|name| live.contains_key(name));
+        hinted.chain(live.keys().copied().filter(|name| !index.covers(name))).collect()
+    }
+
+    /// The candidates' chunks that a held checkpoint names, and the differences that it needs.
     ///
     /// A checkpoint whose own copy is bad relies on one in a pack that it does not name, so those count too
     /// that name an unreadable pack, or a pack with a chunk in common with a candidate.
-    fn needed_chunks(&mut self) -> Result<HashSet<Digest>> {
+    fn needed_chunks(&mut self) -> Result<(HashSet<Digest>, Differences)> {
         let in_candidates: HashSet<Digest> =
             self.candidates.values().flat_map(|pack| pack.index.chunks.keys()).copied().collect();
         let mut concerned: HashSet<Id> = self.survey.candidates.iter().copied().collect();
         if self.survey.reach < Reach::Everything {
             concerned.retain(|name| self.candidates.contains_key(name));
         }
-        {
-            let index = self.context.index();
-            concerned.extend(
-                in_candidates.iter().flat_map(|&hash| index.packs_with(hash)).chain(index.unreadable.iter().copied()),
-            );
-        }
+        let suspects = self.suspects(in_candidates.iter());
+        let (mut differences, unreadable) = self.differences_in(&suspects)?;
+        concerned.extend(suspects.into_iter().chain(self.suspects(differences.hashes())));
         let mut needed = HashSet::new();
         for content in
             self.survey.held.iter().filter(|content| content.packs.iter().any(|name| concerned.contains(name)))
         {
-            match self.chunks_of(content)? {
-                Some(chunks) => needed.extend(chunks.intersection(&in_candidates)),
-                None => self.candidates.retain(|name, _| !content.packs.contains(name)),
+            let chunks = self.chunks_of(content)?;
+            if chunks.is_none() || content.packs.iter().any(|name| unreadable.contains(name)) {
+                content.packs.iter().for_each(|name| _ = self.candidates.remove(name));
             }
+            let chunks = chunks.unwrap_or_default();
+            needed.extend(chunks.intersection(&in_candidates));
+            differences.need(&chunks);
         }
-        Ok(needed)
+        Ok((needed, differences))
     }
 
     fn judge(&mut self, pack: &OpenPack, needed: &HashSet<Digest>) -> Result<Option<Victim>> {
         let (mut to_copy, mut elsewhere) = (Vec::new(), Vec::new());
         for chunk in pack.index.in_order().into_iter().filter(|chunk| needed.contains(&chunk.hash)) {
-            match self.home_of(chunk.hash, pack.name)? {
+            let mut home = self.home_of(chunk.hash, None, pack.name)?;
+            if let (None, Some(base)) = (home, chunk.base) {
+                home = self.home_of(chunk.hash, Some(base.hash), pack.name)?;
+            }
+            match home {
                 Some(home) if home.name != pack.name => elsewhere.push((chunk.hash, home)),
                 _ => to_copy.push(chunk),
             }
@@ -164,8 +206,8 @@ impl Planner<'_> {
     }
 
     /// Where a chunk that is in the candidate `here` belongs, if it has other copies: with the first that is sound.
-    fn home_of(&mut self, hash: Digest, here: Id) -> Result<Option<PackRef>> {
-        if let Some(home) = self.homes.get(&hash) {
+    fn home_of(&mut self, hash: Digest, base: Option<Digest>, here: Id) -> Result<Option<PackRef>> {
+        if let Some(home) = self.homes.get(&(hash, base)) {
             return Ok(*home);
         }
         let live = &self.survey.live;
@@ -178,14 +220,13 @@ impl Planner<'_> {
         let mut home = None;
         for name in holders {
             let Some(pack) = self.open(name)? else { continue };
-            let Some(chunk) = pack.index.chunks.get(&hash).filter(|chunk| codec::is_known(chunk.codec)) else {
-                continue;
-            };
+            let fits = |chunk: &&StoredChunk| codec::is_known(chunk.codec) && chunk.base.map(|base| base.hash) == base;
+            let Some(chunk) = pack.index.chunks.get(&hash).filter(fits) else { continue };
             if split_damage(chunk.read(&*self.context.storage, name, &mut self.buffer))?.is_ok() {
                 home = Some(PackRef { name, size: live[&name].size });
                 break;
             }
         }
-        Ok(*self.homes.entry(hash).or_insert(home))
+        Ok(*self.homes.entry((hash, base)).or_insert(home))
     }
 }

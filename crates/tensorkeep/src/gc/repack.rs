@@ -15,7 +15,7 @@ pub(super) fn copy_out(context: &Context, uploads: &Uploads, plan: &mut Plan) ->
     let total = plan.victims.iter().flat_map(|victim| &victim.to_copy).map(|chunk| u64::from(chunk.length)).sum();
     let task = Task::new(&*context.watcher, "repacking", total);
     let mut copies = Copies::default();
-    let (mut writer, mut spared) = (None, HashSet::<Id>::new());
+    let (mut writer, mut in_writer, mut spared) = (None, HashSet::new(), HashSet::<Id>::new());
     for victim in &plan.victims {
         // Checked first, or every clean-up would copy the sound part of a damaged pack once more.
         let (chunks, mut ahead) = (&victim.to_copy, ReadAhead::new(&*context.storage, victim.name));
@@ -29,6 +29,11 @@ pub(super) fn copy_out(context: &Context, uploads: &Uploads, plan: &mut Plan) ->
                 spared.insert(victim.name);
                 break;
             };
+            // An index has one row for a hash, and a difference cannot stand in for another form.
+            if !in_writer.insert(chunk.hash) {
+                copies.finish(writer.take())?;
+                in_writer = HashSet::from([chunk.hash]);
+            }
             let pack = match &mut writer {
                 Some(pack) => pack,
                 none => none.insert(uploads.begin_pack()?),
@@ -47,7 +52,7 @@ pub(super) fn copy_out(context: &Context, uploads: &Uploads, plan: &mut Plan) ->
         let copied =
             victim.to_copy.iter().map(|chunk| &chunk.hash).chain(victim.elsewhere.iter().map(|(hash, _)| hash));
         let homes = copied
-            .filter_map(|hash| copies.homes.get(hash))
+            .flat_map(|hash| copies.homes.get(hash).into_iter().flatten())
             .chain(victim.elsewhere.iter().filter(stays).map(|(_, home)| home));
         victim.homes = homes.map(|home| (home.name, *home)).collect();
     }
@@ -56,7 +61,7 @@ pub(super) fn copy_out(context: &Context, uploads: &Uploads, plan: &mut Plan) ->
 
 #[derive(Default)]
 struct Copies {
-    homes: HashMap<Digest, PackRef>,
+    homes: HashMap<Digest, Vec<PackRef>>,
     written: u64,
 }
 
@@ -66,7 +71,7 @@ impl Copies {
             return Ok(());
         };
         upload.finish()?;
-        self.homes.extend(hashes.into_iter().map(|hash| (hash, pack)));
+        hashes.into_iter().for_each(|hash| self.homes.entry(hash).or_default().push(pack));
         self.written += pack.size;
         Ok(())
     }

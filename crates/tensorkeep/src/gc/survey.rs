@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::id::Id;
 use crate::layout::{self, MANIFESTS, PACKS, SUMMARIES};
 use crate::log;
-use crate::storage::Storage;
+use crate::storage::{Storage, Sweep};
 
 /// How long the clean-up after a save leaves an unfinished transfer's packs alone. That only spares it some work.
 const TRANSFER_GRACE: SignedDuration = SignedDuration::from_hours(24);
@@ -34,11 +34,12 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    pub fn take(context: &Context, reach: Reach) -> Result<Self> {
+    /// Unless it is a `dry_run`, this also deletes the temporary files of dead writers.
+    pub fn take(context: &Context, reach: Reach, dry_run: bool) -> Result<Self> {
         let complete = |catalog: &Catalog| catalog.check_complete().map_err(|error| error.context("cannot clean up"));
         context.read(complete)?;
         // Listed before the log is read: a save that commits in between must not look like an orphan.
-        let found = if reach > Reach::Dropped { Found::list(&*context.storage)? } else { Found::default() };
+        let found = if reach > Reach::Dropped { Found::list(&*context.storage, dry_run)? } else { Found::default() };
         context.read(|catalog| complete(catalog).map(|()| Self::of(catalog, reach, found)))
     }
 
@@ -80,11 +81,12 @@ struct Found {
 }
 
 impl Found {
-    fn list(storage: &dyn Storage) -> Result<Self> {
+    fn list(storage: &dyn Storage, dry_run: bool) -> Result<Self> {
+        let sweep = |directory: &str| if dry_run { Ok(Sweep::default()) } else { storage.sweep(directory) };
         let (mut swept, mut in_progress) = (0, HashSet::new());
         let mut settled = |directory: &str| {
             let mut names = layout::list_ids(storage, directory)?;
-            let sweep = storage.sweep(directory)?;
+            let sweep = sweep(directory)?;
             swept += sweep.freed;
             names.retain(|name| !sweep.in_progress.contains(&format!("{directory}/{name}")));
             in_progress.extend(sweep.in_progress);
@@ -93,7 +95,7 @@ impl Found {
         let (packs, manifests): (Result<_>, Result<_>) = (settled(PACKS), settled(MANIFESTS));
         let newest_of_log = log::directories(storage)?.into_iter().rev().take(2);
         for directory in newest_of_log.chain([SUMMARIES.into(), String::new()]) {
-            swept += storage.sweep(&directory)?.freed;
+            swept += sweep(&directory)?.freed;
         }
         Ok(Self { packs: packs?, manifests: manifests?, in_progress, swept })
     }

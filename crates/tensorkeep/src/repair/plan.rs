@@ -64,7 +64,19 @@ impl Findings {
         let copies = self.packs.sound.get(&hash)?;
         let usable = || copies.iter().filter(|pack| !self.audit.retired.contains(&pack.name));
         let sure = usable().filter(|pack| self.sure.contains(&pack.name)).max_by_key(|pack| named.contains(&pack.name));
-        sure.or_else(|| usable().next().filter(|_| copies.len() == 1)).copied()
+        sure.or_else(|| usable().next().filter(|_| self.packs.holders(&hash).count() == 1)).copied()
+    }
+
+    /// Like [`home_of`](Self::home_of), but a difference will do, and then comes with the pack of its base.
+    fn homes_of(&self, hash: Digest, named: &BTreeSet<Id>) -> Option<Vec<PackRef>> {
+        let is_only_copy = self.packs.holders(&hash).count() == 1;
+        let with_base = |(pack, base): &(PackRef, Digest)| {
+            let stays = self.sure.contains(&pack.name) || (is_only_copy && !self.audit.retired.contains(&pack.name));
+            Some(vec![*pack, self.home_of(*base, named).filter(|_| stays)?])
+        };
+        let differences = self.packs.differences_of(&hash).iter().filter_map(with_base);
+        let choices = differences.chain(self.home_of(hash, named).map(|home| vec![home]));
+        choices.max_by_key(|homes| homes.iter().all(|home| named.contains(&home.name)))
     }
 }
 
@@ -156,11 +168,10 @@ impl Planner<'_> {
         };
         let mut broken = BTreeSet::new();
         for (tensor, hash) in manifest.chunks() {
-            let copies = self.findings.packs.sound.get(&hash).map_or(&[][..], Vec::as_slice);
-            match self.findings.home_of(hash, named) {
-                Some(home) => _ = placed.packs.insert(home.name, home),
-                None if self.rescue.copy_chunk(hash, copies)? => placed.copied.push(hash),
-                None if copies.is_empty() => _ = broken.insert(tensor),
+            match self.findings.homes_of(hash, named) {
+                Some(homes) => placed.packs.extend(homes.into_iter().map(|home| (home.name, home))),
+                None if self.rescue.copy_chunk(hash, &self.findings.packs)? => placed.copied.push(hash),
+                None if !self.findings.packs.can_give(&hash) => _ = broken.insert(tensor),
                 None => placed.is_outdated = true,
             }
         }
@@ -209,8 +220,8 @@ impl Planner<'_> {
     fn keep_evidence(&self, held: &[(Id, Placed)], orphans: &mut [Orphan]) -> Result<()> {
         let Findings { packs, sure, audit, .. } = self.findings;
         let claimed: HashSet<&Id> = held.iter().flat_map(|(_, placed)| placed.packs.keys()).collect();
-        let all =
-            packs.sound.values().flatten().map(|pack| pack.name).chain(packs.faults.iter().map(|(name, _)| *name));
+        let sound = packs.sound.values().flatten().chain(packs.differences.values().flatten().map(|(pack, _)| pack));
+        let all = sound.map(|pack| pack.name).chain(packs.faults.iter().map(|(name, _)| *name));
         let is_unclaimed = |name: &Id| !(claimed.contains(name) || sure.contains(name) || audit.retired.contains(name));
         let unclaimed: BTreeSet<Id> = all.filter(is_unclaimed).collect();
         for orphan in orphans.iter_mut().filter(|orphan| orphan.placed.fault.is_some()) {

@@ -10,7 +10,8 @@ use crate::manifest::ManifestRef;
 use crate::pack::{PackRef, PackWriter, StoredChunk, WrittenPack};
 use crate::record::Record;
 use crate::save::Uploads;
-use crate::verify::Checker;
+use crate::unpack::{Unpacker, opened};
+use crate::verify::Packs;
 
 pub(super) struct Rescue<'a> {
     context: &'a Context,
@@ -18,9 +19,7 @@ pub(super) struct Rescue<'a> {
     mirror_is_indexed: bool,
     /// `None` in a dry run.
     uploads: Option<&'a Uploads<'a>>,
-    checker: Checker,
-    /// Begins with the stored bytes of the chunk that was checked last.
-    stored: Vec<u8>,
+    unpacker: Unpacker,
     pack: Option<PackWriter>,
     copied: HashSet<Digest>,
     homes: HashMap<Digest, PackRef>,
@@ -28,14 +27,15 @@ pub(super) struct Rescue<'a> {
 
 impl<'a> Rescue<'a> {
     pub fn new(context: &'a Context, mirror: Option<&'a Context>, uploads: Option<&'a Uploads<'a>>) -> Self {
-        let (checker, stored, copied, homes) = Default::default();
-        Self { context, mirror, mirror_is_indexed: false, uploads, checker, stored, pack: None, copied, homes }
+        let (unpacker, copied, homes) = Default::default();
+        Self { context, mirror, mirror_is_indexed: false, uploads, unpacker, pack: None, copied, homes }
     }
 
     /// Copies a chunk out of one of these packs, or else out of the mirror. Returns `false` if no copy is sound.
-    pub fn copy_chunk(&mut self, hash: Digest, packs: &[PackRef]) -> Result<bool> {
+    pub fn copy_chunk(&mut self, hash: Digest, packs: &Packs) -> Result<bool> {
         self.context.check_interrupt()?;
-        if self.copied.contains(&hash) || self.copy_from(self.context, hash, packs.iter().map(|pack| pack.name))? {
+        let holders = |hash| packs.holders(&hash).map(|pack| pack.name).collect();
+        if self.copied.contains(&hash) || self.copy_from(self.context, hash, holders)? {
             return Ok(true);
         }
         let Some(mirror) = self.mirror else { return Ok(false) };
@@ -44,33 +44,33 @@ impl<'a> Rescue<'a> {
                 mirror.read(|catalog| Ok(catalog.packs.iter().map(|(name, pack)| (*name, pack.size)).collect()))?;
             mirror.update_index(&live)?;
         }
-        let hinted: Vec<Id> = mirror.index().packs_with(hash).collect();
-        self.copy_from(mirror, hash, hinted.into_iter())
+        self.copy_from(mirror, hash, |hash| mirror.index().packs_with(hash).collect())
     }
 
-    fn copy_from(&mut self, store: &Context, hash: Digest, packs: impl Iterator<Item = Id>) -> Result<bool> {
-        for name in packs {
-            let Ok(pack) = split_damage(store.packs().open(&*store.storage, name))? else { continue };
-            if let Some(chunk) = pack.index.chunks.get(&hash)
-                && let Ok(stored) = split_damage(chunk.read(&*store.storage, name, &mut self.stored))?
-                && split_damage(self.checker.check_chunk(name, chunk, stored))?.is_ok()
-            {
-                self.add(chunk)?;
-                return Ok(true);
+    fn copy_from(&mut self, store: &Context, hash: Digest, holders: impl Fn(Digest) -> Vec<Id>) -> Result<bool> {
+        let (storage, mut buffer) = (&*store.storage, Vec::new());
+        for pack in opened(store, holders(hash)) {
+            let pack = pack?;
+            let Some(chunk) = pack.index.chunks.get(&hash) else { continue };
+            let Ok(stored) = split_damage(chunk.read(storage, pack.name, &mut buffer))? else { continue };
+            let bases = opened(store, chunk.base.into_iter().flat_map(|base| holders(base.hash)));
+            match split_damage(self.unpacker.detach(storage, (pack.name, chunk, stored), bases))? {
+                Ok(Some((whole, stored))) => return self.add(&whole, &stored).map(|()| true),
+                Ok(None) => return self.add(chunk, stored).map(|()| true),
+                Err(_) => {}
             }
         }
         Ok(false)
     }
 
-    /// Stores the chunk that was checked last.
-    fn add(&mut self, chunk: &StoredChunk) -> Result<()> {
+    fn add(&mut self, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
         self.copied.insert(chunk.hash);
         let Some(uploads) = self.uploads else { return Ok(()) };
         let pack = match &mut self.pack {
             Some(pack) => pack,
             none => none.insert(uploads.begin_pack()?),
         };
-        pack.add(*chunk, &self.stored[..chunk.length as usize])?;
+        pack.add(*chunk, stored)?;
         if pack.is_full() { self.close_pack() } else { Ok(()) }
     }
 

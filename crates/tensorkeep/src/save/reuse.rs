@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use crate::codec;
 use crate::context::Context;
 use crate::id::{Digest, Id};
 use crate::pack::PackRef;
@@ -30,7 +29,7 @@ impl<'a> Reuse<'a> {
         hinted.into_iter().find_map(|name| {
             let size = *self.live.get(&name)?;
             let pack = self.open(name)?;
-            let chunk = pack.index.chunks.get(&hash).filter(|chunk| codec::is_known(chunk.codec))?;
+            let chunk = pack.index.self_contained(hash)?;
             match pack.check_once(&*self.context.storage, chunk, buffer) {
                 Ok(()) => Some(PackRef { name, size }),
                 // A network that is down would be waited for again at each chunk.

@@ -98,7 +98,8 @@ impl<'a> Cargo<'a> {
     }
 
     fn send(&self, chunks: &[Located]) -> Result<()> {
-        let length = |copy: &Located| u64::from(copy.chunk.length);
+        let length =
+            |copy: &Located| u64::from(copy.chunk.length) + copy.chunk.base.map_or(0, |base| base.saves.into());
         let (total, mut filled) = (chunks.iter().map(length).sum(), 0);
         let packs = chunks.split_inclusive(|copy| {
             filled = if filled >= TARGET_SIZE { 0 } else { filled } + length(copy);

@@ -4,13 +4,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::catalog::Content;
-use crate::codec::{Decoder, grow};
+use crate::codec::grow;
 use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
-use crate::layout::{self, PACKS, pack_key};
+use crate::layout::{self, PACKS};
 use crate::manifest::Manifest;
 use crate::pack::{self, StoredChunk};
+use crate::unpack::{Unpacker, opened};
 use crate::watch::Unwatched;
 
 /// Chunks that lie side by side are fetched together, up to this many bytes.
@@ -32,12 +33,13 @@ pub(super) struct Origin {
 pub(super) struct Located {
     pub pack: Id,
     pub chunk: StoredChunk,
+    /// If it is a difference, a pack with its base.
+    base_in: Option<Id>,
 }
 
 #[derive(Default)]
 pub(super) struct Scratch {
-    decoder: Decoder,
-    raw: Vec<u8>,
+    unpacker: Unpacker,
     stored: Vec<u8>,
 }
 
@@ -83,18 +85,15 @@ impl Origin {
         scratch: &mut Scratch,
         mut take: impl FnMut(StoredChunk, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (storage, Scratch { decoder, raw, stored }) = (&*self.context.storage, scratch);
-        let mut check = |Located { pack, chunk }: &Located, stored: &[u8]| {
+        let (storage, Scratch { unpacker, stored }) = (&*self.context.storage, scratch);
+        let mut check = |Located { pack, chunk, base_in }: &Located, stored: &[u8]| {
             chunk.check(*pack, stored)?;
-            let raw = grow(raw, chunk.size as usize);
-            decoder.decode(chunk.codec, stored, raw)?;
-            let fault = || format!("the chunk at byte {} of {} has the wrong hash", chunk.offset, pack_key(*pack));
-            if Digest::of(raw) == chunk.hash { Ok(()) } else { Err(Error::damaged(fault())) }
+            unpacker.detach(storage, (*pack, chunk, stored), opened(&self.context, *base_in))
         };
         while let Some(first) = chunks.first() {
             let start = first.chunk.offset;
             let continues = |pair: &&[Located]| {
-                let (before, Located { pack, chunk }) = (pair[0].chunk, pair[1]);
+                let (before, Located { pack, chunk, .. }) = (pair[0].chunk, pair[1]);
                 pack == first.pack && before.end() == chunk.offset && chunk.end() - start <= READ_SIZE
             };
             let span;
@@ -103,16 +102,21 @@ impl Origin {
             let read = split_damage(pack::read_exactly(storage, first.pack, start, bytes))?;
             for copy @ Located { chunk, .. } in span {
                 let bytes = &bytes[(chunk.offset - start) as usize..][..chunk.length as usize];
-                let Err(damage) = split_damage(read.clone().and_then(|()| check(copy, bytes)))? else {
-                    take(*chunk, bytes)?;
-                    continue;
+                let damage = match split_damage(read.clone().and_then(|()| check(copy, bytes)))? {
+                    Ok(whole) => {
+                        let (chunk, bytes) = whole.as_ref().map_or((chunk, bytes), |(chunk, bytes)| (chunk, bytes));
+                        take(*chunk, bytes)?;
+                        continue;
+                    }
+                    Err(damage) => damage,
                 };
                 let other = self.search(&HashSet::from([chunk.hash]), |copies| {
                     let mut buffer = Vec::new();
-                    for copy @ Located { pack, chunk } in &copies {
+                    for copy @ Located { pack, chunk, .. } in &copies {
                         let read = chunk.read(storage, *pack, &mut buffer);
-                        if let Ok(bytes) = split_damage(read.and_then(|bytes| check(copy, bytes).map(|()| bytes)))? {
-                            return Ok(Some((*chunk, bytes.to_vec())));
+                        let whole = |bytes| Ok(check(copy, bytes)?.unwrap_or_else(|| (*chunk, bytes.to_vec())));
+                        if let Ok(whole) = split_damage(read.and_then(whole))? {
+                            return Ok(Some(whole));
                         }
                     }
                     Ok(None)
@@ -132,16 +136,25 @@ impl Origin {
     ) -> Result<T> {
         let (storage, mut damage, mut searched_at) = (&*self.context.storage, None, None);
         let mut copies_in = |packs: Vec<Id>| {
-            let mut copies = Vec::new();
+            let (mut copies, mut differences, mut readable) = (Vec::new(), Vec::new(), Vec::new());
             for pack in packs {
                 match split_damage(self.context.packs().open(storage, pack))? {
-                    Ok(open) => {
-                        let chunks = open.index.chunks.values().filter(|chunk| wanted.contains(&chunk.hash));
-                        copies.extend(chunks.map(|&chunk| Located { pack, chunk }));
-                    }
+                    Ok(open) => readable.push(open),
                     Err(error) => _ = damage.get_or_insert(error),
                 }
             }
+            for open in &readable {
+                for &chunk in open.index.chunks.values().filter(|chunk| wanted.contains(&chunk.hash)) {
+                    let located = |base_in| Located { pack: open.name, chunk, base_in };
+                    let Some(base) = chunk.base else {
+                        copies.push(located(None));
+                        continue;
+                    };
+                    let bases = readable.iter().filter(|other| other.index.self_contained(base.hash).is_some());
+                    differences.extend(bases.map(|other| located(Some(other.name))));
+                }
+            }
+            copies.append(&mut differences);
             Ok::<_, Error>(copies)
         };
         for _ in 0..SEARCHES {

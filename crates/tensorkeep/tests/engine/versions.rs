@@ -122,8 +122,8 @@ fn no_summary_hides_an_unknown_change() {
 #[test]
 fn an_unknown_codec_dtype_or_field_is_unsupported_and_stops_clean_up() {
     let forgeries: [fn(&Place); 4] = [
-        |place| edit_index(place, b"codec\x00", b"codec\x03"),
-        |place| edit_index(place, b"\x86\xa4hash", b"\x87\xa4base\xc0\xa4hash"),
+        |place| edit_index(place, b"codec\x00", b"codec\x04"),
+        |place| edit_index(place, b"\x86\xa4hash", b"\x87\xa4more\xc0\xa4hash"),
         |place| edit_manifest(place, b"uint8", b"uint9"),
         |place| edit_manifest(place, b"\x84\xaachunk_size", b"\x85\xa4more\xc0\xaachunk_size"),
     ];

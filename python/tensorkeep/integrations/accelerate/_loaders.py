@@ -42,13 +42,16 @@ class Position:
         vars(object)["__class__"].__set__(loader, type(stock.__name__, (stock,), methods))
         if loader.use_stateful_dataloader:
             self._use_up_iterator()
+        # Accelerate fetches a batch ahead. If that draws from this process's streams, only a replay is exact.
+        is_iterable = isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset)
+        self._uses_own_state = loader.use_stateful_dataloader and (is_iterable or loader.num_workers > 0)
 
     def state_dict(self) -> dict[str, Any]:
         if self._restored:
             return self._restored
         at, loader = self._pass, self._loader
         state: dict[str, Any] = {"start": self._order(), "batches": 0}
-        if loader.use_stateful_dataloader:
+        if self._uses_own_state:
             state["own"] = loader.state_dict()
         if at and at.is_at_end:
             state["start"]["iteration"] = at.start["iteration"] + 1
@@ -60,7 +63,7 @@ class Position:
         self._pass = self._restored = None
         if self._is_in_batches(self._loader):
             return
-        if "own" in state and self._loader.use_stateful_dataloader:
+        if "own" in state and self._uses_own_state:
             self._loader.load_state_dict(state["own"])
             self._loader.dl_state_dict = state["own"]
             if not state["batches"]:
@@ -94,7 +97,7 @@ class Position:
             at.start, at.batches = restored["start"], restored["batches"]
             _set_streams(at.start["streams"])
             self._set_order(at.start)
-            if "own" not in restored or not loader.use_stateful_dataloader:
+            if "own" not in restored or not self._uses_own_state:
                 self._replay(batches, restored)
                 _set_streams(put_back)
                 put_back = None

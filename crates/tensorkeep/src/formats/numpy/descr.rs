@@ -1,6 +1,6 @@
 //! NumPy's dtypes, as the `descr` of an `.npy` header gives them.
 
-use super::literal::spell;
+use super::stored::Record;
 use crate::error::Result;
 use crate::formats::contents::{Contents, Encoding, View, is_row_major, row_major_strides};
 use crate::formats::nodes::{tagged, text};
@@ -31,7 +31,8 @@ pub(in crate::formats) enum Descr {
     },
     /// Text, dates, records and long doubles, whose bytes are kept as they are.
     Opaque {
-        spelled: String,
+        /// As the tag `numpy` stores it.
+        stored: Value,
         size: u64,
     },
     /// It holds Python objects, so its data is a pickle.
@@ -41,7 +42,8 @@ pub(in crate::formats) enum Descr {
 impl Descr {
     /// `None` if NumPy would not know it either.
     pub fn new(descr: &Value) -> Option<Self> {
-        let opaque = |size: u64| (size <= i32::MAX as u64).then(|| Self::Opaque { spelled: spell(descr), size });
+        let sized = |stored: Value, size: u64| (size <= i32::MAX as u64).then_some(Self::Opaque { stored, size });
+        let opaque = |size| sized(descr.clone(), size);
         match descr {
             Value::Str(whole) => {
                 let code = whole.strip_prefix(['<', '>', '|', '=']).unwrap_or(whole);
@@ -60,18 +62,20 @@ impl Descr {
                 }
             }
             Value::List(fields) => {
-                let mut size = 0u64;
+                let (mut record, mut size) = (Record::default(), 0u64);
                 for field in fields {
                     let Value::Tuple(field) = field else { return None };
-                    let (kind, shape) = match &field[..] {
-                        [_name, kind] => (kind, Vec::new()),
-                        [_name, kind, shape] => (kind, shape_of(shape)?),
-                        _ => return None,
+                    let ([name, kind], shape @ ([] | [_])) = field.split_first_chunk()? else { return None };
+                    let (format, one) = match Self::new(kind)? {
+                        Self::Number { dtype, .. } => (kind.clone(), dtype.size() as u64),
+                        Self::Opaque { stored, size } => (stored, size),
+                        Self::Objects => return Some(Self::Objects),
                     };
-                    let Some(one) = Self::new(kind)?.size() else { return Some(Self::Objects) };
-                    size = size.checked_add(shape.into_iter().try_fold(one, u64::checked_mul)?)?;
+                    record.add(name, format, shape.first(), size)?;
+                    let lengths = shape.first().map_or(Some(Vec::new()), shape_of)?;
+                    size = size.checked_add(lengths.into_iter().try_fold(one, u64::checked_mul)?)?;
                 }
-                opaque(size)
+                sized(record.stored(size), size)
             }
             _ => None,
         }
@@ -96,8 +100,8 @@ impl Descr {
                 view.encoding = Encoding { big_endian: *big_endian, ..Encoding::default() };
                 contents.add_tensor(*dtype, shape, View { strides: Some(strides), ..view })?
             }
-            Self::Opaque { spelled, size } => {
-                attrs.push(("dtype", text(spelled)));
+            Self::Opaque { stored, size } => {
+                attrs.push(("dtype", stored.clone()));
                 view.strides = Some(strides.iter().map(|stride| stride.saturating_mul(*size)).chain([1]).collect());
                 contents.add_tensor(Dtype::UINT8, &[shape, &[*size]].concat(), view)?
             }

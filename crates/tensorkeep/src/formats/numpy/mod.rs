@@ -2,6 +2,7 @@
 
 pub(super) mod descr;
 pub(super) mod literal;
+pub(super) mod stored;
 
 use super::blobs::read_start;
 use super::bytes::{Bytes, little_endian};

@@ -39,8 +39,8 @@ impl Builder {
                 self.spend(data.len()).map(|()| scalar(descr, data.into_owned()))
             }
             ("numpy.dtype", _) => Ok(match known!(self.descr(node)?) {
-                Descr::Number { dtype, big_endian: false } => Some(tagged("numpy_dtype", text(dtype.name()), [])),
-                Descr::Opaque { spelled, .. } => Some(tagged("numpy_dtype", Value::Str(spelled), [])),
+                Descr::Number { dtype, big_endian: false } => Some(dtype_value(text(dtype.name()))),
+                Descr::Opaque { stored, .. } => Some(dtype_value(stored)),
                 _ => None,
             }),
             _ => Ok(None),
@@ -138,6 +138,10 @@ fn time_unit(metadata: Node) -> Option<String> {
     })
 }
 
+fn dtype_value(stored: Value) -> Value {
+    tagged("numpy_dtype", Value::None, [("dtype", stored)])
+}
+
 fn scalar(descr: Descr, mut bytes: Vec<u8>) -> Option<Value> {
     descr.size().filter(|&size| size == bytes.len() as u64)?;
     let (dtype, shown) = match descr {
@@ -146,12 +150,12 @@ fn scalar(descr: Descr, mut bytes: Vec<u8>) -> Option<Value> {
             if big_endian {
                 bytes.chunks_exact_mut(width.into()).for_each(<[u8]>::reverse);
             }
-            (dtype.name().to_owned(), nearest_plain(dtype, &bytes))
+            (text(dtype.name()), nearest_plain(dtype, &bytes))
         }
-        Descr::Opaque { spelled, .. } => (spelled, Value::None),
+        Descr::Opaque { stored, .. } => (stored, Value::None),
         Descr::Objects => return None,
     };
-    Some(tagged("numpy_scalar", shown, [("dtype", Value::Str(dtype)), ("bytes", Value::Bytes(bytes))]))
+    Some(tagged("numpy_scalar", shown, [("dtype", dtype), ("bytes", Value::Bytes(bytes))]))
 }
 
 fn nearest_plain(dtype: Dtype, bytes: &[u8]) -> Value {

@@ -15,8 +15,8 @@ const BULK_BYTES: [&str; 3] = ["bytes", "bytearray", "pickle"];
 pub(super) struct Named<'a> {
     pub name: String,
     pub tensor: usize,
-    /// The `descr` of a NumPy dtype that the engine lacks. The tensor's last dimension is then each element's bytes.
-    pub descr: Option<&'a str>,
+    /// The stored form of a NumPy dtype that the engine lacks. The tensor's last dimension is then each element's bytes.
+    pub descr: Option<&'a Value>,
 }
 
 struct Flattener<'a, 'w> {
@@ -46,8 +46,8 @@ impl<'a> Flattener<'a, '_> {
             if BULK_BYTES.contains(&tag) {
                 break;
             }
-            if let ("numpy", Some(Value::Str(dtype))) = (tag, tagged.attrs.get("dtype")) {
-                descr = Some(dtype.as_str());
+            if let ("numpy", Some(dtype)) = (tag, tagged.attrs.get("dtype")) {
+                descr = Some(dtype);
             }
             if tagged.attrs.values().any(|attr| !attr.tensors().is_empty()) {
                 self.warnings.add(&format!("{suffix} has no names for the tensors in the attributes of"), &path);

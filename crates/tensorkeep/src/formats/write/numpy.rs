@@ -8,6 +8,8 @@ use crate::error::Result;
 use crate::formats::nodes::integers;
 use crate::formats::numpy::MAGIC;
 use crate::formats::numpy::descr::CODES;
+use crate::formats::numpy::literal::spell;
+use crate::formats::numpy::stored::descr_of;
 use crate::tree::{Dtype, Value};
 
 const ALIGNMENT: usize = 64;
@@ -49,7 +51,10 @@ impl Array {
         let dtype = if is_widened { Dtype::FLOAT32 } else { tensor.dtype() };
         let code = CODES.iter().find(|(_, name)| *name == dtype.name());
         let header = match (named.descr, tensor.shape(), code) {
-            (Some(descr), [shape @ .., _], _) => header(descr, shape),
+            (Some(stored), [shape @ .., _], _) => {
+                let refused = || refusal(format!("{:?} is of a dtype that an .npy header cannot describe", named.name));
+                header(&spell(&descr_of(stored).ok_or_else(|| refused().hint("pick a key without it"))?), shape)
+            }
             (None, shape, Some((code, _))) => {
                 header(&format!("'{}{code}'", if dtype.size() == 1 { '|' } else { '<' }), shape)
             }

@@ -41,7 +41,12 @@ pub(super) fn write(input: Input, tree: &Value, out: &mut impl Write, warnings: 
 }
 
 fn dtype_and_shape(named: &Named, tensor: &Tensor) -> Result<(&'static str, Vec<u64>)> {
-    let (ours, mut shape) = (named.descr.unwrap_or(tensor.dtype().name()), tensor.shape().to_vec());
+    let ours = match named.descr {
+        Some(Value::Str(descr)) => descr,
+        Some(_) => "record",
+        None => tensor.dtype().name(),
+    };
+    let mut shape = tensor.shape().to_vec();
     let theirs = DTYPES.iter().find(|(_, name)| *name == ours).map(|(theirs, _)| *theirs);
     match (theirs, shape.last_mut()) {
         (Some("F4"), Some(last)) => *last *= 2,

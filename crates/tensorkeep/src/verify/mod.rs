@@ -1,23 +1,20 @@
 //! Reads and checks everything in a store.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::sync::Mutex;
+mod packs;
 
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+pub(crate) use packs::{Packs, check_packs};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
 use crate::catalog::{Checkpoint, Content};
-use crate::codec::{Decoder, grow};
 use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
-use crate::id::{Digest, Id};
-use crate::layout::{self, Found, PACKS, pack_key};
+use crate::id::Id;
+use crate::layout::{self, Found};
 use crate::log::{self, Change};
 use crate::manifest::Manifest;
-use crate::pack::{self, PackRef, ReadAhead, StoredChunk};
-use crate::pack_cache::OpenPack;
-use crate::parallel::{Task, threads_for};
-use crate::process::lock;
 use crate::summary;
 
 /// What a check of a whole store found.
@@ -51,7 +48,7 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
     let (mut verdicts, mut harmful) = (Vec::new(), HashSet::new());
     for (_, id, content) in held {
         context.check_interrupt()?;
-        verdicts.push(match split_damage(packs.broken_in(context, &content))? {
+        verdicts.push(match split_damage(broken_in(&packs, context, &content))? {
             Ok(paths) => (id, (!paths.is_empty()).then(|| (unreadable(&paths), paths))),
             Err(damage) => (id, Some((damage, Vec::new()))),
         });
@@ -103,100 +100,18 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-#[derive(Default)]
-pub(crate) struct Packs {
-    /// The packs with a sound copy of each chunk.
-    pub sound: HashMap<Digest, Vec<PackRef>>,
-    pub faults: Vec<(Id, Error)>,
-}
-
-/// Goes on until no live pack is unchecked, since clean-up may move chunks while this runs.
-pub(crate) fn check_packs(context: &Context) -> Result<Packs> {
-    let storage = &*context.storage;
-    let (packs, mut seen) = (Mutex::new(Packs::default()), HashSet::new());
-    let mut names: BTreeSet<Id> = layout::list_ids(storage, PACKS)?.into_iter().collect();
-    let mut retirements = None;
-    loop {
-        let (now, total) = context.read(|catalog| {
-            names.extend(catalog.packs.keys());
-            names.retain(|name| seen.insert(*name));
-            let total = names.iter().filter_map(|name| catalog.packs.get(name)).map(|pack| pack.size).sum();
-            Ok((catalog.retired.len(), total))
-        })?;
-        if retirements.replace(now) == Some(now) || names.is_empty() {
-            let mut packs = std::mem::take(&mut *lock(&packs));
-            packs.faults.sort_by_key(|(pack, _)| *pack);
-            return Ok(packs);
-        }
-        let mut workers: Vec<_> =
-            (0..context.readers(threads_for(total, 8 << 20))).map(|_| Checker::default()).collect();
-        let check = |checker: &mut Checker, name| checker.check_pack(context, name, &packs);
-        Task::new(&*context.watcher, "verifying", total).run(
-            &mut workers,
-            std::mem::take(&mut names).into_iter(),
-            check,
-        )?;
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Checker {
-    decoder: Decoder,
-    raw: Vec<u8>,
-}
-
-impl Checker {
-    fn check_pack(&mut self, context: &Context, name: Id, packs: &Mutex<Packs>) -> Result<u64> {
-        let storage = &*context.storage;
-        context.packs().forget(name);
-        let pack = match split_damage(OpenPack::read(storage, name))? {
-            Ok(pack) => pack,
-            Err(damage) => {
-                lock(packs).faults.push((name, damage));
-                return Ok(0);
-            }
-        };
-        let (mut fault, here) = (None, PackRef { name, size: pack.size() });
-        let (chunks, mut ahead) = (pack.index.in_order(), ReadAhead::new(storage, name));
-        for (number, chunk) in chunks.iter().enumerate() {
-            let stored = ahead.first_of(&chunks[number..]);
-            match split_damage(stored.and_then(|stored| self.check_chunk(name, chunk, stored)))? {
-                Ok(()) => lock(packs).sound.entry(chunk.hash).or_insert_with(|| Vec::with_capacity(1)).push(here),
-                Err(damage) => _ = fault.get_or_insert(damage),
-            }
-        }
-        let fault = fault.or(split_damage(pack::check_header(storage, name))?.err());
-        lock(packs).faults.extend(fault.map(|fault| (name, fault)));
-        Ok(pack.size())
-    }
-
-    /// Unlike a load this also checks the hash, which would show a fault in memory at the time of the save.
-    pub fn check_chunk(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
-        let raw = grow(&mut self.raw, chunk.size as usize);
-        let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
-        self.decoder.decode(chunk.codec, stored, raw).map_err(|error| error.context(place()))?;
-        if Digest::of(raw) == chunk.hash {
-            Ok(())
-        } else {
-            Err(Error::damaged(format!("{} does not match its hash", place())))
+/// The paths of what cannot be read in a checkpoint.
+fn broken_in(packs: &Packs, context: &Context, content: &Content) -> Result<Vec<String>> {
+    let mut paths = Vec::new();
+    for manifest in &content.manifests {
+        let manifest = Manifest::read(&*context.storage, manifest)?;
+        let broken = manifest.chunks().filter(|(_, hash)| !packs.can_give(hash));
+        let broken: BTreeSet<usize> = broken.map(|(tensor, _)| tensor).collect();
+        if !broken.is_empty() {
+            paths.extend(paths_of(manifest, &broken));
         }
     }
-}
-
-impl Packs {
-    /// The paths of what cannot be read in a checkpoint.
-    fn broken_in(&self, context: &Context, content: &Content) -> Result<Vec<String>> {
-        let mut paths = Vec::new();
-        for manifest in &content.manifests {
-            let manifest = Manifest::read(&*context.storage, manifest)?;
-            let broken = manifest.chunks().filter(|(_, hash)| !self.sound.contains_key(hash));
-            let broken: BTreeSet<usize> = broken.map(|(tensor, _)| tensor).collect();
-            if !broken.is_empty() {
-                paths.extend(paths_of(manifest, &broken));
-            }
-        }
-        Ok(paths)
-    }
+    Ok(paths)
 }
 
 /// The paths of these tensors, or of the files that they are part of.
