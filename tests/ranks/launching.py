@@ -1,7 +1,6 @@
 """Runs many scenarios in one `torchrun`, since starting the ranks costs more than all of them."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,20 +9,14 @@ from pathlib import Path
 class Launch:
     """Each rank runs the module's `SCENARIOS` in order. The first failure ends them all."""
 
-    def __init__(self, module, ranks, directory, *arguments, environment=None):
+    def __init__(self, module, ranks, directory, *arguments):
         self.directory, self.ranks = directory, ranks
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
-        options = [
-            "--rdzv-backend=static",
-            "--master-addr=127.0.0.1",
-            "--local-addr=127.0.0.1",
-            f"--master-port={port}",
-        ]
+        # torchrun's own store would listen on every interface, so its agent meets through a file.
+        options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=meet"]
+        options += ["--local-addr=127.0.0.1"]
         script = Path(__file__).with_name(f"{module}.py")
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *options, script]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | (environment or {})
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen([*command, *arguments], cwd=directory, env=environment, **output) as process:
             try:

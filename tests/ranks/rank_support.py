@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,7 +18,11 @@ RANK = int(os.environ.get("RANK", 0))
 
 
 def run_all(scenarios):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    # Left to itself, torch would listen on every interface.
+    address, count = ("127.0.0.1", int(os.environ["MASTER_PORT"])), int(os.environ["WORLD_SIZE"])
+    listener = None if RANK else socket.create_server(address).detach()
+    meeting = dist.TCPStore(*address, count, is_master=not RANK, master_listen_fd=listener)
+    dist.init_process_group("gloo", store=meeting, rank=RANK, world_size=count, timeout=timedelta(seconds=120))
     Path("passed").mkdir(exist_ok=True)
     for scenario in scenarios:
         dist.barrier()

@@ -1,6 +1,5 @@
 """What is saved and restored on four ranks."""
 
-import os
 import random
 from pathlib import Path
 
@@ -44,12 +43,6 @@ def resumes_exactly(run, make, store="store"):
 def fsdp_resumes_exactly():
     mesh = mesh_of(4)
     resumes_exactly("fsdp", lambda seed: sharded(network(seed), mesh))
-
-
-def fsdp_resumes_exactly_on_s3():
-    if url := os.environ.get("S3_STORE"):
-        mesh = mesh_of(4)
-        resumes_exactly("s3", lambda seed: sharded(network(seed), mesh), url)
 
 
 def hybrid_sharding_resumes_exactly():
@@ -224,7 +217,6 @@ def per_rank_state_comes_back_to_its_rank():
 
 SCENARIOS = [
     fsdp_resumes_exactly,
-    fsdp_resumes_exactly_on_s3,
     hybrid_sharding_resumes_exactly,
     fsdp_with_tensor_parallelism_resumes_exactly,
     ddp_resumes_exactly,

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import s3_ranks
 import torch
 from agreement_scenarios import a_rank_is_killed_during_a_save
 from four_ranks import SCENARIOS
@@ -23,6 +24,13 @@ def test_four_ranks(tmp_path, caplog):
     the_command_line_sees_whole_tensors(launch)
 
 
+def test_four_ranks_on_s3(tmp_path, s3_url):
+    launch = Launch("s3_ranks", 4, tmp_path, s3_url)
+    for scenario in s3_ranks.SCENARIOS:
+        launch.assert_passed(scenario)
+    one_plain_process_restores(launch, "fsdp", s3_url)
+
+
 def a_killed_rank_commits_nothing(launch):
     launch.assert_passed(a_rank_is_killed_during_a_save, ranks=[0, 1, 3])
     store, data = Store(launch.directory / "killed"), torch.zeros(4 << 20, dtype=torch.uint8)
@@ -33,9 +41,9 @@ def a_killed_rank_commits_nothing(launch):
     assert store.verify().ok
 
 
-def one_plain_process_restores(launch, run):
+def one_plain_process_restores(launch, run, store=None):
     training = Training(network(9))
-    with Checkpointer(launch.directory / "store", run, state=training.state, enabled=False) as ckpt:
+    with Checkpointer(store or launch.directory / "store", run, state=training.state, enabled=False) as ckpt:
         ckpt.restore(f"{run}@3")
     assert_same(training.whole(), torch.load(launch.directory / f"{run}.pt"))
 

@@ -169,6 +169,10 @@ impl Attempt {
         self.0.position().map_err(exception)
     }
 
+    fn follow_reader(&self, py: Python, source: SourceArgument) -> PyResult<Reader> {
+        call(py, || self.0.follow_reader(source).map(Reader))
+    }
+
     fn follow_restore(&self, position: Option<u64>) -> PyResult<()> {
         self.0.follow_restore(position).map_err(exception)
     }

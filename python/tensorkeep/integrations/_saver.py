@@ -49,7 +49,8 @@ class Saver:
                 f"hint: the trainer decides when to save and what stays; the options are {', '.join(_OPTIONS)}"
             )
         self.store, self.run = store if isinstance(store, Store) else Store(store), run
-        self.options = {name: value for name, value in options.items() if name != "restart"} | {"group": False}
+        self.options: dict[str, Any] = {name: value for name, value in options.items() if name != "restart"}
+        self.options["group"] = False
         self.must_restart = bool(options.get("restart"))
         self.keep: Keep | Literal["all"] = "all"
         # A mistake in the options shows now, and not at the first save.

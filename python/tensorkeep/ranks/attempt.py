@@ -159,7 +159,7 @@ class JointAttempt:
     def _restore(self, search: Callable[[Any], Any], source: Any, loader: Loader) -> Outcome:
         self._wait_together(self._attempt.wait)
         if self.rank:
-            return follow(self._link.calls, self._attempt, self._store, source, loader)
+            return follow(self._link.calls, self._attempt, source, loader)
         return lead(self._link.calls, self._attempt, search, loader)
 
     def wait(self) -> None:

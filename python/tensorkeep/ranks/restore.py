@@ -29,7 +29,7 @@ def lead(channel: Channel, attempt: _engine.Attempt, search: Callable[[Any], Out
     return outcome
 
 
-def follow(channel: Channel, attempt: _engine.Attempt, store: _engine.Store, source: Any, loader: Loader) -> Outcome:
+def follow(channel: Channel, attempt: _engine.Attempt, source: Any, loader: Loader) -> Outcome:
     """`source` is opened only if it is files, which have no id."""
     failure: Exception | None = None
     while True:
@@ -44,7 +44,9 @@ def follow(channel: Channel, attempt: _engine.Attempt, store: _engine.Store, sou
             attempt.follow_restore(order["position"])
             return order["records"] and (order["records"], loader)
         try:
-            _load(channel, functools.partial(store.reader, (order["load"],) if order["load"] else source), loader)
+            _load(
+                channel, functools.partial(attempt.follow_reader, (order["load"],) if order["load"] else source), loader
+            )
         except Exception as error:
             failure = error
 

@@ -71,7 +71,8 @@ def _swap_with_copies(owner: object, attribute: str, function: Any, around: Arou
 
 
 def _copies(owner: object, attribute: str, code: types.CodeType) -> Iterator[types.FunctionType]:
-    for subclass in type.__subclasses__(owner) if isinstance(owner, type) else ():
+    subclasses: list[type] = type.__subclasses__(owner) if isinstance(owner, type) else []
+    for subclass in subclasses:
         found = vars(subclass).get(attribute)
         found = found.__func__ if isinstance(found, classmethod | staticmethod) else found
         if isinstance(found, types.FunctionType) and found.__code__ is code:

@@ -13,8 +13,10 @@ use crate::id::Id;
 use crate::parallel::POLL;
 use crate::process::lock;
 use crate::ranks::{self, Part, PartWriter, Peers, Share, agree};
+use crate::reader::Reader;
 use crate::record::{self, Details, Metrics};
 use crate::save::{ROUNDS, Source, overtaken_by_clean_up};
+use crate::source::{Opened, SourceName};
 use crate::store::Store;
 
 /// How long a network file system gets to show one machine what another has written.
@@ -69,6 +71,16 @@ impl Attempt {
     /// The step of the last tick, save or restore, if there was one.
     pub fn position(&self) -> Result<Option<u64>> {
         Ok(self.state()?.step)
+    }
+
+    /// For a follower: opens what the leader has chosen, which a read-only one may have left in the mirror.
+    pub fn follow_reader(&self, source: impl Into<SourceName>) -> Result<Reader> {
+        let source = source.into();
+        match (Opened::find(&self.context, &source), self.fetch()?) {
+            (Err(error), Some(fetch)) if *error.kind() == ErrorKind::NotFound => Opened::find(&fetch.mirror, &source),
+            (opened, _) => opened,
+        }?
+        .reader()
     }
 
     /// For a follower: the leader has restored, and this is its [`position`](Self::position).

@@ -227,7 +227,8 @@ def _from_first_rank(trainer: Any, work: Callable[[], str | None]) -> str | None
             raise
         _utils().broadcast_object_list([result, None])
         return result
-    result, failure = _utils().broadcast_object_list([None, None])
+    told: list[str | None] = _utils().broadcast_object_list([None, None])
+    result, failure = told
     if failure is not None:
         raise TensorkeepError(f"on rank 0: {failure}")
     return result
