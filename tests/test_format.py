@@ -54,6 +54,22 @@ def decode_planes(stored, size):
     return elements.tobytes()
 
 
+def decode_difference(stored, base):
+    width, position, parts = stored[0], 1, []
+    count = len(base) // width
+    while position < len(stored):
+        length = int.from_bytes(stored[position : position + 4], "little")
+        parts.append(stored[position + 4 : position + 4 + length])
+        position += 4 + length
+    planes = np.zeros((count, width), np.uint8)
+    for plane, mask, kept in zip(planes.T, parts[::2], parts[1::2], strict=True):
+        bits = np.frombuffer(decode_plane(mask, -(-count // 8)), np.uint8) if mask else np.full(count, 255, np.uint8)
+        places = np.flatnonzero(np.unpackbits(bits, bitorder="little")[:count])
+        plane[places] = np.frombuffer(decode_plane(kept, len(places)), np.uint8)
+    zigzag = planes.view(f"<u{width}")[:, 0]
+    return (np.frombuffer(base, zigzag.dtype) + ((zigzag >> 1) ^ -(zigzag & 1))).tobytes()
+
+
 CODECS = {0: lambda stored, _: stored, 1: lambda stored, _: zstandard.decompress(stored), 2: decode_planes}
 
 
@@ -94,24 +110,35 @@ class Reader:
     def latest(self, run):
         return max((held for held in self.held.values() if held.record["run"] == run), key=lambda h: h.record["place"])
 
-    def chunks_in(self, name):
+    def rows_in(self, name):
         pack = (self.root / "packs" / name.hex()).read_bytes()
         assert pack.startswith(b"TKEEPPAK\x01\x00")
         length = int.from_bytes(pack[-4:], "little")
         for row in open_envelope(pack[-4 - length : -4], b"TKEEPIDX")["chunks"]:
             stored = pack[row["offset"] : row["offset"] + row["length"]]
             assert checksum(stored) == row["checksum"]
-            raw = CODECS[row["codec"]](stored, row["size"])
+            yield row, stored
+
+    def chunks_in(self, packs):
+        chunks = {}
+        for row, stored in sorted(
+            (one for pack in packs for one in self.rows_in(pack)), key=lambda one: one[0]["codec"]
+        ):
+            if row["codec"] == 3:
+                raw = decode_difference(stored, chunks[row["base"]["hash"]])
+            else:
+                raw = CODECS[row["codec"]](stored, row["size"])
             assert (len(raw), blake3(raw).digest()) == (row["size"], row["hash"])
             self.codecs_met.add(row["codec"])
-            yield row["hash"], raw
+            chunks[row["hash"]] = raw
+        return chunks
 
-    def load(self, run):
-        held = self.latest(run)
+    def load(self, run, checkpoint=None):
+        held = self.held[bytes.fromhex(checkpoint.id)] if checkpoint else self.latest(run)
         data = (self.root / "manifests" / held.manifest["name"].hex()).read_bytes()
         assert (len(data), blake3(data).digest()) == (held.manifest["size"], held.manifest["hash"])
         manifest = open_envelope(data, b"TKEEPMAN")
-        chunks = {digest: raw for pack in held.packs for digest, raw in self.chunks_in(pack)}
+        chunks = self.chunks_in(held.packs)
 
         def array(tensor):
             parts = [chunks[digest] for digest in tensor["chunks"]]
@@ -165,6 +192,20 @@ def test_every_codec_and_plain_value(tmp_path):
     for name, array in arrays.items():
         np.testing.assert_array_equal(loaded["arrays"][name], array, strict=True)
     assert reader.codecs_met == set(CODECS)
+
+
+def test_differences(tmp_path):
+    random, store = np.random.default_rng(0), tensorkeep.Store(tmp_path)
+    old = {dtype: random.standard_normal(50_001).astype(dtype) for dtype in ["float16", "float32", "float64"]}
+    first = store.save(old, "run")
+    store.save(
+        {dtype: (one + 1e-4 * random.standard_normal(one.shape)).astype(dtype) for dtype, one in old.items()}, "run"
+    )
+    store.compact()
+
+    reader = Reader(tmp_path)
+    np.testing.assert_equal(reader.load("run", first), old)
+    assert 3 in reader.codecs_met
 
 
 def test_a_checkpoint_whose_chunks_were_moved(tmp_path):

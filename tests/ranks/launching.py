@@ -12,8 +12,8 @@ class Launch:
     def __init__(self, module, ranks, directory, *arguments):
         self.directory, self.ranks = directory, ranks
         # torchrun's own store would listen on every interface, so its agent meets through a file.
-        options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=meet"]
-        options += ["--local-addr=127.0.0.1"]
+        options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+        options += [f"--rdzv-endpoint=meet-{os.urandom(4).hex()}"]
         script = Path(__file__).with_name(f"{module}.py")
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *options, script]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}

@@ -13,7 +13,7 @@ pub(crate) const MANIFESTS: &str = "manifests";
 pub(crate) const LOG: &str = "log";
 pub(crate) const SUMMARIES: &str = "summaries";
 const DIRECTORIES: [&str; 4] = [PACKS, MANIFESTS, LOG, SUMMARIES];
-const GITIGNORE: &str = ".gitignore";
+pub(crate) const GITIGNORE: &str = ".gitignore";
 
 pub(crate) fn pack_key(id: Id) -> String {
     format!("{PACKS}/{id}")
@@ -53,15 +53,29 @@ pub(crate) enum Found {
 }
 
 pub(crate) fn look(storage: &dyn Storage) -> Result<Found> {
+    Ok(match has_marker(storage)? {
+        true => Found::Store,
+        false if !crate::log::exists(storage)? => Found::NoStore,
+        // Another process may have made the store since the first look.
+        false if has_marker(storage)? => Found::Store,
+        false => Found::UnmarkedStore,
+    })
+}
+
+fn has_marker(storage: &dyn Storage) -> Result<bool> {
     let parse = |bytes: Vec<u8>| serde_json::from_slice::<Marker>(&bytes).ok();
     match storage.read(MARKER)?.and_then(parse).filter(|marker| marker.format == "tensorkeep") {
-        Some(marker) if marker == Marker::of(FORMAT_VERSION.into()) => Ok(Found::Store),
-        Some(Marker { version, .. }) if version > FORMAT_VERSION.into() => Err(Error::too_new(format!(
-            "{MARKER} in {} names format {version}, and this version reads up to {FORMAT_VERSION}",
-            storage.location()
-        ))),
-        _ if crate::log::exists(storage)? => Ok(Found::UnmarkedStore),
-        _ => Ok(Found::NoStore),
+        Some(marker) if marker == Marker::of(FORMAT_VERSION.into()) => Ok(true),
+        Some(Marker { version, checksum, .. }) if version > FORMAT_VERSION.into() => {
+            let error = Error::too_new(format!(
+                "{MARKER} in {} names format {version}, and this version reads up to {FORMAT_VERSION}",
+                storage.location()
+            ));
+            let if_damaged = "upgrade tensorkeep; or if no newer one has used this store, that file is damaged: \
+                              delete it and run `tensorkeep repair`";
+            Err(if checksum == Marker::of(FORMAT_VERSION.into()).checksum { error.hint(if_damaged) } else { error })
+        }
+        _ => Ok(false),
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) struct Ledger {
     found: Option<Found>,
     /// How many entries the newest known summary covers.
     summarised: u64,
+    /// The last entry that this has written, and so knows to be durable.
+    own_entry: Option<Id>,
 }
 
 impl Ledger {
@@ -83,8 +85,13 @@ impl Ledger {
                 return Ok(outcome);
             }
             self.catalog.check_writable()?;
+            // Its writer may have died before syncing it, and a power cut must leave no gap before ours.
+            if let Some((before, _)) = self.catalog.last_entry.filter(|(_, id)| Some(*id) != self.own_entry) {
+                log::sync(storage, before)?;
+            }
             let entry = Entry { number: self.catalog.next, id: Id::random()?, changes };
             if log::append(storage, &entry)? {
+                self.own_entry = Some(entry.id);
                 self.catalog.apply(entry, FORMAT_VERSION);
                 self.summarise(storage);
                 return Ok(outcome);

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::context::Context;
 use crate::error::Result;
 use crate::id::Id;
-use crate::layout::{LOG, MANIFESTS, PACKS, SUMMARIES};
+use crate::layout::{GITIGNORE, LOG, MANIFESTS, PACKS, SUMMARIES};
 use crate::log;
 
 /// The space that a store takes, in bytes.
@@ -65,6 +65,7 @@ pub(crate) fn usage(context: &Context) -> Result<Usage> {
             match Id::parse(&name).filter(|object| users.contains_key(object)) {
                 _ if directory == SUMMARIES || directory.starts_with(LOG) => total.log += size,
                 Some(object) => _ = sizes.insert(object, size),
+                None if name == GITIGNORE => {}
                 None => total.unused += size,
             }
         }

@@ -63,7 +63,7 @@ pub(crate) fn collect(context: &Context, reach: Reach) -> Result<Collected> {
         collector.collected.freed += survey.swept;
         match collector.round(&survey) {
             Ok(Round::Done) => return Ok(collector.outcome()),
-            Ok(Round::MoreToFree) => has_finished_once = true,
+            Ok(Round::MoreToFree) => (has_finished_once, collector.may_expand) = (true, true),
             Ok(Round::Again) => {}
             // Deleting whole packs needs no room, and is just what a full disk calls for.
             Err(error) if error.is_out_of_space() && collector.may_copy => collector.may_copy = false,

@@ -128,13 +128,9 @@ pub(crate) fn sync(storage: &dyn Storage, number: u64) -> Result<()> {
     storage.sync(&directory_key(number / PER_DIRECTORY))
 }
 
-/// Tries to add `entry`. Returns `false` if another took its number.
+/// Tries to add `entry`, whose predecessor must be durable. Returns `false` if another took its number.
 pub(crate) fn append(storage: &dyn Storage, entry: &Entry) -> Result<bool> {
     let (key, bytes) = (entry_key(entry.number), envelope::seal(MAGIC, entry)?);
-    if entry.number > 0 && entry.number.is_multiple_of(PER_DIRECTORY) {
-        // Syncing our own directory would not cover the entry before.
-        sync(storage, entry.number - 1)?;
-    }
     let mut failure = None;
     for send in 0..SENDS {
         match storage.create(&key, &bytes) {
