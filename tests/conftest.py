@@ -83,11 +83,11 @@ def store(tmp_path):
 def python(tmp_path):
     """Runs the given pieces of code as one script in a new process, in `tmp_path`, and checks its exit status."""
 
-    def run(*pieces, status=0, **options):
+    def run(*pieces, status=0, timeout=200, **options):
         script = tmp_path / "script.py"
         script.write_text("\n".join(map(textwrap.dedent, pieces)))
         command = [sys.executable, script]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200, **options)
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=timeout, **options)
         assert done.returncode == status, done.stdout + done.stderr
         return done
 

@@ -6,12 +6,13 @@ from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 from . import _engine
+from .tables import Row
 
 Status: TypeAlias = Literal["running", "finished", "failed", "preempted"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Checkpoint:
+class Checkpoint(Row):
     """The record of a checkpoint, as it was when asked for. Two records of one checkpoint are equal."""
 
     id: str
@@ -56,9 +57,15 @@ class Checkpoint:
         shown |= {"metrics": self.metrics or None, "held": None if self.held else False}
         return f"Checkpoint({', '.join(f'{name}={value!r}' for name, value in shown.items() if value is not None)})"
 
+    def _cells(self) -> dict[str, object]:
+        own = {"id": self.id[:8], "run": self.run, "step": self.step, "name": self.name, "created": self.created}
+        own |= {"size": _engine.spell_size(self.size), "metrics": self.metrics, "tags": self.tags}
+        marks = {"pinned": self.pinned, "damaged": self.damaged, "NaN": self.has_nan, "not held": not self.held}
+        return own | {"marks": [*self.versions, *(mark for mark, applies in marks.items() if applies)]}
+
 
 @dataclass(frozen=True)
-class ModelVersion:
+class ModelVersion(Row):
     """A numbered version of a model, as it was when asked for. Two records of one version are equal.
 
     It serves as a ref, and so does its `str`, such as `chat:3`.
@@ -74,6 +81,9 @@ class ModelVersion:
 
     def __str__(self) -> str:
         return f"{self.model}:{self.version}"
+
+    def _cells(self) -> dict[str, object]:
+        return {"version": str(self), "aliases": self.aliases, "status": self.status} | self.checkpoint._cells()
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Row):
     """A named line of work, as it was when asked for."""
 
     name: str
@@ -107,6 +117,10 @@ class Run:
     """The checkpoints of other runs that it was made from, oldest first."""
     outputs: list[Checkpoint] = field(repr=False)
     """Its held checkpoints, and the saves that were tracked with `copy=False`, oldest first."""
+
+    def _cells(self) -> dict[str, object]:
+        own = {"run": self.name, "status": self.status, "updated": self.updated, "checkpoints": len(self.outputs)}
+        return own | {"step": self.outputs[-1].step if self.outputs else None, "tags": self.tags}
 
 
 @dataclass(frozen=True)
@@ -160,6 +174,9 @@ class Pending:
 
     def __init__(self, save: _engine.Pending | None) -> None:
         self._save = save
+
+    def __repr__(self) -> str:
+        return f"Pending(done={self.done()})"
 
     def done(self) -> bool:
         """Whether the save has ended, well or badly."""

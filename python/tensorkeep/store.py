@@ -20,6 +20,7 @@ from .records import (
     run_from,
     version_from,
 )
+from .tables import Table
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -131,11 +132,11 @@ class Store:
         """Newest first. Each has all of `tags`. `dropped` adds those of which only the record is left."""
         run, framework = arguments.optional_text("run", run), arguments.optional_text("framework", framework)
         found = self._engine.checkpoints(run, arguments.texts("tags", tags), framework, bool(dropped))
-        return [checkpoint_from(fields) for fields in json.loads(found)]
+        return Table(map(checkpoint_from, json.loads(found)))
 
     def runs(self) -> list[Run]:
         """All runs, by name."""
-        return [run_from(fields) for fields in json.loads(self._engine.runs())]
+        return Table(map(run_from, json.loads(self._engine.runs())))
 
     def run(self, name: str) -> Run:
         """One run."""
@@ -166,7 +167,7 @@ class Store:
     def versions(self, model: str | None = None, *, archived: bool = False) -> list[ModelVersion]:
         """The versions of one model or of all: by model, and then newest first. `archived` adds those that are."""
         found = self._engine.versions(arguments.optional_text("the model's name", model), bool(archived))
-        return [version_from(fields) for fields in json.loads(found)]
+        return Table(map(version_from, json.loads(found)))
 
     def annotate(
         self, ref: Ref, *, tags: Iterable[str] | None = None, metrics: Metrics | None = None, note: str | None = None

@@ -118,3 +118,15 @@ def test_a_run_resumes_from_where_it_was_rewound_to(tmp_path):
 def test_senseless_rules_are_refused_when_they_are_given(rules):
     with pytest.raises(ValueError, match="hint: "):
         Keep(**rules)
+
+
+def test_reopening_with_a_stricter_rule_warns_before_anything_goes(store, caplog):
+    keep = Keep(last=2, best=1, by="loss", mode="min")
+    with Checkpointer(store, "run", keep=keep) as ckpt:
+        for step in range(1, 5):
+            ckpt.save(step, metrics={"loss": step})
+    Checkpointer(store, "run", keep=keep).close()
+    assert not caplog.text
+    Checkpointer(store, "run", keep=Keep(last=2)).close()
+    assert "drops 1 checkpoint that it kept so far, up to run@1 " in caplog.text
+    assert store.get("run@1").held

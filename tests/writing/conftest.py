@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from soak import share
 
 HERE = Path(__file__).parent
 
@@ -35,7 +36,11 @@ def script(python, faults, way):
 
     def run(code, status=0, **variables):
         return python(
-            PRELUDE, code, status=status, env=os.environ | {"LD_PRELOAD": str(faults), "WAY": way} | variables
+            PRELUDE,
+            code,
+            status=status,
+            timeout=share(200, 3000),
+            env=os.environ | {"LD_PRELOAD": str(faults), "WAY": way} | variables,
         )
 
     return run

@@ -1,6 +1,7 @@
 """Saves among threads, signals, forks and exits. A stalled disk fixes the order of events; a hang is the failure."""
 
 import pytest
+from soak import share
 
 in_background = pytest.mark.parametrize("way", ["background"])
 with_store = pytest.mark.parametrize("way", ["store"])
@@ -136,17 +137,20 @@ def test_loader_workers_are_forked_during_a_save(script):
 
 
 def test_hundreds_of_saves(script):
-    script("""
+    count = share(300, 2000)
+    done = script(f"""
         def usage():
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
             return np.array([len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), resident])
 
-        for step in range(300):
+        for step in range({count}):
             save(step, 400_000)
             if step == 99:
                 before = usage()
         files, threads, memory = usage() - before
         # One leaked state for each save would be 80 MB. Clean-up may be at work, with a few files and threads.
         assert files < 20 and threads < 20 and memory < 30e6, (files, threads, memory)
-        assert latest_step() == 299
+        assert latest_step() == {count} - 1
+        print({count}, "saves: files, threads and bytes grew by", files, threads, memory)
     """)
+    print(done.stdout)

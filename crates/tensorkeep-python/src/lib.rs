@@ -41,6 +41,11 @@ mod _engine {
     }
 
     #[pyfunction]
+    fn spell_size(bytes: u64) -> String {
+        tensorkeep::spell::size(bytes)
+    }
+
+    #[pyfunction]
     fn run_name_for(command: Vec<String>) -> String {
         tensorkeep::run_name_for(&command)
     }

@@ -39,6 +39,9 @@ class Batches:
         self._may_have_ended = False
         self._epochs_seen_ending = 0
 
+    def __repr__(self) -> str:
+        return f"Batches({type(self._loader).__name__}, epoch={self._at.epoch})"
+
     @property
     def epoch(self) -> int:
         """The number of finished epochs.

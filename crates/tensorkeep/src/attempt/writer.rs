@@ -1,5 +1,6 @@
 //! What an attempt does to the store: it records its start and end, saves, and applies its `Keep`.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use crate::log::Change;
 use crate::process::lock;
 use crate::record::{self, Details, Start, Status};
 use crate::save::{Committed, Save, Source};
+use crate::spell;
 use crate::sync::Signal;
 use crate::tree::State;
 
@@ -73,7 +75,9 @@ impl Writer {
 
     /// Records the start, unless the log has it.
     pub fn begin(&self, context: &Context) -> Result<()> {
-        context.read_or_empty(|catalog| catalog.check_writable())?;
+        let warning =
+            context.read_or_empty(|catalog| catalog.check_writable().map(|()| self.stricter_rules(catalog)))?;
+        warning.inspect(|warning| context.watcher.warning(warning));
         layout::ensure(&*context.storage)?;
         context.transact(|catalog| {
             let is_known = catalog.runs.get(&self.start.run).is_some_and(|run| run.position(self.start.id).is_some());
@@ -83,6 +87,21 @@ impl Writer {
         })?;
         self.started.store(true, Relaxed);
         Ok(())
+    }
+
+    /// A forgotten `keep` would otherwise cost the run its best checkpoint in silence.
+    fn stricter_rules(&self, catalog: &Catalog) -> Option<String> {
+        let Start { run, keep: Some(keep), restart: false, .. } = &self.start else { return None };
+        let earlier = catalog.runs.get(run).filter(|known| !self.has_begun() && !known.attempts.is_empty())?.keep();
+        let unkept = |keep| catalog.reasons(run, keep).into_iter().filter(|(_, why)| why.is_empty()).map(|(id, _)| id);
+        let due_anyway: HashSet<Id> = earlier.into_iter().flat_map(unkept).collect();
+        let at_risk: Vec<Id> = unkept(keep).filter(|id| !due_anyway.contains(id)).collect();
+        let newest = catalog.checkpoints.get(at_risk.last()?)?.record.label();
+        Some(format!(
+            "run {run:?} is opened with a stricter Keep, and its next save drops {} that it kept so far, up to {newest}\n\
+             hint: pass the same keep as before, or pin what should stay",
+            spell::count(at_risk.len() as u64, "checkpoint")
+        ))
     }
 
     pub fn has_begun(&self) -> bool {
