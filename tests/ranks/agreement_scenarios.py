@@ -140,6 +140,8 @@ def unlike_ranks_are_refused():
     assert not Path("elsewhere").exists()
     with pytest.raises(ValueError, match="enabled is True on rank 0, but False on rank 1"):
         Checkpointer("store", "settings", enabled=RANK == 0)
+    with pytest.raises(ValueError, match="mirror is None on rank 0, but 'given' on rank 1"):
+        Checkpointer("store", "settings", mirror="mirror" if RANK else None)
     state = {"x": torch.ones(2)}
     with Checkpointer("store", "unlike", state={"state": state}) as ckpt:
         with pytest.raises(ValueError, match="rank 0 is saving step 0, but rank 1 step 1"):
@@ -174,6 +176,15 @@ def a_failure_on_one_rank_is_that_of_all():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert failure.value.errno == errno.EFBIG and steps_of("failing") == [1]
         assert_same(ckpt.store.load(ckpt.save(4).result())["data"], data)
+
+
+def a_mirror_that_is_behind_fails_close_on_all():
+    Path("no directory").touch()
+    ckpt = Checkpointer("store", "behind", state={"x": torch.ones(2)}, every=1, mirror="no directory/mirror")
+    ckpt.tick(1).result()
+    with pytest.raises(tensorkeep.StorageError, match=r"the mirror .* is behind"):
+        ckpt.close()
+    assert steps_of("behind") == [1]
 
 
 def a_rank_that_leaves_is_no_hang():
@@ -233,6 +244,7 @@ SCENARIOS = [
     a_mismatch_on_one_rank_changes_none,
     unlike_ranks_are_refused,
     a_failure_on_one_rank_is_that_of_all,
+    a_mirror_that_is_behind_fails_close_on_all,
     a_rank_that_leaves_is_no_hang,
     ranks_write_again_what_clean_up_retired,
 ]

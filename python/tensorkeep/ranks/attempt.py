@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _engine
-from ..errors import Invalid, TensorkeepError
+from ..errors import Invalid, StorageError, TensorkeepError
 from ..live.capture import Capturer
 from ..live.restore import Loader
 from ..signals import Signals
@@ -37,6 +37,8 @@ class JointAttempt:
         signals.needs_agreement = True
         settings = {"run": run, "every": options["every"], "keep": repr(keep), "restart": options["restart"]}
         settings |= {"enabled": not options["read_only"], "on_signal": signals.is_wanted}
+        # Not the location, which a message would quote before it is checked for a key.
+        settings["mirror"] = None if options["mirror"] is None else "given"
         try:
             self._link.calls.agree(settings, _check_alike)
             self._start_all(run, options)
@@ -184,18 +186,28 @@ class JointAttempt:
         self._link.calls.agree()
 
     def close(self, status: str) -> None:
+        failure = None
         try:
             self._attempt.close(status)
+        except StorageError as error:
+            failure = error
+            raise
         finally:
             if self._is_open and os.getpid() == self._pid:
                 self._is_open = False
-                self._leave(waits=self._all_are_closing and status != "failed")
+                self._leave(self._all_are_closing and status != "failed", failure)
 
-    def _leave(self, waits: bool) -> None:
+    def _leave(self, waits: bool, failure: StorageError | None) -> None:
+        """Only rank 0 learns that the mirror is behind, and the others must not report success."""
         try:
-            if waits:
-                with contextlib.suppress(TensorkeepError):
-                    self._link.calls.agree()
+            if waits and failure:
+                self._link.calls.fail(failure)
+            elif waits:
+                self._link.calls.agree()
+        except StorageError:
+            raise
+        except TensorkeepError:
+            pass
         finally:
             self._link.close()
             if self._meetings:
