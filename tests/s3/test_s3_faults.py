@@ -5,12 +5,13 @@ import itertools
 import os
 import random
 import re
+import shutil
 import signal
 import threading
 
 import numpy as np
 import pytest
-from s3_support import MIB, noise, refusal
+from s3_support import MIB, cli, noise, refusal
 
 import tensorkeep
 from tensorkeep import Checkpointer, Keep, Store
@@ -168,3 +169,35 @@ def test_a_signal_handler_may_use_the_store_that_is_waiting(s3_url, s3_proxy):
         assert [store.get("run")] == seen == [saved]
     finally:
         signal.signal(signal.SIGUSR2, before)
+
+
+def test_a_mirror_catches_up_after_an_outage_and_restores_a_lost_store(s3_url, s3_proxy, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_S3_TIMEOUT", "0.5")
+    data = noise(0)
+    options = {"state": {"data": data}, "every": 1, "keep": Keep(last=2), "mirror": s3_url, "rng": False}
+    with Checkpointer(tmp_path / "first", "run", **options) as ckpt:
+        ckpt.restore()
+        s3_proxy.rule = lambda request: "reset"
+        for step in range(1, 6):
+            data[:] = noise(step)
+            ckpt.tick(step).result()
+        with pytest.raises(tensorkeep.StorageError, match="is behind"):
+            ckpt.wait()
+        s3_proxy.rule = lambda request: None
+    assert [one.step for one in Store(s3_url).checkpoints()] == [5, 4]
+    data[:] = 0
+    with Checkpointer(tmp_path / "second", "run", **options) as ckpt:
+        assert ckpt.restore().step == 5
+    assert (data == noise(5)).all()
+
+
+def test_repair_takes_what_is_lost_from_a_compacted_mirror(s3_url, store):
+    weights = noise(0, 40_000).astype("float32") / 7
+    saved = {store.save({"w": weights + step / 1e4}, "run", step=step): weights + step / 1e4 for step in range(3)}
+    for checkpoint in saved:
+        store.push(checkpoint, s3_url)
+    assert Store(s3_url).compact()
+    for directory in ("packs", "manifests"):
+        shutil.rmtree(f"{store.location}/{directory}")
+    assert len(cli(store.location, "repair", "--from", s3_url)["healed"]) == 3
+    assert all((store.load(checkpoint)["w"] == expected).all() for checkpoint, expected in saved.items())
