@@ -63,17 +63,17 @@ def extra_memory(directory):
 def _peak(store, task):
     state = workload.load()
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = status("VmRSS")
     options = {"state": {"state": state}, "background": task == "background", "keep": tensorkeep.Keep(last=1)}
     with tensorkeep.Checkpointer(store, "bench", restart=task != "restore", **options) as checkpointer:
         checkpointer.restore()
         for _ in range(0 if task == "restore" else 3):
             workload.disturb(state.values())
             checkpointer.save()
-    return _status("VmHWM") - before
+    return status("VmHWM") - before
 
 
-def _status(field):
+def status(field):
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 

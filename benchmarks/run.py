@@ -10,7 +10,20 @@ from pathlib import Path
 from tables import print_table
 
 # Each is a module whose `checks(directory, rounds)` yields what it measured: (label, figure, the most it should be).
-PARTS = ["speed", "training", "costs", "batches", "files"]
+PARTS = [
+    "speed",
+    "training",
+    "costs",
+    "compact",
+    "batches",
+    "files",
+    "tracking",
+    "trainers",
+    "ranks",
+    "s3",
+    "scale",
+    "ui",
+]
 
 
 def main():

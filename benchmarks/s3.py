@@ -1,6 +1,5 @@
 """Measures a store on a local MinIO: a save beside a parallel boto3 upload, and how many requests things take."""
 
-import argparse
 import os
 import statistics
 import sys
@@ -90,14 +89,3 @@ def long_history(minio, directory, count):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda path: minio.write(f"{url}/{path.relative_to(directory)}", path.read_bytes()), files))
     return url
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("size", type=int, nargs="?", default=1000, help="of the state, in MB")
-    parser.add_argument("--checkpoints", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--directory", type=Path, default=Path(), help="for the server's data")
-    options = parser.parse_args()
-    for label, measured, at_most in checks(options.directory, options.rounds, options.size * MB, options.checkpoints):
-        print(f"{label}: {measured:.3g} (at most {at_most})", flush=True)

@@ -1,6 +1,5 @@
 """Measures what tracking costs a script: at a large save, in a dataset of small files, and at its start."""
 
-import argparse
 import contextlib
 import os
 import re
@@ -102,14 +101,3 @@ def start_up(work, rounds):
     ratio(measure, 1)
     os.sync()
     return ratio(measure, 4 * rounds)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=1000, help="of the large save, in MB")
-    parser.add_argument("--files", type=int, default=5000)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--directory", type=Path, default=Path(), help="on the disk to measure")
-    options = parser.parse_args()
-    for label, measured, at_most in checks(options.directory, options.rounds, options.size * MB, options.files):
-        print(f"{label}: {measured:.3g} (at most {at_most:g})")

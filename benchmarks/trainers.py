@@ -1,13 +1,10 @@
 """Measures how long a save pauses Lightning and the `Trainer` of Transformers, with and without tensorkeep."""
 
-import argparse
-import logging
 import os
 import shutil
 import statistics
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -108,15 +105,3 @@ def transformers_pauses(network, work, store):
         transformers.attach(trainer, store, "run")
     trainer.train()
     return pauses
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", type=Path, default=Path(), help="on the disk to measure")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a directory")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    for name, (ours, stock) in measure(options.directory, options.rounds, options.model).items():
-        print(f"{name}: {ours:.3f} s with tensorkeep, {stock:.3f} s without: {ours / stock:.2f}")

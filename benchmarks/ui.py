@@ -1,6 +1,5 @@
 """How long the pages of `tensorkeep ui` take in a store of 100,000 checkpoints, half of them in one run."""
 
-import argparse
 import math
 import os
 import random
@@ -92,12 +91,3 @@ def checks(directory, rounds, count=100_000):
                 yield "`ui`: ms to measure the storage", fetch(url + "/storage"), 5000
             finally:
                 server.kill()
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("count", type=int, nargs="?", default=100_000, help="of checkpoints, 2,000 or more")
-    parser.add_argument("--directory", type=Path, default=Path(), help="on the disk to measure")
-    options = parser.parse_args()
-    for label, measured, most in checks(options.directory, 5, options.count):
-        print(f"{label}: {measured:.0f} (at most {most})")

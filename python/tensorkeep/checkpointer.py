@@ -259,7 +259,7 @@ class Checkpointer:
         try:
             self._end("preempted" if isinstance(cause, Preempted) else "finished" if exits_well else "failed")
         except TensorkeepError as error:
-            log.error("a background save failed: %s", error)
+            log.error("a background save failed, here or in the mirror: %s", error)
 
     def _end(self, status: Status) -> None:
         try:

@@ -111,10 +111,29 @@ def test_a_damaged_base_is_named_for_all_that_need_it_and_heals_from_a_mirror(st
     assert_intact(store, expected)
 
 
-def test_on_s3(s3_url):
+def test_pushing_again_leaves_a_compacted_store_as_it_is(store, tmp_path):
+    expected, mirror = saved(store, history(3)), Store(tmp_path / "mirror")
+    for checkpoint in expected:
+        store.push(checkpoint, mirror)
+    mirror.compact()
+    before = packs(mirror)
+    store.push(next(iter(expected)), mirror)
+    assert packs(mirror) == before
+    min(before, key=lambda pack: pack.stat().st_size).unlink()
+    for checkpoint in expected:
+        store.push(checkpoint, mirror)
+    assert not mirror.repair().recovered
+    assert_intact(mirror, expected)
+
+
+def test_on_s3(s3_url, s3_proxy):
     store = Store(s3_url)
     expected = saved(store, history(3))
     assert store.compact() > 0
+    for _ in range(2):
+        s3_proxy.requests.clear()
+        Store(s3_url).load(next(iter(expected)))
+    assert sum(request.received for request in s3_proxy.requests) < 100_000
     store.remove("run")
     expected.popitem()
     store.gc()

@@ -42,7 +42,8 @@ def test_kills_during_saves(python):
         f"""
         def train(pipe, background):
             state = {{}}
-            ckpt = tensorkeep.Checkpointer("store", "run", state={{"state": state}}, background=background, keep=tensorkeep.Keep(last=1))
+            options = {{"background": background, "keep": tensorkeep.Keep(last=1)}}
+            ckpt = tensorkeep.Checkpointer("store", "run", state={{"state": state}}, **options)
             ckpt.restore()
             for step in itertools.count(ckpt.step + 1):
                 state |= state_at(step)
@@ -71,7 +72,8 @@ def test_kills_during_saves(python):
                 np.testing.assert_equal(store.load(checkpoint)["state"], state_at(checkpoint.step))
         store.gc()
         assert store.verify().ok and acknowledged > 0
-        assert len(os.listdir("store/manifests")) == len(held) and not any("." in name for name in os.listdir("store/packs"))
+        assert len(os.listdir("store/manifests")) == len(held)
+        assert not any("." in name for name in os.listdir("store/packs"))
         print(kills, "kills during a save, over", acknowledged, "steps")
         """,
         timeout=share(200, 3000),
@@ -135,7 +137,8 @@ def test_a_storm_of_forks(python):
         while len(saves) < 2:
             time.sleep(0.01)
         count = {share(48, 2000)}
-        worked = all(all_succeed([fork(in_child, first + number) for number in range(8)]) for first in range(0, count, 8))
+        waves = (range(first, first + 8) for first in range(0, count, 8))
+        worked = all(all_succeed([fork(in_child, number) for number in wave]) for wave in waves)
         enough.set()
         trainer.join()
         assert worked and store.verify().ok

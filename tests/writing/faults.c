@@ -11,6 +11,7 @@
 atomic_long write_error; /* The errno of writes, once `room` more bytes are written. */
 atomic_long room;
 atomic_long longest_write; /* Longer writes are cut short, and every other one is interrupted. */
+atomic_long read_error;
 atomic_long sync_error;
 atomic_long link_error;
 atomic_long create_error;
@@ -46,6 +47,7 @@ ssize_t write(int fd, const void *bytes, size_t size) {
 }
 
 ssize_t pread64(int fd, void *bytes, size_t size, off64_t offset) {
+    FAIL_WITH(read_error);
     pass(size);
     return REAL(pread64)(fd, bytes, size, offset);
 }

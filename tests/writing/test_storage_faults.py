@@ -138,3 +138,14 @@ def test_another_user_serves_the_model(script, tmp_path, umask):
     paths = [tmp_path / "store", *(tmp_path / "store").rglob("*")]
     modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in paths}
     assert modes == {(True, 0o777 & ~umask), (False, 0o666 & ~umask)}
+
+
+@pytest.mark.parametrize("way", ["background"])
+def test_a_stale_mount_is_not_taken_for_damage(script):
+    script("""
+        save(1)
+        inject(read_error=errno.ESTALE)
+        with raises(tensorkeep.StorageError) as failure:
+            checkpointer().restore()
+        assert failure.value.errno == errno.ESTALE
+    """)

@@ -23,8 +23,10 @@ thread_local! {
 pub fn call<T: Send>(py: Python, work: impl FnOnce() -> tensorkeep::Result<T> + Send) -> PyResult<T> {
     LAST_SIGNAL_CHECK.set(Instant::now());
     LAST_PROGRESS.set(Instant::now());
+    // A logging or signal handler may call the engine from within another call.
+    let of_outer_call = RAISED.take();
     let outcome = py.detach(|| catch_panic(work));
-    RAISED.take().map_or_else(|| outcome.map_err(exception), Err)
+    RAISED.replace(of_outer_call).map_or_else(|| outcome.map_err(exception), Err)
 }
 
 /// [`call`] for what returns records.

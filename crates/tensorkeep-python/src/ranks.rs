@@ -70,6 +70,10 @@ pub struct Peers {
 }
 
 fn failed(py: Python, raised: &PyErr) -> Error {
+    if !raised.is_instance_of::<pyo3::exceptions::PyException>(py) {
+        // Such as Ctrl-C, which the caller must get as it is.
+        let _ = crate::call::call_back::<()>(|py| Err(raised.clone_ref(py)));
+    }
     Error::new(ErrorKind::RankFailed, raised.value(py).to_string())
 }
 

@@ -304,12 +304,12 @@ impl Stored {
         Ok(unsatisfied)
     }
 
-    /// Fills `buffer` with the span, which begins at `start`. Returns whether that came from the store itself.
-    fn fill(&self, span: &Span, start: u64, buffer: &mut [u8], cache: Option<&Windows>) -> Result<bool> {
-        let name = span.pack.name;
+    /// Fills `buffer` from the first of `chunks` on. Returns whether that came from the store itself.
+    fn fill(&self, name: Id, chunks: &[StoredChunk], buffer: &mut [u8], cache: Option<&Windows>) -> Result<bool> {
+        let start = chunks.first().map_or(0, |chunk| chunk.offset);
         let window = cache.map(|cache| cache.claim(name, start, &*self.context.watcher)).transpose()?.flatten();
         let is_sound = |buffer: &[u8]| {
-            span.chunks.iter().all(|(chunk, _)| {
+            chunks.iter().all(|chunk| {
                 chunk.check(name, &buffer[(chunk.offset - start) as usize..][..chunk.length as usize]).is_ok()
             })
         };
@@ -332,7 +332,8 @@ impl Stored {
         let start = span.chunks.first().map_or(0, |(chunk, _)| chunk.offset);
         let end = span.chunks.iter().map(|(chunk, _)| chunk.end()).max().unwrap_or(0);
         let buffer = grow(&mut worker.stored, (end - start) as usize);
-        let read = split_damage(self.fill(&span, start, buffer, cache))?;
+        let rows: Vec<_> = span.chunks.iter().map(|(chunk, _)| *chunk).collect();
+        let read = split_damage(self.fill(span.pack.name, &rows, buffer, cache))?;
         let Span { pack, chunks } = span;
         let mut done = 0;
         for (chunk, mut want) in chunks {
@@ -340,7 +341,9 @@ impl Stored {
             let checked = read.clone().and_then(|_| chunk.check(pack.name, stored)).and_then(|()| {
                 let Some(base) = chunk.base else { return Ok(()) };
                 let packs = copies.of.get(&base.hash).into_iter().flatten().cloned().map(Ok);
-                worker.unpacker.read_base(&*self.context.storage, base.hash, packs).map(drop)
+                let fetch =
+                    |pack, base: &StoredChunk, buffer: &mut [u8]| self.fill(pack, &[*base], buffer, cache).map(drop);
+                worker.unpacker.fetch_base(base.hash, packs, fetch).map(drop)
             });
             let outcome = checked.and_then(|()| match &mut want.into[..] {
                 [] if codec::is_known(chunk.codec) => Ok(()),

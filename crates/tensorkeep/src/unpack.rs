@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
 use crate::layout::pack_key;
-use crate::pack::StoredChunk;
+use crate::pack::{self, StoredChunk};
 use crate::pack_cache::OpenPack;
 use crate::storage::Storage;
 use crate::tree::Dtype;
@@ -47,14 +47,25 @@ impl Unpacker {
         hash: Digest,
         packs: impl IntoIterator<Item = Result<Arc<OpenPack>>>,
     ) -> Result<Id> {
+        self.fetch_base(hash, packs, |pack, chunk, stored| pack::read_exactly(storage, pack, chunk.offset, stored))
+    }
+
+    /// [`read_base`](Self::read_base) for a caller that has its own way to `fetch` stored bytes.
+    pub fn fetch_base(
+        &mut self,
+        hash: Digest,
+        packs: impl IntoIterator<Item = Result<Arc<OpenPack>>>,
+        fetch: impl Fn(Id, &StoredChunk, &mut [u8]) -> Result<()>,
+    ) -> Result<Id> {
         let mut failure = None;
         self.base_is = None;
         for pack in packs {
             let pack = pack?;
             let Some(chunk) = pack.index.self_contained(hash) else { continue };
             let base = grow(&mut self.base, chunk.size as usize);
-            let stored = chunk.read(storage, pack.name, &mut self.stored);
-            match split_damage(stored.and_then(|stored| self.decoder.decode(chunk.codec, stored, base)))? {
+            let stored = grow(&mut self.stored, chunk.length as usize);
+            let checked = fetch(pack.name, chunk, stored).and_then(|()| chunk.check(pack.name, stored));
+            match split_damage(checked.and_then(|()| self.decoder.decode(chunk.codec, stored, base)))? {
                 Ok(()) => {
                     self.base_is = Some((hash, base.len()));
                     return Ok(pack.name);

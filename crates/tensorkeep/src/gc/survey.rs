@@ -93,9 +93,12 @@ impl Found {
             Ok(names)
         };
         let (packs, manifests): (Result<_>, Result<_>) = (settled(PACKS), settled(MANIFESTS));
-        let newest_of_log = log::directories(storage)?.into_iter().rev().take(2);
-        for directory in newest_of_log.chain([SUMMARIES.into(), String::new()]) {
-            swept += sweep(&directory)?.freed;
+        // Only a file system has temporary files.
+        if !storage.is_remote() {
+            let newest_of_log = log::directories(storage)?.into_iter().rev().take(2);
+            for directory in newest_of_log.chain([SUMMARIES.into(), String::new()]) {
+                swept += sweep(&directory)?.freed;
+            }
         }
         Ok(Self { packs: packs?, manifests: manifests?, in_progress, swept })
     }

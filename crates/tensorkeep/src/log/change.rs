@@ -168,3 +168,9 @@ pub(crate) struct Move {
     pub from: Id,
     pub to: Vec<PackRef>,
 }
+
+impl Change {
+    pub fn retiring(manifests: impl IntoIterator<Item = Id>) -> Self {
+        Self::Retire(Retirement { manifests: manifests.into_iter().collect(), ..Retirement::default() })
+    }
+}

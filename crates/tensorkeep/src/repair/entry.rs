@@ -7,7 +7,7 @@ use super::plan::{Findings, Orphan, Placed, Plan};
 use crate::catalog::{Catalog, Checkpoint, Content, Saved};
 use crate::error::Result;
 use crate::id::Id;
-use crate::log::{Change, Commit, Mended, Repair, Retirement};
+use crate::log::{Change, Commit, Mended, Repair};
 use crate::pack::PackRef;
 use crate::record::Record;
 use crate::summary;
@@ -102,6 +102,9 @@ impl Draft<'_> {
             for &name in saved.content.iter().filter(|_| damaged).flat_map(|content| &content.packs) {
                 packs.extend(self.catalog.packs.get(&name).map(|pack| (name, PackRef { name, size: pack.size })));
             }
+            let old = saved.content.iter().flat_map(|content| &content.manifests).map(|manifest| manifest.name);
+            let replaced = Vec::from_iter(old.filter(|name| placed.manifests.iter().all(|new| new.name != *name)));
+            self.changes.extend((!replaced.is_empty()).then(|| Change::retiring(replaced)));
             let (manifests, packs) = (placed.manifests.clone(), packs.into_values().collect());
             self.repair.mended.push(Mended { checkpoint, manifests, packs });
         }
@@ -121,7 +124,7 @@ impl Draft<'_> {
         let saved = Saved::new(record.clone(), Some(content));
         let (manifests, packs) = (placed.manifests.clone(), placed.packs.values().copied().collect());
         self.changes.push(Change::Commit(Box::new(Commit { record, manifests, packs })));
-        self.changes.push(Change::Retire(Retirement { manifests: vec![*manifest], ..Retirement::default() }));
+        self.changes.push(Change::retiring([*manifest]));
         self.report.recovered.push(Checkpoint { damaged: placed.fault.is_some(), ..self.catalog.view(&saved) });
         self.judge(&saved, placed);
     }

@@ -102,31 +102,31 @@ impl Storage for Directory {
 
     fn list(&self, prefix: &str) -> Result<Vec<String>> {
         let path = self.root.join(prefix);
-        let names = fs::read_dir(&path).and_then(|entries| {
-            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<_>>()
-        });
+        let names =
+            || fs::read_dir(&path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect();
         Ok(if_present(names, &path)?.unwrap_or_default())
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
         let path = self.root.join(key);
         if_present(
-            fs::metadata(&path).and_then(|file| Ok(Stat { size: file.len(), modified: file.modified()? })),
+            || fs::metadata(&path).and_then(|file| Ok(Stat { size: file.len(), modified: file.modified()? })),
             &path,
         )
     }
 
     fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
         let path = self.root.join(key);
-        if_present(fs::read(&path), &path)
+        if_present(|| fs::read(&path), &path)
     }
 
     fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool> {
         let path = self.root.join(key);
-        match File::open(&path).and_then(|file| file.read_exact_at(buffer, offset)) {
+        let read = || match File::open(&path)?.read_exact_at(buffer, offset) {
             Err(cause) if cause.kind() == Cause::UnexpectedEof => Ok(false),
-            read => Ok(if_present(read, &path)?.is_some()),
-        }
+            read => read.map(|()| true),
+        };
+        Ok(if_present(read, &path)?.unwrap_or(false))
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
@@ -214,7 +214,7 @@ impl Upload for NewFile {
 
     fn finish(self: Box<Self>) -> Result<()> {
         // Not retried: after a failed fsync Linux may drop the dirty pages and report success next time.
-        self.file.sync_all().map_err(failed("sync", &self.target))?;
+        sync_file(&self.file).map_err(failed("sync", &self.target))?;
         // SAFETY: `into_raw_fd` gives up the descriptor, so it is open and is closed only here.
         let closed = unsafe { rustix::io::try_close(self.file.into_raw_fd()) };
         closed.map_err(|errno| failed("close", &self.target)(errno.into()))
@@ -240,8 +240,17 @@ fn link(temporary: &Path, target: &Path) -> io::Result<()> {
     result
 }
 
+/// On macOS `sync_all` also flushes the drive's cache, which network mounts refuse to do.
+fn sync_file(file: &File) -> io::Result<()> {
+    let is_refused = |cause: &io::Error| matches!(Errno::from_io_error(cause), Some(Errno::NOTSUP | Errno::NOTTY));
+    match file.sync_all() {
+        Err(cause) if cfg!(target_vendor = "apple") && is_refused(&cause) => Ok(rustix::fs::fsync(file)?),
+        synced => synced,
+    }
+}
+
 fn sync_directory(path: &Path) -> io::Result<()> {
-    match File::open(path)?.sync_all() {
+    match sync_file(&File::open(path)?) {
         // Some network and FUSE file systems have no such operation.
         Err(cause) if matches!(cause.kind(), Cause::InvalidInput | Cause::Unsupported) => Ok(()),
         synced => synced,
@@ -258,11 +267,12 @@ fn parent(path: &Path) -> &Path {
 }
 
 fn is_absent(cause: &io::Error) -> bool {
-    matches!(cause.kind(), Cause::NotFound | Cause::NotADirectory | Cause::StaleNetworkFileHandle)
+    matches!(cause.kind(), Cause::NotFound | Cause::NotADirectory)
 }
 
-fn if_present<T>(result: io::Result<T>, path: &Path) -> Result<Option<T>> {
-    match result {
+/// NFS calls a file stale that another machine has deleted, but also a whole mount that is gone. A second try tells which.
+fn if_present<T>(mut read: impl FnMut() -> io::Result<T>, path: &Path) -> Result<Option<T>> {
+    match read().or_else(|cause| if cause.kind() == Cause::StaleNetworkFileHandle { read() } else { Err(cause) }) {
         Err(cause) if is_absent(&cause) => Ok(None),
         other => other.map(Some).map_err(failed("read", path)),
     }

@@ -76,6 +76,9 @@ impl Records {
             let commit = Commit { record, manifests: delivered.manifests.to_vec(), packs: delivered.packs.to_vec() };
             Some(Change::Copy(Box::new(CopiedCheckpoint { commit, ..copy.clone() })))
         };
-        self.attempts.iter().filter_map(attempt).chain(self.checkpoints.iter().filter_map(checkpoint)).collect()
+        let replaced = delivered.as_ref().and_then(|new| catalog.checkpoints.get(&new.id)?.content.as_ref());
+        let retirement = replaced.map(|old| Change::retiring(old.manifests.iter().map(|manifest| manifest.name)));
+        let copies = self.attempts.iter().filter_map(attempt).chain(self.checkpoints.iter().filter_map(checkpoint));
+        copies.chain(retirement).collect()
     }
 }

@@ -6,11 +6,11 @@ use super::origin::Origin;
 use super::records::{Delivered, Records};
 use crate::catalog::Catalog;
 use crate::context::Context;
-use crate::error::{Error, Result, split_damage};
+use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
 use crate::layout;
+use crate::load::Stored;
 use crate::log::{self, Change};
-use crate::manifest::{Manifest, ManifestRef};
 
 /// How often a transfer sends again what clean-up took from under it.
 const ROUNDS: usize = 20;
@@ -47,8 +47,8 @@ impl Transfer<'_> {
             self.to.read_or_empty(|catalog| catalog.check_writable().and_then(|()| arrange(catalog)))?;
             layout::ensure(storage)?;
             let _ = log::ensure_reserve(storage);
-            let Some(packs) = cargo.send_chunks()? else { continue };
-            let is_there = cargo.sent() == 0 && self.has_sound_manifests()?;
+            let is_there = cargo.sent() == 0 && self.is_whole_there()?;
+            let Some(packs) = (if is_there { Some(Vec::new()) } else { cargo.send_chunks()? }) else { continue };
             let manifests = if is_there { Some(Vec::new()) } else { cargo.send_manifests()? };
             let Some(manifests) = manifests else { continue };
 
@@ -84,10 +84,15 @@ impl Transfer<'_> {
             .hint("run `tensorkeep gc` less often"))
     }
 
-    fn has_sound_manifests(&self) -> Result<bool> {
-        let held = |catalog: &Catalog| catalog.checkpoints.get(&self.id)?.held_content().ok().cloned();
-        let Some(content) = self.to.peek(held) else { return Ok(false) };
-        let read = |manifest: &ManifestRef| Manifest::read(&*self.to.storage, manifest).map(drop);
-        Ok(split_damage(content.manifests.iter().try_for_each(read))?.is_ok())
+    /// In whatever form: sending it again would undo a compaction.
+    fn is_whole_there(&self) -> Result<bool> {
+        if !self.to.peek(|catalog| super::holds(catalog, self.id)) {
+            return Ok(false);
+        }
+        let check = |stored: Stored| stored.check(&Vec::from_iter(0..stored.state().tensors.len()));
+        match Stored::open(self.to, &self.id.to_string()).map(Stored::uncached).and_then(check) {
+            Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => Ok(false),
+            checked => checked.map(|()| true),
+        }
     }
 }

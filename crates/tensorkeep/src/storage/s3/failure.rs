@@ -43,6 +43,7 @@ impl Failure {
             Timeout(_) | BodyStalled => Self::Broken { cause: "the server fell silent".into(), errno: timed_out },
             HostNotFound | ConnectionFailed => unreachable(&error.to_string(), None),
             ConnectProxyFailed(_) | InvalidProxyUrl => unreachable("the proxy refused", None),
+            Protocol(_) => Self::Broken { cause: Self::Senseless.to_string(), errno: None },
             Tls(_) | Rustls(_) => Self::Untrusted(error.to_string()),
             _ => Self::Senseless,
         }

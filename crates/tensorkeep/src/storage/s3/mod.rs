@@ -14,6 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use connection::{Connection, Failed};
+use failure::Failure;
 use object_store::aws::AmazonS3;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
@@ -82,7 +83,9 @@ impl S3 {
             Ok(_) => Ok(Creation::Created),
             Err(failed) if failed.failure.is_taken() => Ok(Creation::Taken),
             Err(failed) if failed.failure.is_not_implemented() => Err(self.unconditional()),
-            Err(failed) if failed.failure.may_pass() => Ok(Creation::Unknown(failed.error)),
+            Err(failed) if failed.failure.may_pass() || matches!(failed.failure, Failure::Senseless) => {
+                Ok(Creation::Unknown(failed.error))
+            }
             Err(failed) => Err(failed.error),
         }
     }
