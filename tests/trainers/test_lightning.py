@@ -317,3 +317,42 @@ def test_the_example_goes_on_where_it_ended(pl, store):
     assert store.get("lightning").step == 24
     assert len(store.run("lightning").attempts) == 2
     assert store.get("lightning").parents
+
+
+@pytest.mark.parametrize(
+    ("saving", "options"),
+    [
+        ({}, {}),
+        ({"save_on_train_epoch_end": False}, {}),
+        ({}, {"check_val_every_n_epoch": 2}),
+        ({}, {"val_check_interval": 0.5}),
+    ],
+)
+def test_a_resume_after_the_validation_of_an_epoch_is_exact(pl, store, saving, options):
+    class Validated(net_class(pl)):
+        def validation_step(self, batch):
+            pass
+
+    def train(store, directory, epochs, resume=None):
+        torch.manual_seed(0)
+        callback = pl.callbacks.ModelCheckpoint(directory, save_last=True, **saving)
+        trainer = make_trainer(pl, store, callback, epochs=epochs, **options)
+        trainer.fit(Validated(), data(), data(), ckpt_path=resume)
+        return weights(trainer)
+
+    train(store, "out", 2)
+    assert same(train(store, "out", 4, "last"), train(None, "stock", 4))
+
+
+@pytest.mark.parametrize("source", ["last", "run", "run@4"])
+def test_the_mirror_alone_is_enough_to_resume(pl, store, source):
+    def train(**options):
+        plugins = [CheckpointIO(store.location, "run", mirror="mirror")]
+        return fit(pl, None, top(pl), plugins=plugins, **options)
+
+    train(epochs=2)
+    shutil.rmtree("store")
+    resumed = train(resume=source)
+    assert resumed.lightning_module.first_epoch == 2
+    assert same(weights(resumed), weights(fit(pl, None)))
+    assert steps(tensorkeep.Store("store")) == [4, 8]

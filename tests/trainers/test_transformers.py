@@ -294,3 +294,12 @@ def test_the_example_goes_on_where_it_ended(hf, store):
         support.run_example("transformers_trainer.py", ".", last_step)
     assert steps(store, "transformers") == [15, 20]
     assert store.get("transformers").parents
+
+
+@pytest.mark.parametrize("source", [True, "out/checkpoint-4", "run@4"])
+def test_the_mirror_alone_is_enough_to_resume(hf, store, source):
+    train(hf, store, at={4: stop}, options={"mirror": "mirror"})
+    shutil.rmtree("store")
+    resumed = train(hf, "store", source, options={"mirror": "mirror"})
+    assert resumed.steps_done[0] == 5
+    assert same(resumed.model.state_dict(), unbroken(hf))

@@ -80,6 +80,17 @@ class Saver:
     def checkpoints(self) -> list[Checkpoint]:
         return resumable(self.store, self.run)
 
+    def fetch(self, ref: str) -> None:
+        """Pulls what `ref` names in the mirror, unless this store has its record. A new machine starts with none."""
+        if (mirror := self.options.get("mirror")) is not None:
+            mirror = mirror if isinstance(mirror, Store) else Store(mirror)
+            if (there := _record(mirror, ref)) and there.held and not _record(self.store, there.id):
+                self.store.pull(there, mirror)
+
+    def fetch_for(self, pointer: Pointer) -> None:
+        if self.owns(pointer) and not (pointer.id and _record(self.store, pointer.id)):
+            self.fetch(pointer.id or f"{self.run}@latest")
+
     def came_from_elsewhere(self) -> None:
         self.close()
         self._origin, self.fallback = None, None
@@ -209,6 +220,13 @@ class Saver:
         if self._origin and self.store.get(self._origin).held:
             _attempt_of(checkpointer).restore((self._origin.id,), lambda _: None)
         return checkpointer
+
+
+def _record(store: Store, ref: str) -> Checkpoint | None:
+    try:
+        return store.get(ref)
+    except (NotFound, ValueError):
+        return None
 
 
 def _attempt_of(alone: Checkpointer) -> Attempt:

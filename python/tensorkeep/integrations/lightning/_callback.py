@@ -13,9 +13,17 @@ class _Hooks:
     def __init__(self, io: "CheckpointIO", resumed: Path | None, begins_again: bool) -> None:
         self._io, self._resumed, self._begins_again = io, resumed, begins_again
         self._has_reserved = False
+        self._streams: dict[str, Any] | None = None
+        """Those that were restored, until the first batch."""
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        streams, self._io._streams = self._io._streams, None
+        self._streams, self._io._streams = self._io._streams, None
+        if self._streams:
+            rng.restore(self._streams)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        """If the epoch that was resumed had no batch left, Lightning has drawn a seed for an iterator it never used."""
+        streams, self._streams = self._streams, None
         if streams:
             rng.restore(streams)
 
@@ -26,12 +34,14 @@ class _Hooks:
             self._io._files.tidy(directories, self._resumed, keeps_resumed=not self._begins_again)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._streams = None
         self._io._files.settle(wait=False)
         if trainer.global_step and not self._has_reserved and trainer.is_global_zero and trainer.checkpoint_callbacks:
             self._has_reserved = True
             self._io._saver.reserve([trainer.lightning_module], trainer.optimizers)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._streams = None
         self._io._files.settle(wait=False)
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:

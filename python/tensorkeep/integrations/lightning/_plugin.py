@@ -160,6 +160,8 @@ class CheckpointIO:
     def _running(self, trainer: Any, root: Any, source: Any) -> Iterator[Any]:
         """Is around each `fit`, `validate`, `test` and `predict`, and gives the checkpoint to start from."""
         self._trainer, self._root = weakref.ref(trainer), root
+        if source and "://" not in str(source):
+            self._fetch(source)
         if not _is_fitting(trainer):
             yield source
             return
@@ -176,6 +178,13 @@ class CheckpointIO:
             yield source
         finally:
             trainer.callbacks = [one for one in trainer.callbacks if one is not callback]
+
+    def _fetch(self, source: Location) -> None:
+        file = Path(source).expanduser()
+        if pointer := read_pointer(file):
+            self._saver.fetch_for(pointer)
+        elif not file.exists():
+            self._saver.fetch(str(source))
 
     def _is_lost_beginning(self, pointer: Pointer | None) -> bool:
         try:

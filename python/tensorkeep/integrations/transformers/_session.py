@@ -180,11 +180,14 @@ class Session:
         saver = self._saver
         if isinstance(source, str | os.PathLike) and os.path.exists(source):
             if pointer := read_pointer(Path(source)):
+                saver.fetch_for(pointer)
                 return saver.resume(pointer, Path(source), lambda store, one: self._export(trainer, store, one, True))
             saver.came_from_elsewhere()
             return Path(source)
+        ref = os.fspath(source) if isinstance(source, os.PathLike) else source
+        saver.fetch(ref)
         try:
-            checkpoint = saver.store.get(os.fspath(source) if isinstance(source, os.PathLike) else source)
+            checkpoint = saver.store.get(ref)
         except (NotFound, ValueError) as error:
             raise NotFound(f"{source} is neither a directory nor a checkpoint: {error}") from None
         return self._export(trainer, saver.store, checkpoint, to_train=True)
