@@ -178,3 +178,16 @@ def test_name_without_its_suffix(run, store):
     torch.save(weights(3), "final.pt")
     run.wait()
     assert store.get("run/final") == exact
+
+
+@pytest.mark.parametrize("path", ["checkpoint.pth.tar", "weights", "net.npz"])
+def test_state_stands_in_for_a_torch_file_of_any_name(track, store, path):
+    track(inputs={path: store.save({"layer.weight": torch.ones(2)}, "base")})
+    assert torch.load(path)["layer.weight"].tolist() == [1, 1]
+
+
+def test_saving_over_an_input_warns_once(track, store, caplog):
+    track(inputs={"a.pt": store.save(weights(1), "base")})
+    for value in (2, 3):
+        torch.save(weights(value), "a.pt")
+    assert caplog.text.count("still read") == 1

@@ -64,6 +64,8 @@ class Hook:
     """Corrects or completes the `Use` after the call."""
     redirect: Callable[[Call, str], None] | None = None
     """Makes a load read the given path. Where `path` is a function and this is missing, `inputs` refuses the call."""
+    suffix: str = ""
+    """That of the format which a load reads whatever its file is called. `inputs` writes state in it."""
     note: Callable[[Call], None] | None = None
     optional: bool = False
     """Whether only some versions of the library have the function."""

@@ -56,7 +56,7 @@ class Observer:
         target = call[hook.path] if isinstance(hook.path, str) else hook.path and self.guard(hook.path, call)
         if may_be_replaced and (path := self.guard(targets.path_of, target)):
             # The one failure that must reach the script: it asked for this model, and must not get another.
-            substitute = self._overrides.substitute(path)
+            substitute = self._overrides.substitute(path, hook.suffix)
             if substitute:
                 return self._load_instead(hook, original, call, *substitute)
         if thread.in_hook:
@@ -103,6 +103,8 @@ class Observer:
         use = Use(target, obj, hook.framework, hook.is_model)
         if hook.refine:
             hook.refine(call, use)
+        if hook.kind == "save" and self._overrides.checkpoints:
+            self._overrides.note_save(targets.path_of(use.target))
         if self.recorder.is_waiting:
             self.recorder.catch_up()
         if use.target is not None:

@@ -25,7 +25,7 @@ def _as_if_downloaded(call: Call, path: str) -> None:
 
 HOOKS = [
     Hook("torch.serialization:save", "save", "f", "torch", obj="obj"),
-    Hook("torch.serialization:load", "load", "f", "torch"),
+    Hook("torch.serialization:load", "load", "f", "torch", suffix=".pt"),
     Hook("torch.export:save", "save", "f", "torch", is_model=True),
     Hook("torch.export:load", "load", "f", "torch", is_model=True),
     Hook(
