@@ -118,6 +118,8 @@ def test_files_of_one_step_share_a_checkpoint(pl, store):
     assert [one.step for one in store.checkpoints(dropped=True)] == [4, 2]
     assert torch.load("out/last.ckpt")["callbacks"][top(pl).state_key]["last_model_path"].endswith("last.ckpt")
     assert torch.load("latest/epoch=1-step=4.ckpt")["global_step"] == 4
+    with pytest.raises(tensorkeep.Unsupported, match=store.get("run").id):
+        store.import_path("out/last.ckpt", "backup")
 
 
 @pytest.mark.parametrize("last", [True, "link"])

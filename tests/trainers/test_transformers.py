@@ -303,3 +303,10 @@ def test_the_mirror_alone_is_enough_to_resume(hf, store, source):
     resumed = train(hf, "store", source, options={"mirror": "mirror"})
     assert resumed.steps_done[0] == 5
     assert same(resumed.model.state_dict(), unbroken(hf))
+
+
+def test_a_pointer_does_not_pass_for_a_checkpoint(hf, store):
+    train(hf, store, max_steps=2)
+    for source in ("out", "out/checkpoint-2"):
+        with pytest.raises(tensorkeep.Unsupported, match=f"only a pointer(.|\n)*{store.get('run').id}"):
+            store.import_path(source, "backup")

@@ -4,18 +4,19 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::catalog::Checkpoint;
-use crate::codec::{self, grow};
+use crate::codec::{self, Use, grow};
 use crate::context::Context;
 use crate::cuts::{Cut, cuts};
 use crate::download::{WINDOW, Windows};
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
-use crate::layout::{self, PACKS};
+use crate::layout::{self, PACKS, pack_key};
 use crate::manifest::{Contents, Manifest};
 use crate::pack::{self, StoredChunk};
 use crate::pack_cache::OpenPack;
-use crate::parallel::{Task, threads_for};
+use crate::parallel::{Task, threads_for, threads_with_disk};
 use crate::process::lock;
+use crate::storage::Scratch;
 use crate::tree::{Extent, Portion, State, Target};
 use crate::unpack::Unpacker;
 use crate::watch::Watcher;
@@ -76,7 +77,7 @@ struct Span<'a, 'b> {
 #[derive(Default)]
 struct Worker {
     unpacker: Unpacker,
-    stored: Vec<u8>,
+    stored: Scratch,
     raw: Vec<u8>,
 }
 
@@ -293,7 +294,8 @@ impl Stored {
             let bytes = found.iter().map(|(_, _, want)| want.size as u64).sum();
             let cache = if self.may_use_cache { Windows::open(bytes)? } else { None };
             let spans = spans(found, self.context.storage.is_remote());
-            let threads = self.context.readers(threads_for(bytes, BYTES_PER_WORKER)).min(spans.len());
+            let threads = threads_with_disk(bytes, threads_for(bytes, BYTES_PER_WORKER));
+            let threads = self.context.readers(threads).min(spans.len());
             let mut workers: Vec<_> = (0..threads).map(|_| Worker::default()).collect();
             let failed = Mutex::new(Vec::new());
             task.run(&mut workers, spans.into_iter(), |worker, span| {
@@ -331,10 +333,17 @@ impl Stored {
     ) -> Result<u64> {
         let start = span.chunks.first().map_or(0, |(chunk, _)| chunk.offset);
         let end = span.chunks.iter().map(|(chunk, _)| chunk.end()).max().unwrap_or(0);
-        let buffer = grow(&mut worker.stored, (end - start) as usize);
-        let rows: Vec<_> = span.chunks.iter().map(|(chunk, _)| *chunk).collect();
-        let read = split_damage(self.fill(span.pack.name, &rows, buffer, cache))?;
-        let Span { pack, chunks } = span;
+        let (Span { pack, chunks }, length) = (span, (end - start) as usize);
+        // Where the bytes begin, and whether they came from the store itself.
+        let read = split_damage(if cache.is_some() {
+            let rows: Vec<_> = chunks.iter().map(|(chunk, _)| *chunk).collect();
+            self.fill(pack.name, &rows, worker.stored.first(length), cache).map(|is_fresh| (0, is_fresh))
+        } else {
+            let place = self.context.storage.read_bulk(&pack_key(pack.name), start, length, &mut worker.stored);
+            place.and_then(|place| Ok((place.ok_or_else(|| pack::missing(pack.name))?.start, true)))
+        })?;
+        let first = read.as_ref().map_or(0, |(first, _)| *first);
+        let buffer = &worker.stored.first(first + length)[first..];
         let mut done = 0;
         for (chunk, mut want) in chunks {
             let stored = &buffer[(chunk.offset - start) as usize..][..chunk.length as usize];
@@ -348,16 +357,16 @@ impl Stored {
             let outcome = checked.and_then(|()| match &mut want.into[..] {
                 [] if codec::is_known(chunk.codec) => Ok(()),
                 [] => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
-                [(_, into)] if into.len() == want.size => worker.unpacker.decode(&chunk, stored, into),
+                [(_, into)] if into.len() == want.size => worker.unpacker.decode(&chunk, stored, into, Use::Later),
                 pieces => {
                     let raw = grow(&mut worker.raw, want.size);
-                    worker.unpacker.decode(&chunk, stored, raw)?;
+                    worker.unpacker.decode(&chunk, stored, raw, Use::AtOnce)?;
                     pieces.iter_mut().for_each(|(skip, into)| into.copy_from_slice(&raw[*skip..][..into.len()]));
                     Ok(())
                 }
             });
             // The cache says nothing of the copy that a save would share.
-            if !matches!(read, Ok(false)) {
+            if !matches!(read, Ok((_, false))) {
                 pack.note(chunk.hash, outcome.is_ok());
             }
             match split_damage(outcome)? {

@@ -26,6 +26,11 @@ pub(crate) fn threads_for(bytes: u64, share: u64) -> usize {
     bytes.div_ceil(share).clamp(1, cores as u64) as usize
 }
 
+/// For much work, twice as many as `for_the_cores`: each thread then waits for the disk part of the time.
+pub(crate) fn threads_with_disk(bytes: u64, for_the_cores: usize) -> usize {
+    if bytes >= 64 << 20 { (2 * for_the_cores).min(MAX_THREADS) } else { for_the_cores }
+}
+
 pub(crate) fn no_thread(cause: std::io::Error) -> Error {
     Error::new(ErrorKind::OutOfMemory, format!("cannot start a thread: {cause}"))
         .hint("free some memory, or raise the limit on processes")

@@ -140,6 +140,7 @@ impl Opened {
             Some(series) => series.newest_intact(watcher)?,
             None => (Files::at(path, &**watcher)?, Vec::new()),
         };
+        files.refuse_pointer()?;
         Ok(Self::of_files(files, skipped, watcher))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::codec::{Decoder, Differ, Encoder, dtypes_of, grow};
+use crate::codec::{Decoder, Differ, Encoder, Use, dtypes_of, grow};
 use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
@@ -65,7 +65,7 @@ impl Unpacker {
             let base = grow(&mut self.base, chunk.size as usize);
             let stored = grow(&mut self.stored, chunk.length as usize);
             let checked = fetch(pack.name, chunk, stored).and_then(|()| chunk.check(pack.name, stored));
-            match split_damage(checked.and_then(|()| self.decoder.decode(chunk.codec, stored, base)))? {
+            match split_damage(checked.and_then(|()| self.decoder.decode(chunk.codec, stored, base, Use::AtOnce)))? {
                 Ok(()) => {
                     self.base_is = Some((hash, base.len()));
                     return Ok(pack.name);
@@ -80,12 +80,12 @@ impl Unpacker {
     }
 
     /// Fills `raw`. The base of a difference must have been [read](Self::read_base).
-    pub fn decode(&mut self, chunk: &StoredChunk, stored: &[u8], raw: &mut [u8]) -> Result<()> {
+    pub fn decode(&mut self, chunk: &StoredChunk, stored: &[u8], raw: &mut [u8], when: Use) -> Result<()> {
         match (chunk.base, self.base_is) {
             (Some(base), Some((hash, size))) if base.hash == hash && chunk.codec == crate::codec::DIFFERENCE => {
                 self.differ.decode(&mut self.decoder, stored, &self.base[..size], raw)
             }
-            _ => self.decoder.decode(chunk.codec, stored, raw),
+            _ => self.decoder.decode(chunk.codec, stored, raw, when),
         }
     }
 
@@ -94,7 +94,7 @@ impl Unpacker {
         let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
         let mut buffer = std::mem::take(&mut self.raw);
         let raw = grow(&mut buffer, chunk.size as usize);
-        let hash = self.decode(chunk, stored, raw).map(|()| Digest::of(raw));
+        let hash = self.decode(chunk, stored, raw, Use::AtOnce).map(|()| Digest::of(raw));
         self.raw = buffer;
         match hash.map_err(|error| error.context(place()))? == chunk.hash {
             true => Ok(()),

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 
 use crate::record::Environment;
 
-const SECRETS: [&str; 7] = ["token", "secret", "password", "passwd", "apikey", "credentials", "auth"];
+const SECRETS: &[&str] =
+    &["token", "secret", "password", "passwd", "apikey", "credentials", "auth", "authorization", "cookie"];
 const HIDDEN: &str = "***";
 
 impl Environment {
@@ -27,7 +28,7 @@ fn git_commit(directory: &Path) -> Option<String> {
 /// Judged by its last words, so that `--hf-token` is a secret, and `--tokenizer` and `--max-tokens` are not.
 fn is_secret(option: &str) -> bool {
     let option = option.to_lowercase();
-    let words: Vec<_> = option.split(['-', '_', '.', '=']).collect();
+    let words: Vec<_> = option.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
     match words[..] {
         [.., "api" | "access" | "secret" | "private" | "wandb", "key"] => true,
         [.., last] => SECRETS.contains(&last),
@@ -57,10 +58,10 @@ fn up_to_first_secret(text: &str) -> String {
     first.map_or_else(|| text.into(), |first| hidden[..=first].join(" "))
 }
 
-/// The name may itself be a value, as in `--env=HF_TOKEN=abc`.
+/// The name may itself be a value, as in `--env=HF_TOKEN=abc`, or be that of a header or of a field in JSON.
 fn without_value(word: String) -> String {
-    let mut names = word.match_indices('=').map(|(end, _)| &word[..end]);
-    names.find(|name| is_secret(name)).map_or(word.clone(), |name| format!("{name}={HIDDEN}"))
+    let mut names = word.match_indices(['=', ':']).map(|(end, sign)| (&word[..end], sign));
+    names.find(|(name, _)| is_secret(name)).map_or(word.clone(), |(name, sign)| format!("{name}{sign}{HIDDEN}"))
 }
 
 fn without_login(word: &str) -> String {
@@ -94,6 +95,8 @@ mod tests {
         let cases = [
             ("python  train.py --password 'a b c' --lr 1", "python train.py --password ***"),
             ("python  train.py --lr 1", "python  train.py --lr 1"),
+            (r#"{"lr": 1, "password": "abc"}"#, r#"{"lr": 1, "password":***"#),
+            ("Authorization: Bearer abc", "Authorization:***"),
             ("--env=TOKEN=abc", "--env=TOKEN=***"),
             ("https://me:abc@host/a?my_token=abc", "https://***@host/a?***"),
         ];

@@ -166,4 +166,8 @@ impl Source for &Snapshot {
         };
         take(&wanted.iter().map(piece).collect::<Vec<_>>())
     }
+
+    fn is_steady(&self) -> bool {
+        true
+    }
 }

@@ -4,6 +4,7 @@
 
 use std::arch::x86_64::*;
 
+use super::Use;
 use super::planes::Layout;
 
 const BLOCK: usize = 32;
@@ -21,15 +22,36 @@ pub(super) fn split(layout: Layout, raw: &[u8], planes: &mut [u8]) -> usize {
     }
 }
 
-pub(super) fn merge(layout: Layout, planes: &[&[u8]], raw: &mut [u8]) -> usize {
+pub(super) fn merge(layout: Layout, planes: &[&[u8]], raw: &mut [u8], when: Use) -> usize {
     if !(layout.rotate && is_x86_feature_detected!("avx2")) {
         return 0;
     }
+    // SAFETY: the processor has AVX2, which is all that this function requires.
+    unsafe { merge_floats(planes, raw, when) }
+}
+
+#[target_feature(enable = "avx2")]
+fn merge_floats(planes: &[&[u8]], raw: &mut [u8], when: Use) -> usize {
+    let (count, is_aligned) = (raw.len() / planes.len(), raw.as_ptr().addr().is_multiple_of(BLOCK));
+    if when == Use::AtOnce || !is_aligned {
+        return merge_into(planes, count, |block, vector| store(raw, block, vector));
+    }
+    let stream = |block: usize, vector| {
+        let bytes = &mut raw[block * BLOCK..][..BLOCK];
+        // SAFETY: the slice holds 32 bytes and is aligned to them. Nothing touches it again before the fence below.
+        unsafe { _mm256_stream_si256(bytes.as_mut_ptr().cast(), vector) }
+    };
+    let done = merge_into(planes, count, stream);
+    _mm_sfence();
+    done
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn merge_into(planes: &[&[u8]], count: usize, put: impl FnMut(usize, __m256i)) -> usize {
     match *planes {
-        // SAFETY: the processor has AVX2, which is all that these functions require.
-        [low, high] => unsafe { merge_16([low, high], raw) },
-        // SAFETY: as above.
-        [a, b, c, d] => unsafe { merge_32([a, b, c, d], raw) },
+        [low, high] => merge_16([low, high], count / BLOCK, put),
+        [a, b, c, d] => merge_32([a, b, c, d], count / BLOCK, put),
         _ => 0,
     }
 }
@@ -92,22 +114,20 @@ fn split_32(raw: &[u8], planes: &mut [u8]) -> usize {
 }
 
 #[target_feature(enable = "avx2")]
-fn merge_16(planes: [&[u8]; 2], raw: &mut [u8]) -> usize {
-    let blocks = raw.len() / 2 / BLOCK;
+fn merge_16(planes: [&[u8]; 2], blocks: usize, mut put: impl FnMut(usize, __m256i)) -> usize {
     let unrotate = |v| _mm256_or_si256(_mm256_srli_epi16::<1>(v), _mm256_slli_epi16::<15>(v));
     for block in 0..blocks {
         // Unpacking stays within 128-bit lanes, so the inputs are first put in the order that undoes that.
         let plane = |p: usize| _mm256_permute4x64_epi64::<0b11_01_10_00>(load(planes[p], block));
         let (low, high) = (plane(0), plane(1));
-        store(raw, 2 * block, unrotate(_mm256_unpacklo_epi8(low, high)));
-        store(raw, 2 * block + 1, unrotate(_mm256_unpackhi_epi8(low, high)));
+        put(2 * block, unrotate(_mm256_unpacklo_epi8(low, high)));
+        put(2 * block + 1, unrotate(_mm256_unpackhi_epi8(low, high)));
     }
     blocks * BLOCK
 }
 
 #[target_feature(enable = "avx2")]
-fn merge_32(planes: [&[u8]; 4], raw: &mut [u8]) -> usize {
-    let blocks = raw.len() / 4 / BLOCK;
+fn merge_32(planes: [&[u8]; 4], blocks: usize, mut put: impl FnMut(usize, __m256i)) -> usize {
     let unrotate = |v| _mm256_or_si256(_mm256_srli_epi32::<1>(v), _mm256_slli_epi32::<31>(v));
     let across_lanes = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
     for block in 0..blocks {
@@ -115,10 +135,10 @@ fn merge_32(planes: [&[u8]; 4], raw: &mut [u8]) -> usize {
         let (a, b, c, d) = (plane(0), plane(1), plane(2), plane(3));
         let (first_ab, second_ab) = (_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b));
         let (first_cd, second_cd) = (_mm256_unpacklo_epi8(c, d), _mm256_unpackhi_epi8(c, d));
-        store(raw, 4 * block, unrotate(_mm256_unpacklo_epi16(first_ab, first_cd)));
-        store(raw, 4 * block + 1, unrotate(_mm256_unpackhi_epi16(first_ab, first_cd)));
-        store(raw, 4 * block + 2, unrotate(_mm256_unpacklo_epi16(second_ab, second_cd)));
-        store(raw, 4 * block + 3, unrotate(_mm256_unpackhi_epi16(second_ab, second_cd)));
+        put(4 * block, unrotate(_mm256_unpacklo_epi16(first_ab, first_cd)));
+        put(4 * block + 1, unrotate(_mm256_unpackhi_epi16(first_ab, first_cd)));
+        put(4 * block + 2, unrotate(_mm256_unpacklo_epi16(second_ab, second_cd)));
+        put(4 * block + 3, unrotate(_mm256_unpackhi_epi16(second_ab, second_cd)));
     }
     blocks * BLOCK
 }

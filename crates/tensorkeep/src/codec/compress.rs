@@ -6,7 +6,7 @@ use super::rice;
 use crate::error::{Error, Result};
 
 /// How many bits per byte the Rice code may lose against the entropy, for the sake of its speed.
-const RICE_ALLOWANCE: f64 = 0.45;
+const RICE_ALLOWANCE: f64 = 1.5;
 
 /// In a smaller plane its header would cost too much.
 const MIN_RICE_SIZE: usize = 2048;

@@ -3,7 +3,7 @@
 use super::compress::Method;
 use super::planes::{self, Layout};
 use super::sparse::{self, SLACK};
-use super::{Decoder, Encoder, decompress, grow, rice};
+use super::{Decoder, Encoder, Use, decompress, grow, rice};
 use crate::error::{Error, Result};
 use crate::tree::{Dtype, Element};
 
@@ -106,7 +106,7 @@ impl Differ {
             };
         }
         rest.is_empty().then(|| {
-            planes::merge(Layout { width, rotate: false }, &planes[..width.into()], raw);
+            planes::merge(Layout { width, rotate: false }, &planes[..width.into()], raw, Use::AtOnce);
             [add_8, add_16, add_32, add_64][width.ilog2() as usize](raw, base);
         })
     }

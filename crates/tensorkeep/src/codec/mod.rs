@@ -83,6 +83,14 @@ impl Encoder {
     }
 }
 
+/// When decoded bytes will be read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    AtOnce,
+    /// They may then go past the processor's cache, which spares it from fetching what they overwrite.
+    Later,
+}
+
 /// Decodes chunks one after another, reusing its memory.
 #[derive(Default)]
 pub(crate) struct Decoder {
@@ -92,18 +100,18 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     /// Fills `raw`, which must be as long as the chunk was.
-    pub fn decode(&mut self, codec: u8, stored: &[u8], raw: &mut [u8]) -> Result<()> {
+    pub fn decode(&mut self, codec: u8, stored: &[u8], raw: &mut [u8], when: Use) -> Result<()> {
         let decoded = match codec {
             RAW => (stored.len() == raw.len()).then(|| raw.copy_from_slice(stored)),
             ZSTD => decompress(&mut self.context, stored, raw),
-            PLANES => self.decode_planes(stored, raw),
+            PLANES => self.decode_planes(stored, raw, when),
             DIFFERENCE => None,
             _ => return Err(Error::too_new(format!("a chunk uses the unknown codec {codec}"))),
         };
         decoded.ok_or_else(|| Error::damaged("a chunk does not decode"))
     }
 
-    fn decode_planes(&mut self, stored: &[u8], raw: &mut [u8]) -> Option<()> {
+    fn decode_planes(&mut self, stored: &[u8], raw: &mut [u8], when: Use) -> Option<()> {
         let (&[width @ (1 | 2 | 4 | 8), rotate @ (0 | 1)], rest) = stored.split_first_chunk()? else { return None };
         let layout = Layout { width, rotate: rotate == 1 };
         let width = usize::from(width);
@@ -124,7 +132,7 @@ impl Decoder {
                 *plane = space;
             }
         }
-        rest.is_empty().then(|| planes::merge(layout, &planes[..width], raw))
+        rest.is_empty().then(|| planes::merge(layout, &planes[..width], raw, when))
     }
 }
 
@@ -150,7 +158,7 @@ mod tests {
         let mut encoder = Encoder::new().unwrap();
         let (codec, stored) = encoder.encode(dtype, raw).unwrap();
         let mut back = vec![0xaa; raw.len()];
-        Decoder::default().decode(codec, stored, &mut back).unwrap();
+        Decoder::default().decode(codec, stored, &mut back, Use::Later).unwrap();
         assert!(back == raw, "{dtype:?} changed");
         stored.len()
     }
@@ -187,7 +195,7 @@ mod tests {
         #[test]
         fn nonsense_is_damage(width in 0u8..10, body in prop::collection::vec(0u8..3, 0..60)) {
             let stored = [&[width, 1], &body[..]].concat();
-            prop_assert!(Decoder::default().decode(PLANES, &stored, &mut [0; 512]).unwrap_err().is_damage());
+            prop_assert!(Decoder::default().decode(PLANES, &stored, &mut [0; 512], Use::AtOnce).unwrap_err().is_damage());
         }
     }
 }

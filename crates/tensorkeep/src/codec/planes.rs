@@ -1,5 +1,7 @@
 //! Splits elements into byte planes and merges them again. Plane `p` holds byte `p` of every element.
 
+use super::Use;
+
 /// How elements map to planes.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Layout {
@@ -18,11 +20,11 @@ pub(super) fn split(layout: Layout, raw: &[u8], planes: &mut [u8]) {
     split_portable(layout, raw, planes, done);
 }
 
-pub(super) fn merge(layout: Layout, planes: &[&[u8]], raw: &mut [u8]) {
+pub(super) fn merge(layout: Layout, planes: &[&[u8]], raw: &mut [u8], when: Use) {
     #[cfg(target_arch = "x86_64")]
-    let done = super::avx2::merge(layout, planes, raw);
+    let done = super::avx2::merge(layout, planes, raw, when);
     #[cfg(not(target_arch = "x86_64"))]
-    let done = 0;
+    let (done, _) = (0, when);
     merge_portable(layout, planes, raw, done);
 }
 
@@ -81,7 +83,8 @@ mod tests {
             power in 0u8..4,
             rotate: bool,
             bytes in prop::collection::vec(any::<u8>(), 40..2000),
-            skew in 0usize..32,
+            skew in prop_oneof![Just(0), Just(16), 0usize..32],
+            when in prop::sample::select(&[Use::AtOnce, Use::Later][..]),
         ) {
             let layout = Layout { width: 1 << power, rotate };
             let count = (bytes.len() - skew) >> power;
@@ -93,7 +96,7 @@ mod tests {
 
             let planes: Vec<&[u8]> = fast.chunks(count).collect();
             let mut merged = vec![0; raw.len() + skew];
-            merge(layout, &planes, &mut merged[skew..]);
+            merge(layout, &planes, &mut merged[skew..], when);
             merge_portable(layout, &planes, &mut portable, 0);
             prop_assert_eq!(&merged[skew..], raw);
             prop_assert_eq!(&portable, raw);

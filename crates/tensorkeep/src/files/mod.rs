@@ -6,6 +6,7 @@ mod hash_cache;
 mod hold;
 mod identity;
 pub(crate) mod names;
+mod pointers;
 mod stored;
 mod walk;
 

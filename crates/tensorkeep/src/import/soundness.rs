@@ -16,6 +16,7 @@ pub(crate) fn examine(
     watcher: &Arc<dyn Watcher>,
     on_damage: impl Fn(Error) -> Result<()>,
 ) -> Result<Option<Reader>> {
+    files.refuse_pointer()?;
     let chosen = weights::choose(files).map_or("", |entry| &entry.path);
     for entry in files.entries().iter().filter(|entry| names::has_model_suffix(&entry.path)) {
         match check(files, entry, &**watcher) {

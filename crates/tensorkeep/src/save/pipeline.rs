@@ -16,10 +16,10 @@ use crate::error::{Error, Result, catch_panic};
 use crate::id::Digest;
 use crate::manifest::CHUNK_SIZE;
 use crate::pack::{PackRef, PackWriter, StoredChunk, WrittenPack};
-use crate::parallel::{POLL, Task, no_thread, threads_for};
+use crate::parallel::{POLL, Task, no_thread, threads_for, threads_with_disk};
 use crate::process::lock;
 use crate::storage::Upload;
-use crate::tree::{Dtype, Tensor};
+use crate::tree::Tensor;
 use crate::waiting::{self, Stop};
 use crate::watch::Watcher;
 
@@ -75,6 +75,7 @@ impl Pipeline<'_> {
         let wanted = lock(self.progress).unstored();
         let total = wanted.iter().map(|&tensor| self.tensors[tensor].size()).sum();
         let threads = threads_for(total, BYTES_PER_WORKER);
+        let threads = if self.context.storage.is_remote() { threads } else { threads_with_disk(total, threads) };
         let (failed_sync, stop, watcher) = (OnceLock::new(), Stop::default(), &*self.context.watcher);
         let (syncers, queued) =
             if self.context.storage.is_remote() { (UPLOADS_IN_FLIGHT.max(threads), 0) } else { (threads, threads) };
@@ -112,22 +113,26 @@ impl Pipeline<'_> {
         let worker = |_| Ok(Worker { encoder: Encoder::new()?, raw: Vec::new(), stored: Vec::new(), pack: None });
         let mut workers = (0..threads).map(worker).collect::<Result<Vec<_>>>()?;
         let mut cutter = Cutter::new(self.tensors, wanted);
-        let mut failure = None;
+        let (mut failure, is_steady) = (None, source.is_steady());
         let lent = source.lend(wanted, &mut |pieces| {
-            let store = |worker: &mut Worker, chunk| self.store(worker, chunk, queue);
+            let store = |worker: &mut Worker, chunk| self.store(worker, chunk, is_steady, queue);
             let stored = cutter.cut(pieces).and_then(|chunks| task.run(&mut workers, chunks.into_iter(), store));
             stored.inspect_err(|error| failure = Some(error.clone()))
         });
         // Even a source that swallows an error cannot get a partial checkpoint committed.
         failure.map_or(lent, Err)?;
         cutter.tally.finish()?;
-        workers.iter_mut().try_for_each(|worker| self.close_pack(worker, queue))
+        workers.iter_mut().try_for_each(|worker| self.close_pack(&mut worker.pack, queue))
     }
 
-    fn store(&self, worker: &mut Worker, chunk: RawChunk, queue: &SyncQueue) -> Result<u64> {
+    fn store(&self, worker: &mut Worker, chunk: RawChunk, is_steady: bool, queue: &SyncQueue) -> Result<u64> {
+        let Worker { encoder, raw: copy, stored, pack } = worker;
+        let mut raw = &*chunk.bytes;
         // Hash and stored bytes must agree even if another thread changes the tensor meanwhile.
-        let raw = grow(&mut worker.raw, chunk.bytes.len());
-        raw.copy_from_slice(&chunk.bytes);
+        if !is_steady {
+            grow(copy, raw.len()).copy_from_slice(raw);
+            raw = &copy[..raw.len()];
+        }
         let dtype = self.tensors[chunk.tensor].dtype();
         let (hash, has_nan) = (Digest::of(raw), has_nan(dtype, raw));
         let is_new = {
@@ -140,26 +145,28 @@ impl Pipeline<'_> {
             }
         };
         if is_new {
-            match self.reuse.find(hash, &mut worker.stored) {
+            match self.reuse.find(hash, stored) {
                 Some(pack) => _ = lock(self.progress).homes.insert(hash, Some(pack)),
-                None => self.append(worker, hash, dtype, chunk.bytes.len(), queue)?,
+                None => {
+                    let (codec, stored) = encoder.encode(dtype, raw)?;
+                    self.append(pack, StoredChunk::new(hash, raw.len(), codec, stored), stored, queue)?;
+                }
             }
         }
         Ok(chunk.bytes.len() as u64)
     }
 
-    fn append(&self, worker: &mut Worker, hash: Digest, dtype: Dtype, size: usize, queue: &SyncQueue) -> Result<()> {
-        let (codec, stored) = worker.encoder.encode(dtype, &worker.raw[..size])?;
-        let pack = match &mut worker.pack {
+    fn append(&self, open: &mut Option<PackWriter>, row: StoredChunk, stored: &[u8], queue: &SyncQueue) -> Result<()> {
+        let pack = match &mut *open {
             Some(pack) => pack,
             none => none.insert(self.uploads.begin_pack()?),
         };
-        pack.add(StoredChunk::new(hash, size, codec, stored), stored)?;
-        if pack.is_full() { self.close_pack(worker, queue) } else { Ok(()) }
+        pack.add(row, stored)?;
+        if pack.is_full() { self.close_pack(open, queue) } else { Ok(()) }
     }
 
-    fn close_pack(&self, worker: &mut Worker, queue: &SyncQueue) -> Result<()> {
-        let Some(writer) = worker.pack.take() else { return Ok(()) };
+    fn close_pack(&self, open: &mut Option<PackWriter>, queue: &SyncQueue) -> Result<()> {
+        let Some(writer) = open.take() else { return Ok(()) };
         let WrittenPack { pack, upload, hashes } = writer.close()?;
         queue.push(upload)?;
         let mut progress = lock(self.progress);

@@ -24,6 +24,11 @@ pub trait Source {
     ///
     /// The pieces of one call are worked on in parallel. This is called again if clean-up gets in a save's way.
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()>;
+
+    /// Whether nothing, not even another language's thread, can change the bytes while they are lent. That spares a copy.
+    fn is_steady(&self) -> bool {
+        false
+    }
 }
 
 fn lend_whole<B: AsRef<[u8]>>(all: &[B], wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {

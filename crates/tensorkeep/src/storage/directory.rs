@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind as Cause, Write};
+use std::io::{self, ErrorKind as Cause};
+use std::ops::Range;
 use std::os::fd::IntoRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use super::temporary::{Writer, this_machine};
-use super::{Creation, Stat, Storage, Sweep, Upload};
+use super::{Creation, Scratch, Stat, Storage, Sweep, Upload, direct};
 use crate::error::{Error, Result};
 use crate::process::{PerProcess, lock};
 
@@ -51,7 +52,7 @@ impl Directory {
             self.make_directory(directory)?;
         }
         let file = File::create_new(&path).map_err(failed("write", &target))?;
-        Ok(NewFile { file, target })
+        Ok(NewFile { writer: direct::Writer::new(file), target })
     }
 
     /// Syncs the name even if the directory exists: whoever made it may not have got that far.
@@ -74,6 +75,16 @@ impl Directory {
         }
         lock(self.durable.get()).insert(directory.to_owned());
         Ok(())
+    }
+
+    /// `None` if the file is missing or too short.
+    fn read_within<T>(&self, key: &str, mut read: impl FnMut(&File) -> io::Result<T>) -> Result<Option<T>> {
+        let path = self.root.join(key);
+        let read = || match read(&File::open(&path)?) {
+            Err(cause) if cause.kind() == Cause::UnexpectedEof => Ok(None),
+            read => read.map(Some),
+        };
+        Ok(if_present(read, &path)?.flatten())
     }
 
     fn create_through(&self, temporary: &Path, target: &Path, bytes: &[u8]) -> Result<Creation> {
@@ -121,12 +132,11 @@ impl Storage for Directory {
     }
 
     fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool> {
-        let path = self.root.join(key);
-        let read = || match File::open(&path)?.read_exact_at(buffer, offset) {
-            Err(cause) if cause.kind() == Cause::UnexpectedEof => Ok(false),
-            read => read.map(|()| true),
-        };
-        Ok(if_present(read, &path)?.unwrap_or(false))
+        Ok(self.read_within(key, |file| file.read_exact_at(buffer, offset))?.is_some())
+    }
+
+    fn read_bulk(&self, key: &str, offset: u64, length: usize, scratch: &mut Scratch) -> Result<Option<Range<usize>>> {
+        self.read_within(key, |file| direct::read(file, offset, length, scratch))
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
@@ -203,20 +213,21 @@ impl Storage for Directory {
 }
 
 struct NewFile {
-    file: File,
+    writer: direct::Writer,
     target: PathBuf,
 }
 
 impl Upload for NewFile {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).map_err(failed("write", &self.target))
+        self.writer.append(bytes).map_err(failed("write", &self.target))
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
+        let file = self.writer.finish().map_err(failed("write", &self.target))?;
         // Not retried: after a failed fsync Linux may drop the dirty pages and report success next time.
-        sync_file(&self.file).map_err(failed("sync", &self.target))?;
+        sync_file(&file).map_err(failed("sync", &self.target))?;
         // SAFETY: `into_raw_fd` gives up the descriptor, so it is open and is closed only here.
-        let closed = unsafe { rustix::io::try_close(self.file.into_raw_fd()) };
+        let closed = unsafe { rustix::io::try_close(file.into_raw_fd()) };
         closed.map_err(|errno| failed("close", &self.target)(errno.into()))
     }
 }

@@ -1,16 +1,20 @@
 //! Where a store's objects live. A key is a `/`-joined path below the store, such as `packs/3fa9…`.
 
+mod direct;
 mod directory;
 mod s3;
+mod scratch;
 mod temporary;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use directory::Directory;
 pub use s3::S3;
+pub use scratch::Scratch;
 
 use crate::error::{Error, Result};
 use crate::watch::Watcher;
@@ -62,6 +66,11 @@ pub trait Storage: Send + Sync {
 
     /// Fills `buffer` from `offset` on. Returns `false` if the object is missing or too short.
     fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool>;
+
+    /// [`read_at`](Self::read_at) for much data that is wanted once. Returns where in `scratch` it has put the bytes.
+    fn read_bulk(&self, key: &str, offset: u64, length: usize, scratch: &mut Scratch) -> Result<Option<Range<usize>>> {
+        Ok(self.read_at(key, offset, scratch.first(length))?.then_some(0..length))
+    }
 
     /// Creates an object unless the key is taken, atomically and durably. An error means that it must not be relied on.
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation>;

@@ -1,0 +1,179 @@
+//! Direct I/O for bulk data on a local disk.
+//!
+//! Filling the page cache costs more than encoding does, and pushes the training data out of it. Wherever direct I/O
+//! is refused, or the file system is not known to do it well, the same bytes go the ordinary way.
+
+use std::fs::File;
+use std::io::{self, ErrorKind as Cause, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use super::Scratch;
+
+/// Addresses, offsets and lengths are multiples of this.
+const BLOCK: usize = 4096;
+const WRITE_SIZE: usize = 2 << 20;
+/// Less than this is better left to the kernel's cache.
+const LEAST: usize = 256 << 10;
+
+/// Reads `length` bytes into `scratch`, and returns where they are in it.
+pub(super) fn read(file: &File, offset: u64, length: usize, scratch: &mut Scratch) -> io::Result<Range<usize>> {
+    if length >= LEAST && system::is_uncached(file, offset + length as u64 / 2) && system::begin(file) {
+        let skip = (offset % BLOCK as u64) as usize;
+        let blocks = scratch.first((skip + length).next_multiple_of(BLOCK));
+        if file.read_at(blocks, offset - skip as u64).is_ok_and(|count| count >= skip + length) {
+            return Ok(skip..skip + length);
+        }
+        system::end(file)?;
+    }
+    file.read_exact_at(scratch.first(length), offset).map(|()| 0..length)
+}
+
+/// Writes a new file. Its start and its end go through the page cache.
+pub(super) struct Writer {
+    file: File,
+    phase: Phase,
+}
+
+enum Phase {
+    Start { left: usize },
+    Direct { buffer: Scratch, filled: usize },
+    Ordinary,
+}
+
+impl Writer {
+    pub fn new(file: File) -> Self {
+        Self { file, phase: Phase::Start { left: LEAST } }
+    }
+
+    pub fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            bytes = &bytes[self.take_some(bytes)?..];
+        }
+        Ok(())
+    }
+
+    fn take_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match &mut self.phase {
+            Phase::Start { left: 0 } => {
+                let direct = || Phase::Direct { buffer: Scratch::default(), filled: 0 };
+                self.phase = if system::begin(&self.file) { direct() } else { Phase::Ordinary };
+                Ok(0)
+            }
+            Phase::Start { left } => {
+                let count = bytes.len().min(*left);
+                *left -= count;
+                self.file.write_all(&bytes[..count]).map(|()| count)
+            }
+            Phase::Direct { buffer, filled } => {
+                let (buffer, count) = (buffer.first(WRITE_SIZE), bytes.len().min(WRITE_SIZE - *filled));
+                buffer[*filled..][..count].copy_from_slice(&bytes[..count]);
+                *filled = (*filled + count) % WRITE_SIZE;
+                if *filled == 0 && !write_directly(&self.file, buffer)? {
+                    self.phase = Phase::Ordinary;
+                }
+                Ok(count)
+            }
+            Phase::Ordinary => self.file.write_all(bytes).map(|()| bytes.len()),
+        }
+    }
+
+    /// The file, with all bytes written but not yet synced.
+    pub fn finish(mut self) -> io::Result<File> {
+        if let Phase::Direct { buffer, filled } = &mut self.phase {
+            let (blocks, rest) = buffer.first(*filled).split_at(*filled / BLOCK * BLOCK);
+            write_directly(&self.file, blocks)?;
+            system::end(&self.file)?;
+            self.file.write_all(rest)?;
+        }
+        Ok(self.file)
+    }
+}
+
+/// Returns `false` if it had to turn to the ordinary way.
+fn write_directly(mut file: &File, blocks: &[u8]) -> io::Result<bool> {
+    let written = match file.write(blocks) {
+        Ok(count) if count == blocks.len() => return Ok(true),
+        Err(cause) if matches!(cause.kind(), Cause::InvalidInput | Cause::Interrupted) => 0,
+        other => other?,
+    };
+    system::end(file)?;
+    file.write_all(&blocks[written..]).map(|()| false)
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use std::fs::File;
+    use std::io::{self, IoSliceMut};
+
+    use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
+    use rustix::io::{Errno, ReadWriteFlags, preadv2};
+
+    /// ext4, XFS, and the overlay that a container puts on those.
+    const FILE_SYSTEMS: [i128; 3] = [0xef53, 0x5846_5342, 0x794c_7630];
+
+    pub fn begin(file: &File) -> bool {
+        let is_known = fstatfs(file).is_ok_and(|system| FILE_SYSTEMS.contains(&system.f_type.into()));
+        is_known && fcntl_setfl(file, OFlags::DIRECT).is_ok()
+    }
+
+    pub fn end(file: &File) -> io::Result<()> {
+        Ok(fcntl_setfl(file, OFlags::empty())?)
+    }
+
+    /// Asking makes the kernel fetch that page. So the next reader, such as another rank, goes through the cache and fills it.
+    pub fn is_uncached(file: &File, offset: u64) -> bool {
+        preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) == Err(Errno::AGAIN)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use std::fs::File;
+
+    pub fn begin(_: &File) -> bool {
+        false
+    }
+
+    pub fn end(_: &File) -> std::io::Result<()> {
+        Ok(())
+    }
+
+    pub fn is_uncached(_: &File, _: u64) -> bool {
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(12))]
+
+        #[test]
+        fn the_direct_path_agrees_with_the_ordinary_one(
+            parts in prop::collection::vec(prop_oneof![0..3 * WRITE_SIZE / 2, Just(WRITE_SIZE), Just(LEAST), 0..9usize], 1..6),
+            ends: [prop::sample::Index; 2],
+        ) {
+            let mut bytes = vec![0; parts.iter().sum()];
+            blake3::Hasher::new().finalize_xof().fill(&mut bytes);
+            // Beside the tests' program, since the temporary directory may be in memory.
+            let file = tempfile::NamedTempFile::new_in(std::env::current_exe()?.parent().unwrap())?;
+            let (mut writer, mut rest) = (Writer::new(file.reopen()?), &bytes[..]);
+            parts.iter().try_for_each(|&length| writer.append(rest.split_off(..length).unwrap()))?;
+            writer.finish()?.sync_all()?;
+
+            let (mut scratch, [one, other]) = (Scratch::default(), ends.map(|end| end.index(bytes.len() + 1)));
+            for wanted in [one.min(other)..one.max(other), one..bytes.len()] {
+                let found = read(&file.reopen()?, wanted.start as u64, wanted.len(), &mut scratch)?;
+                prop_assert!(scratch.first(found.end)[found] == bytes[wanted]);
+            }
+            let beyond = read(&file.reopen()?, 0, bytes.len() + 1, &mut scratch);
+            prop_assert_eq!(beyond.unwrap_err().kind(), Cause::UnexpectedEof);
+            prop_assert!(std::fs::read(file.path())? == bytes);
+        }
+    }
+}
