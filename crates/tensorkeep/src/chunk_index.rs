@@ -31,10 +31,12 @@ pub(crate) struct ChunkIndex {
     hints: BTreeSet<(u64, Id)>,
     indexed: HashSet<Id>,
     unsummarised: HashSet<Id>,
+    /// The catalog's doubts, and how many of its arrivals there were, when a save last brought this up to date.
+    pub seen: Option<(u64, usize)>,
 }
 
 impl ChunkIndex {
-    /// Brings the index up to the `live` packs, given with their sizes. Returns `false` if it stopped half-way,
+    /// Adds these `live` packs, given with their sizes. Returns `false` if it stopped half-way,
     /// so that the caller can look for an interruption.
     pub fn update(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) -> Result<bool> {
         let started = Instant::now();
@@ -60,20 +62,32 @@ impl ChunkIndex {
                 return Ok(false);
             }
         }
+        Ok(true)
+    }
+
+    /// Whether much of it is about other packs than the `live` ones that there are.
+    pub fn is_bloated(&self, live: usize) -> bool {
+        self.indexed.len() > live + live / 4 + 64
+    }
+
+    /// `live` are all that there are.
+    pub fn prune(&mut self, live: &HashMap<Id, u64>) {
         self.unsummarised.retain(|pack| live.contains_key(pack));
-        if self.indexed.len() > live.len() + live.len() / 4 + 64 {
+        if self.is_bloated(live.len()) {
             self.hints.retain(|(_, pack)| live.contains_key(pack));
             self.indexed.retain(|pack| live.contains_key(pack));
+            self.seen = None;
         }
-        Ok(true)
     }
 
     fn begin_with_summary(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) {
         if self.indexed.is_empty() && !live.is_empty() {
             let stored = summary::CHUNKS.newest(storage, |_: &Stored| true);
-            for (pack, prefixes) in stored.into_iter().flat_map(|stored| stored.packs) {
-                self.insert(pack, prefixes.as_chunks().0.iter().map(|prefix| u64::from_be_bytes(*prefix)));
-            }
+            let Some(Stored { packs }) = stored else { return };
+            let hints = packs.iter().flat_map(|(pack, prefixes)| {
+                prefixes.as_chunks().0.iter().map(|prefix| (u64::from_be_bytes(*prefix), *pack))
+            });
+            (self.hints, self.indexed) = (hints.collect(), packs.keys().copied().collect());
         }
     }
 
@@ -88,13 +102,9 @@ impl ChunkIndex {
     }
 
     pub fn add<'a>(&mut self, pack: Id, hashes: impl Iterator<Item = &'a Digest>) {
-        self.insert(pack, hashes.map(Digest::prefix));
-        self.unsummarised.insert(pack);
-    }
-
-    fn insert(&mut self, pack: Id, prefixes: impl Iterator<Item = u64>) {
-        self.hints.extend(prefixes.map(|prefix| (prefix, pack)));
+        self.hints.extend(hashes.map(|hash| (hash.prefix(), pack)));
         self.indexed.insert(pack);
+        self.unsummarised.insert(pack);
     }
 
     /// If not, nothing is known of the pack: it could not be read, or another thread no longer takes it for live.

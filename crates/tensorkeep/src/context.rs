@@ -117,7 +117,38 @@ impl Context {
     /// Brings the chunk index and the pack cache up to the `live` packs.
     pub fn update_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
         self.packs().retain(|pack| live.contains_key(&pack));
-        while !self.locked(&self.caches.get().index, |index| index.update(&*self.storage, live))? {
+        self.add_to_index(live).map(|()| self.index().prune(live))
+    }
+
+    /// Like [`update_index`](Self::update_index) for the packs that may be shared, at a cost that goes by how many are new.
+    ///
+    /// If more than `most` would have to be opened, none of those is.
+    pub fn index_reusable(&self, most: usize) -> Result<()> {
+        let live = self.peek(|catalog| catalog.packs.len());
+        let seen = Some(self.index()).filter(|index| !index.is_bloated(live)).and_then(|index| index.seen);
+        let (now, mut packs, are_all) = self.peek(|catalog| {
+            let now = (catalog.doubts, catalog.arrivals.len());
+            let new = seen.filter(|(doubts, _)| *doubts == now.0).and_then(|(_, count)| catalog.arrivals.get(count..));
+            let Some(new) = new else { return (now, catalog.reusable_packs(), true) };
+            let new = new.iter().filter_map(|&name| catalog.reusable(name));
+            (now, new.map(|pack| (pack.name, pack.size)).collect(), false)
+        });
+        self.locked(&self.caches.get().index, |index| {
+            index.limit(&*self.storage, &mut packs, most);
+            Ok(())
+        })?;
+        if are_all {
+            self.update_index(&packs)?;
+        } else {
+            self.packs().retain(|_| true);
+            self.add_to_index(&packs)?;
+        }
+        self.index().seen = Some(now);
+        Ok(())
+    }
+
+    fn add_to_index(&self, packs: &HashMap<Id, u64>) -> Result<()> {
+        while !self.locked(&self.caches.get().index, |index| index.update(&*self.storage, packs))? {
             self.check_interrupt()?;
         }
         Ok(())

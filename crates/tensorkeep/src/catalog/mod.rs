@@ -46,6 +46,9 @@ pub(crate) struct Catalog {
     /// Packs and manifests retired since this was loaded: all that can concern work begun since.
     #[serde(skip)]
     pub retired: HashSet<Id>,
+    /// The packs that have become live since this was loaded, in that order.
+    #[serde(skip)]
+    pub arrivals: Vec<Id>,
     /// From this entry on, no retirement is missing from `retired`.
     #[serde(skip)]
     pub retired_since: u64,
@@ -187,6 +190,7 @@ impl Catalog {
             delivered: None,
             doubtful: false,
         };
+        self.arrivals.extend((!self.packs.contains_key(&pack.name)).then_some(pack.name));
         let live = self.packs.entry(pack.name).or_insert(new);
         (live.last_named, live.delivered) = (self.next, None);
     }
@@ -235,13 +239,15 @@ impl Catalog {
         self.checkpoints.values().filter(|saved| saved.held).filter_map(|saved| Some((saved, saved.content.as_ref()?)))
     }
 
-    /// The packs, with their sizes, whose chunks a save may share. A lost entry may have retired any before it.
+    /// The pack, if a save may share its chunks. A lost entry may have retired any before it.
+    pub fn reusable(&self, name: Id) -> Option<PackRef> {
+        self.packs.get(&name).filter(|pack| !self.may_be_retired(pack)).map(|pack| PackRef { name, size: pack.size })
+    }
+
+    /// All that are [`reusable`](Self::reusable), with their sizes.
     pub fn reusable_packs(&self) -> HashMap<Id, u64> {
-        self.packs
-            .iter()
-            .filter(|(_, pack)| !self.may_be_retired(pack))
-            .map(|(name, pack)| (*name, pack.size))
-            .collect()
+        let reusable = self.packs.iter().filter(|(_, pack)| !self.may_be_retired(pack));
+        reusable.map(|(name, pack)| (*name, pack.size)).collect()
     }
 
     pub fn check_writable(&self) -> Result<()> {

@@ -6,7 +6,8 @@ use super::rice;
 use crate::error::{Error, Result};
 
 /// How many bits per byte the Rice code may lose against the entropy, for the sake of its speed.
-const RICE_ALLOWANCE: f64 = 1.5;
+pub(super) const FOR_SPEED: f64 = 1.5;
+pub(super) const FOR_SIZE: f64 = 0.45;
 
 /// In a smaller plane its header would cost too much.
 const MIN_RICE_SIZE: usize = 2048;
@@ -21,7 +22,7 @@ pub(super) enum Method {
 
 impl Method {
     /// Judges from a sample how the plane would shrink, if at all.
-    pub fn for_plane(plane: &[u8]) -> Option<Self> {
+    pub fn for_plane(plane: &[u8], rice_allowance: f64) -> Option<Self> {
         const RUN: usize = 32;
         let mut counts = [0u32; 256];
         let (mut sampled, mut repeated) = (0u64, 0);
@@ -41,7 +42,7 @@ impl Method {
         let surprise = |&count: &u32| f64::from(count) * (sampled as f64 / f64::from(count)).log2();
         let entropy: f64 = counts.iter().filter(|&&count| count > 0).map(surprise).sum();
         let rice = (plane.len() >= MIN_RICE_SIZE && rice::is_fast()).then(|| rice::Code::fit(&counts));
-        let rice = rice.filter(|(_, bits)| *bits as f64 <= entropy + RICE_ALLOWANCE * sampled as f64);
+        let rice = rice.filter(|(_, bits)| *bits as f64 <= entropy + rice_allowance * sampled as f64);
         Some(rice.map_or(Self::Frequencies, |(code, _)| Self::Rice(code)))
     }
 }

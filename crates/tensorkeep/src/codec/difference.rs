@@ -1,6 +1,6 @@
 //! Stores a chunk as its difference from another of the same size: zigzagged subtractions, in planes without their zeros.
 
-use super::compress::Method;
+use super::compress::{FOR_SIZE, Method};
 use super::planes::{self, Layout};
 use super::sparse::{self, SLACK};
 use super::{Decoder, Encoder, Use, decompress, grow, rice};
@@ -55,7 +55,7 @@ impl Differ {
             // With few zeros a mask saves nothing, and takes time to apply.
             let parts: [&[u8]; 2] = if ones > count - count / 4 { [&[], plane] } else { [mask, &kept[..ones]] };
             for part in parts {
-                let method = if part.len() > 1 { Method::for_plane(part) } else { None };
+                let method = if part.len() > 1 { Method::for_plane(part, FOR_SIZE) } else { None };
                 let packed = method.map(|method| encoder.compressor.compress(method, part)).transpose()?;
                 let stored = packed.filter(|packed| packed.len() < part.len()).unwrap_or(part);
                 out.extend((stored.len() as u32).to_le_bytes());

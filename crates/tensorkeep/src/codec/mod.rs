@@ -68,7 +68,9 @@ impl Encoder {
         let mut used = 0;
         for (from, length_field) in (0..).step_by(plane_size).zip(header[2..].chunks_exact_mut(4)) {
             let plane = &body[from..][..plane_size];
-            let packed = Method::for_plane(plane).map(|method| self.compressor.compress(method, plane)).transpose()?;
+            let packed = Method::for_plane(plane, compress::FOR_SPEED)
+                .map(|method| self.compressor.compress(method, plane))
+                .transpose()?;
             let packed = packed.filter(|packed| packed.len() < plane_size);
             match packed {
                 Some(packed) => body[used..][..packed.len()].copy_from_slice(packed),

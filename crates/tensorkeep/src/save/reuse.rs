@@ -11,27 +11,25 @@ use crate::process::lock;
 
 pub(crate) struct Reuse<'a> {
     context: &'a Context,
-    /// The packs that were live when the save looked, with their sizes.
-    live: HashMap<Id, u64>,
     opened: Mutex<HashMap<Id, Option<Arc<OpenPack>>>>,
     /// The first damage that was met.
     pub damage: Mutex<Option<String>>,
 }
 
 impl<'a> Reuse<'a> {
-    pub fn new(context: &'a Context, live: HashMap<Id, u64>) -> Self {
-        Self { context, live, opened: Mutex::default(), damage: Mutex::default() }
+    pub fn new(context: &'a Context) -> Self {
+        Self { context, opened: Mutex::default(), damage: Mutex::default() }
     }
 
     /// A copy that cannot be read, for whatever reason, is no copy: writing the chunk again is always right.
     pub fn find(&self, hash: Digest, buffer: &mut Vec<u8>) -> Option<PackRef> {
         let hinted: Vec<Id> = self.context.index().packs_with(hash).collect();
         hinted.into_iter().find_map(|name| {
-            let size = *self.live.get(&name)?;
+            let live = self.context.peek(|catalog| catalog.reusable(name))?;
             let pack = self.open(name)?;
             let chunk = pack.index.self_contained(hash)?;
             match pack.check_once(&*self.context.storage, chunk, buffer) {
-                Ok(()) => Some(PackRef { name, size }),
+                Ok(()) => Some(live),
                 // A network that is down would be waited for again at each chunk.
                 Err(error) if self.context.storage.is_remote() && !error.is_damage() => {
                     lock(&self.opened).insert(name, None);

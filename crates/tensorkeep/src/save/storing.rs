@@ -28,17 +28,16 @@ impl Storing<'_> {
         layout::ensure(storage)?;
         // If there is no room for it, the save fails in a moment anyway.
         let _ = log::ensure_reserve(storage);
-        let (entries, mut live) = context.read(|catalog| {
+        let entries = context.read(|catalog| {
             let trusted = doubts.replace(catalog.doubts) == Some(catalog.doubts);
             lock(progress)
                 .homes
                 .retain(|_, home| home.is_some_and(|pack| trusted && !catalog.retired.contains(&pack.name)));
-            Ok((catalog.next, catalog.reusable_packs()))
+            Ok(catalog.next)
         })?;
-        context.index().limit(storage, &mut live, most_unindexed);
-        context.update_index(&live)?;
+        context.index_reusable(most_unindexed)?;
 
-        let reuse = Reuse::new(context, live);
+        let reuse = Reuse::new(context);
         Pipeline { context, uploads, reuse: &reuse, tensors, progress }.run(source)?;
         if let Some(damage) = lock(&reuse.damage).take() {
             context.watcher.warning(&format!("{damage}; this save stores it again\nhint: run `tensorkeep verify`"));

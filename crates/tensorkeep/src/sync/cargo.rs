@@ -52,16 +52,16 @@ impl<'a> Cargo<'a> {
     /// Sends the chunks of which the destination has no sound copy. Returns the packs that hold them all, unless
     /// clean-up has swept one away.
     pub fn send_chunks(&self) -> Result<Option<Vec<PackRef>>> {
-        let live = self.to.read(|catalog| {
+        self.to.read(|catalog| {
             let mut progress = lock(&self.progress);
             let trusted = progress.doubts.replace(catalog.doubts) == Some(catalog.doubts);
             let stands = |pack: &PackRef| trusted && !catalog.retired.contains(&pack.name);
             progress.homes.retain(|_, pack| stands(pack));
             progress.undelivered.retain(stands);
-            Ok(catalog.reusable_packs())
+            Ok(())
         })?;
-        self.to.update_index(&live)?;
-        self.share(&Reuse::new(self.to, live))?;
+        self.to.index_reusable(usize::MAX)?;
+        self.share(&Reuse::new(self.to))?;
         let missing = self.homeless();
         if !missing.is_empty() {
             self.send(&self.origin.locate(&missing)?)?;
