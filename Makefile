@@ -1,13 +1,14 @@
 # Needs Rust, Python 3.11 or later, and make. Everything else is installed into .venv and target.
 
 PYTHON ?= python3
+PYTHONS ?= python3.11 python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
 # The tests start hundreds of Pythons, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench lint install lock
+.PHONY: demo test soak bench packages lint install lock
 
 demo: .venv/.demo install
 	$(BIN)/python examples/demo.py
@@ -15,6 +16,14 @@ demo: .venv/.demo install
 test: lint install
 	cargo test --locked --workspace --exclude tensorkeep-python
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+soak: .venv/.test install
+	TENSORKEEP_SOAK=1 cargo test --locked --release -p tensorkeep --test simulation -- --nocapture --test-threads 1
+	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing
+	$(BIN)/python tests/endurance/mutants.py
+
+packages: install
+	$(BIN)/python tests/packages.py $(PYTHONS)
 
 bench: .venv/.bench .venv/.peers install
 	$(BIN)/python benchmarks/run.py $(PARTS)

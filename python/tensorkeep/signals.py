@@ -63,11 +63,19 @@ class Signals:
             signal.raise_signal(number)
 
 
+def _named(*names: str) -> set[int]:
+    """Windows has few of them."""
+    return {getattr(signal, name) for name in names if hasattr(signal, name)}
+
+
+USUAL = _named("SIGTERM", "SIGUSR1")
+
+
 def _signals_of(wanted: bool | int | Iterable[int] | None) -> list[int]:
     if wanted is None or isinstance(wanted, bool):
-        return [signal.SIGTERM, signal.SIGUSR1] if wanted else []
+        return list(USUAL) if wanted else []
     numbers = list(wanted) if isinstance(wanted, Iterable) else [wanted]
-    catchable = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    catchable = signal.valid_signals() - _named("SIGKILL", "SIGSTOP")
     if not all(isinstance(number, int) and number in catchable for number in numbers):
         raise Invalid(
             f"on_signal is {wanted!r}\nhint: give True, or signals that can be caught, as in [signal.SIGTERM]"

@@ -6,7 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use tensorkeep::{Error, ErrorKind, Result, Store};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
+#[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
+#[cfg(windows)]
+use tokio::signal::windows::{CtrlC as Signal, ctrl_c};
 
 use crate::guard::{self, Guard};
 use crate::routes;
@@ -57,7 +60,7 @@ impl Server {
             .or_else(|cause| if options.port.is_none() { listen(0) } else { Err(cause) })
             .map_err(|cause| cannot_listen(SocketAddr::new(host, port), &cause))?;
         // Before the caller tells anyone of the address, so that no Ctrl-C comes too early.
-        let interrupt = runtime.block_on(async { signal(SignalKind::interrupt()) }).map_err(no_runtime)?;
+        let interrupt = runtime.block_on(async { ctrl_c() }).map_err(no_runtime)?;
         Ok(Self { store, guard: Guard::new(address, options)?, address, listener, interrupt, runtime })
     }
 
@@ -82,6 +85,11 @@ impl Server {
         runtime.shutdown_background();
         served.map_err(|cause| cannot_listen(address, &cause))
     }
+}
+
+#[cfg(unix)]
+fn ctrl_c() -> io::Result<Signal> {
+    signal(SignalKind::interrupt())
 }
 
 fn cannot_listen(address: SocketAddr, cause: &io::Error) -> Error {

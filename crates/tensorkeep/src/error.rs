@@ -63,7 +63,7 @@ impl Error {
 
     /// A failure of the storage while it tried to `action` (a verb) the `path`.
     pub fn storage(action: &str, path: &Path, cause: &io::Error) -> Self {
-        let kind = ErrorKind::Storage { errno: cause.raw_os_error(), path: path.to_owned() };
+        let kind = ErrorKind::Storage { errno: crate::system::errno_of(cause), path: path.to_owned() };
         let error = Self::new(kind, format!("cannot {action} {}: {cause}", path.display()));
         match cause.kind() {
             _ if error.is_out_of_space() => {
@@ -110,12 +110,11 @@ impl Error {
 
     /// Whether a remote storage failed as a whole. A refusal, or a fault of the server, may be about one object.
     pub(crate) fn is_outage(&self) -> bool {
-        matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if errno != rustix::io::Errno::ACCESS.raw_os_error())
+        matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if errno != libc::EACCES)
     }
 
     pub(crate) fn is_out_of_space(&self) -> bool {
-        let ErrorKind::Storage { errno: Some(errno), .. } = self.kind else { return false };
-        matches!(io::Error::from_raw_os_error(errno).kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if crate::system::NO_ROOM.contains(&errno))
     }
 
     /// Says what was being done when this happened.

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,6 +16,7 @@ use crate::id::Id;
 use crate::parallel::Task;
 use crate::reader::Reader;
 use crate::source::Opened;
+use crate::system;
 use crate::tree::{Target, Value};
 use crate::watch::{Unwatched, Watcher};
 
@@ -70,8 +70,7 @@ impl Opened {
         let staged = Staged::beside(dest, false)?;
         let mut file = create(&staged.path, false, dest)?;
         let notes = formats::write(format, state, tree, &|targets| reader.read(targets), &mut file, &*self.watcher)?;
-        let size =
-            file.sync_all().and_then(|()| file.metadata()).map_err(|cause| file_error("write", dest, &cause))?.len();
+        let size = finish(file).map_err(|cause| file_error("write", dest, &cause))?;
         notes.iter().for_each(|note| self.watcher.warning(note));
         staged.publish(size)
     }
@@ -117,7 +116,7 @@ fn write_listed(reader: &Reader, files: &[(&str, Content)], dest: &Path, watcher
                 .iter()
                 .for_each(|note| watcher.warning(note)),
         }
-        size += file.sync_all().and_then(|()| file.metadata()).map_err(failed)?.len();
+        size += finish(file).map_err(failed)?;
     }
     staged.sync_parents_of(files.iter().map(|(name, _)| *name))?;
     staged.publish(size)
@@ -177,26 +176,29 @@ fn copy_file(entry: &FileEntry, path: &Path, shown: &Path, task: &Task) -> Resul
     let failed = |cause| file_error("write", shown, &cause);
     let mut file = create(path, entry.executable, shown)?;
     entry.stream(task, |bytes| file.write_all(bytes).map_err(failed))?;
-    file.sync_all().map_err(failed)
+    finish(file).map(drop).map_err(failed)
 }
 
 fn create(path: &Path, executable: bool, shown: &Path) -> Result<File> {
-    let mode = if executable { 0o777 } else { 0o666 };
-    let created = OpenOptions::new().read(true).write(true).create_new(true).mode(mode).open(path);
+    let mut options = OpenOptions::new();
+    if executable {
+        system::make_executable(&mut options);
+    }
+    let created = options.read(true).write(true).create_new(true).open(path);
     created.map_err(|cause| file_error("write", shown, &cause))
 }
 
+/// Makes it durable, and returns its size.
+fn finish(file: File) -> io::Result<u64> {
+    system::sync_file(&file)?;
+    let size = file.metadata()?.len();
+    system::close(file).map(|()| size)
+}
+
 fn sync_directory(directory: &Path) -> Result<()> {
-    match File::open(directory).and_then(|opened| opened.sync_all()) {
-        // Some file systems cannot, and a directory may be writable without being readable.
-        Err(cause)
-            if !matches!(
-                cause.kind(),
-                io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported | io::ErrorKind::PermissionDenied
-            ) =>
-        {
-            Err(file_error("sync", directory, &cause))
-        }
+    match system::sync_directory(directory) {
+        // A directory may be writable without being readable.
+        Err(cause) if cause.kind() != io::ErrorKind::PermissionDenied => Err(file_error("sync", directory, &cause)),
         _ => Ok(()),
     }
 }

@@ -69,6 +69,7 @@ pub mod storage;
 mod store;
 mod summary;
 mod sync;
+mod system;
 mod tls;
 mod track;
 mod tree;

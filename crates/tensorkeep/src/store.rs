@@ -49,9 +49,10 @@ impl Store {
         if text.is_empty() || text.contains('\0') {
             return Err(Error::invalid(format!("{text:?} is no location for a store")).hint("give a directory"));
         }
-        // A URL that went through a path type has lost a slash.
-        if let Some((scheme, _)) =
-            text.split_once(":/").filter(|(scheme, _)| scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+        // A URL that went through a path type has lost a slash. One letter is a drive.
+        if let Some((scheme, _)) = text
+            .split_once(":/")
+            .filter(|(scheme, _)| scheme.len() != 1 && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
         {
             if scheme.eq_ignore_ascii_case("s3") {
                 return Self::with_storage(Arc::new(S3::new(&text)?));

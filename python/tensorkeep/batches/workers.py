@@ -7,6 +7,7 @@ save. But SIGTERM is also how multiprocessing ends workers at exit, so each one 
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+from ..signals import USUAL as SIGNALS
+
 PARENT_CHECK_SECONDS = 0.5
 
 
@@ -43,6 +45,9 @@ class Workers:
 
         reader, writer = multiprocessing.Pipe(duplex=False)
         loader.worker_init_fn = _WorkerInit(os.getpid(), reader, self._user_init)
+        if sys.platform == "win32":
+            self._stop = util.Finalize(self, _stop, (started := iter(loader), reader, writer), exitpriority=0)
+            return started
         # Workers inherit the mask, which covers them until they have handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         iterator = None
@@ -96,11 +101,12 @@ class _WorkerInit:
 
     def __call__(self, worker: int) -> None:
         threading.Thread(target=self._exit_with_parent, name="tensorkeep-parent", daemon=True).start()
-        for number in SIGNALS:
-            # Not SIG_IGN, which the programs that a dataset runs would inherit.
-            signal.signal(number, lambda *_: None)
-            signal.siginterrupt(number, False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        if sys.platform != "win32":
+            for number in SIGNALS:
+                # Not SIG_IGN, which the programs that a dataset runs would inherit.
+                signal.signal(number, lambda *_: None)
+                signal.siginterrupt(number, False)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
         info = get_worker_info()
         if info is not None and isinstance(info.dataset, StandIn):

@@ -326,7 +326,8 @@ def _hook_the_process() -> None:
 
     sys.addaudithook(audit)
     atexit.register(at_exit)
-    os.register_at_fork(
-        before=lambda: _current._before_fork() if _current else None,
-        after_in_child=lambda: _current._after_fork() if _current else None,
-    )
+    if sys.platform != "win32":
+        os.register_at_fork(
+            before=lambda: _current._before_fork() if _current else None,
+            after_in_child=lambda: _current._after_fork() if _current else None,
+        )

@@ -38,7 +38,7 @@ impl Bootstrap {
         let mut path = env::join_paths([directory.path()]).map_err(io::Error::other)?;
         // An empty entry would stand for the working directory.
         if let Some(others) = env::var_os("PYTHONPATH").filter(|others| !others.is_empty()) {
-            path.extend([":".as_ref(), others.as_os_str()]);
+            path.extend([if cfg!(windows) { ";" } else { ":" }.as_ref(), others.as_os_str()]);
         }
         command.env("TENSORKEEP_TRACK", settings).env("PYTHONPATH", path);
         Ok(Self(directory))

@@ -14,7 +14,7 @@ impl Environment {
     /// This machine, and the git commit that `directory` is at. What looks like a secret in `command` is left out.
     pub fn describe(command: &[String], directory: &Path, mut versions: BTreeMap<String, String>) -> Self {
         versions.insert("tensorkeep".into(), env!("CARGO_PKG_VERSION").into());
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = crate::system::host_name();
         Self { command: without_secrets(command), host, git_commit: git_commit(directory), versions }
     }
 }

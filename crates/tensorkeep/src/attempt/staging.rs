@@ -1,9 +1,9 @@
 //! The memory that holds a copy of the state while a background save writes it.
 
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::{Arc, Mutex, Weak};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use memmap2::{MmapMut, MmapRaw};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::parallel::{Task, threads_for};
@@ -21,27 +21,19 @@ const COPY_SIZE: usize = 32 << 20;
 
 /// Anonymous memory that is kept from save to save, since touching fresh pages costs more than the copy does.
 pub struct Memory {
-    start: NonNull<u8>,
-    size: usize,
+    /// Its bytes are reached only through the one `Snapshot` that an attempt has at a time, or under the `warmed` lock
+    /// before there is any.
+    mapping: MmapRaw,
     /// How far it has been touched ahead of use. Locked while that goes on, and `None` once it is in use.
     warmed: Mutex<Option<usize>>,
 }
-
-// SAFETY: the mapping belongs to no thread. Its bytes are reached only through the one `Snapshot` that an attempt
-// has at a time, or under the `warmed` lock before there is any.
-unsafe impl Send for Memory {}
-// SAFETY: as above.
-unsafe impl Sync for Memory {}
 
 impl Memory {
     /// Leaves room for the state to grow, which costs nothing until it is touched.
     pub(super) fn with_room_for(bytes: usize) -> Result<Arc<Self>> {
         let map = |size: usize| {
             let size = size.max(1).checked_next_multiple_of(HUGE_PAGE)?;
-            // SAFETY: a new private mapping at an address of the system's choice overlaps nothing.
-            let start =
-                unsafe { mmap_anonymous(ptr::null_mut(), size, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
-            Some(Self { start: NonNull::new(start.ok()?.cast())?, size, warmed: Mutex::new(Some(0)) })
+            Some(Self { mapping: MmapMut::map_anon(size).ok()?.into(), warmed: Mutex::new(Some(0)) })
         };
         let memory = map(bytes.saturating_add(bytes / 2)).or_else(|| map(bytes)).ok_or_else(|| {
             Error::new(ErrorKind::OutOfMemory, format!("no memory for a copy of the state, which takes {bytes} bytes"))
@@ -51,19 +43,19 @@ impl Memory {
         // Were it shared with forked loader workers, the next save would have to copy every page on write.
         for advice in [rustix::mm::Advice::LinuxHugepage, rustix::mm::Advice::LinuxWipeOnFork] {
             // SAFETY: the range is our own mapping, and neither advice changes what this process sees in it.
-            let _ = unsafe { rustix::mm::madvise(memory.start.as_ptr().cast(), memory.size, advice) };
+            let _ = unsafe { rustix::mm::madvise(memory.address().cast(), memory.size(), advice) };
         }
         Ok(Arc::new(memory))
     }
 
     /// Where it begins, for a device that copies into it directly.
     pub fn address(&self) -> *mut u8 {
-        self.start.as_ptr()
+        self.mapping.as_mut_ptr()
     }
 
     /// Its length in bytes.
     pub fn size(&self) -> usize {
-        self.size
+        self.mapping.len()
     }
 
     /// Touches the first `bytes` on another thread. If none can be started, the first save is merely slower.
@@ -75,23 +67,16 @@ impl Memory {
 
     fn warm_next(&self, bytes: usize) -> bool {
         let mut warmed = lock(&self.warmed);
-        let Some(from) = warmed.filter(|&from| from < bytes.min(self.size)) else { return false };
+        let Some(from) = warmed.filter(|&from| from < bytes.min(self.size())) else { return false };
         for offset in (from..from + HUGE_PAGE).step_by(SMALL_PAGE) {
             // SAFETY: the size is a multiple of `HUGE_PAGE`, so this is within the mapping, which is not yet in use.
-            unsafe { self.start.add(offset).write_volatile(0) };
+            unsafe { self.address().add(offset).write_volatile(0) };
         }
         *warmed = Some(from + HUGE_PAGE);
         drop(warmed);
         // Lets a save that waits for the lock have it.
         std::thread::yield_now();
         true
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `with_room_for` made, and nothing refers to it any more.
-        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.size) };
     }
 }
 
@@ -112,7 +97,7 @@ impl Snapshot {
             end = end.saturating_add((tensor.size() as usize).next_multiple_of(ALIGNMENT));
             offsets.push(end);
         }
-        let memory = spare.filter(|memory| memory.size >= end).map_or_else(|| Memory::with_room_for(end), Ok)?;
+        let memory = spare.filter(|memory| memory.size() >= end).map_or_else(|| Memory::with_room_for(end), Ok)?;
         *lock(&memory.warmed) = None;
         Ok(Self { state, offsets, memory })
     }
@@ -143,7 +128,7 @@ impl Snapshot {
             let copy = |(): &mut (), (offset, bytes): (usize, &[u8])| {
                 // SAFETY: the tally keeps each part within its tensor's place and apart from all others,
                 // and `&mut self` keeps everyone else out of the memory.
-                unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), memory.start.add(offset).as_ptr(), bytes.len()) };
+                unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), memory.address().add(offset), bytes.len()) };
                 Ok(bytes.len() as u64)
             };
             match threads_for(parts.iter().map(|(_, bytes)| bytes.len() as u64).sum(), 4 << 20) {
@@ -160,8 +145,7 @@ impl Source for &Snapshot {
         let piece = |&tensor: &usize| {
             let size = self.state.tensors[tensor].size() as usize;
             // SAFETY: the tensor's place lies within the mapping, and nothing writes to it while the snapshot is borrowed.
-            let bytes =
-                unsafe { std::slice::from_raw_parts(self.memory.start.add(self.offsets[tensor]).as_ptr(), size) };
+            let bytes = unsafe { std::slice::from_raw_parts(self.memory.address().add(self.offsets[tensor]), size) };
             Piece { tensor, bytes }
         };
         take(&wanted.iter().map(piece).collect::<Vec<_>>())

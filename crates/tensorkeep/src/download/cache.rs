@@ -2,18 +2,15 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
-
-use rustix::fs::{FlockOperation, flock};
-use rustix::io::Errno;
 
 use crate::environment::{cache_root, variable};
 use crate::error::{Error, Result};
 use crate::files::{file_error, lossy_name, names_in};
 use crate::id::Digest;
 use crate::parallel::POLL;
+use crate::system;
 use crate::watch::Watcher;
 
 const DEFAULT_LIMIT: u64 = 20_000_000_000;
@@ -67,14 +64,17 @@ impl Cache {
         let stem = self.directory.join(key);
         let path = stem.with_extension(LOCK);
         let failed = |cause| unusable(&path, &cause);
-        let lock = OpenOptions::new().append(true).create(true).open(&path).map_err(failed)?;
-        match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::WOULDBLOCK | Errno::INTR) => return Ok(None),
-            other => other.map_err(|errno| failed(errno.into()))?,
+        let lock = OpenOptions::new().write(true).create(true).truncate(false).open(&path).map_err(failed)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(std::fs::TryLockError::Error(cause)) if cause.kind() != std::io::ErrorKind::Interrupted => {
+                Err(failed(cause))?
+            }
+            Err(_) => return Ok(None),
         }
         // Whoever held the lock may have removed its file, and a lock on that would keep nobody out.
-        let inode = lock.metadata().map_err(failed)?.ino();
-        Ok(path.metadata().is_ok_and(|named| named.ino() == inode).then_some(Slot { stem, lock }))
+        let locked = system::identity(&lock.metadata().map_err(failed)?);
+        Ok(path.metadata().is_ok_and(|named| system::identity(&named) == locked).then_some(Slot { stem, lock }))
     }
 
     /// Removes the least recently used downloads that nobody is fetching, until the rest fit. Open files stay readable.
@@ -156,7 +156,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         // Closing would not do: a child that was forked meanwhile has the file open too.
-        let _ = flock(&self.lock, FlockOperation::Unlock);
+        let _ = self.lock.unlock();
     }
 }
 

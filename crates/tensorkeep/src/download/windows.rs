@@ -3,7 +3,6 @@
 //! A file holds the chunks that start in one window of a pack, each at its place, with holes for those not yet fetched.
 //! Nothing is synced or believed: a hole or a torn write fails the chunk's checksum, and is fetched again.
 
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -12,6 +11,7 @@ use crate::environment::cache_root;
 use crate::error::Result;
 use crate::id::{Digest, Id};
 use crate::parallel::POLL;
+use crate::system::FileExt;
 use crate::waiting;
 use crate::watch::Watcher;
 

@@ -2,7 +2,6 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -11,6 +10,7 @@ use super::FileEntry;
 use crate::error::{Error, ErrorKind, Result};
 use crate::formats::Bytes;
 use crate::parallel::{Task, threads_for};
+use crate::system::{self, FileExt};
 use crate::watch::Unwatched;
 
 /// What one thread reads at a time.
@@ -36,8 +36,8 @@ pub(crate) struct Stamp {
 
 impl Stamp {
     pub fn of(seen: &Metadata) -> Self {
-        let (modified, changed) = ((seen.mtime(), seen.mtime_nsec()), (seen.ctime(), seen.ctime_nsec()));
-        Self { file: (seen.dev(), seen.ino()), size: seen.len(), modified, changed }
+        let [modified, changed] = system::times(seen);
+        Self { file: system::identity(seen), size: seen.len(), modified, changed }
     }
 }
 
@@ -64,7 +64,7 @@ impl SteadyFile {
         FileEntry {
             path,
             size: self.seen.len(),
-            executable: self.seen.mode() & 0o100 != 0,
+            executable: system::is_executable(&self.seen),
             on_disk,
             bytes: Arc::new(self),
         }
@@ -84,7 +84,7 @@ impl SteadyFile {
             Task::new(&Unwatched, "reading", total).run(&mut workers, pieces, |(), piece| read_piece(piece).map(|()| 0))
         };
         // Not the change time, which a rename moves too.
-        let stamp = |file: &Metadata| (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec());
+        let stamp = |file: &Metadata| (system::identity(file), file.len(), system::times(file)[0]);
         let now = file.metadata().map_err(|cause| file_error("read", &self.path, &cause))?;
         if stamp(&now) != stamp(&self.seen) {
             return Err(Error::conflict(format!("{} changed while it was being read", self.path.display()))
@@ -112,6 +112,6 @@ impl Bytes for SteadyFile {
 
 /// Like [`Error::storage`], without its hints, which are about stores.
 pub(crate) fn file_error(action: &str, path: &Path, cause: &io::Error) -> Error {
-    let kind = ErrorKind::Storage { errno: cause.raw_os_error(), path: path.to_owned() };
+    let kind = ErrorKind::Storage { errno: system::errno_of(cause), path: path.to_owned() };
     Error::new(kind, format!("cannot {action} {}: {cause}", path.display()))
 }

@@ -158,7 +158,8 @@ pub(crate) fn step_in(name: &str) -> Option<u64> {
 
 /// Fails unless joining `path` to a directory stays inside it.
 pub(crate) fn check_relative(path: &str) -> Result<()> {
-    if path.contains('\0') || path.split('/').any(|part| matches!(part, "" | "." | "..")) {
+    let forbidden: &[char] = if cfg!(windows) { &['\0', '\\', ':'] } else { &['\0'] };
+    if path.contains(forbidden) || path.split('/').any(|part| matches!(part, "" | "." | "..")) {
         return Err(Error::damaged(format!("the file name {path:?} is not a plain relative path")));
     }
     Ok(())

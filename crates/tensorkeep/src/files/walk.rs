@@ -2,7 +2,6 @@
 
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::{FileEntry, Files, SteadyFile, file_error};
@@ -67,14 +66,13 @@ impl Files {
 
 struct Walk<'a> {
     watcher: &'a dyn Watcher,
-    ancestors: Vec<(u64, u64)>,
+    ancestors: Vec<PathBuf>,
     entries: Vec<FileEntry>,
 }
 
 impl Walk<'_> {
     fn directory(&mut self, directory: &Path, prefix: &str, wanted: &dyn Fn(&str) -> bool) -> Result<()> {
-        let seen = fs::metadata(directory).map_err(|cause| file_error("read", directory, &cause))?;
-        self.ancestors.push((seen.dev(), seen.ino()));
+        self.ancestors.push(directory.canonicalize().map_err(|cause| file_error("read", directory, &cause))?);
         for path in names_in(directory)?.into_iter().filter(|path| wanted(&lossy_name(path))) {
             if self.watcher.interrupted() {
                 return Err(Error::interrupted());
@@ -97,7 +95,9 @@ impl Walk<'_> {
             Err(cause) => return Err(file_error("read", path, &cause)),
             Ok(seen) if seen.is_file() => Ok(seen),
             Ok(seen) if !seen.is_dir() => Err("it is not a regular file"),
-            Ok(seen) if self.ancestors.contains(&(seen.dev(), seen.ino())) => Err("it links to a directory above it"),
+            Ok(_) if path.canonicalize().is_ok_and(|real| self.ancestors.contains(&real)) => {
+                Err("it links to a directory above it")
+            }
             Ok(_) if path.ends_with(".git") => Err("it is a git repository"),
             Ok(_) if path.join(MARKER).exists() => Err("it is a store"),
             Ok(seen) => Ok(seen),

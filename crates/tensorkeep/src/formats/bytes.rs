@@ -2,11 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::parallel::{Task, threads_for};
+use crate::system::FileExt;
 use crate::watch::Unwatched;
 
 /// What one thread reads at a time.

@@ -6,9 +6,9 @@
 use std::fs::File;
 use std::io::{self, ErrorKind as Cause, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use super::Scratch;
+use crate::system::FileExt;
 
 /// Addresses, offsets and lengths are multiples of this.
 const BLOCK: usize = 4096;

@@ -5,19 +5,16 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind as Cause};
 use std::ops::Range;
-use std::os::fd::IntoRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use rustix::io::Errno;
-
 use super::temporary::{Writer, this_machine};
 use super::{Creation, Scratch, Stat, Storage, Sweep, Upload, direct};
 use crate::error::{Error, Result};
 use crate::process::{PerProcess, lock};
+use crate::system::{self, FileExt, is_lacking, sync_directory, sync_file};
 
 /// A writer that has touched none of its temporary files for this long is taken for dead.
 const GRACE: Duration = Duration::from_secs(15 * 60);
@@ -36,7 +33,7 @@ impl Directory {
         let root = root.as_ref();
         let root = std::path::absolute(root).map_err(failed("find", root))?;
         if root.is_file() {
-            return Err(failed("open a store at", &root)(Errno::NOTDIR.into()));
+            return Err(failed("open a store at", &root)(system::not_a_directory()));
         }
         Ok(Self { root, machine: this_machine(), durable: PerProcess::default() })
     }
@@ -64,7 +61,7 @@ impl Directory {
         match fs::create_dir(directory) {
             Err(_) if directory.is_dir() => {}
             Err(cause) if cause.kind() == Cause::AlreadyExists => {
-                Err(failed("create", directory)(Errno::NOTDIR.into()))?
+                Err(failed("create", directory)(system::not_a_directory()))?
             }
             made => made.map_err(failed("create", directory))?,
         }
@@ -195,7 +192,7 @@ impl Storage for Directory {
             for (path, target, file) in files {
                 if !dead {
                     sweep.in_progress.insert(format!("{prefix}/{target}"));
-                } else if fs::remove_file(path).is_ok() && file.nlink() == 1 {
+                } else if fs::remove_file(path).is_ok() && !system::has_other_names(&file) {
                     sweep.freed += file.len();
                 }
             }
@@ -226,46 +223,21 @@ impl Upload for NewFile {
         let file = self.writer.finish().map_err(failed("write", &self.target))?;
         // Not retried: after a failed fsync Linux may drop the dirty pages and report success next time.
         sync_file(&file).map_err(failed("sync", &self.target))?;
-        // SAFETY: `into_raw_fd` gives up the descriptor, so it is open and is closed only here.
-        let closed = unsafe { rustix::io::try_close(file.into_raw_fd()) };
-        closed.map_err(|errno| failed("close", &self.target)(errno.into()))
+        system::close(file).map_err(failed("close", &self.target))
     }
 }
 
 /// Gives `temporary` the name `target` unless that is taken, by the best means the file system has.
 fn link(temporary: &Path, target: &Path) -> io::Result<()> {
-    let lacking = [Errno::PERM, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS, Errno::INVAL];
-    let is_lacking = |result: &io::Result<()>| {
-        result.as_ref().is_err_and(|cause| Errno::from_io_error(cause).is_some_and(|errno| lacking.contains(&errno)))
-    };
     let mut result = fs::hard_link(temporary, target);
-    #[cfg(any(target_os = "linux", target_vendor = "apple"))]
-    if is_lacking(&result) {
-        use rustix::fs::{CWD, RenameFlags, renameat_with};
-        result = renameat_with(CWD, temporary, CWD, target, RenameFlags::NOREPLACE).map_err(Into::into);
+    if result.as_ref().is_err_and(is_lacking) {
+        result = system::rename_unless_taken(temporary, target);
     }
-    if is_lacking(&result) {
+    if result.as_ref().is_err_and(is_lacking) {
         // Not atomic: on such a file system only one process may write at a time.
         result = if target.try_exists()? { Err(Cause::AlreadyExists.into()) } else { fs::rename(temporary, target) };
     }
     result
-}
-
-/// On macOS `sync_all` also flushes the drive's cache, which network mounts refuse to do.
-fn sync_file(file: &File) -> io::Result<()> {
-    let is_refused = |cause: &io::Error| matches!(Errno::from_io_error(cause), Some(Errno::NOTSUP | Errno::NOTTY));
-    match file.sync_all() {
-        Err(cause) if cfg!(target_vendor = "apple") && is_refused(&cause) => Ok(rustix::fs::fsync(file)?),
-        synced => synced,
-    }
-}
-
-fn sync_directory(path: &Path) -> io::Result<()> {
-    match sync_file(&File::open(path)?) {
-        // Some network and FUSE file systems have no such operation.
-        Err(cause) if matches!(cause.kind(), Cause::InvalidInput | Cause::Unsupported) => Ok(()),
-        synced => synced,
-    }
 }
 
 /// A temporary file that stays is taken by a later sweep.

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use rustix::process::{Pid, test_kill_process};
-
 use crate::id::checksum;
+use crate::system;
 
 /// The process that writes a temporary file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -15,7 +14,7 @@ pub(super) struct Writer {
 
 /// Tells apart the places in which a process id means the same process: hosts, boots and containers.
 pub(super) fn this_machine() -> u64 {
-    let host = rustix::system::uname().nodename().to_bytes().to_vec();
+    let host = system::host_name().into_bytes();
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let container = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
     checksum(&[&host, &boot, container.as_os_str().as_encoded_bytes()].concat())
@@ -42,7 +41,6 @@ impl Writer {
 
     /// `false` where that cannot be known, as for a process on another machine.
     pub fn has_exited(self, this_machine: u64) -> bool {
-        let pid = i32::try_from(self.pid).ok().and_then(Pid::from_raw);
-        self.machine == this_machine && pid.is_some_and(|pid| test_kill_process(pid) == Err(rustix::io::Errno::SRCH))
+        self.machine == this_machine && system::has_exited(self.pid)
     }
 }

@@ -9,7 +9,7 @@ fn no_forged_object_causes_a_panic_or_a_hang() {
     let count = each_seed(share(200, 10_000), |seed| {
         let mut random = Random(seed);
         let input: Vec<u8> = (0..6 + 4 * random.below(2)).map(|_| random.next() as u8).collect();
-        forgery::exercise(&stores[usize::from(input[0] % 5 == 4)].memory, &input);
+        forgery::exercise([&stores[0].memory, &stores[1].memory], &input);
         1
     });
     println!("{count} forged objects");

@@ -107,10 +107,10 @@ fn use_fully(store: &Store) {
     tolerate(store.repair(None, false));
 }
 
-/// Forges one object in a copy of `whole` as `input` says, and does all that can be done with the store.
-pub fn exercise(whole: &Memory, input: &[u8]) {
+/// Forges one object as `input` says, and does all that can be done with the store. The second of `stores` has summaries.
+pub fn exercise(stores: [&Memory; 2], input: &[u8]) {
     if let [choice, which, edits @ ..] = input {
-        let memory = whole.copy();
+        let memory = stores[usize::from(choice % 5 == 4)].copy();
         forge(&mut memory.shelf().objects, *choice, *which, edits);
         use_fully(&memory.open());
     }

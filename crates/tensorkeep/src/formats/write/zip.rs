@@ -1,13 +1,13 @@
 //! Writes a zip archive of uncompressed entries, with zip64 fields wherever a number needs them.
 
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 
 use crc32fast::Hasher;
 
 use super::{Output, put, refusal, write_failure};
 use crate::error::Result;
 use crate::formats::zip::{CENTRAL, END, END64, END64_LOCATOR, IN_ZIP64, LOCAL, LOCAL_SIZE, ZIP64_FIELD};
+use crate::system::FileExt;
 
 /// torch maps storages from the file, and wants them aligned like this.
 const ALIGNMENT: u64 = 64;

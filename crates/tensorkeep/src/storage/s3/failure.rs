@@ -4,11 +4,11 @@
 
 use std::io::{self, ErrorKind as Cause};
 
-use rustix::io::Errno;
 use ureq::http::{StatusCode, response::Parts};
 
 use super::settings::Client;
 use crate::error::{Error, ErrorKind};
+use crate::system::errno_of;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub(super) enum Failure {
@@ -31,14 +31,14 @@ pub(super) enum Failure {
 impl Failure {
     pub fn of_network(error: ureq::Error) -> Self {
         use ureq::Error::*;
-        let timed_out = Some(Errno::TIMEDOUT.raw_os_error());
+        let timed_out = Some(libc::ETIMEDOUT);
         let unreachable = |cause: &str, errno| Self::Unreachable { cause: cause.into(), errno };
         match error {
             Io(cause) if cause.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) => {
                 Self::Untrusted(cause.to_string())
             }
-            Io(cause) if is_unreachable(&cause) => unreachable(&cause.to_string(), cause.raw_os_error()),
-            Io(cause) => Self::Broken { cause: cause.to_string(), errno: cause.raw_os_error() },
+            Io(cause) if is_unreachable(&cause) => unreachable(&cause.to_string(), errno_of(&cause)),
+            Io(cause) => Self::Broken { cause: cause.to_string(), errno: errno_of(&cause) },
             Timeout(ureq::Timeout::Connect | ureq::Timeout::Resolve) => unreachable("connecting timed out", timed_out),
             Timeout(_) | BodyStalled => Self::Broken { cause: "the server fell silent".into(), errno: timed_out },
             HostNotFound | ConnectionFailed => unreachable(&error.to_string(), None),
@@ -118,7 +118,7 @@ impl Failure {
         let error = |errno: Option<i32>, cause: String| {
             Error::new(ErrorKind::Storage { errno, path: url.into() }, format!("cannot {action} {url}: {cause}"))
         };
-        let refusal = |errno: Errno, cause: String| error(Some(errno.raw_os_error()), format!("{cause} ({self})"));
+        let refusal = |errno: i32, cause: String| error(Some(errno), format!("{cause} ({self})"));
         match (self, self.answer()) {
             (Self::Unreachable { errno, .. }, _) => {
                 error(*errno, format!("no route to {endpoint}: {self}")).hint("check the network and $AWS_ENDPOINT_URL")
@@ -131,30 +131,29 @@ impl Failure {
                 error(None, self.to_string()).hint("check that this machine has a role, or give a key")
             }
             (_, (_, "NoSuchBucket" | "InvalidBucketName")) => {
-                refusal(Errno::NOENT, format!("{endpoint} has no such bucket"))
+                refusal(libc::ENOENT, format!("{endpoint} has no such bucket"))
                     .hint("check its name, or create it: tensorkeep makes no buckets")
             }
             (Self::Refused { region: Some(region), .. }, (301 | 307, _) | (400, "AuthorizationHeaderMalformed")) => {
-                refusal(Errno::INVAL, "the bucket is in another region".into()).hint(format!("set AWS_REGION={region}"))
+                refusal(libc::EINVAL, "the bucket is in another region".into()).hint(format!("set AWS_REGION={region}"))
             }
             (_, (_, "InvalidAccessKeyId")) => {
-                refusal(Errno::ACCESS, format!("{endpoint} does not know the access key from {key_source}"))
+                refusal(libc::EACCES, format!("{endpoint} does not know the access key from {key_source}"))
                     .hint("check the access key id, and that it is for this server")
             }
             (_, (_, "SignatureDoesNotMatch")) => {
-                refusal(Errno::ACCESS, format!("the secret key from {key_source} is wrong")).hint("copy it again")
+                refusal(libc::EACCES, format!("the secret key from {key_source} is wrong")).hint("copy it again")
             }
             (_, (_, "ExpiredToken" | "InvalidToken" | "InvalidTokenId")) => {
-                refusal(Errno::ACCESS, format!("the session token from {key_source} is not valid"))
-                    .hint("get a new one")
+                refusal(libc::EACCES, format!("the session token from {key_source} is not valid")).hint("get a new one")
             }
             (_, (_, "RequestTimeTooSkewed")) => {
-                refusal(Errno::ACCESS, "this machine's clock is too far from the server's".into()).hint("set the clock")
+                refusal(libc::EACCES, "this machine's clock is too far from the server's".into()).hint("set the clock")
             }
-            (_, (401 | 403, _)) => refusal(Errno::ACCESS, format!("the key from {key_source} is not allowed to"))
+            (_, (401 | 403, _)) => refusal(libc::EACCES, format!("the key from {key_source} is not allowed to"))
                 .hint("a store takes s3:ListBucket and s3:GetObject, and for writing s3:PutObject and s3:DeleteObject"),
             (_, (507, _) | (_, "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded")) => {
-                refusal(Errno::NOSPC, "the bucket is full".into())
+                refusal(libc::ENOSPC, "the bucket is full".into())
                     .hint("make room, for example with `tensorkeep rm` and `tensorkeep gc`")
             }
             _ if self.may_pass() => error(None, format!("{self}, again and again")).hint("try again later"),

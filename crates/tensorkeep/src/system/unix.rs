@@ -1,0 +1,92 @@
+//! Linux and macOS.
+
+use std::fs::{File, Metadata, OpenOptions};
+use std::io::{self, ErrorKind as Cause};
+use std::os::fd::IntoRawFd;
+pub(crate) use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
+
+pub(crate) const NO_ROOM: &[i32] = &[libc::ENOSPC, libc::EDQUOT];
+
+pub(crate) fn errno_of(cause: &io::Error) -> Option<i32> {
+    cause.raw_os_error()
+}
+
+pub(crate) fn not_a_directory() -> io::Error {
+    Errno::NOTDIR.into()
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// `false` where that cannot be known.
+pub(crate) fn has_exited(pid: u32) -> bool {
+    i32::try_from(pid).ok().and_then(Pid::from_raw).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
+}
+
+/// Stays the same when the file is renamed or written to.
+pub(crate) fn identity(file: &Metadata) -> (u64, u64) {
+    (file.dev(), file.ino())
+}
+
+/// When its bytes last changed, and when anything about it did.
+pub(crate) fn times(file: &Metadata) -> [(i64, i64); 2] {
+    [(file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec())]
+}
+
+pub(crate) fn has_other_names(file: &Metadata) -> bool {
+    file.nlink() > 1
+}
+
+pub(crate) fn is_executable(file: &Metadata) -> bool {
+    file.mode() & 0o100 != 0
+}
+
+pub(crate) fn make_executable(options: &mut OpenOptions) {
+    options.mode(0o777);
+}
+
+/// On macOS `sync_all` also flushes the drive's cache, which network mounts refuse to do.
+pub(crate) fn sync_file(file: &File) -> io::Result<()> {
+    let is_refused = |cause: &io::Error| matches!(Errno::from_io_error(cause), Some(Errno::NOTSUP | Errno::NOTTY));
+    match file.sync_all() {
+        Err(cause) if cfg!(target_vendor = "apple") && is_refused(&cause) => Ok(rustix::fs::fsync(file)?),
+        synced => synced,
+    }
+}
+
+pub(crate) fn sync_directory(path: &Path) -> io::Result<()> {
+    match sync_file(&File::open(path)?) {
+        // Some network and FUSE file systems have no such operation.
+        Err(cause) if matches!(cause.kind(), Cause::InvalidInput | Cause::Unsupported) => Ok(()),
+        synced => synced,
+    }
+}
+
+/// NFS may report a failed write only now.
+pub(crate) fn close(file: File) -> io::Result<()> {
+    // SAFETY: `into_raw_fd` gives up the descriptor, so it is open and is closed only here.
+    Ok(unsafe { rustix::io::try_close(file.into_raw_fd()) }?)
+}
+
+/// Whether the file system has no such way to give a name.
+pub(crate) fn is_lacking(cause: &io::Error) -> bool {
+    let lacking = [Errno::PERM, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS, Errno::INVAL];
+    Errno::from_io_error(cause).is_some_and(|errno| lacking.contains(&errno))
+}
+
+#[cfg(any(target_os = "linux", target_vendor = "apple"))]
+pub(crate) fn rename_unless_taken(from: &Path, to: &Path) -> io::Result<()> {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    Ok(renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
+}
+
+#[cfg(not(any(target_os = "linux", target_vendor = "apple")))]
+pub(crate) fn rename_unless_taken(_: &Path, _: &Path) -> io::Result<()> {
+    Err(Errno::NOSYS.into())
+}

@@ -1,0 +1,156 @@
+"""Writes a small store with every feature of the format: python write_store.py format-N.zip
+
+A new format gets a new file. Those that exist are never written again.
+"""
+
+import dataclasses
+import enum
+import fractions
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import stored_values as values
+import torch
+
+import tensorkeep
+from tensorkeep import Checkpointer, Keep, Store
+
+
+class Phase(enum.Enum):
+    WARM_UP = 1
+    MAIN = 2
+
+
+@dataclasses.dataclass
+class Progress:
+    phase: Phase = Phase.WARM_UP
+    report: object = print
+
+
+def loop():
+    model = torch.nn.Linear(3, 2)
+    batches = tensorkeep.Batches(torch.utils.data.DataLoader(torch.arange(24.0).view(8, 3), 2, shuffle=True))
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "data": batches, "progress": Progress()}
+
+
+def train(store):
+    state, keep = loop(), Keep(last=2, every="4h", every_steps=10, best=1, by="loss", mode="min")
+    options = {"config": {"lr": 0.1}, "labels": {"cat": 0}, "tags": ["first"]}
+    with Checkpointer(store, "loop", state=state, every=1, keep=keep, **options) as ckpt:
+        for step in range(1, 6):
+            state["model"](next(state["data"])).sum().backward()
+            state["optimizer"].step()
+            state["progress"].phase = Phase.MAIN
+            ckpt.tick(step, {"loss": abs(step - 2)})
+    return {
+        "weight": state["model"].weight.tolist(),
+        "batch": next(state["data"]).tolist(),
+        "draw": torch.rand(1).item(),
+    }
+
+
+def save_from_rank(rank):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", Path("meeting").absolute().as_uri(), rank=rank, world_size=2)
+    sharded = distribute_tensor(
+        torch.arange(15.0).view(3, 5), torch.distributed.init_device_mesh("cpu", (2,)), [Shard(1)]
+    )
+    with Checkpointer("store", "ranks", state={"w": sharded}, rng=False) as ckpt:
+        ckpt.register("own", [rank], per_rank=True)
+        ckpt.save(1)
+
+
+def with_files(store):
+    Path("model").mkdir()
+    safetensors.torch.save_file({"w": torch.from_numpy(values.weights("base"))}, "model/model.safetensors")
+    Path("model/run.sh").write_text("#!/bin/sh\n")
+    Path("model/run.sh").chmod(0o755)
+    store.import_path("model", "files")
+    for copy in (True, False):
+        with tensorkeep.track("tracked", store=store, copy=copy) as run:
+            weights = safetensors.torch.load_file("model/model.safetensors")
+            torch.save(weights | {"copy": copy}, "temporary.pt")
+            run.wait()
+            os.rename("temporary.pt", f"copy-{copy}.pt")
+
+
+def with_copies(store):
+    """Only a push of several packs delivers some ahead of its checkpoint."""
+    other = Store("other")
+    for restart in (False, True):
+        with Checkpointer(other, "copied", state={"w": np.arange(3)}, restart=restart, rng=False) as ckpt:
+            other.push(ckpt.save(1).result(), store)
+    store.remove(other.push(other.save(os.urandom(70 << 20), "large"), store))
+
+
+def with_upkeep(store):
+    for step in range(4):
+        store.save(values.snapshot(step), "history", step=step, name=f"n{step}", parents=["values"])
+    store.pin("history@0")
+    store.annotate("history@1", tags=["t"], metrics={"nan": float("nan")}, note="a note")
+    store.alias(store.publish(store.register("history@1", "model")), "prod")
+    store.archive(store.register("history@2", "model"))
+    store.compact()
+    store.rewind("history@2")
+    # Summaries of both kinds, and then a lost entry for a repair to write off.
+    for checkpoint in [store.save(np.array(number), "filler") for number in range(256)]:
+        store.remove(checkpoint)
+    store.gc()
+    before = set(Path("store/packs").iterdir())
+    damaged = store.save(values.weights("damaged"), "damaged")
+    [pack] = set(Path("store/packs").iterdir()) - before
+    pack.rename("aside")
+    store.verify()
+    Path("aside").rename(pack)
+    store.annotate(damaged, note="this is lost")
+    lost = max(Path("store/log").glob("*/*"))
+    store.annotate(damaged, tags=["kept"])
+    lost.write_bytes(b"")
+    assert Store("store").repair().ok
+
+
+def listings(location):
+    def listed(*arguments):
+        return json.loads(
+            subprocess.check_output([sys.executable, "-m", "tensorkeep", "--store", location, "--json", *arguments])
+        )
+
+    runs = listed("ls")
+    checkpoints = {run["name"]: listed("ls", run["name"], "--dropped") for run in runs if run["name"] != "filler"}
+    return {"runs": runs, "checkpoints": checkpoints, "models": listed("model", "ls", "--archived")}
+
+
+def main(archive):
+    store = Store("store")
+    for name, make in values.VALUES.items():
+        store.save(make(), "values", name=name)
+    store.save(fractions.Fraction(1, 3), "values", name="pickle", allow_pickle=True)
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        pool.map(save_from_rank, range(2), 1)
+    resumed = train(store)
+    for add in (with_files, with_copies, with_upkeep):
+        add(store)
+    shutil.copytree("model", "kept/model")
+    shutil.copy("copy-True.pt", "kept")
+    Path("kept/expected.json").write_text(json.dumps({"listings": listings("store"), "resumed": resumed}))
+    shutil.move("store", "kept")
+    shutil.make_archive(archive.with_suffix(""), "zip", "kept")
+
+
+if __name__ == "__main__":
+    archive = Path(sys.argv[1]).absolute()
+    # The store records these.
+    sys.argv, sys.orig_argv = ["train.py"], ["python", "train.py"]
+    with tempfile.TemporaryDirectory() as directory:
+        os.chdir(directory)
+        main(archive)
