@@ -35,7 +35,7 @@ def main():
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "ENABLE_ORBAX_PROMETHEUS_TELEMETRY": "false"}
-    warnings.filterwarnings("ignore", module="torch.distributed")
+    warnings.filterwarnings("ignore", module="torch.distributed|orbax")
     options.directory.mkdir(parents=True, exist_ok=True)
     for part in options.parts or PARTS:
         print(f"## {part}, {options.rounds} rounds\n", flush=True)

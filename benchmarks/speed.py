@@ -1,5 +1,6 @@
 """Times every contender in interleaved rounds, so that a drifting machine treats all alike."""
 
+import gc
 import os
 import random
 import statistics
@@ -21,7 +22,10 @@ def checks(directory, rounds):
     for label, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
         state = workload.load(dtype)
         (directory / label).mkdir()
-        times = measure(directory / label, state, rounds, contenders.ALL + peers.ALL)
+        # All at once would not fit in memory.
+        times = measure(directory / label, state, rounds, contenders.ALL)
+        for kind in peers.ALL:
+            times |= measure(directory / label, state, rounds, [kind])
         rows = [[who, *(f"{own[key]:.3f}" if key in own else "" for key in COLUMNS)] for who, own in times.items()]
         print_table([f"{label}, {workload.size_of(state.values()) / 1e6:.0f} MB", *COLUMNS.values()], rows)
         yield from ((f"{label}: {what}", got, most) for what, got, most in _ratios(times))
@@ -73,6 +77,7 @@ def _round(entrant, loads):
             workload.disturb(workload.one_percent_of(entrant.state))
             figures["frozen"] = _time_save(entrant)["durable"]
     entrant.clear()
+    gc.collect()
     return figures
 
 

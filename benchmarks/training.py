@@ -1,5 +1,6 @@
 """How much training time a background save costs: its pause, and the cores that it takes from the steps after it."""
 
+import gc
 import os
 import random
 import statistics
@@ -51,4 +52,5 @@ def _seconds(training, entrant, steps=STEPS):
     seconds = time.perf_counter() - start
     if entrant:
         entrant.clear()
+    gc.collect()
     return seconds

@@ -1,4 +1,4 @@
-"""Installs the package in every way, in clean environments outside the checkout. Its arguments are the Pythons to try."""
+"""Installs the package in every way, in clean environments outside the checkout, with each Python that is given."""
 
 import os
 import subprocess

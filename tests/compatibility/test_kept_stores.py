@@ -102,4 +102,4 @@ def test_the_newest_has_every_kind_of_change_codec_and_summary():
         data[-4 - int.from_bytes(data[-4:], "little") : -4] for place, data in objects if place == "packs" and data
     ]
     assert {row["codec"] for index in indexes for row in body(index)["chunks"]} == {0, 1, 2, 3}
-    assert {b"TKEEPCAT", b"TKEEPCHK"} <= {data[:8] for place, data in objects if place == "summaries"}
+    assert {b"TKEEPCAT", b"TKEEPRUN", b"TKEEPCHK"} <= {data[:8] for place, data in objects if place == "summaries"}

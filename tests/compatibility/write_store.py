@@ -23,6 +23,9 @@ import torch
 import tensorkeep
 from tensorkeep import Checkpointer, Keep, Store
 
+# To be recorded in place of the real one, which has the paths of whoever runs this.
+COMMAND = ["python", "train.py"]
+
 
 class Phase(enum.Enum):
     WARM_UP = 1
@@ -60,7 +63,7 @@ def train(store):
 def save_from_rank(rank):
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"], sys.orig_argv = "lo", COMMAND
     torch.distributed.init_process_group("gloo", Path("meeting").absolute().as_uri(), rank=rank, world_size=2)
     sharded = distribute_tensor(
         torch.arange(15.0).view(3, 5), torch.distributed.init_device_mesh("cpu", (2,)), [Shard(1)]
@@ -102,9 +105,9 @@ def with_upkeep(store):
     store.archive(store.register("history@2", "model"))
     store.compact()
     store.rewind("history@2")
-    # Summaries of both kinds, and then a lost entry for a repair to write off.
-    for checkpoint in [store.save(np.array(number), "filler") for number in range(256)]:
-        store.remove(checkpoint)
+    # Summaries of every kind, and then a lost entry for a repair to write off.
+    filler = [store.save(np.array(number % 256), "filler").id for number in range(1000)]
+    subprocess.check_output([sys.executable, "-m", "tensorkeep", "--store", "store", "rm", *filler])
     store.gc()
     before = set(Path("store/packs").iterdir())
     damaged = store.save(values.weights("damaged"), "damaged")
@@ -149,8 +152,7 @@ def main(archive):
 
 if __name__ == "__main__":
     archive = Path(sys.argv[1]).absolute()
-    # The store records these.
-    sys.argv, sys.orig_argv = ["train.py"], ["python", "train.py"]
+    sys.orig_argv = COMMAND
     with tempfile.TemporaryDirectory() as directory:
         os.chdir(directory)
         main(archive)

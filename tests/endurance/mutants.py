@@ -1,4 +1,4 @@
-"""Shows that the simulations can fail: takes each safety rule out of a copy of the engine in turn, and runs one of them."""
+"""Shows that the simulations can fail: runs one on a copy of the engine that lacks a safety rule, for each rule."""
 
 import dataclasses
 import os

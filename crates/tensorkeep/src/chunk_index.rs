@@ -31,6 +31,7 @@ pub(crate) struct ChunkIndex {
     hints: BTreeSet<(u64, Id)>,
     indexed: HashSet<Id>,
     unsummarised: HashSet<Id>,
+    has_begun: bool,
     /// The catalog's doubts, and how many of its arrivals there were, when a save last brought this up to date.
     pub seen: Option<(u64, usize)>,
 }
@@ -40,7 +41,6 @@ impl ChunkIndex {
     /// so that the caller can look for an interruption.
     pub fn update(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) -> Result<bool> {
         let started = Instant::now();
-        self.begin_with_summary(storage, live);
         let unindexed: Vec<_> = live.iter().filter(|(pack, _)| !self.indexed.contains(pack)).collect();
         let read = |&(&pack, &size): &(&Id, &u64)| match PackIndex::read(storage, pack, size) {
             Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
@@ -80,24 +80,22 @@ impl ChunkIndex {
         }
     }
 
-    fn begin_with_summary(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) {
-        if self.indexed.is_empty() && !live.is_empty() {
-            let stored = summary::CHUNKS.newest(storage, |_: &Stored| true);
-            let Some(Stored { packs }) = stored else { return };
-            let hints = packs.iter().flat_map(|(pack, prefixes)| {
-                prefixes.as_chunks().0.iter().map(|prefix| (u64::from_be_bytes(*prefix), *pack))
-            });
-            (self.hints, self.indexed) = (hints.collect(), packs.keys().copied().collect());
+    pub fn begin_with_summary(&mut self, storage: &dyn Storage) {
+        if std::mem::replace(&mut self.has_begun, true) {
+            return;
         }
+        let Some(Stored { packs }) = summary::CHUNKS.newest(storage, |_: &Stored| true) else { return };
+        let hints = packs.iter().flat_map(|(pack, prefixes)| {
+            prefixes.as_chunks().0.iter().map(|prefix| (u64::from_be_bytes(*prefix), *pack))
+        });
+        self.hints.append(&mut hints.collect());
+        self.indexed.extend(packs.keys());
     }
 
     /// Leaves in `live` only the packs that are indexed already, if more than `most` are not.
-    pub fn limit(&mut self, storage: &dyn Storage, live: &mut HashMap<Id, u64>, most: usize) {
-        if live.len() > most {
-            self.begin_with_summary(storage, live);
-            if live.keys().filter(|pack| !self.indexed.contains(pack)).count() > most {
-                live.retain(|pack, _| self.indexed.contains(pack));
-            }
+    pub fn limit(&self, live: &mut HashMap<Id, u64>, most: usize) {
+        if live.len() > most && live.keys().filter(|pack| !self.indexed.contains(pack)).count() > most {
+            live.retain(|pack, _| self.indexed.contains(pack));
         }
     }
 
@@ -120,7 +118,7 @@ impl ChunkIndex {
     /// Writes a summary if that would spare the next process many reads.
     pub fn summarise(&mut self, storage: &dyn Storage, entries: u64) -> Result<()> {
         let interval = if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL };
-        if self.unsummarised.len() >= interval.max(self.indexed.len() / 64) {
+        if self.has_begun && self.unsummarised.len() >= interval.max(self.indexed.len() / 64) {
             self.unsummarised.clear();
             let mut packs: BTreeMap<Id, ByteBuf> = BTreeMap::new();
             self.hints.iter().for_each(|(prefix, pack)| packs.entry(*pack).or_default().extend(prefix.to_be_bytes()));

@@ -29,16 +29,34 @@ pub(crate) struct Context {
     pub storage: Arc<dyn Storage>,
     pub watcher: Arc<dyn Watcher>,
     caches: Arc<PerProcess<Caches>>,
+    focus: Option<Arc<str>>,
 }
 
 impl Context {
     pub fn new(storage: Arc<dyn Storage>) -> Self {
-        Self { storage, watcher: Arc::new(Unwatched), caches: Arc::default() }
+        Self { storage, watcher: Arc::new(Unwatched), caches: Arc::default(), focus: None }
     }
 
     pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
         let storage = self.storage.watched(&watcher).unwrap_or_else(|| self.storage.clone());
-        Self { storage, watcher, caches: self.caches.clone() }
+        Self { storage, watcher, ..self.clone() }
+    }
+
+    /// For work that asks only for this run's latest checkpoint, its attempts or its next place, and for packs to share.
+    ///
+    /// It may be shown a narrow catalog. Reading through any other context makes that whole.
+    pub fn focused(&self, run: &str) -> Self {
+        Self { focus: Some(run.into()), ..self.clone() }
+    }
+
+    /// [`focused`](Self::focused), if the ref can only be that of a run's latest.
+    pub fn focused_on_ref(&self, reference: &str) -> Self {
+        let run = reference.strip_suffix("@latest").or(Some(reference).filter(|word| Id::parse(word).is_none()));
+        run.filter(|run| !run.contains(['/', '@', ':'])).map_or_else(|| self.clone(), |run| self.focused(run))
+    }
+
+    fn is_narrow(&self) -> bool {
+        lock(&self.caches.get().ledger).narrow.is_some()
     }
 
     /// Does `work`, which uses the storage, under a lock. The watcher can end a wait for the network, or for the lock.
@@ -86,24 +104,29 @@ impl Context {
     /// Looks at the catalog as of now. Fails where there is no store.
     pub fn read<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
         self.with_ledger(|ledger| {
-            ledger.catch_up(&*self.storage)?;
+            ledger.catch_up(&*self.storage, self.focus.as_deref())?;
             if ledger.has_store() { look(&ledger.catalog) } else { Err(layout::no_store(&*self.storage)) }
         })
     }
 
     /// Like [`read`](Self::read), but a store that is yet to be made counts as empty.
     pub fn read_or_empty<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
-        self.with_ledger(|ledger| ledger.catch_up(&*self.storage).and_then(|()| look(&ledger.catalog)))
+        self.with_ledger(|ledger| ledger.catch_up(&*self.storage, self.focus.as_deref()).and_then(|()| look(&ledger.catalog)))
     }
 
-    /// Looks at the catalog as it was last seen, without touching the storage.
+    /// Looks at the catalog as it was last seen, without touching the storage. It is whole after a read without a focus.
     pub fn peek<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
         look(&lock(&self.caches.get().ledger).catalog)
     }
 
+    /// [`peek`](Self::peek) for a context without a focus that may not have read yet.
+    pub fn peek_whole<T: Send>(&self, look: impl FnOnce(&Catalog) -> T + Send) -> Result<T> {
+        if self.is_narrow() { self.read_or_empty(|catalog| Ok(look(catalog))) } else { Ok(self.peek(look)) }
+    }
+
     /// See [`Ledger::transact`].
     pub fn transact<T: Send>(&self, decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)> + Send) -> Result<T> {
-        self.with_ledger(|ledger| ledger.transact(&*self.storage, decide))
+        self.with_ledger(|ledger| ledger.transact(&*self.storage, self.focus.as_deref(), decide))
     }
 
     pub fn packs(&self) -> &PackCache {
@@ -117,6 +140,7 @@ impl Context {
     /// Brings the chunk index and the pack cache up to the `live` packs.
     pub fn update_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
         self.packs().retain(|pack| live.contains_key(&pack));
+        self.begin_index(live)?;
         self.add_to_index(live).map(|()| self.index().prune(live))
     }
 
@@ -133,10 +157,8 @@ impl Context {
             let new = new.iter().filter_map(|&name| catalog.reusable(name));
             (now, new.map(|pack| (pack.name, pack.size)).collect(), false)
         });
-        self.locked(&self.caches.get().index, |index| {
-            index.limit(&*self.storage, &mut packs, most);
-            Ok(())
-        })?;
+        self.begin_index(&packs)?;
+        self.index().limit(&mut packs, most);
         if are_all {
             self.update_index(&packs)?;
         } else {
@@ -145,6 +167,17 @@ impl Context {
         }
         self.index().seen = Some(now);
         Ok(())
+    }
+
+    /// The summary is of no use beside a narrow catalog, which knows few of its packs.
+    fn begin_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
+        if live.is_empty() || self.is_narrow() {
+            return Ok(());
+        }
+        self.locked(&self.caches.get().index, |index| {
+            index.begin_with_summary(&*self.storage);
+            Ok(())
+        })
     }
 
     fn add_to_index(&self, packs: &HashMap<Id, u64>) -> Result<()> {

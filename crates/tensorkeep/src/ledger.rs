@@ -1,6 +1,6 @@
 //! Keeps a catalog up with the log, and adds entries that were decided on the very latest one.
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, LEAST_FOR_NARROW, Narrow};
 use crate::envelope::FORMAT_VERSION;
 use crate::error::{Result, split_damage};
 use crate::id::Id;
@@ -22,6 +22,10 @@ pub(crate) struct Ledger {
     found: Option<Found>,
     /// How many entries the newest known summary covers.
     summarised: u64,
+    /// The same for narrow catalogs.
+    narrowed: u64,
+    /// The one run that the catalog is about, while it is a narrow one. Once whole, it stays so.
+    pub narrow: Option<String>,
     /// The last entry that this has written, and so knows to be durable.
     own_entry: Option<Id>,
 }
@@ -32,12 +36,24 @@ impl Ledger {
         matches!(self.found, Some(Found::Store | Found::UnmarkedStore))
     }
 
-    pub fn catch_up(&mut self, storage: &dyn Storage) -> Result<()> {
+    /// With a `focus`, the catalog may be a narrow one of that run.
+    pub fn catch_up(&mut self, storage: &dyn Storage, focus: Option<&str>) -> Result<()> {
         let found = layout::look(storage)?;
         if found == Found::UnmarkedStore && self.found != Some(found) {
             self.warnings.push(layout::damaged_marker(storage));
         }
-        if self.found.is_none() || !continues(storage, &self.catalog)? || is_mended(storage, &self.catalog)? {
+        let is_first_look = self.found.is_none();
+        if is_first_look && found == Found::Store {
+            focus.inspect(|run| self.start_narrow(storage, run));
+        }
+        if self.narrow.is_some() {
+            self.found = Some(found);
+            if self.narrow.as_deref() == focus && self.catch_up_narrow(storage)? {
+                return Ok(());
+            }
+        }
+        let was_narrow = self.narrow.take().is_some();
+        if is_first_look || was_narrow || !continues(storage, &self.catalog)? || is_mended(storage, &self.catalog)? {
             self.start_afresh(storage);
         }
         self.found = Some(found);
@@ -59,6 +75,32 @@ impl Ledger {
         walked
     }
 
+    fn start_narrow(&mut self, storage: &dyn Storage, run: &str) {
+        if let Some(catalog) = summary::NARROW.newest(storage, |_: &Narrow| true).and_then(|all| all.open(run)) {
+            (self.narrowed, self.narrow) = (catalog.next, Some(run.into()));
+            self.catalog = Catalog { retired_since: catalog.next, ..catalog };
+        }
+    }
+
+    /// Returns `false` if the whole catalog is needed after all. That is also so once new narrow ones are due.
+    fn catch_up_narrow(&mut self, storage: &dyn Storage) -> Result<bool> {
+        let mut suits = self.catalog.next < self.narrowed + least_interval(storage) && continues(storage, &self.catalog)?;
+        let walked = suits.then(|| {
+            log::walk(storage, self.catalog.next, |step| {
+                match step {
+                    Step::Entry(entry) if suits && entry.body.changes.iter().all(Change::suits_narrow) => {
+                        self.catalog.apply(entry.body, entry.writer);
+                    }
+                    _ => suits = false,
+                }
+                Ok(())
+            })
+        });
+        walked.transpose()?;
+        let is_recent = self.catalog.next < self.narrowed + least_interval(storage);
+        Ok(suits && is_recent && self.narrow.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
+    }
+
     /// For a first look, and for a store that was replaced or mended under us.
     fn start_afresh(&mut self, storage: &dyn Storage) {
         let doubts = self.catalog.doubts + 1;
@@ -73,10 +115,11 @@ impl Ledger {
     pub fn transact<T>(
         &mut self,
         storage: &dyn Storage,
+        focus: Option<&str>,
         mut decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)>,
     ) -> Result<T> {
         loop {
-            self.catch_up(storage)?;
+            self.catch_up(storage, focus)?;
             if !self.has_store() {
                 return Err(layout::no_store(storage));
             }
@@ -100,14 +143,27 @@ impl Ledger {
     }
 
     fn summarise(&mut self, storage: &dyn Storage) {
+        let (next, count, least) = (self.catalog.next, self.catalog.checkpoints.len(), least_interval(storage));
+        if self.narrow.is_some() || self.catalog.check_complete().is_err() {
+            return;
+        }
         // The interval grows with the catalog, so that summaries cost each entry about the same.
-        let (least, share) = if storage.is_remote() { (REMOTE_SUMMARY_INTERVAL, 512) } else { (SUMMARY_INTERVAL, 64) };
-        let interval = least.max(self.catalog.checkpoints.len() as u64 / share);
-        if self.catalog.next >= self.summarised + interval && self.catalog.check_complete().is_ok() {
-            self.summarised = self.catalog.next;
-            let _ = summary::CATALOG.replace(storage, self.catalog.next, &self.catalog);
+        if next >= self.summarised + least.max(count as u64 / if storage.is_remote() { 512 } else { 64 }) {
+            self.summarised = next;
+            let _ = summary::CATALOG.replace(storage, next, &self.catalog);
+        }
+        if count >= LEAST_FOR_NARROW && next >= self.narrowed + least {
+            self.narrowed = summary::NARROW.reach(storage).filter(|&reach| reach <= next).unwrap_or(0);
+            if next >= self.narrowed + least {
+                self.narrowed = next;
+                let _ = Narrow::of(&self.catalog).and_then(|narrow| summary::NARROW.replace(storage, next, &narrow));
+            }
         }
     }
+}
+
+fn least_interval(storage: &dyn Storage) -> u64 {
+    if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL }
 }
 
 /// Whether the store's log is still the one that `catalog` was folded from.

@@ -105,7 +105,7 @@ impl Opened {
             SourceName::Text(text) if !["/", "./", "../", "~/"].iter().any(|start| text.starts_with(start)) => text,
             _ => return Self::of_path(&path, watcher),
         };
-        match context.read(|catalog| catalog.resolve(text).map(drop)) {
+        match context.focused_on_ref(text).read(|catalog| catalog.resolve(text).map(drop)) {
             Ok(()) if path.exists() => Err(Error::conflict(format!("{text:?} is both a ref and a path")).hint(
                 format!("write ./{text} for the path; for the checkpoint, give its id or a ref such as RUN@latest"),
             )),
@@ -121,7 +121,7 @@ impl Opened {
     }
 
     fn of_ref(context: &Context, reference: &str) -> Result<Self> {
-        let stored = Stored::open(context, reference);
+        let stored = Stored::open(&context.focused_on_ref(reference), reference);
         let checkpoint = match &stored {
             Ok(stored) => stored.checkpoint().clone(),
             Err(_) => context.read(|catalog| Ok(catalog.view(catalog.resolve(reference)?)))?,

@@ -21,6 +21,9 @@ use crate::usage::{self, Usage};
 use crate::verify::{self, Report};
 use crate::watch::Watcher;
 
+/// A larger save is worth reading the whole catalog for, so that it can share chunks with any checkpoint.
+const MOST_FOR_FOCUS: u64 = 16 << 20;
+
 /// A place that holds checkpoints. It is made by the first write.
 ///
 /// Any number of threads and processes may use one at once, and a forked child may go on using its parent's.
@@ -92,12 +95,13 @@ impl Store {
 
     /// Saves `state`, whose tensors' bytes come from `source`, and returns once that is durable. Drops nothing.
     pub fn save(&self, run: &str, state: &State, source: &mut dyn Source, details: Details) -> Result<Checkpoint> {
-        Ok(Save { context: &self.context, run, attempt: None, state, details }.run(source)?.checkpoint)
+        let context = &if state.size() <= MOST_FOR_FOCUS { self.context.focused(run) } else { self.context.clone() };
+        Ok(Save { context, run, attempt: None, state, details }.run(source)?.checkpoint)
     }
 
     /// Opens a checkpoint for reading as state. [`open_source`](Self::open_source) also takes files and URLs.
     pub fn reader(&self, reference: &str) -> Result<Reader> {
-        Reader::open(&self.context, reference)
+        Reader::open(&self.context.focused_on_ref(reference), reference)
     }
 
     /// The record of a checkpoint, which may have been dropped.

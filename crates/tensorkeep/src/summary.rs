@@ -20,6 +20,7 @@ pub(crate) struct Summary {
 }
 
 pub(crate) const CATALOG: Summary = Summary { name: "catalog", magic: b"TKEEPCAT" };
+pub(crate) const NARROW: Summary = Summary { name: "runs", magic: b"TKEEPRUN" };
 pub(crate) const CHUNKS: Summary = Summary { name: "chunks", magic: b"TKEEPCHK" };
 
 impl Summary {
@@ -30,6 +31,11 @@ impl Summary {
         let mut names: Vec<_> = storage.list(SUMMARIES)?.into_iter().filter(is_ours).collect();
         names.sort_by(|a, b| b.cmp(a));
         Ok(names.iter().map(|name| format!("{SUMMARIES}/{name}")).collect())
+    }
+
+    /// How many entries the newest covers.
+    pub fn reach(&self, storage: &dyn Storage) -> Option<u64> {
+        self.keys(storage).ok()?.first()?.rsplit_once('-')?.1.parse().ok()
     }
 
     pub fn seal(&self, body: &impl Serialize) -> Result<Vec<u8>> {

@@ -83,7 +83,7 @@ impl Unpacker {
     pub fn decode(&mut self, chunk: &StoredChunk, stored: &[u8], raw: &mut [u8], when: Use) -> Result<()> {
         match (chunk.base, self.base_is) {
             (Some(base), Some((hash, size))) if base.hash == hash && chunk.codec == crate::codec::DIFFERENCE => {
-                self.differ.decode(&mut self.decoder, stored, &self.base[..size], raw)
+                self.differ.decode(&mut self.decoder, stored, &self.base[..size], raw, when)
             }
             _ => self.decoder.decode(chunk.codec, stored, raw, when),
         }

@@ -35,6 +35,9 @@ impl Attempt {
             false => error,
         })?;
         if let Some(feeder) = &self.feeder {
+            if !self.writer.has_begun() {
+                self.writer.warn_of_stricter_rules(&self.context)?;
+            }
             // Only now, so that it inherits the settings of the attempts that came with the checkpoints.
             self.writer.begin(&self.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
             feeder.ask();
@@ -54,13 +57,14 @@ impl Attempt {
     /// Tries the local copy, and if that is missing or damaged, the mirror's.
     pub(super) fn load_from_either<T>(
         &self,
+        local: &Context,
         checkpoint: &Checkpoint,
         load: &mut impl FnMut(Reader) -> Result<T>,
     ) -> Result<T> {
         let mut load_from = |context: &Context| Reader::open(context, &checkpoint.id.to_string()).and_then(&mut *load);
         let is_held = |catalog: &Catalog| holds(catalog, checkpoint.id);
         let Some(fetch) = self.fetch()?.filter(|fetch| fetch.mirror.peek(is_held)) else {
-            return load_from(&self.context);
+            return load_from(local);
         };
         if self.context.peek(is_held) {
             match load_from(&self.context) {

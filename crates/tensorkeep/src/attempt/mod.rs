@@ -139,7 +139,8 @@ impl Attempt {
         }));
         // With a mirror the start is recorded later, after what a restore brings in of the run's past.
         if !read_only && (restart || mirror.is_none()) {
-            writer.begin(&store.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
+            let warned = writer.warn_of_stricter_rules(&store.context);
+            warned.and_then(|()| writer.begin(&store.context.focused(run))).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
         }
         let (context, pid) = (store.context.clone(), std::process::id());
         let feed = |mirror| Feeder::start(&context, mirror, &writer, None);
@@ -266,14 +267,14 @@ impl Attempt {
             .filter(|contest| contest.scores.is_none())
             .map(|contest| contest.rule().clone());
         let Some(rule) = unknown else { return Ok(()) };
-        let ranked = self.context.peek(|catalog| {
+        let ranked = self.context.peek_whole(|catalog| {
             rule.rank(
                 catalog
                     .resumable(self.run())
                     .filter(|saved| !saved.damaged)
                     .map(|saved| ((), &saved.record.details.metrics)),
             )
-        });
+        })?;
         let scores: Vec<f64> = ranked.into_iter().map(|((), score)| score).collect();
         self.state()?.contest.iter_mut().for_each(|contest| contest.scores = Some(scores.clone()));
         Ok(())
@@ -301,7 +302,7 @@ impl Attempt {
         drop(state);
         warning.inspect(|warning| self.context.watcher.warning(warning));
         if self.writer.has_begun()
-            && let Err(error) = self.writer.end(&self.context, if waited.is_ok() { status } else { Status::Failed })
+            && let Err(error) = self.writer.end(&self.context.focused(self.run()), if waited.is_ok() { status } else { Status::Failed })
         {
             self.context
                 .watcher

@@ -32,8 +32,10 @@ impl Attempt {
         self.wait()?;
         self.pull_from_mirror()?;
         let (mut skipped, mut newest_damage) = (Vec::<Checkpoint>::new(), None);
-        while let Some(checkpoint) = self.newest_but(&skipped)? {
-            match self.load_from_either(&checkpoint, &mut load) {
+        let focused = self.context.focused(self.run());
+        let context = |skipped: &[Checkpoint]| if skipped.is_empty() { &focused } else { &self.context };
+        while let Some(checkpoint) = self.newest_but(context(&skipped), &skipped)? {
+            match self.load_from_either(context(&skipped), &checkpoint, &mut load) {
                 Ok(loaded) => {
                     let checkpoint = self.carry_on_from(checkpoint, &skipped, true)?;
                     return Ok(Some(Resumed { checkpoint, skipped, loaded }));
@@ -121,14 +123,14 @@ impl Attempt {
         Ok(Resumed { checkpoint, skipped: opened.skipped(self.run())?, loaded })
     }
 
-    fn newest_but(&self, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {
+    fn newest_but(&self, context: &Context, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {
         if self.restart_is_unrecorded() {
             return Ok(None);
         }
         if let Some(fetch) = self.fetch()? {
             return fetch.newest_but(skipped);
         }
-        self.context.read_or_empty(|catalog| {
+        context.read_or_empty(|catalog| {
             let untried =
                 catalog.resumable(self.run()).rfind(|saved| skipped.iter().all(|other| other.id != saved.record.id));
             Ok(untried.map(|saved| catalog.view(saved)))
@@ -155,6 +157,9 @@ impl Attempt {
         self.mark(skipped, Some(&checkpoint).filter(|checkpoint| checkpoint.damaged && resumes));
         let mut parents = vec![checkpoint.id];
         if resumes && checkpoint.run == self.run() {
+            if !self.context.peek(|catalog| checkpoint.parents.iter().all(|id| catalog.checkpoints.contains_key(id))) {
+                self.context.peek_whole(|_| ())?;
+            }
             // What the run started from stays a parent of all its checkpoints.
             let is_foreign = |parent: &Id| {
                 self.context.peek(|catalog| {

@@ -10,6 +10,7 @@ use crate::context::Context;
 use crate::error::{ErrorKind, Result};
 use crate::gc::{self, Reach};
 use crate::id::Id;
+use crate::keep::Keep;
 use crate::layout;
 use crate::log::Change;
 use crate::process::lock;
@@ -75,9 +76,7 @@ impl Writer {
 
     /// Records the start, unless the log has it.
     pub fn begin(&self, context: &Context) -> Result<()> {
-        let warning =
-            context.read_or_empty(|catalog| catalog.check_writable().map(|()| self.stricter_rules(catalog)))?;
-        warning.inspect(|warning| context.watcher.warning(warning));
+        context.read_or_empty(|catalog| catalog.check_writable())?;
         layout::ensure(&*context.storage)?;
         context.transact(|catalog| {
             let is_known = catalog.runs.get(&self.start.run).is_some_and(|run| run.position(self.start.id).is_some());
@@ -90,9 +89,18 @@ impl Writer {
     }
 
     /// A forgotten `keep` would otherwise cost the run its best checkpoint in silence.
-    fn stricter_rules(&self, catalog: &Catalog) -> Option<String> {
-        let Start { run, keep: Some(keep), restart: false, .. } = &self.start else { return None };
-        let earlier = catalog.runs.get(run).filter(|known| !self.has_begun() && !known.attempts.is_empty())?.keep();
+    pub fn warn_of_stricter_rules(&self, context: &Context) -> Result<()> {
+        let Start { run, keep: Some(keep), restart: false, .. } = &self.start else { return Ok(()) };
+        let differs = |catalog: &Catalog| Ok(catalog.runs.get(run).is_some_and(|known| known.keep() != Some(keep)));
+        if context.focused(run).read_or_empty(differs)? {
+            let warning = context.read(|catalog| Ok(Self::stricter_rules(catalog, run, keep)))?;
+            warning.inspect(|warning| context.watcher.warning(warning));
+        }
+        Ok(())
+    }
+
+    fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep) -> Option<String> {
+        let earlier = catalog.runs.get(run).filter(|known| !known.attempts.is_empty())?.keep();
         let unkept = |keep| catalog.reasons(run, keep).into_iter().filter(|(_, why)| why.is_empty()).map(|(id, _)| id);
         let due_anyway: HashSet<Id> = earlier.into_iter().flat_map(unkept).collect();
         let at_risk: Vec<Id> = unkept(keep).filter(|id| !due_anyway.contains(id)).collect();

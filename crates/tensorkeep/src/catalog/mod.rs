@@ -2,6 +2,7 @@
 
 mod copies;
 mod models;
+mod narrow;
 mod refs;
 mod repairs;
 mod runs;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use models::Model;
 pub use models::{ModelVersion, VersionStatus};
+pub(crate) use narrow::{LEAST_FOR_NARROW, Narrow};
 pub(crate) use runs::RunState;
 use serde::{Deserialize, Serialize};
 pub use views::{AttemptRecord, Checkpoint, Filter, Run, Standing};
@@ -67,7 +69,7 @@ pub(crate) struct Catalog {
 }
 
 /// A checkpoint, with all that was said of it since its commit.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Saved {
     pub record: Record,
     /// The number of the entry that committed or rewound it, which orders checkpoints across runs.

@@ -35,7 +35,7 @@ pub(crate) struct RunState {
 }
 
 /// An attempt, with the config, labels and tags that the run had from its start on.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct AttemptState {
     pub id: Id,
     pub started: Timestamp,

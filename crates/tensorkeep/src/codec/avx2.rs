@@ -30,30 +30,56 @@ pub(super) fn merge(layout: Layout, planes: &[&[u8]], raw: &mut [u8], when: Use)
     unsafe { merge_floats(planes, raw, when) }
 }
 
-#[target_feature(enable = "avx2")]
-fn merge_floats(planes: &[&[u8]], raw: &mut [u8], when: Use) -> usize {
-    let (count, is_aligned) = (raw.len() / planes.len(), raw.as_ptr().addr().is_multiple_of(BLOCK));
-    if when == Use::AtOnce || !is_aligned {
-        return merge_into(planes, count, |block, vector| store(raw, block, vector));
-    }
-    let stream = |block: usize, vector| {
-        let bytes = &mut raw[block * BLOCK..][..BLOCK];
-        // SAFETY: the slice holds 32 bytes and is aligned to them. Nothing touches it again before the fence below.
-        unsafe { _mm256_stream_si256(bytes.as_mut_ptr().cast(), vector) }
-    };
-    let done = merge_into(planes, count, stream);
-    _mm_sfence();
-    done
+/// Merges the planes of zigzagged differences, and adds them to `base`.
+pub(super) fn merge_onto(planes: &[&[u8]], base: &[u8], raw: &mut [u8], when: Use) -> usize {
+    // SAFETY: the processor has AVX2, which is all that this function requires.
+    if is_x86_feature_detected!("avx2") { unsafe { merge_differences(planes, base, raw, when) } } else { 0 }
 }
 
+#[target_feature(enable = "avx2")]
+fn merge_floats(planes: &[&[u8]], raw: &mut [u8], when: Use) -> usize {
+    let narrow = |_, v| _mm256_or_si256(_mm256_srli_epi16::<1>(v), _mm256_slli_epi16::<15>(v));
+    let wide = |_, v| _mm256_or_si256(_mm256_srli_epi32::<1>(v), _mm256_slli_epi32::<31>(v));
+    merge_with(planes, raw, when, narrow, wide)
+}
+
+#[target_feature(enable = "avx2")]
+fn merge_differences(planes: &[&[u8]], base: &[u8], raw: &mut [u8], when: Use) -> usize {
+    let narrow = |block, v| {
+        let sign = _mm256_srai_epi16::<15>(_mm256_slli_epi16::<15>(v));
+        _mm256_add_epi16(load(base, block), _mm256_xor_si256(_mm256_srli_epi16::<1>(v), sign))
+    };
+    let wide = |block, v| {
+        let sign = _mm256_srai_epi32::<31>(_mm256_slli_epi32::<31>(v));
+        _mm256_add_epi32(load(base, block), _mm256_xor_si256(_mm256_srli_epi32::<1>(v), sign))
+    };
+    merge_with(planes, raw, when, narrow, wide)
+}
+
+/// Each block of merged elements goes through `narrow` if they have 16 bits, and `wide` if 32.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn merge_into(planes: &[&[u8]], count: usize, put: impl FnMut(usize, __m256i)) -> usize {
-    match *planes {
-        [low, high] => merge_16([low, high], count / BLOCK, put),
-        [a, b, c, d] => merge_32([a, b, c, d], count / BLOCK, put),
+fn merge_with(
+    planes: &[&[u8]],
+    raw: &mut [u8],
+    when: Use,
+    narrow: impl Fn(usize, __m256i) -> __m256i,
+    wide: impl Fn(usize, __m256i) -> __m256i,
+) -> usize {
+    let blocks = raw.len() / planes.len() / BLOCK;
+    let streams = when == Use::Later && raw.as_ptr().addr().is_multiple_of(BLOCK);
+    let mut put = |block: usize, vector| {
+        let bytes = &mut raw[block * BLOCK..][..BLOCK];
+        // SAFETY: the slice holds 32 bytes and is aligned to them. Nothing touches it again before the fence below.
+        if streams { unsafe { _mm256_stream_si256(bytes.as_mut_ptr().cast(), vector) } } else { store(bytes, 0, vector) }
+    };
+    let done = match *planes {
+        [low, high] => merge_16([low, high], blocks, |block, v| put(block, narrow(block, v))),
+        [a, b, c, d] => merge_32([a, b, c, d], blocks, |block, v| put(block, wide(block, v))),
         _ => 0,
-    }
+    };
+    _mm_sfence();
+    done
 }
 
 #[inline]
@@ -115,30 +141,28 @@ fn split_32(raw: &[u8], planes: &mut [u8]) -> usize {
 
 #[target_feature(enable = "avx2")]
 fn merge_16(planes: [&[u8]; 2], blocks: usize, mut put: impl FnMut(usize, __m256i)) -> usize {
-    let unrotate = |v| _mm256_or_si256(_mm256_srli_epi16::<1>(v), _mm256_slli_epi16::<15>(v));
     for block in 0..blocks {
         // Unpacking stays within 128-bit lanes, so the inputs are first put in the order that undoes that.
         let plane = |p: usize| _mm256_permute4x64_epi64::<0b11_01_10_00>(load(planes[p], block));
         let (low, high) = (plane(0), plane(1));
-        put(2 * block, unrotate(_mm256_unpacklo_epi8(low, high)));
-        put(2 * block + 1, unrotate(_mm256_unpackhi_epi8(low, high)));
+        put(2 * block, _mm256_unpacklo_epi8(low, high));
+        put(2 * block + 1, _mm256_unpackhi_epi8(low, high));
     }
     blocks * BLOCK
 }
 
 #[target_feature(enable = "avx2")]
 fn merge_32(planes: [&[u8]; 4], blocks: usize, mut put: impl FnMut(usize, __m256i)) -> usize {
-    let unrotate = |v| _mm256_or_si256(_mm256_srli_epi32::<1>(v), _mm256_slli_epi32::<31>(v));
     let across_lanes = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
     for block in 0..blocks {
         let plane = |p: usize| _mm256_permutevar8x32_epi32(load(planes[p], block), across_lanes);
         let (a, b, c, d) = (plane(0), plane(1), plane(2), plane(3));
         let (first_ab, second_ab) = (_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b));
         let (first_cd, second_cd) = (_mm256_unpacklo_epi8(c, d), _mm256_unpackhi_epi8(c, d));
-        put(4 * block, unrotate(_mm256_unpacklo_epi16(first_ab, first_cd)));
-        put(4 * block + 1, unrotate(_mm256_unpackhi_epi16(first_ab, first_cd)));
-        put(4 * block + 2, unrotate(_mm256_unpacklo_epi16(second_ab, second_cd)));
-        put(4 * block + 3, unrotate(_mm256_unpackhi_epi16(second_ab, second_cd)));
+        put(4 * block, _mm256_unpacklo_epi16(first_ab, first_cd));
+        put(4 * block + 1, _mm256_unpackhi_epi16(first_ab, first_cd));
+        put(4 * block + 2, _mm256_unpacklo_epi16(second_ab, second_cd));
+        put(4 * block + 3, _mm256_unpackhi_epi16(second_ab, second_cd));
     }
     blocks * BLOCK
 }

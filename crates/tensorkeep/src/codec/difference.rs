@@ -66,11 +66,11 @@ impl Differ {
     }
 
     /// Fills `raw`, which must be as long as the chunk was.
-    pub fn decode(&mut self, decoder: &mut Decoder, stored: &[u8], base: &[u8], raw: &mut [u8]) -> Result<()> {
-        self.try_decode(decoder, stored, base, raw).ok_or_else(|| Error::damaged("a difference does not decode"))
+    pub fn decode(&mut self, decoder: &mut Decoder, stored: &[u8], base: &[u8], raw: &mut [u8], when: Use) -> Result<()> {
+        self.try_decode(decoder, stored, base, raw, when).ok_or_else(|| Error::damaged("a difference does not decode"))
     }
 
-    fn try_decode(&mut self, decoder: &mut Decoder, stored: &[u8], base: &[u8], raw: &mut [u8]) -> Option<()> {
+    fn try_decode(&mut self, decoder: &mut Decoder, stored: &[u8], base: &[u8], raw: &mut [u8], when: Use) -> Option<()> {
         let (&width @ (1 | 2 | 4 | 8), mut rest) = stored.split_first()? else { return None };
         let count = raw.len() / usize::from(width);
         if count == 0 || count * usize::from(width) != raw.len() || base.len() != raw.len() {
@@ -105,11 +105,23 @@ impl Differ {
                 }
             };
         }
-        rest.is_empty().then(|| {
-            planes::merge(Layout { width, rotate: false }, &planes[..width.into()], raw, Use::AtOnce);
-            [add_8, add_16, add_32, add_64][width.ilog2() as usize](raw, base);
-        })
+        rest.is_empty().then(|| merge_onto(&planes[..width.into()], base, raw, when))
     }
+}
+
+fn merge_onto(planes: &[&[u8]], base: &[u8], raw: &mut [u8], when: Use) {
+    #[cfg(target_arch = "x86_64")]
+    let done = super::avx2::merge_onto(planes, base, raw, when);
+    #[cfg(not(target_arch = "x86_64"))]
+    let (done, _) = (0, when);
+    merge_onto_portable(planes, base, raw, done);
+}
+
+/// Deals with the elements from index `from` on.
+fn merge_onto_portable(planes: &[&[u8]], base: &[u8], raw: &mut [u8], from: usize) {
+    let (width, start) = (planes.len() as u8, from * planes.len());
+    planes::merge_portable(Layout { width, rotate: false }, planes, raw, from);
+    [add_8, add_16, add_32, add_64][width.ilog2() as usize](&mut raw[start..], &base[start..]);
 }
 
 /// One pair of loops for each integer type, so that the compiler can vectorise them for any processor.
@@ -146,7 +158,7 @@ mod tests {
     fn round_trip(dtype: Dtype, raw: &[u8], base: &[u8]) -> Vec<u8> {
         let (mut differ, mut stored, mut back) = (Differ::default(), Vec::new(), raw.to_vec());
         differ.encode(&mut Encoder::new().unwrap(), dtype, &mut back, base, &mut stored).unwrap();
-        differ.decode(&mut Decoder::default(), &stored, base, &mut back).unwrap();
+        differ.decode(&mut Decoder::default(), &stored, base, &mut back, Use::Later).unwrap();
         assert!(back == raw, "{dtype:?} changed");
         stored
     }
@@ -177,11 +189,21 @@ mod tests {
         }
 
         #[test]
+        fn the_fast_path_agrees_with_the_portable_one(power in 0u8..4, bytes in prop::collection::vec(any::<u8>(), 16..999)) {
+            let count = (bytes.len() / 2) >> power;
+            let (planes, base) = bytes[..(2 * count) << power].split_at(count << power);
+            let (planes, mut fast, mut portable) = (Vec::from_iter(planes.chunks(count)), base.to_vec(), base.to_vec());
+            merge_onto(&planes, base, &mut fast, Use::Later);
+            merge_onto_portable(&planes, base, &mut portable, 0);
+            prop_assert_eq!(fast, portable);
+        }
+
+        #[test]
         fn a_changed_byte_never_panics(place: prop::sample::Index, byte: u8, size in 1usize..40) {
             let (base, mut raw) = (vec![0; 2 * size], (0..2 * size).map(|i| u8::from(i % 6 == 0)).collect::<Vec<_>>());
             let mut stored = round_trip(Dtype::BFLOAT16, &raw, &base);
             *place.get_mut(&mut stored) = byte;
-            let outcome = Differ::default().decode(&mut Decoder::default(), &stored, &base, &mut raw);
+            let outcome = Differ::default().decode(&mut Decoder::default(), &stored, &base, &mut raw, Use::AtOnce);
             prop_assert!(outcome.err().is_none_or(|error| error.is_damage()));
         }
     }

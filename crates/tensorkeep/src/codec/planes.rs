@@ -60,7 +60,7 @@ fn split_portable(layout: Layout, raw: &[u8], planes: &mut [u8], from: usize) {
     [split_8, split_16, split_32, split_64][layout.width.ilog2() as usize](layout.rotate.into(), raw, planes, from);
 }
 
-fn merge_portable(layout: Layout, planes: &[&[u8]], raw: &mut [u8], from: usize) {
+pub(super) fn merge_portable(layout: Layout, planes: &[&[u8]], raw: &mut [u8], from: usize) {
     [merge_8, merge_16, merge_32, merge_64][layout.width.ilog2() as usize](layout.rotate.into(), planes, raw, from);
 }
 

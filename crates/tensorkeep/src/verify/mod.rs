@@ -90,7 +90,7 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     let audit = log::audit(storage, || context.check_interrupt())?;
     report.problems.extend(audit.lost.iter().map(|cause| cause.message().to_owned()));
     report.notes.extend(audit.written_off.iter().map(|cause| format!("{}; it has been repaired", cause.message())));
-    for kind in [summary::CATALOG, summary::CHUNKS] {
+    for kind in [summary::CATALOG, summary::NARROW, summary::CHUNKS] {
         for key in kind.keys(storage)? {
             if let Err(damage) = split_damage(kind.read::<IgnoredAny>(storage, &key))? {
                 report.notes.push(format!("{}; it only speeds up opening, and may be deleted", damage.message()));

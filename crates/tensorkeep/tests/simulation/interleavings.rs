@@ -26,7 +26,7 @@ const ROLES: [&[Work]; 10] = [
 /// Returns how many calls it took.
 fn run_schedule(seed: u64) -> u64 {
     let mut random = Random(seed);
-    let Start { memory, oracle } = random.pick(&*starts::ALL).copy();
+    let Start { memory, oracle } = if seed % 50 == 49 { &starts::LARGE } else { random.pick(&*starts::ALL) }.copy();
     let count = 3 + random.below(3);
     let scheduler = Arc::new(Scheduler::new(memory.clone(), count, Random(random.next())));
     let play = |number: usize, role: &[Work], seed: u64| {

@@ -10,6 +10,7 @@ mod forgery;
 mod forks;
 mod interleavings;
 mod memory;
+mod narrow;
 mod oracle;
 #[cfg(target_os = "linux")]
 mod power;

@@ -71,3 +71,15 @@ pub fn aged(has_summaries: bool) -> Start {
     store.annotate("d", &tensorkeep::Annotation { note: Some("last".into()), ..Default::default() }).unwrap();
     start
 }
+
+/// [`RICH`] with so many records that a new handle may read a narrow catalog.
+pub static LARGE: LazyLock<Start> = LazyLock::new(|| {
+    let start = RICH.copy();
+    let (store, empty) = (start.memory.open(), Recipe(Vec::new()));
+    let has_narrow = || start.memory.shelf().objects.keys().any(|key| key.starts_with("summaries/runs"));
+    while !has_narrow() {
+        store.remove(&[empty.save(&store, "filler").unwrap().id.to_string()]).unwrap();
+    }
+    store.gc().unwrap();
+    start
+});

@@ -1,0 +1,74 @@
+//! Narrow catalogs, which know one run and only its newest checkpoints. They make a large store as quick to open as a small one.
+//!
+//! What such a catalog says of that run's latest checkpoint, attempts and next place is what the whole would say.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::{Catalog, RunState};
+use crate::error::Result;
+use crate::log::Change;
+use crate::summary;
+
+/// With fewer checkpoints than this, the whole catalog is read quickly enough.
+pub(crate) const LEAST_FOR_NARROW: usize = 1000;
+
+/// Only the runs that were used last get one, which bounds their summary.
+const MAX_RUNS: usize = 1024;
+
+/// A narrow catalog for each run, sealed, so that a reader decodes only one.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Narrow {
+    runs: BTreeMap<String, ByteBuf>,
+}
+
+impl Narrow {
+    pub fn of(catalog: &Catalog) -> Result<Self> {
+        let mut runs: Vec<_> = catalog.runs.iter().collect();
+        runs.sort_by_key(|(_, run)| Reverse(run.updated));
+        let narrowed = runs.into_iter().filter_map(|(name, run)| Some((name, catalog.narrowed(name, run)?)));
+        let seal = |(name, narrow): (&String, _)| Ok((name.clone(), summary::CATALOG.seal(&narrow)?.into()));
+        narrowed.take(MAX_RUNS).map(seal).collect::<Result<_>>().map(|runs| Self { runs })
+    }
+
+    pub fn open(&self, run: &str) -> Option<Catalog> {
+        summary::CATALOG.open(self.runs.get(run)?, run).ok()
+    }
+}
+
+impl Catalog {
+    /// It also has the records of the latest's parents, which a resume asks about.
+    fn narrowed(&self, name: &str, run: &RunState) -> Option<Self> {
+        let latest = self.line(name).next_back().filter(|saved| saved.record.tracker.is_none())?;
+        let (id, content) = (latest.record.id, latest.content.as_ref()?);
+        let parents = latest.record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
+        let bare = parents.map(|parent| super::Saved { content: None, ..parent.clone() });
+        let run = RunState { held: [(latest.record.place, id)].into(), attempts: run.attempts.clone(), inputs: Vec::new(), ..*run };
+        Some(Self {
+            next: self.next,
+            last_entry: self.last_entry,
+            checkpoints: bare.chain([latest.clone()]).map(|saved| (saved.record.id, saved)).collect(),
+            runs: [(name.into(), run)].into(),
+            packs: content.packs.iter().filter_map(|name| Some((*name, *self.packs.get(name)?))).collect(),
+            manifests: content.manifests.iter().map(|manifest| (manifest.name, id)).collect(),
+            ..Self::default()
+        })
+    }
+
+    /// Whether this narrow catalog still knows where `run` stands.
+    pub fn is_enough_for(&self, run: &str) -> bool {
+        self.check_complete().is_ok() && self.resumable(run).next_back().is_some()
+    }
+}
+
+impl Change {
+    /// Whether it has the same effect on what a narrow catalog knows as on the whole.
+    pub fn suits_narrow(&self) -> bool {
+        use Change::*;
+        matches!(self, Start(_) | End { .. } | Commit(_) | Drop { .. } | Retire(_) | Input { .. } | Rename { .. })
+            || matches!(self, Pin { .. } | Mark { .. } | Annotate { .. } | Deliver { .. })
+    }
+}
