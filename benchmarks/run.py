@@ -23,6 +23,7 @@ PARTS = [
     "s3",
     "scale",
     "ui",
+    "gpu",
 ]
 
 

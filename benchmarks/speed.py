@@ -9,7 +9,6 @@ from collections import defaultdict
 
 import chart
 import contenders
-import peers
 import torch
 import workload
 from tables import print_table
@@ -19,6 +18,8 @@ CHART = workload.ROOT / "build" / "performance.svg"
 
 
 def checks(directory, rounds):
+    import peers
+
     for label, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
         state = workload.load(dtype)
         (directory / label).mkdir()
@@ -26,12 +27,16 @@ def checks(directory, rounds):
         times = measure(directory / label, state, rounds, contenders.ALL)
         for kind in peers.ALL:
             times |= measure(directory / label, state, rounds, [kind])
-        rows = [[who, *(f"{own[key]:.3f}" if key in own else "" for key in COLUMNS)] for who, own in times.items()]
-        print_table([f"{label}, {workload.size_of(state.values()) / 1e6:.0f} MB", *COLUMNS.values()], rows)
+        print_times(f"{label}, {workload.size_of(state.values()) / 1e6:.0f} MB", times)
         yield from ((f"{label}: {what}", got, most) for what, got, most in _ratios(times))
         if label == "fp32":
             chart.draw(times, CHART)
             yield "fp32 with Adam: size / raw bytes", times["tensorkeep"]["size"], 0.86
+
+
+def print_times(title, times):
+    rows = [[who, *(f"{own[key]:.3f}" if key in own else "" for key in COLUMNS)] for who, own in times.items()]
+    print_table([title, *COLUMNS.values()], rows)
 
 
 def _ratios(times):
@@ -94,8 +99,8 @@ def _time_save(entrant):
 
 
 def _time_load(entrant):
-    witness = contenders.raw(next(iter(entrant.state.values())))
-    expected = witness[-1]
+    witness = next(iter(entrant.state.values())).view(-1).view(torch.uint8)
+    expected = witness[-1].item()
     witness[-1] ^= 1
     start = time.perf_counter()
     entrant.load()

@@ -20,11 +20,14 @@ class Training:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         torch.manual_seed(0)
-        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-5, fused=True)
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         text = " ".join((ROOT / "LICENSE").read_text().split())
-        tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL).backend_tokenizer.encode(text).ids)
-        self.batches = itertools.cycle(tokens.unfold(0, TOKENS_PER_STEP, TOKENS_PER_STEP)[:, None])
+        self.begin(model, torch.tensor(AutoTokenizer.from_pretrained(MODEL).backend_tokenizer.encode(text).ids))
+
+    def begin(self, model, tokens, batch_size=1):
+        self.model, self.optimizer = model.train(), torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+        size = batch_size * TOKENS_PER_STEP
+        self.batches = itertools.cycle(tokens.unfold(0, size, size).view(-1, batch_size, TOKENS_PER_STEP))
 
     def step(self, guard=nullcontext):
         batch = next(self.batches)

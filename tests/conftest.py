@@ -1,5 +1,6 @@
 """Fixtures for all tests. Being here, it also puts `tests/` on the import path."""
 
+import importlib
 import os
 import shutil
 import socket
@@ -14,6 +15,11 @@ import tensorkeep
 
 # Sums differ with the number of threads, and tests compare the bits that several processes arrive at.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not importlib.import_module("torch").cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(autouse=True)

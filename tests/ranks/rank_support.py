@@ -17,15 +17,16 @@ import tensorkeep
 RANK = int(os.environ.get("RANK", 0))
 
 
-def run_all(scenarios):
+def run_all(scenarios, backend="gloo"):
     # Left to itself, torch would listen on every interface.
     address, count = ("127.0.0.1", int(os.environ["MASTER_PORT"])), int(os.environ["WORLD_SIZE"])
     listener = None if RANK else socket.create_server(address).detach()
     meeting = dist.TCPStore(*address, count, is_master=not RANK, master_listen_fd=listener)
-    dist.init_process_group("gloo", store=meeting, rank=RANK, world_size=count, timeout=timedelta(seconds=120))
+    dist.init_process_group(backend, store=meeting, rank=RANK, world_size=count, timeout=timedelta(seconds=120))
+    everyone = None if backend == "gloo" else dist.new_group(backend="gloo")
     Path("passed").mkdir(exist_ok=True)
     for scenario in scenarios:
-        dist.barrier()
+        dist.barrier(everyone)
         scenario()
         Path("passed", f"{scenario.__name__}.{RANK}").touch()
 

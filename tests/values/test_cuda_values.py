@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tensorkeep import Checkpointer
-from tensorkeep.state.arrays import BLOCK_SIZE
+from tensorkeep.state.arrays import BLOCK_SIZE, ELEMENT_SIZES
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.cuda
 both_ways = pytest.mark.parametrize("background", [True, False], ids=["background", "blocking"])
 
 
@@ -28,6 +28,50 @@ def test_tensors_load_onto_the_device(reload, device):
     loaded = reload(saved, device=device)
     assert {tensor.device.type for tensor in loaded} == {device}
     assert_equal(loaded, saved)
+
+
+@both_ways
+def test_every_dtype_keeps_its_bits(store, background):
+    kinds = [kind for name, kind in vars(torch).items() if name in ELEMENT_SIZES and isinstance(kind, torch.dtype)]
+    noise = torch.randint(256, (len(kinds), 4080), dtype=torch.uint8, device="cuda")
+    state = [row.clone().view(kind) for row, kind in zip(noise, kinds, strict=True)]
+    with Checkpointer(store, "run", state={"state": state}, background=background) as ckpt:
+        ckpt.save(1)
+        for tensor in state:
+            tensor.view(torch.uint8).zero_()
+        ckpt.restore()
+    for found in (state, store.load("run", device="cuda")["state"]):
+        assert [tensor.dtype for tensor in found] == kinds
+        assert_equal(torch.stack([tensor.view(torch.uint8) for tensor in found]), noise)
+
+
+@both_ways
+def test_views_of_every_kind_are_restored(store, background):
+    state = [tensor.clone(memory_format=torch.preserve_format) for tensor in tensors()] + tensors()[4:6]
+    expected = [tensor.cpu().clone() for tensor in state]
+    with Checkpointer(store, "run", state={"state": state}, background=background) as ckpt:
+        ckpt.save(1)
+        for tensor in state:
+            tensor.zero_()
+        ckpt.restore()
+    assert_equal(state, expected)
+
+
+def test_ties_and_sparse_tensors_load_onto_the_device(reload):
+    dense = torch.eye(4, device="cuda")
+    one, same, coo, csr = reload([dense, dense, dense.to_sparse(), dense.to_sparse_csr()], device="cuda")
+    assert one is same and coo.is_cuda and csr.is_cuda
+    assert_equal([one, coo.to_dense(), csr.to_dense()], [dense] * 3)
+
+
+@both_ways
+def test_saving_and_restoring_take_no_memory_on_the_gpu(store, background):
+    state = {"x": torch.randn(50_000_000, device="cuda")}
+    torch.cuda.reset_peak_memory_stats()
+    with Checkpointer(store, "run", state=state, background=background) as ckpt:
+        ckpt.save(1)
+        ckpt.restore()
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
 
 
 def test_pinned_staging_is_reused_and_grows(store, caplog):

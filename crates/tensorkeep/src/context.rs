@@ -111,7 +111,9 @@ impl Context {
 
     /// Like [`read`](Self::read), but a store that is yet to be made counts as empty.
     pub fn read_or_empty<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
-        self.with_ledger(|ledger| ledger.catch_up(&*self.storage, self.focus.as_deref()).and_then(|()| look(&ledger.catalog)))
+        self.with_ledger(|ledger| {
+            ledger.catch_up(&*self.storage, self.focus.as_deref()).and_then(|()| look(&ledger.catalog))
+        })
     }
 
     /// Looks at the catalog as it was last seen, without touching the storage. It is whole after a read without a focus.

@@ -78,13 +78,15 @@ impl Ledger {
     fn start_narrow(&mut self, storage: &dyn Storage, run: &str) {
         if let Some(catalog) = summary::NARROW.newest(storage, |_: &Narrow| true).and_then(|all| all.open(run)) {
             (self.narrowed, self.narrow) = (catalog.next, Some(run.into()));
-            self.catalog = Catalog { retired_since: catalog.next, ..catalog };
+            self.catalog = catalog;
+            self.catalog.retired_since = self.narrowed;
         }
     }
 
     /// Returns `false` if the whole catalog is needed after all. That is also so once new narrow ones are due.
     fn catch_up_narrow(&mut self, storage: &dyn Storage) -> Result<bool> {
-        let mut suits = self.catalog.next < self.narrowed + least_interval(storage) && continues(storage, &self.catalog)?;
+        let mut suits =
+            self.catalog.next < self.narrowed + least_interval(storage) && continues(storage, &self.catalog)?;
         let walked = suits.then(|| {
             log::walk(storage, self.catalog.next, |step| {
                 match step {

@@ -83,7 +83,11 @@ def blocks(array: Any, element_size: int) -> Iterator[Any]:
 
 def lend(arrays: list[Array], wanted: list[int]) -> Iterator[list[tuple[int, Span]]]:
     """The bytes of the `wanted` arrays, in batches that each hold at most two blocks' worth of copies."""
-    spans = [(index, arrays[index].span()) for index in wanted if arrays[index].size]
+    if on_cuda := [(index, arrays[index]) for index in wanted if arrays[index].size and arrays[index].is_on_cuda]:
+        from . import cuda
+
+        yield from cuda.lend(on_cuda)
+    spans = [(index, arrays[index].span()) for index in wanted if arrays[index].size and not arrays[index].is_on_cuda]
     batch, copied = [(index, span) for index, span in spans if span], 0
     for index in (index for index, span in spans if not span):
         for block in arrays[index].read_blocks():
@@ -97,7 +101,11 @@ def lend(arrays: list[Array], wanted: list[int]) -> Iterator[list[tuple[int, Spa
 
 def read_into(reader: _engine.Reader, targets: list[tuple[int, Array]]) -> None:
     """Fills each array with the stored tensor of that index."""
-    spans = [(index, array, array.span()) for index, array in targets if array.size]
+    if on_cuda := [(index, array) for index, array in targets if array.size and array.is_on_cuda]:
+        from . import cuda
+
+        cuda.read_into(reader, on_cuda)
+    spans = [(index, array, array.span()) for index, array in targets if array.size and not array.is_on_cuda]
     reader.read([(index, 0, span) for index, _, span in spans if span])
     for index, array, span in spans:
         if not span:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from .._engine import Reader
+from . import transit
 from .arrays import BLOCK_SIZE
-from .torch_types import TorchArray, dtype_named, name_of
+from .torch_types import TorchArray, dtype_named, name_of, span_of
 
 
 class Box(NamedTuple):
@@ -28,17 +29,12 @@ def read(reader: Reader, targets: Iterable[tuple[int, str, Box]]) -> None:
         if name_of(box.tensor.dtype) == dtype and (span := TorchArray(box.tensor).span()):
             direct.append((index, box.region(), span))
         elif box.tensor.numel():
-            staged.append((index, dtype_named(dtype, ""), box))
+            staged += [transit.Block(index, one.region(), one.tensor, dtype_named(dtype, "")) for one in _blocks(box)]
     reader.read_regions(direct)
-    for device in {box.tensor.device for _, _, box in staged if box.tensor.is_cuda}:
-        # Work on other streams may still be using the tensors.
-        torch.cuda.synchronize(device)
-    for index, stored_dtype, box in staged:
-        for block in _blocks(box):
-            memory = torch.empty(block.tensor.shape, dtype=stored_dtype, device="cpu")
-            reader.read_regions([(index, block.region(), TorchArray(memory).span())])
-            with torch.inference_mode(block.tensor.is_inference()), torch.no_grad():
-                block.tensor.copy_(memory)
+    for batch in transit.batches(staged):
+        reader.read_regions([(block.owner, block.place, span_of(stand_in)) for block, stand_in in batch])
+        for block, stand_in in batch:
+            block.take(stand_in)
 
 
 def _blocks(box: Box) -> list[Box]:

@@ -1,4 +1,4 @@
-"""Asynchronous copies from CUDA devices into the staging memory."""
+"""Copies between CUDA devices and pinned memory."""
 
 import contextlib
 import ctypes
@@ -10,12 +10,34 @@ from typing import Any, cast
 
 import torch
 
-from .._engine import Snapshot, Staging
-from .arrays import Array, blocks
-from .torch_types import TorchArray
+from .._engine import Reader, Snapshot, Staging
+from . import transit
+from .arrays import Array, Span, blocks
+from .torch_types import TorchArray, span_of
 
 _PORTABLE = 1
 """`cudaHostRegisterPortable`: the memory counts as pinned for every device."""
+
+
+def read_into(reader: Reader, targets: list[tuple[int, Array]]) -> None:
+    """Fills each array with the stored tensor of that index."""
+    for batch in transit.batches(list(_blocks_of(targets))):
+        reader.read([(block.owner, block.place, span_of(stand_in)) for block, stand_in in batch])
+        for block, stand_in in batch:
+            block.take(stand_in)
+
+
+def lend(sources: list[tuple[int, Array]]) -> Iterator[list[tuple[int, Span]]]:
+    for batch in transit.batches(list(_blocks_of(sources))):
+        yield [(block.owner, span_of(stand_in.copy_(block.tensor))) for block, stand_in in batch]
+
+
+def _blocks_of(arrays: list[tuple[int, Array]]) -> Iterator[transit.Block]:
+    for index, array in arrays:
+        tensor, offset = cast(TorchArray, array).bits(), 0
+        for block in blocks(tensor, tensor.element_size()):
+            yield transit.Block(index, offset, block, block.dtype)
+            offset += block.nbytes
 
 
 class PinnedMemory:

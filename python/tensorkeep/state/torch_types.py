@@ -31,7 +31,7 @@ class TorchArray(Array):
 
     def span(self) -> Span | None:
         tensor = self.tensor
-        return _span(tensor) if tensor.is_cpu and tensor.is_contiguous() and not any(_is_lazy(tensor)) else None
+        return span_of(tensor) if tensor.is_cpu and tensor.is_contiguous() and not any(_is_lazy(tensor)) else None
 
     def bits(self) -> torch.Tensor:
         """The same memory as integers where possible, since torch cannot copy every dtype."""
@@ -40,12 +40,12 @@ class TorchArray(Array):
 
     def read_blocks(self) -> Iterator[Span]:
         for block in self._settled_blocks():
-            yield _span(torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block))
+            yield span_of(torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block))
 
     def write_blocks(self, fill: Callable[[Span], None]) -> None:
         for block in self._settled_blocks():
             staged = torch.empty(block.shape, dtype=block.dtype, device="cpu")
-            fill(_span(staged))
+            fill(span_of(staged))
             with torch.inference_mode(block.is_inference()):
                 block.copy_(staged)
 
@@ -56,7 +56,7 @@ class TorchArray(Array):
         return blocks(self.bits(), self.tensor.element_size())
 
 
-def _span(tensor: torch.Tensor) -> Span:
+def span_of(tensor: torch.Tensor) -> Span:
     return tensor.data_ptr(), tensor.nbytes, tensor
 
 

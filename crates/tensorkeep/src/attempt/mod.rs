@@ -140,7 +140,9 @@ impl Attempt {
         // With a mirror the start is recorded later, after what a restore brings in of the run's past.
         if !read_only && (restart || mirror.is_none()) {
             let warned = writer.warn_of_stricter_rules(&store.context);
-            warned.and_then(|()| writer.begin(&store.context.focused(run))).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
+            warned
+                .and_then(|()| writer.begin(&store.context.focused(run)))
+                .or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
         }
         let (context, pid) = (store.context.clone(), std::process::id());
         let feed = |mirror| Feeder::start(&context, mirror, &writer, None);
@@ -302,7 +304,8 @@ impl Attempt {
         drop(state);
         warning.inspect(|warning| self.context.watcher.warning(warning));
         if self.writer.has_begun()
-            && let Err(error) = self.writer.end(&self.context.focused(self.run()), if waited.is_ok() { status } else { Status::Failed })
+            && let Err(error) =
+                self.writer.end(&self.context.focused(self.run()), if waited.is_ok() { status } else { Status::Failed })
         {
             self.context
                 .watcher

@@ -39,7 +39,6 @@ pub(crate) struct Catalog {
     pub last_entry: Option<(u64, Id)>,
     pub checkpoints: BTreeMap<Id, Saved>,
     pub runs: BTreeMap<String, RunState>,
-    /// In a summary, this field makes programs from before the registry pass it over.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub models: BTreeMap<String, Model>,
     pub packs: HashMap<Id, LivePack>,

@@ -46,7 +46,12 @@ impl Catalog {
         let (id, content) = (latest.record.id, latest.content.as_ref()?);
         let parents = latest.record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
         let bare = parents.map(|parent| super::Saved { content: None, ..parent.clone() });
-        let run = RunState { held: [(latest.record.place, id)].into(), attempts: run.attempts.clone(), inputs: Vec::new(), ..*run };
+        let run = RunState {
+            held: [(latest.record.place, id)].into(),
+            attempts: run.attempts.clone(),
+            inputs: Vec::new(),
+            ..*run
+        };
         Some(Self {
             next: self.next,
             last_entry: self.last_entry,

@@ -70,8 +70,12 @@ fn merge_with(
     let streams = when == Use::Later && raw.as_ptr().addr().is_multiple_of(BLOCK);
     let mut put = |block: usize, vector| {
         let bytes = &mut raw[block * BLOCK..][..BLOCK];
-        // SAFETY: the slice holds 32 bytes and is aligned to them. Nothing touches it again before the fence below.
-        if streams { unsafe { _mm256_stream_si256(bytes.as_mut_ptr().cast(), vector) } } else { store(bytes, 0, vector) }
+        if streams {
+            // SAFETY: the slice holds 32 bytes and is aligned to them. Nothing touches it again before the fence below.
+            unsafe { _mm256_stream_si256(bytes.as_mut_ptr().cast(), vector) }
+        } else {
+            store(bytes, 0, vector)
+        }
     };
     let done = match *planes {
         [low, high] => merge_16([low, high], blocks, |block, v| put(block, narrow(block, v))),

@@ -66,11 +66,25 @@ impl Differ {
     }
 
     /// Fills `raw`, which must be as long as the chunk was.
-    pub fn decode(&mut self, decoder: &mut Decoder, stored: &[u8], base: &[u8], raw: &mut [u8], when: Use) -> Result<()> {
+    pub fn decode(
+        &mut self,
+        decoder: &mut Decoder,
+        stored: &[u8],
+        base: &[u8],
+        raw: &mut [u8],
+        when: Use,
+    ) -> Result<()> {
         self.try_decode(decoder, stored, base, raw, when).ok_or_else(|| Error::damaged("a difference does not decode"))
     }
 
-    fn try_decode(&mut self, decoder: &mut Decoder, stored: &[u8], base: &[u8], raw: &mut [u8], when: Use) -> Option<()> {
+    fn try_decode(
+        &mut self,
+        decoder: &mut Decoder,
+        stored: &[u8],
+        base: &[u8],
+        raw: &mut [u8],
+        when: Use,
+    ) -> Option<()> {
         let (&width @ (1 | 2 | 4 | 8), mut rest) = stored.split_first()? else { return None };
         let count = raw.len() / usize::from(width);
         if count == 0 || count * usize::from(width) != raw.len() || base.len() != raw.len() {
