@@ -58,8 +58,9 @@ class Checkpoint(Row):
         return f"Checkpoint({', '.join(f'{name}={value!r}' for name, value in shown.items() if value is not None)})"
 
     def _cells(self) -> dict[str, object]:
-        own = {"id": self.id[:8], "run": self.run, "step": self.step, "name": self.name, "created": self.created}
-        own |= {"size": _engine.spell_size(self.size), "metrics": self.metrics, "tags": self.tags}
+        own: dict[str, object] = {"id": self.id[:8], "run": self.run, "step": self.step, "name": self.name}
+        own |= {"created": self.created, "size": _engine.spell_size(self.size)}
+        own |= {"metrics": self.metrics, "tags": self.tags}
         marks = {"pinned": self.pinned, "damaged": self.damaged, "NaN": self.has_nan, "not held": not self.held}
         return own | {"marks": [*self.versions, *(mark for mark, applies in marks.items() if applies)]}
 
