@@ -51,6 +51,8 @@ class DcpPinned(contenders.DcpTuned):
     def __init__(self, directory, state):
         super().__init__(directory, state)
         self.stager = DefaultStager(StagingOptions(use_pinned_memory=True, use_shared_memory=False))
+        # Torch 2.11 closes this after each use, which frees its memory and breaks the next save.
+        self.stager._state_dict_stager.close = lambda: None
 
     def begin(self):
         super().save()

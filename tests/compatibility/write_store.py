@@ -80,7 +80,7 @@ def with_files(store):
     Path("model/run.sh").chmod(0o755)
     store.import_path("model", "files")
     for copy in (True, False):
-        with tensorkeep.track("tracked", store=store, copy=copy) as run:
+        with tensorkeep.track("tracked", store=store, copy=copy, include=["*.pt", "*.safetensors"]) as run:
             weights = safetensors.torch.load_file("model/model.safetensors")
             torch.save(weights | {"copy": copy}, "temporary.pt")
             run.wait()

@@ -78,7 +78,7 @@ def test_transformers(python):
         train("broken", 4)
         unbroken = train("unbroken", 8)
         assert_same(train("broken", 8, True), unbroken)
-        exported = tensorkeep.Store("store").export("broken", "exported")
+        exported = tensorkeep.Store("store").export("broken@latest", "exported")
         assert_same(hf.GPT2LMHeadModel.from_pretrained(exported), unbroken)
     """
     python(COMMON, code)

@@ -18,8 +18,13 @@ def tensors():
     return [*small, x, x.t(), x[::2, ::3]]
 
 
+def on_host(tensors):
+    """`cpu` alone can lose a lazy sign."""
+    return [tensor.resolve_conj().resolve_neg().cpu().clone() for tensor in tensors]
+
+
 def assert_equal(loaded, saved):
-    torch.testing.assert_close(loaded, saved, rtol=0, atol=0, check_device=False)
+    torch.testing.assert_close(on_host(loaded), on_host(saved), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -48,13 +53,14 @@ def test_every_dtype_keeps_its_bits(store, background):
 @both_ways
 def test_views_of_every_kind_are_restored(store, background):
     state = [tensor.clone(memory_format=torch.preserve_format) for tensor in tensors()] + tensors()[4:6]
-    expected = [tensor.cpu().clone() for tensor in state]
+    expected = on_host(state)
     with Checkpointer(store, "run", state={"state": state}, background=background) as ckpt:
         ckpt.save(1)
         for tensor in state:
             tensor.zero_()
         ckpt.restore()
     assert_equal(state, expected)
+    assert_equal(store.load("run")["state"], expected)
 
 
 def test_ties_and_sparse_tensors_load_onto_the_device(reload):
@@ -79,7 +85,7 @@ def test_pinned_staging_is_reused_and_grows(store, caplog):
     with Checkpointer(store, "run", state={"state": state}, keep="all") as ckpt:
         for step in (1, 2, 3):
             state[:] = tensors() if step > 1 else [torch.ones(3, device="cuda")]
-            expected[step] = [tensor.cpu().clone() for tensor in state]
+            expected[step] = on_host(state)
             ckpt.save(step)
             state[-1].zero_()
     assert "cannot pin" not in caplog.text

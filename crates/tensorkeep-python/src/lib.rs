@@ -41,8 +41,8 @@ mod _engine {
     }
 
     #[pyfunction]
-    fn spell_size(bytes: u64) -> String {
-        tensorkeep::spell::size(bytes)
+    fn spell_size(size: u64) -> String {
+        tensorkeep::spell::size(size)
     }
 
     #[pyfunction]

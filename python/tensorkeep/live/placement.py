@@ -134,9 +134,11 @@ def overwrite(offer: Offer) -> Any:
     if is_a(live, "torch", "Tensor"):
         import torch
 
+        from ..state import transit
+
         if value is not live:
             with torch.inference_mode(live.is_inference()), torch.no_grad():
-                live.copy_(torch.as_tensor(value))
+                transit.copy(live, torch.as_tensor(value))
         _note_change(live)
     elif value is not live:
         live[...] = value

@@ -4,7 +4,7 @@ import importlib
 import logging
 import random
 import sys
-from typing import Any
+from typing import Any, cast
 
 from ..state import libraries
 
@@ -40,6 +40,9 @@ def restore(streams: dict[str, Any]) -> None:
         torch.set_rng_state(tensor(streams["torch"]))
         if "cuda" in streams:
             saved, here = len(streams["cuda"]), torch.cuda.device_count()
+            if here:
+                # Until then torch queues what is set, and applies an earlier `manual_seed` last.
+                cast(Any, torch.cuda).init()
             for device, state in enumerate(streams["cuda"][:here]):
                 torch.cuda.set_rng_state(tensor(state), device)
             if saved != here:

@@ -29,7 +29,7 @@ def read_into(reader: Reader, targets: list[tuple[int, Array]]) -> None:
 
 def lend(sources: list[tuple[int, Array]]) -> Iterator[list[tuple[int, Span]]]:
     for batch in transit.batches(list(_blocks_of(sources))):
-        yield [(block.owner, span_of(stand_in.copy_(block.tensor))) for block, stand_in in batch]
+        yield [(block.owner, span_of(transit.copy(stand_in, block.tensor))) for block, stand_in in batch]
 
 
 def _blocks_of(arrays: list[tuple[int, Array]]) -> Iterator[transit.Block]:
@@ -63,8 +63,7 @@ class PinnedMemory:
                 # A strided tensor is first made contiguous on the device, so it goes in blocks.
                 for block in blocks(tensor, tensor.element_size()):
                     target = memory[offset : offset + block.nbytes].view(block.dtype).view(block.shape)
-                    # Left to `copy_`, the host might flip the signs before the bytes have arrived.
-                    target.copy_(block.resolve_conj().resolve_neg(), non_blocking=True)
+                    transit.copy(target, block, non_blocking=True)
                     offset += block.nbytes
             yield
         finally:

@@ -10,7 +10,7 @@ import torch
 
 from .._engine import Slot, Tagged
 from ..errors import Unsupported
-from . import libraries, torch_layouts
+from . import libraries, torch_layouts, transit
 from .arrays import ELEMENT_SIZES, Array, Span, blocks
 from .decode import Decoder, Later
 from .encode import Encoder
@@ -40,14 +40,14 @@ class TorchArray(Array):
 
     def read_blocks(self) -> Iterator[Span]:
         for block in self._settled_blocks():
-            yield span_of(torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block))
+            yield span_of(transit.copy(torch.empty(block.shape, dtype=block.dtype, device="cpu"), block))
 
     def write_blocks(self, fill: Callable[[Span], None]) -> None:
         for block in self._settled_blocks():
             staged = torch.empty(block.shape, dtype=block.dtype, device="cpu")
             fill(span_of(staged))
             with torch.inference_mode(block.is_inference()):
-                block.copy_(staged)
+                transit.copy(block, staged)
 
     def _settled_blocks(self) -> Iterator[torch.Tensor]:
         if self.is_on_cuda:

@@ -14,6 +14,14 @@ _BATCH_SIZE = 2 * BLOCK_SIZE
 _ALIGNMENT = 64
 
 
+def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """Between devices, `copy_` alone can lose the lazy sign of a view such as `z.conj().imag`."""
+    source = source.resolve_conj().resolve_neg()
+    if target.is_conj() or target.is_neg():
+        source = source.to(target.device)
+    return target.copy_(source, non_blocking)
+
+
 class Block(NamedTuple):
     owner: int
     """Which stored tensor it is a part of."""
@@ -32,7 +40,7 @@ class Block(NamedTuple):
 
     def take(self, stand_in: torch.Tensor) -> None:
         with torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
-            self.tensor.copy_(stand_in)
+            copy(self.tensor, stand_in)
 
 
 def batches(blocks: list[Block]) -> Iterator[list[tuple[Block, torch.Tensor]]]:

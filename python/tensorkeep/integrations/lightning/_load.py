@@ -63,7 +63,8 @@ def states_to_json(states: dict[str, Any]) -> dict[str, Any]:
     def score(value: Any) -> object:
         if isinstance(value, Path):
             return str(value)
-        return {"score": value.tolist(), "dtype": str(value.dtype).removeprefix("torch.")}
+        # As text, since JSON has no infinity.
+        return {"score": repr(value.item()), "dtype": str(value.dtype).removeprefix("torch.")}
 
     plain: dict[str, Any] = json.loads(json.dumps(states, default=score))
     return plain
@@ -74,7 +75,7 @@ def as_lightning_saved(checkpoint: Any, pointer: Pointer | None) -> Any:
         if fields.keys() != {"score", "dtype"}:
             return fields
         torch = sys.modules["torch"]
-        return torch.tensor(fields["score"], dtype=vars(torch).get(fields["dtype"]))
+        return torch.tensor(float(fields["score"]), dtype=vars(torch).get(fields["dtype"]))
 
     checkpoint.pop(OWN_ENTRY, None)
     if pointer and pointer.callbacks:
