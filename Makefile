@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 PYTHONS ?= python3.11 python3.13
+PROFILE = release
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
@@ -13,6 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.demo install
 	$(BIN)/python examples/demo.py
 
+# This build checks overflows and assertions, and shares its work with the Rust tests.
+test: PROFILE = dev
 test: lint install
 	cargo test --locked --workspace --exclude tensorkeep-python
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
@@ -38,7 +41,7 @@ lint: .venv/.test
 # The tests, the demo and the benchmark all run against the wheel, as a user's code would.
 install: .venv/.demo
 	rm -rf build/wheel
-	$(BIN)/maturin build --quiet --locked --release --interpreter $(BIN)/python --out build/wheel
+	$(BIN)/maturin build --quiet --locked --profile $(PROFILE) --interpreter $(BIN)/python --out build/wheel
 	$(INSTALL) --reinstall build/wheel/*.whl
 
 lock: $(BIN)/uv
