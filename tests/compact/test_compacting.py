@@ -54,6 +54,17 @@ def test_the_newest_needs_no_other(store):
     torch.testing.assert_close(Store(store.location).load("run"), *newest.values(), rtol=0, atol=0)
 
 
+def test_the_others_do_not_need_the_newest(store):
+    *states, newest = history(5)
+    expected, older = saved(store, states), set(packs(store))
+    store.save(newest, "run")
+    [own] = set(packs(store)) - older
+    assert store.compact()
+    own.unlink()
+    for checkpoint, state in expected.items():
+        torch.testing.assert_close(Store(store.location).load(checkpoint), state, rtol=0, atol=0)
+
+
 def test_what_is_unrelated_stays_as_it_is(store):
     saved(store, [{"noise": np.random.default_rng(seed).bytes(100_000)} for seed in range(3)])
     before = packs(store)
@@ -68,12 +79,12 @@ def test_a_fine_tune_is_stored_against_its_parent(store):
     assert_intact(store, expected)
 
 
-@pytest.mark.parametrize("left", [1, 2, 5])
+@pytest.mark.parametrize("left", [{0}, {0, 1}, {0, 1, 3, 4, 5}], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_without_its_base_the_store_is_no_bigger_than_a_plain_one(store, tmp_path, dtype, left):
     expected, plain = saved(store, history(6, dtype)), Store(tmp_path / "plain")
     store.compact()
-    for checkpoint in list(expected)[left:]:
+    for checkpoint in [one for number, one in enumerate(expected) if number not in left]:
         store.remove(checkpoint)
         del expected[checkpoint]
     store.gc()
@@ -95,16 +106,17 @@ def test_a_run_resumes_from_a_difference_and_saves_it_whole(store):
 
 
 def test_a_damaged_base_is_named_for_all_that_need_it_and_heals_from_a_mirror(store, tmp_path):
-    expected, mirror = saved(store, history(3)), Store(tmp_path / "mirror")
+    *states, newest = history(4)
+    expected, older, mirror = saved(store, states), set(packs(store)), Store(tmp_path / "mirror")
+    expected |= saved(store, [newest])
     store.compact()
     for checkpoint in expected:
         store.push(checkpoint, mirror)
     assert_intact(mirror, expected)
     mirror.compact()
-    for pack in sorted(packs(store), key=lambda pack: pack.stat().st_size)[-1:]:
-        pack.write_bytes(bytes(1000) + pack.read_bytes()[1000:])
-    report = store.verify()
-    assert set(report.damaged) == set(expected)
+    [base] = set(packs(store)) & older
+    base.write_bytes(bytes(1000) + base.read_bytes()[1000:])
+    assert set(store.verify().damaged) == set(list(expected)[:-1])
     with pytest.raises(Damaged):
         Store(store.location).load(next(iter(expected)))
     assert store.repair(mirror).ok
@@ -134,7 +146,7 @@ def test_on_s3(s3_url, s3_proxy):
         s3_proxy.requests.clear()
         Store(s3_url).load(next(iter(expected)))
     assert sum(request.received for request in s3_proxy.requests) < 100_000
-    store.remove("run")
-    expected.popitem()
+    store.remove(base := list(expected)[1])
+    del expected[base]
     store.gc()
     assert_intact(store, expected)

@@ -84,7 +84,7 @@ impl ChunkIndex {
         if std::mem::replace(&mut self.has_begun, true) {
             return;
         }
-        let Some(Stored { packs }) = summary::CHUNKS.newest(storage, |_: &Stored| true) else { return };
+        let Some(Stored { packs }) = summary::CHUNKS.newest(storage, Some) else { return };
         let hints = packs.iter().flat_map(|(pack, prefixes)| {
             prefixes.as_chunks().0.iter().map(|prefix| (u64::from_be_bytes(*prefix), *pack))
         });

@@ -28,6 +28,8 @@ pub(crate) struct Ledger {
     pub narrow: Option<String>,
     /// The last entry that this has written, and so knows to be durable.
     own_entry: Option<Id>,
+    /// The newest summary, if its last entry was not found, until the log has been read to its end.
+    unconfirmed: Option<Catalog>,
 }
 
 impl Ledger {
@@ -68,6 +70,9 @@ impl Ledger {
             }
             Ok(())
         });
+        if let Some(summary) = self.unconfirmed.take_if(|_| walked.is_ok()) {
+            self.catalog.lose_up_to(&summary);
+        }
         if let (true, Err(error)) = (was_complete, self.catalog.check_complete()) {
             self.warnings
                 .push(error.context(format!("part of the log in {} is unreadable", storage.location())).to_string());
@@ -76,7 +81,7 @@ impl Ledger {
     }
 
     fn start_narrow(&mut self, storage: &dyn Storage, run: &str) {
-        if let Some(catalog) = summary::NARROW.newest(storage, |_: &Narrow| true).and_then(|all| all.open(run)) {
+        if let Some(catalog) = summary::NARROW.newest(storage, Some).and_then(|all: Narrow| all.open(run)) {
             (self.narrowed, self.narrow) = (catalog.next, Some(run.into()));
             self.catalog = catalog;
             self.catalog.retired_since = self.narrowed;
@@ -106,8 +111,15 @@ impl Ledger {
     /// For a first look, and for a store that was replaced or mended under us.
     fn start_afresh(&mut self, storage: &dyn Storage) {
         let doubts = self.catalog.doubts + 1;
-        let fits = |catalog: &Catalog| continues(storage, catalog).unwrap_or(false);
-        self.catalog = summary::CATALOG.newest(storage, fits).unwrap_or_default();
+        self.unconfirmed = None;
+        let confirmed = |catalog: Catalog| {
+            if continues(storage, &catalog).unwrap_or(false) {
+                return Some(catalog);
+            }
+            self.unconfirmed.get_or_insert(catalog);
+            None
+        };
+        self.catalog = summary::CATALOG.newest(storage, confirmed).unwrap_or_default();
         self.catalog.doubts = doubts;
         self.catalog.retired_since = self.catalog.next;
         self.summarised = self.catalog.next;

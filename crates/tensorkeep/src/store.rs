@@ -168,7 +168,7 @@ impl Store {
     pub fn rewind(&self, reference: &str) -> Result<Checkpoint> {
         self.change(reference, |catalog, saved| {
             saved.held_content()?;
-            let (place, time) = (catalog.run(&saved.record.run)?.next_place, Some(crate::record::now()));
+            let (place, time) = (catalog.next_place(&saved.record.run), Some(crate::record::now()));
             Ok(Some(Change::Rewind { checkpoint: saved.record.id, place, time }))
         })
     }

@@ -50,13 +50,17 @@ impl Summary {
         storage.read(key)?.map(|bytes| self.open(&bytes, key)).transpose()
     }
 
-    /// The newest that can be read and that `fits`. Failures cost only time, so they are not reported.
-    pub fn newest<T: DeserializeOwned>(&self, storage: &dyn Storage, fits: impl Fn(&T) -> bool) -> Option<T> {
+    /// The newest that can be read and that `accept` gives back. Failures cost only time, so they are not reported.
+    pub fn newest<T: DeserializeOwned>(
+        &self,
+        storage: &dyn Storage,
+        mut accept: impl FnMut(T) -> Option<T>,
+    ) -> Option<T> {
         for _ in 0..LISTINGS {
             let mut was_replaced = false;
             for key in self.keys(storage).ok()? {
-                match self.read(storage, &key) {
-                    Ok(Some(summary)) if fits(&summary) => return Some(summary),
+                match self.read(storage, &key).map(|found| found.map(&mut accept)) {
+                    Ok(Some(Some(summary))) => return Some(summary),
                     Ok(None) => was_replaced = true,
                     _ => {}
                 }

@@ -59,6 +59,9 @@ pub(crate) struct Catalog {
     /// The last entry that is damaged or missing, and how.
     #[serde(skip)]
     pub lost: Option<(u64, Error)>,
+    /// How many are.
+    #[serde(skip)]
+    lost_count: u64,
     /// An entry with a change that this version does not know.
     #[serde(skip)]
     unknown: Option<u64>,
@@ -127,6 +130,7 @@ impl Catalog {
     /// Steps over entries up to `last` that cannot be read.
     pub fn lose(&mut self, last: u64, cause: Error) {
         self.lost = Some((last, cause));
+        self.lost_count += last + 1 - self.next;
         self.doubts += 1;
         self.next = last + 1;
         self.retired_since = self.next;

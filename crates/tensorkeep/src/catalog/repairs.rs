@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Catalog, Content, LivePack};
-use crate::log::{Mended, Repair};
+use super::{Catalog, Content, LivePack, Saved};
+use crate::error::Error;
+use crate::id::Id;
+use crate::log::{Mended, Repair, entry_key};
 use crate::summary;
 
 impl Catalog {
@@ -15,7 +17,7 @@ impl Catalog {
                 return;
             };
             let Self { next, retired, doubts, unknown, closed_by, .. } = std::mem::take(self);
-            *self = Self { next, retired, doubts: doubts + 1, unknown, closed_by, ..restated };
+            *self = Self { next, retired, retired_since: next, doubts: doubts + 1, unknown, closed_by, ..restated };
         }
         for pack in doubtful {
             self.name_pack(&pack);
@@ -32,6 +34,15 @@ impl Catalog {
         content.manifests.iter().for_each(|manifest| _ = self.manifests.remove(&manifest.name));
         self.manifests.extend(manifests.iter().map(|manifest| (manifest.name, checkpoint)));
         *content = Arc::new(Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() });
+    }
+
+    /// Takes the entries up to the end of a `longer` catalog as lost, if that was folded from the same log.
+    pub fn lose_up_to(&mut self, longer: &Self) {
+        let agrees = |(id, saved): (&Id, &Saved)| longer.checkpoints.get(id).is_some_and(|it| it.entry == saved.entry);
+        if longer.next > self.next && self.checkpoints.iter().any(agrees) {
+            let cause = format!("{} is missing, although a summary covers it", entry_key(self.next));
+            self.lose(longer.next - 1, Error::damaged(cause));
+        }
     }
 
     /// Whether a lost entry may have retired a pack that seems to be live.

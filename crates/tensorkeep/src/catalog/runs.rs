@@ -139,6 +139,11 @@ impl RunState {
 }
 
 impl Catalog {
+    /// The place that makes a checkpoint its run's latest, and keeps it so if lost entries come back.
+    pub fn next_place(&self, run: &str) -> u64 {
+        self.runs.get(run).map_or(0, |run| run.next_place).saturating_add(self.lost_count)
+    }
+
     /// The held checkpoints of a run since its last restart, oldest first.
     pub fn line(&self, run: &str) -> impl DoubleEndedIterator<Item = &Saved> {
         let places = self.runs.get(run).into_iter().flat_map(|run| run.held.range((run.first_place, Id::MIN)..));

@@ -1,7 +1,8 @@
 //! Chooses which chunks stay self-contained, and a base for each of the others.
 //!
 //! A difference grows only slowly with the distance from its base, and a base costs as much as several differences.
-//! So bases are few, and the chunks that must be self-contained anyway are used first.
+//! So bases are few, and the chunks that must be self-contained anyway are used first. The newest is the exception:
+//! damage to it must leave something to fall back to.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -13,10 +14,6 @@ use crate::tree::Dtype;
 
 /// No chunk is more versions than this from its base.
 const REACH: usize = 16;
-
-/// A base can never become a difference, and the newest will not be the newest for long. So it becomes a base only if
-/// it is at least this many versions after the last one.
-const LEAST_SPACING: usize = 8;
 
 /// In a smaller chunk, naming the base would eat what a difference saves.
 const LEAST_SIZE: u32 = 256;
@@ -70,7 +67,10 @@ impl Choice {
         let first = usize::from(parent.is_some());
         let versions: Vec<Digest> = parent.into_iter().chain(versions.iter().copied()).collect();
 
-        let is_anchor = |&at: &usize| self.fixed.contains(&versions[at]) && self.sizes.contains_key(&versions[at]);
+        let is_anchor = |&at: &usize| {
+            let is_newest = at >= first && versions.last() == Some(&versions[at]);
+            !is_newest && self.fixed.contains(&versions[at]) && self.sizes.contains_key(&versions[at])
+        };
         let mut anchors: BTreeSet<usize> = (0..versions.len()).filter(is_anchor).collect();
         for at in (0..versions.len()).rev() {
             if self.is_free(&versions[at]) && anchors.range(at.saturating_sub(REACH)..=at + REACH).next().is_none() {
@@ -83,11 +83,8 @@ impl Choice {
         }
         for (at, hash) in versions.iter().enumerate() {
             let base = match (anchors.range(..at).next_back(), anchors.range(at..).next()) {
-                (Some(&before), Some(&after)) => {
-                    let is_too_soon = after + 1 == versions.len() && before >= first && after - before < LEAST_SPACING;
-                    if is_too_soon || at - before <= after - at { before } else { after }
-                }
-                (Some(&only), None) | (None, Some(&only)) => only,
+                (Some(&before), Some(&after)) if after - at < at - before => after,
+                (Some(&nearest), _) | (None, Some(&nearest)) => nearest,
                 (None, None) => continue,
             };
             if self.is_free(hash) && self.sizes[hash] == self.sizes[&versions[base]] {
@@ -112,14 +109,14 @@ mod tests {
     }
 
     #[test]
-    fn a_short_run_needs_no_base_but_its_newest() {
-        assert_eq!(bases(10, &[]), [9; 10]);
+    fn a_short_run_has_one_base_which_is_not_its_newest() {
+        assert_eq!(bases(10, &[]), [4, 4, 4, 4, 4, 4, 4, 4, 4, 9]);
     }
 
     #[test]
-    fn compacting_often_does_not_make_a_base_of_each_newest() {
+    fn compacting_often_makes_no_more_bases() {
         assert_eq!(bases(6, &[1]), [1, 1, 1, 1, 1, 5]);
-        assert_eq!(bases(10, &[1]), [1, 1, 1, 1, 1, 1, 9, 9, 9, 9]);
+        assert_eq!(bases(10, &[1]), [1, 1, 1, 1, 1, 1, 1, 1, 1, 9]);
     }
 
     #[test]
@@ -128,7 +125,7 @@ mod tests {
             let bases = bases(count, &[]);
             assert!((0..count).zip(&bases).all(|(at, &base)| usize::from(at.abs_diff(base)) <= REACH));
             assert!(bases.iter().all(|&base| bases[usize::from(base)] == base));
-            assert!(bases.iter().collect::<HashSet<_>>().len() <= 2 + usize::from(count) / (2 * REACH));
+            assert!(bases.iter().collect::<HashSet<_>>().len() <= 3 + usize::from(count) / (2 * REACH));
         }
     }
 }

@@ -131,7 +131,7 @@ fn commit(context: &Context, record: &Record, only_if_new: bool) -> Result<Check
         if let Some(known) = known {
             return Ok((Vec::new(), known));
         }
-        let place = catalog.runs.get(&record.run).map_or(0, |run| run.next_place);
+        let place = catalog.next_place(&record.run);
         let commit = Commit { record: Record { place, ..record.clone() }, manifests: Vec::new(), packs: Vec::new() };
         Ok((vec![Change::Commit(Box::new(commit))], record.id))
     })?;

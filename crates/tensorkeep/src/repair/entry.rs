@@ -116,9 +116,11 @@ impl Draft<'_> {
 
     fn recover(&mut self, Orphan { manifest, record, placed }: &Orphan) {
         let mut record: Record = record.clone();
-        if record.run == super::plan::RECOVERED {
-            let next = self.catalog.runs.get(&record.run).map_or(0, |run| run.next_place);
-            record.place = next + self.report.recovered.len() as u64;
+        if record.run.is_empty() {
+            // Never a run that exists, whose latest it would become.
+            let names = std::iter::once("recovered".into()).chain((2..).map(|number| format!("recovered-{number}")));
+            record.run = names.into_iter().find(|name| !self.catalog.runs.contains_key(name)).unwrap_or_default();
+            record.place = self.report.recovered.len() as u64;
         }
         let content = Content { manifests: placed.manifests.clone(), packs: placed.packs.keys().copied().collect() };
         let saved = Saved::new(record.clone(), Some(content));

@@ -30,7 +30,7 @@ pub struct Repaired {
     pub lost: Vec<String>,
     /// Checkpoints that had a bad or missing part, and are whole again.
     pub healed: Vec<Checkpoint>,
-    /// Content that no entry named. It is in the run `recovered`, unless the mirror had its record.
+    /// Content that no entry named. It is in a new run, such as `recovered`, unless the mirror had its record.
     pub recovered: Vec<Checkpoint>,
     /// Checkpoints that are pinned now, since a lost entry may have exempted them from retention.
     pub pinned: Vec<Checkpoint>,

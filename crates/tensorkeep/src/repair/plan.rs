@@ -16,9 +16,6 @@ use crate::record::{self, Details, Kind, Record};
 use crate::save::Uploads;
 use crate::verify::{self, Packs};
 
-/// The run of content whose record is lost.
-pub(super) const RECOVERED: &str = "recovered";
-
 pub(super) struct Findings {
     pub audit: Audit,
     pub doubts: u64,
@@ -97,6 +94,7 @@ pub(super) struct Placed {
 
 pub(super) struct Orphan {
     pub manifest: Id,
+    /// Its run is empty if the record is lost.
     pub record: Record,
     pub placed: Placed,
 }
@@ -197,7 +195,7 @@ impl Planner<'_> {
         let is_files = contents.as_ref().is_some_and(|contents| !contents.listing.files.is_empty());
         let anonymous = Record {
             id: Id::random()?,
-            run: RECOVERED.into(),
+            run: String::new(),
             place: 0,
             attempt: None,
             kind: if is_files { Kind::Files } else { Kind::State },

@@ -151,7 +151,7 @@ impl Save<'_> {
                 return Ok((Vec::new(), Some(twin)));
             }
             let mut commit = Box::new(commit.clone());
-            commit.record.place = catalog.runs.get(self.run).map_or(0, |run| run.next_place);
+            commit.record.place = catalog.next_place(self.run);
             let id = commit.record.id;
             Ok((vec![Change::Commit(commit)], Some(id)))
         })?;

@@ -129,7 +129,7 @@ fn lift(catalog: &Catalog, other: &Line, begins: impl Fn(&Saved) -> bool, floor:
     if moved.first().is_none_or(|first| first.record.place >= floor) {
         return Vec::new();
     }
-    let next = catalog.runs.get(&other.run).map_or(0, |run| run.next_place).max(other.next_place).max(least);
+    let next = catalog.next_place(&other.run).max(other.next_place).max(least);
     let rewind = |(saved, place): (&Saved, u64)| Change::Rewind { checkpoint: saved.record.id, place, time: None };
     moved.into_iter().zip(next..).map(rewind).collect()
 }

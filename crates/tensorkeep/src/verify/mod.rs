@@ -89,6 +89,10 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     }
     let audit = log::audit(storage, || context.check_interrupt())?;
     report.problems.extend(audit.lost.iter().map(|cause| cause.message().to_owned()));
+    if audit.lost.is_empty() {
+        // The log itself does not show that its end is missing.
+        report.problems.extend(context.peek(|catalog| Some(catalog.lost.as_ref()?.1.message().to_owned())));
+    }
     report.notes.extend(audit.written_off.iter().map(|cause| format!("{}; it has been repaired", cause.message())));
     for kind in [summary::CATALOG, summary::NARROW, summary::CHUNKS] {
         for key in kind.keys(storage)? {

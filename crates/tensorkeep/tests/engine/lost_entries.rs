@@ -33,6 +33,25 @@ fn reads_and_saves_go_on_with_a_warning_and_deletion_stops() {
 }
 
 #[test]
+fn what_is_saved_meanwhile_stays_the_latest_when_the_entries_come_back() {
+    let place = store_of(&[("run", &[1]), ("run", &[2]), ("run", &[3]), ("run", &[4]), ("other", &[5])]);
+    let hidden = [1, 2, 3].map(entry_key).map(|key| (place.read(&key), key));
+    hidden.iter().for_each(|(_, key)| place.delete(key));
+    save(&place.open(), "run", &[6]).unwrap();
+    hidden.iter().for_each(|(bytes, key)| place.write(key, bytes));
+    assert_eq!(load(&place.open(), "run").unwrap(), [6]);
+}
+
+#[test]
+fn what_is_recovered_joins_no_run_of_the_user() {
+    let place = store_of(&[("recovered", &[1]), ("lost", &[2]), ("other", &[3])]);
+    place.delete(&entry_key(1));
+    let store = place.open();
+    store.repair(None, false).unwrap();
+    assert_eq!(["recovered", "recovered-2"].map(|run| load(&store, run).unwrap()), [[1], [2]]);
+}
+
+#[test]
 fn a_lost_pin_does_not_let_its_checkpoint_be_removed() {
     let place = store_of(&[("run", &[1])]);
     place.open().pin("run", true).unwrap();

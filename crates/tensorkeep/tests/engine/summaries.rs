@@ -101,6 +101,19 @@ fn stale_summaries_bring_back_nothing_that_was_retired() {
 }
 
 #[test]
+fn a_summary_shows_that_the_end_of_the_log_is_missing() {
+    let place = long_history();
+    let hidden: Vec<_> = place.keys("log").into_iter().skip(190).map(|key| (place.read(&key), key)).collect();
+    hidden.iter().for_each(|(_, key)| place.delete(key));
+    let store = place.open();
+    assert!(store.verify().unwrap().problems[0].contains(&entry_key(190)));
+    assert_eq!(kind_of(store.gc()), tensorkeep::ErrorKind::Damaged);
+    assert!(store.repair(None, false).unwrap().ok);
+    store.gc().unwrap();
+    assert!(assert_intact(&place).contains(&369));
+}
+
+#[test]
 fn summaries_from_another_store_are_not_believed() {
     let other = long_history();
     // One log ends before the summary does, and one has other entries under the same numbers.

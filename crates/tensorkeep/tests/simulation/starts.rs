@@ -43,7 +43,7 @@ fn history() -> Start {
 
 /// Garbage to repack and to delete, differences, a base that is kept only for them, and history to compact.
 pub static RICH: LazyLock<Start> = LazyLock::new(|| {
-    let start = history().compacted().dropping(3).dropping(0);
+    let start = history().compacted().dropping(3).dropping(1);
     start.saving("b", &[&[4, 4, 4], &[5, 4], &[6, 6], &[7]]).dropping(2)
 });
 
