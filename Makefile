@@ -18,7 +18,7 @@ demo: .venv/.demo install
 test: PROFILE = dev
 test: lint install
 	cargo test --locked --workspace --exclude tensorkeep-python
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 soak: .venv/.test install
 	TENSORKEEP_SOAK=1 cargo test --locked --release -p tensorkeep --test simulation -- --nocapture --test-threads 1

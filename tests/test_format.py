@@ -198,9 +198,9 @@ def test_differences(tmp_path):
     random, store = np.random.default_rng(0), tensorkeep.Store(tmp_path)
     old = {dtype: random.standard_normal(50_001).astype(dtype) for dtype in ["float16", "float32", "float64"]}
     first = store.save(old, "run")
-    store.save(
-        {dtype: (one + 1e-4 * random.standard_normal(one.shape)).astype(dtype) for dtype, one in old.items()}, "run"
-    )
+    for _ in range(2):
+        moved = {dtype: (one + 1e-4 * random.standard_normal(one.shape)).astype(dtype) for dtype, one in old.items()}
+        store.save(moved, "run")
     store.compact()
 
     reader = Reader(tmp_path)
