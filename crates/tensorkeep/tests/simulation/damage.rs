@@ -19,7 +19,8 @@ fn harm(memory: &Memory, random: &mut Random) -> (String, bool) {
     let (objects, kind) = (&mut memory.shelf().objects, *random.pick(&KINDS));
     let key = random.pick(&Vec::from_iter(objects.keys().filter(|key| key.starts_with(kind)).cloned())).clone();
     let bytes = Arc::make_mut(objects.get_mut(&key).unwrap());
-    let place = random.below(bytes.len());
+    // Without its final newline, the marker says the same.
+    let place = random.below(bytes.len() - usize::from(key.ends_with(".json")));
     match random.below(5) {
         0 => _ = objects.remove(&key),
         1 => bytes.truncate(place),
