@@ -65,6 +65,7 @@ MUTANTS = [
         "power",
     ),
     Mutant("4: the entry before is synced", "ledger.rs", "log::sync(storage, before)?;", "", "power"),
+    Mutant("4: a repair syncs the packs that it adopts", "repair/mod.rs", "context.storage.sync(PACKS)?;", "", "power"),
     Mutant(
         "5: nothing relies on a grace period",
         "save/mod.rs",

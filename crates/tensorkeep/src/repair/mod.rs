@@ -11,7 +11,7 @@ use crate::catalog::Checkpoint;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::id::Id;
-use crate::layout::{self, Found, MARKER, SUMMARIES};
+use crate::layout::{self, Found, MARKER, PACKS, SUMMARIES};
 use crate::save::Uploads;
 use crate::store::Store;
 
@@ -50,8 +50,12 @@ impl Store {
             let mut uploads = Uploads::new(&*context.storage);
             let mirror = mirror.map(|mirror| &mirror.context);
             let plan = Plan::make(context, &findings, mirror, Some(&uploads).filter(|_| !dry_run))?;
-            if !dry_run && !uploads.publish()?.is_empty() {
-                continue;
+            if !dry_run {
+                // The writer of a pack that is adopted may have died before syncing its name.
+                context.storage.sync(PACKS)?;
+                if !uploads.publish()?.is_empty() {
+                    continue;
+                }
             }
             let decide = |catalog: &_| entry::decide(catalog, &findings, &plan);
             let repaired = if dry_run { context.read(decide)?.1 } else { context.transact(decide)? };

@@ -149,7 +149,10 @@ impl Storage for Directory {
 
     fn sync(&self, prefix: &str) -> Result<()> {
         let path = self.root.join(prefix);
-        sync_directory(&path).map_err(failed("sync", &path))
+        match sync_directory(&path) {
+            Err(cause) if !is_absent(&cause) => Err(failed("sync", &path)(cause)),
+            _ => Ok(()),
+        }
     }
 
     fn upload(&self, key: &str) -> Result<Box<dyn Upload>> {
