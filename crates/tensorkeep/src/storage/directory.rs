@@ -58,6 +58,10 @@ impl Directory {
         if above.starts_with(&self.root) || !above.exists() {
             self.make_directory(above)?;
         }
+        if above == self.root && !directory.exists() {
+            // If a power cut left this but not the marker, it would pass for a directory of the user's.
+            self.sync("")?;
+        }
         match fs::create_dir(directory) {
             Err(_) if directory.is_dir() => {}
             Err(cause) if cause.kind() == Cause::AlreadyExists => {
