@@ -32,7 +32,7 @@ def try_out(python, package, *others):
 def main(first, *later):
     [wheel] = ROOT.glob("build/wheel/*.whl")
     # What is checked is that the sources are complete, and an unoptimised build shows that sooner.
-    os.environ |= {"MATURIN_PEP517_ARGS": "--profile dev", "CARGO_TARGET_DIR": str(ROOT / "target")}
+    os.environ |= {"MATURIN_PEP517_ARGS": "--profile dev", "CARGO_TARGET_DIR": str(ROOT / "build" / "packages")}
     with tempfile.TemporaryDirectory() as name:
         os.chdir(ROOT)
         run(TOOLS / "maturin", "sdist", "--out", name)
@@ -55,7 +55,7 @@ def main(first, *later):
         )
         run("bin/tensorkeep", "--version")
         oldest = try_out(
-            first, wheel, OLDEST_TORCH, "numpy", "pytest-timeout", "pytest-xdist", "hypothesis", "torchdata"
+            first, wheel, OLDEST_TORCH, "numpy", "pytest-timeout", "pytest-xdist", "hypothesis", "torchdata", "jax"
         )
         run(oldest, "-m", "pytest", "-q", "-n", "auto", *(ROOT / "tests" / one for one in TESTS_WITH_IT))
 

@@ -102,6 +102,7 @@ MUTANTS = [
         "gc/rewrite.rs",
         "Some(&now) == self.last_named.get(&name)",
         "now < u64::MAX",
+        "rivals",
     ),
     Mutant(
         "9: saves share no difference",
@@ -124,7 +125,8 @@ def is_caught(mutant, copy):
     whole = path.read_text()
     path.write_text(mutant.applied_to(whole))
     command = ["cargo", "test", "--quiet", "-p", "tensorkeep", "--test", "simulation"]
-    options = {"cwd": copy, "env": os.environ | {"TENSORKEEP_SOAK": "1", "CARGO_TARGET_DIR": str(ROOT / "target")}}
+    # In the checkout's own target directory, cargo would later take a mutant for a fresh build of the engine.
+    options = {"cwd": copy, "env": os.environ | {"TENSORKEEP_SOAK": "1", "CARGO_TARGET_DIR": f"{copy}-target"}}
     try:
         built = subprocess.run([*command, "--no-run"], capture_output=True, text=True, **options)
         assert built.returncode == 0, built.stderr

@@ -13,6 +13,7 @@ use std::time::Duration;
 use super::temporary::{Writer, this_machine};
 use super::{Creation, Scratch, Stat, Storage, Sweep, Upload, direct};
 use crate::error::{Error, Result};
+use crate::layout::MARKER;
 use crate::process::{PerProcess, lock};
 use crate::system::{self, FileExt, is_lacking, sync_directory, sync_file};
 
@@ -55,7 +56,8 @@ impl Directory {
     /// Syncs the name even if the directory exists: whoever made it may not have got that far.
     fn make_directory(&self, directory: &Path) -> Result<()> {
         let above = parent(directory);
-        if above.starts_with(&self.root) || !above.exists() {
+        // The marker comes only after the whole path to it is durable.
+        if above.starts_with(&self.root) || (above != directory && !self.root.join(MARKER).exists()) {
             self.make_directory(above)?;
         }
         if above == self.root && !directory.exists() {
@@ -70,8 +72,10 @@ impl Directory {
             made => made.map_err(failed("create", directory))?,
         }
         match sync_directory(above) {
-            // A user may be allowed through the directory above the store, but not to open it.
-            Err(cause) if cause.kind() == Cause::PermissionDenied && !above.starts_with(&self.root) => {}
+            // A user may be allowed through a directory above the store, but not to open or change it.
+            Err(cause)
+                if matches!(cause.kind(), Cause::PermissionDenied | Cause::ReadOnlyFilesystem)
+                    && !above.starts_with(&self.root) => {}
             synced => synced.map_err(failed("sync", above))?,
         }
         lock(self.durable.get()).insert(directory.to_owned());

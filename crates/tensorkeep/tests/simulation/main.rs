@@ -15,6 +15,7 @@ mod oracle;
 #[cfg(target_os = "linux")]
 mod power;
 mod random;
+mod rivals;
 mod scheduler;
 mod starts;
 mod work;

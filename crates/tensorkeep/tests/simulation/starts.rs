@@ -17,7 +17,7 @@ impl Start {
         Self { memory: self.memory.copy(), oracle: self.oracle.copy() }
     }
 
-    fn saving(self, run: &str, versions: &[&[u8]]) -> Self {
+    pub fn saving(self, run: &str, versions: &[&[u8]]) -> Self {
         for recipe in versions.iter().map(|versions| Recipe::of(versions)) {
             self.oracle.acknowledge(recipe.save(&self.memory.open(), run).unwrap().id, recipe);
         }

@@ -56,6 +56,7 @@ HOOKS = [
         "save",
         _written,
         obj="staging_future_or_state_dict",
+        optional=True,
     ),
-    Hook(f"{_PACKAGE}._async_process_executor:_AsyncCheckpointProcess._execute_save", "quiet"),
+    Hook(f"{_PACKAGE}._async_process_executor:_AsyncCheckpointProcess._execute_save", "quiet", optional=True),
 ]
