@@ -148,7 +148,7 @@ class Repaired:
     lost: list[str]
     healed: list[Checkpoint]
     recovered: list[Checkpoint]
-    """Content that no log entry named. It is in a new run, such as `recovered`, unless the other store had its record."""
+    """Content that no log entry named. It is in a new run such as `recovered`, unless the mirror had its record."""
     pinned: list[Checkpoint]
     """Pinned by the repair, since a lost log entry may have exempted them from `Keep`."""
     damaged: list[Checkpoint]
