@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import sys
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from types import TracebackType
@@ -33,7 +34,7 @@ class Checkpointer:
         run: The run's name. Opening it again continues the run.
         state: The objects to register, by name.
         every: When `tick` saves: at the multiples of a number of steps, or after a duration such as `"10m"`.
-        keep: Which checkpoints stay: a `Keep`, or `"all"`.
+        keep: Which checkpoints stay: a `Keep`, or `"all"`. The default also keeps to the run's last `best` rule.
         background: Whether a save returns once the state is copied. `False` waits until durable, and makes no copy.
         rng: Whether the Python, NumPy and torch random streams are saved and restored.
         on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `tick` saves and raises `Preempted`.
@@ -81,6 +82,7 @@ class Checkpointer:
         options = {
             "every": _schedule(every),
             "keep": rules_of(keep),
+            "keep_is_default": keep is _DEFAULT_KEEP,
             "restart": bool(restart),
             "read_only": not enabled,
             "mirror": None if mirror is None else location_of(mirror),
@@ -90,6 +92,8 @@ class Checkpointer:
         }
         start = self.store._engine, run, options | process.describe()
         self._attempt = joint.start(*start, keep, self._signals) if joint else _engine.Attempt(*start)
+        # A whole loop may run inside an `except` block, whose exception has then broken off no step.
+        self._handled_at_tick = sys.exception()
         self._signals.install()
         process.close_when_forgotten(self, self._attempt, self._signals)
 
@@ -148,11 +152,15 @@ class Checkpointer:
         return Restored(checkpoint, self.step, loader.extras, skipped, loader.missing, loader.unexpected)
 
     def tick(self, step: int, metrics: Metrics | None = None) -> Pending | None:
-        """Notes that `step` steps are finished. Saves if that is due, or if the metric of `keep` is among the best."""
+        """Notes that `step` steps are finished. Saves if that is due, or if the metric of `keep` is among the best.
+
+        If the step is saved already, its checkpoint gets the `metrics`.
+        """
+        self._handled_at_tick = sys.exception()
         is_due = None if metrics is not None else self._attempt.quick_tick(step)
         if is_due is None:
             is_due = self._full_tick(step, metrics)
-        if self._signals.received:
+        if self._signals.received and (is_due or not self._attempt.is_between_steps()):
             self._save_unsaved()
             self.wait()
             raise self._preempted()
@@ -185,15 +193,17 @@ class Checkpointer:
         self._attempt.wait_for_mirror()
 
     def close(self) -> None:
-        """Saves the last ticked step if it is unsaved, waits until that is durable, and ends the attempt."""
-        try:
-            self._save_unsaved()
-        except BaseException as error:
-            self._abandon(error)
-            raise
-        self._end("preempted" if self._signals.any_came else "finished")
-        if self._signals.received:
-            raise self._preempted()
+        """Saves the last ticked step if it is unsaved, waits until that is durable, and ends the attempt.
+
+        In a `finally` or `except` block after an exception, or after a failed `restore`, the state may no longer be
+        that step's. It then warns instead of saving.
+        """
+        cause = sys.exception()
+        # The end of the data comes between two steps.
+        if cause is not None and cause is not self._handled_at_tick and not isinstance(cause, StopIteration):
+            self._abandon(cause)
+        else:
+            self._finish()
 
     def __enter__(self) -> Self:
         return self
@@ -202,7 +212,7 @@ class Checkpointer:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if error is None:
-            self.close()
+            self._finish()
         else:
             self._abandon(error)
 
@@ -253,6 +263,16 @@ class Checkpointer:
         log.warning("signal %d: run %r stops at step %d", number, self._run, self.step)
         return Preempted(128 + number)
 
+    def _finish(self) -> None:
+        try:
+            self._save_unsaved()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._end("preempted" if self._signals.any_came else "finished")
+        if self._signals.received:
+            raise self._preempted()
+
     def _abandon(self, cause: BaseException) -> None:
         """Ends without a save, and without hiding `cause` behind another error."""
         exits_well = isinstance(cause, SystemExit) and not cause.code
@@ -265,6 +285,7 @@ class Checkpointer:
         try:
             self._attempt.close(status)
         finally:
+            self._handled_at_tick = None
             self._signals.uninstall()
             if self._stager:
                 self._stager.release()

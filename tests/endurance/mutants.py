@@ -27,7 +27,7 @@ class Mutant:
 
 
 MUTANTS = [
-    Mutant("1: a lost race is no commit", "log/mod.rs", "return Ok(found == bytes)", "return Ok(true)"),
+    Mutant("1: a lost race is no commit", "log/append.rs", "return Ok(found == bytes)", "return Ok(true)"),
     Mutant("a save checks retirements", "save/mod.rs", "|| !names.is_disjoint(&catalog.retired)", ""),
     Mutant("clean-up spares what is named since", "gc/mod.rs", "pack.last_named >= survey.entries", "false"),
     Mutant("clean-up checks the copies that stay", "gc/mod.rs", "|| lost_a_home", ""),
@@ -39,7 +39,7 @@ MUTANTS = [
     ),
     Mutant(
         "3: an entry is read back",
-        "log/mod.rs",
+        "log/append.rs",
         "Unknown(error)) => failure = Some(error)",
         "Unknown(_)) => return Ok(true)",
     ),

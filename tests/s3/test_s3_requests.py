@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from s3_support import MIB, cli, flip_middle, noise
 
-from tensorkeep import Store
+from tensorkeep import Checkpointer, Keep, Store
 
 
 @pytest.fixture
@@ -141,3 +141,19 @@ def test_loads_work_without_a_place_for_the_cache(s3_url, tmp_path):
     (tmp_path / "cache").write_text("a file")
     Store(s3_url).save(noise(0), "run")
     check_load(s3_url, "run", noise(0))
+
+
+def test_a_save_with_retention_takes_one_entry_and_few_requests(s3_url, minio, traffic):
+    state = {"frozen": noise(0)}
+    with Checkpointer(s3_url, "run", state=state, keep=Keep(last=2)) as ckpt:
+
+        def save(steps):
+            for step in steps:
+                state["w"] = noise(step)
+                ckpt.save(step).result()
+
+        save(range(1, 6))
+        entries = len(minio.sizes(f"{s3_url}/log"))
+        requests = traffic(save, range(6, 26))
+        assert len(minio.sizes(f"{s3_url}/log")) - entries == 20
+    assert len(requests) <= 25 * 20

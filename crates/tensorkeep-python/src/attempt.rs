@@ -52,6 +52,7 @@ enum EveryArgument {
 struct OptionParts {
     every: Option<EveryArgument>,
     keep: Option<Py<Keep>>,
+    keep_is_default: bool,
     restart: bool,
     read_only: bool,
     mirror: Option<PathBuf>,
@@ -101,7 +102,7 @@ impl Attempt {
         rank: usize,
         leader: Option<&str>,
     ) -> PyResult<Self> {
-        let (OptionParts { every, keep, restart, read_only, mirror }, start) =
+        let (OptionParts { every, keep, keep_is_default, restart, read_only, mirror }, start) =
             (parts.extract()?, parts.extract::<StartParts>()?);
         let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
         let keep = keep.map(|keep| keep.get().0.clone());
@@ -115,6 +116,7 @@ impl Attempt {
             let mirror = mirror.map(Mirror::at).transpose()?;
             let options = Options { every, keep, restart, read_only, mirror, config, labels, tags, environment };
             match rank {
+                0 if keep_is_default => tensorkeep::Attempt::start_with_default_keep(&store.0, run, options).map(Self),
                 0 => tensorkeep::Attempt::start(&store.0, run, options).map(Self),
                 _ => tensorkeep::Attempt::follow(&store.0, run, options, rank, leader.and_then(Id::parse)).map(Self),
             }
@@ -136,6 +138,14 @@ impl Attempt {
 
     fn has_unsaved(&self) -> bool {
         self.0.has_unsaved()
+    }
+
+    fn is_between_steps(&self) -> bool {
+        self.0.is_between_steps()
+    }
+
+    fn ranked_by(&self) -> Option<String> {
+        self.0.ranked_by()
     }
 
     fn reserve(&self, py: Python, bytes: usize) -> PyResult<()> {

@@ -1,6 +1,6 @@
 //! What every operation works with: the storage, this process's view of it, and whoever is watching.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use crate::catalog::Catalog;
@@ -8,8 +8,8 @@ use crate::chunk_index::ChunkIndex;
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::layout;
-use crate::ledger::Ledger;
-use crate::log::Change;
+use crate::ledger::{Ledger, believed_summary};
+use crate::log::{self, Audit, Change};
 use crate::pack_cache::PackCache;
 use crate::parallel::POLL;
 use crate::process::{PerProcess, lock};
@@ -22,6 +22,7 @@ struct Caches {
     ledger: Mutex<Ledger>,
     index: Mutex<ChunkIndex>,
     packs: PackCache,
+    warned_of: Mutex<HashSet<String>>,
 }
 
 #[derive(Clone)]
@@ -129,6 +130,22 @@ impl Context {
     /// See [`Ledger::transact`].
     pub fn transact<T: Send>(&self, decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)> + Send) -> Result<T> {
         self.with_ledger(|ledger| ledger.transact(&*self.storage, self.focus.as_deref(), decide))
+    }
+
+    /// See [`Ledger::ensure_store`].
+    pub fn ensure_store(&self) -> Result<()> {
+        self.with_ledger(|ledger| ledger.ensure_store(&*self.storage, self.focus.as_deref()))
+    }
+
+    /// Reads every entry afresh.
+    pub fn audit_log(&self) -> Result<Audit> {
+        let summarised = || believed_summary(&*self.storage, &mut None).map_or(0, |summary| summary.next);
+        log::audit(&*self.storage, summarised, || self.check_interrupt())
+    }
+
+    /// For a warning that is given once: whether this `subject` has not come up before.
+    pub fn is_first_time(&self, subject: String) -> bool {
+        lock(&self.caches.get().warned_of).insert(subject)
     }
 
     pub fn packs(&self) -> &PackCache {

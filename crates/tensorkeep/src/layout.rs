@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::envelope::FORMAT_VERSION;
 use crate::error::{Error, Result};
 use crate::id::{Id, checksum};
+use crate::purge;
 use crate::storage::{Creation, Storage};
 
 pub(crate) const MARKER: &str = "tensorkeep.json";
@@ -110,6 +111,21 @@ pub(crate) fn ensure(storage: &dyn Storage) -> Result<()> {
     }
 }
 
+/// Writes the marker and our `.gitignore` afresh before a purge would take them.
+pub(crate) fn renew_if_old(storage: &dyn Storage) -> Result<()> {
+    if purge::is_old_or_gone(storage, MARKER)? {
+        storage.renew(MARKER)?;
+        if storage.read(GITIGNORE)?.is_some_and(|bytes| bytes == git_patterns().as_bytes()) {
+            storage.renew(GITIGNORE)?;
+        }
+    }
+    Ok(())
+}
+
+fn git_patterns() -> String {
+    [GITIGNORE, MARKER].iter().chain(&DIRECTORIES).map(|name| format!("/{name}\n")).collect()
+}
+
 fn taken_name(storage: &dyn Storage) -> Result<Option<&'static str>> {
     let names = storage.list("")?;
     Ok(DIRECTORIES.into_iter().chain([MARKER]).find(|ours| names.iter().any(|name| name == ours)))
@@ -120,8 +136,7 @@ fn hide_from_git(storage: &dyn Storage) -> Result<()> {
     if storage.is_remote() {
         return Ok(());
     }
-    let patterns: String = [GITIGNORE, MARKER].iter().chain(&DIRECTORIES).map(|name| format!("/{name}\n")).collect();
-    if !matches!(storage.create(GITIGNORE, patterns.as_bytes())?, Creation::Created) {
+    if !matches!(storage.create(GITIGNORE, git_patterns().as_bytes())?, Creation::Created) {
         for directory in DIRECTORIES {
             storage.create(&format!("{directory}/{GITIGNORE}"), b"*\n")?;
         }

@@ -2,12 +2,12 @@
 
 use crate::catalog::{Catalog, LEAST_FOR_NARROW, Narrow};
 use crate::envelope::FORMAT_VERSION;
-use crate::error::{Result, split_damage};
+use crate::error::{Error, Result, split_damage};
 use crate::id::Id;
-use crate::layout::{self, Found};
+use crate::layout::{self, Found, LOG, manifest_key};
 use crate::log::{self, Change, Entry, Step};
 use crate::storage::Storage;
-use crate::summary;
+use crate::{purge, summary};
 
 /// A summary is written after this many entries at the least.
 const SUMMARY_INTERVAL: u64 = 100;
@@ -30,12 +30,27 @@ pub(crate) struct Ledger {
     own_entry: Option<Id>,
     /// The newest summary, if its last entry was not found, until the log has been read to its end.
     unconfirmed: Option<Catalog>,
+    /// Whether this has marked the log as empty, and written no entry since.
+    has_marked_empty: bool,
 }
 
 impl Ledger {
     /// Whether there was a store at the last catch-up.
     pub fn has_store(&self) -> bool {
         matches!(self.found, Some(Found::Store | Found::UnmarkedStore))
+    }
+
+    /// Makes the store ready for packs and manifests, as far as the last catch-up showed a need for that.
+    pub fn ensure_store(&mut self, storage: &dyn Storage, focus: Option<&str>) -> Result<()> {
+        if self.found != Some(Found::Store) {
+            layout::ensure(storage)?;
+            self.catch_up(storage, focus)?;
+        }
+        if self.catalog.next == 0 {
+            log::mark_empty(storage)?;
+            self.has_marked_empty = true;
+        }
+        Ok(())
     }
 
     /// With a `focus`, the catalog may be a narrow one of that run.
@@ -72,6 +87,15 @@ impl Ledger {
         });
         if let Some(summary) = self.unconfirmed.take_if(|_| walked.is_ok()) {
             self.catalog.lose_up_to(&summary);
+        }
+        if walked.is_ok()
+            && self.catalog.last_entry.is_none()
+            && self.catalog.lost.is_none()
+            && log::is_missing(storage)?
+        {
+            let cause =
+                Error::damaged(format!("{LOG}/ is missing or empty, although the store has packs or manifests"));
+            self.catalog.lose(log::AFTER_MISSING - 1, cause);
         }
         if let (true, Err(error)) = (was_complete, self.catalog.check_complete()) {
             self.warnings
@@ -112,14 +136,7 @@ impl Ledger {
     fn start_afresh(&mut self, storage: &dyn Storage) {
         let doubts = self.catalog.doubts + 1;
         self.unconfirmed = None;
-        let confirmed = |catalog: Catalog| {
-            if continues(storage, &catalog).unwrap_or(false) {
-                return Some(catalog);
-            }
-            self.unconfirmed.get_or_insert(catalog);
-            None
-        };
-        self.catalog = summary::CATALOG.newest(storage, confirmed).unwrap_or_default();
+        self.catalog = believed_summary(storage, &mut self.unconfirmed).unwrap_or_default();
         self.catalog.doubts = doubts;
         self.catalog.retired_since = self.catalog.next;
         self.summarised = self.catalog.next;
@@ -137,6 +154,10 @@ impl Ledger {
             if !self.has_store() {
                 return Err(layout::no_store(storage));
             }
+            let log_is_old = self.relies_on_old_entries(storage).unwrap_or(false);
+            if log_is_old && self.narrow.is_some() {
+                self.catch_up(storage, None)?;
+            }
             let (changes, outcome) = decide(&self.catalog)?;
             if changes.is_empty() {
                 return Ok(outcome);
@@ -149,22 +170,42 @@ impl Ledger {
             let entry = Entry { number: self.catalog.next, id: Id::random()?, changes };
             if log::append(storage, &entry)? {
                 self.own_entry = Some(entry.id);
+                if std::mem::take(&mut self.has_marked_empty) || entry.number == 0 {
+                    log::unmark_empty(storage);
+                }
                 self.catalog.apply(entry, FORMAT_VERSION);
-                self.summarise(storage);
+                self.summarise(storage, log_is_old);
+                // The log alone marks a store well enough, and the next entry tries again.
+                let _ = layout::renew_if_old(storage);
                 return Ok(outcome);
             }
         }
     }
 
-    fn summarise(&mut self, storage: &dyn Storage) {
+    /// Whether opening the store takes an entry that a purge may soon delete.
+    fn relies_on_old_entries(&self, storage: &dyn Storage) -> Result<bool> {
+        if !storage.may_be_purged() || self.catalog.next == 0 {
+            return Ok(false);
+        }
+        let reach = summary::CATALOG.reach(storage).unwrap_or(0);
+        // A summary that this has neither read nor written may be damaged.
+        let covered = if self.narrow.is_some() { reach } else { reach.min(self.summarised) };
+        purge::is_old_or_gone(storage, &log::entry_key(covered.saturating_sub(1)))
+    }
+
+    fn summarise(&mut self, storage: &dyn Storage, log_is_old: bool) {
         let (next, count, least) = (self.catalog.next, self.catalog.checkpoints.len(), least_interval(storage));
         if self.narrow.is_some() || self.catalog.check_complete().is_err() {
             return;
         }
         // The interval grows with the catalog, so that summaries cost each entry about the same.
-        if next >= self.summarised + least.max(count as u64 / if storage.is_remote() { 512 } else { 64 }) {
+        let interval = least.max(count as u64 / if storage.is_remote() { 512 } else { 16 });
+        if log_is_old || next >= self.summarised + interval {
             self.summarised = next;
-            let _ = summary::CATALOG.replace(storage, next, &self.catalog);
+            if let (Err(error), true) = (summary::CATALOG.replace(storage, next, &self.catalog), log_is_old) {
+                self.warnings
+                    .push(error.context("the store still needs log entries that are over 9 days old").to_string());
+            }
         }
         if count >= LEAST_FOR_NARROW && next >= self.narrowed + least {
             self.narrowed = summary::NARROW.reach(storage).filter(|&reach| reach <= next).unwrap_or(0);
@@ -180,6 +221,34 @@ fn least_interval(storage: &dyn Storage) -> u64 {
     if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL }
 }
 
+/// The newest catalog summary that is of this store's log. The newest of the others is left in `unconfirmed`.
+pub(crate) fn believed_summary(storage: &dyn Storage, unconfirmed: &mut Option<Catalog>) -> Option<Catalog> {
+    summary::CATALOG.newest(storage, |mut catalog: Catalog| {
+        if continues(storage, &catalog).unwrap_or(false) {
+            return Some(catalog);
+        }
+        if outlives_its_entries(storage, &catalog).unwrap_or(false) {
+            catalog.last_entry = None;
+            return Some(catalog);
+        }
+        unconfirmed.get_or_insert(catalog);
+        None
+    })
+}
+
+/// Whether every entry that `summary` covers is gone, and either the next entry or a manifest ties it to this store.
+fn outlives_its_entries(storage: &dyn Storage, summary: &Catalog) -> Result<bool> {
+    if let Some(first) = log::first(storage)?.filter(|&first| first <= summary.next) {
+        return Ok(first == summary.next);
+    }
+    for &name in summary.manifests.keys() {
+        if storage.stat(&manifest_key(name))?.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 /// Whether the store's log is still the one that `catalog` was folded from.
 fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, id)) = catalog.last_entry else { return Ok(true) };
@@ -190,5 +259,8 @@ fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
 /// Whether the last entry that `catalog` had to step over can be read now.
 fn is_mended(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, _)) = catalog.lost else { return Ok(false) };
+    if catalog.has_lost_its_log() && catalog.next == log::AFTER_MISSING && catalog.last_entry.is_none() {
+        return log::exists(storage);
+    }
     Ok(matches!(split_damage(log::read(storage, number))?, Ok(Some(_))))
 }

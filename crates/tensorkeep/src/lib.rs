@@ -55,6 +55,7 @@ mod pack_cache;
 mod parallel;
 mod period;
 mod process;
+mod purge;
 mod ranks;
 mod reader;
 mod record;

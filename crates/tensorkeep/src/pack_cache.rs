@@ -18,7 +18,7 @@ const TRUSTED_FOR: Duration = Duration::from_secs(3600);
 pub(crate) struct OpenPack {
     pub name: Id,
     pub index: PackIndex,
-    stat: Stat,
+    pub stat: Stat,
     opened: Instant,
     sound: Mutex<HashSet<Digest>>,
     /// How many bytes were fetched only to check them. Held while more are.

@@ -1,4 +1,4 @@
-//! Summaries: something folded from the log, stored for fast opening. Any of them may be thrown away at any time.
+//! Summaries: something folded from the log, stored for fast opening, and to stand for old entries that are purged.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

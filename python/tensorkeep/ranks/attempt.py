@@ -33,7 +33,7 @@ class JointAttempt:
         self, store: _engine.Store, run: str, options: dict[str, Any], keep: object, signals: Signals
     ) -> "JointAttempt":
         self._store, self._signals, self._link = store, signals, Link(self._group)
-        self._metric: str | None = None if options["read_only"] else getattr(keep, "by", None)
+        self._metric: str | None = None
         signals.needs_agreement = True
         settings = {"run": run, "every": options["every"], "keep": repr(keep), "restart": options["restart"]}
         settings |= {"enabled": not options["read_only"], "on_signal": signals.is_wanted}
@@ -42,12 +42,20 @@ class JointAttempt:
         try:
             self._link.calls.agree(settings, _check_alike)
             self._start_all(run, options)
+            needs_meetings = signals.is_wanted or isinstance(options["every"], str)
+            self._meetings = Meetings(self._link) if needs_meetings else None
+            self._learn_metric()
         except BaseException:
             self._link.close()
             raise
-        needs_meetings = signals.is_wanted or self._metric or isinstance(options["every"], str)
-        self._meetings, self._is_open = Meetings(self._link) if needs_meetings else None, True
+        self._is_open = True
         return self
+
+    def _learn_metric(self) -> None:
+        """Only rank 0 knows a `best` rule that is taken over from the run, and with a mirror only after a restore."""
+        self._metric = self._link.calls.tell(self._attempt.ranked_by)
+        if self._metric and not self._meetings:
+            self._meetings = Meetings(self._link)
 
     def _start_all(self, run: str, options: dict[str, Any]) -> None:
         def start_leader() -> str | None:
@@ -94,6 +102,10 @@ class JointAttempt:
         if not (is_due or self._signals.received) and self._attempt.has_news():
             self._attempt.wait()
         return is_due
+
+    def is_between_steps(self) -> bool:
+        """All ranks ask this together, once a signal has come."""
+        return self._meet(self._attempt.is_between_steps())
 
     def _meet(self, wants_to_save: bool) -> bool:
         """Whether any rank wants to save. A signal that any has heard becomes that of all."""
@@ -161,8 +173,11 @@ class JointAttempt:
     def _restore(self, search: Callable[[Any], Any], source: Any, loader: Loader) -> Outcome:
         self._wait_together(self._attempt.wait)
         if self.rank:
-            return follow(self._link.calls, self._attempt, source, loader)
-        return lead(self._link.calls, self._attempt, search, loader)
+            outcome = follow(self._link.calls, self._attempt, source, loader)
+        else:
+            outcome = lead(self._link.calls, self._attempt, search, loader)
+        self._learn_metric()
+        return outcome
 
     def wait(self) -> None:
         self._wait_for(self._attempt.wait)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, Every, Memory, Options, Pending, Snapshot, Writer};
+use super::{Attempt, Memory, Options, Pending, Snapshot, Writer};
 use crate::catalog::{Catalog, Checkpoint};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result, catch_panic};
@@ -14,7 +14,7 @@ use crate::parallel::POLL;
 use crate::process::lock;
 use crate::ranks::{self, Part, PartWriter, Peers, Share, agree};
 use crate::reader::Reader;
-use crate::record::{self, Details, Metrics};
+use crate::record::Details;
 use crate::save::{ROUNDS, Source, overtaken_by_clean_up};
 use crate::source::{Opened, SourceName};
 use crate::store::Store;
@@ -76,6 +76,7 @@ impl Attempt {
     /// For a follower: opens what the leader has chosen, which a read-only one may have left in the mirror.
     pub fn follow_reader(&self, source: impl Into<SourceName>) -> Result<Reader> {
         let source = source.into();
+        self.state()?.has_failed_restore = true;
         match (Opened::find(&self.context, &source), self.fetch()?) {
             (Err(error), Some(fetch)) if *error.kind() == ErrorKind::NotFound => Opened::find(&fetch.mirror, &source),
             (opened, _) => opened,
@@ -86,18 +87,6 @@ impl Attempt {
     /// For a follower: the leader has restored, and this is its [`position`](Self::position).
     pub fn follow_restore(&self, position: Option<u64>) -> Result<()> {
         self.state().map(|mut state| state.begin_from(position, Vec::new()))
-    }
-
-    /// Like [`tick`](Self::tick), but leaves an earlier failure to [`wait`](Self::wait), since ranks learn of it at different ticks.
-    pub fn joint_tick(&self, step: u64, metrics: Metrics) -> Result<Due> {
-        record::check_metrics(&metrics)?;
-        self.prepare(&metrics)?;
-        let mut state = self.state()?;
-        let due = self.every.filter(|every| self.enabled && every.is_due(step, state.step, state.last_save));
-        let by_metric = state.contest.as_ref().is_some_and(|contest| contest.rank(&metrics).is_some());
-        self.note_tick(&mut state, step, metrics, by_metric);
-        let (by_step, by_clock) = (matches!(due, Some(Every::Steps(_))), matches!(due, Some(Every::Period(_))));
-        Ok(Due { by_step, by_clock, by_metric })
     }
 
     /// Whether a save has ended, and [`wait`](Self::wait) has not told how.
@@ -175,8 +164,8 @@ impl JointSave {
                 .hint("make the same calls to tick and save on every rank"));
         }
         let (context, start) = (&self.context, &self.writer.start);
-        self.writer.begin(context)?;
-        Ok(match ranks::commit_parts(context, &start.run, Some(start.id), &parts, self.details.clone())? {
+        self.writer.begin_unless_known(context)?;
+        Ok(match ranks::commit_parts(context, &start.run, Some(&*self.writer), &parts, self.details.clone())? {
             Some((committed, state)) => Decision::Committed(self.writer.after_save(context, &state, committed).id),
             None => Decision::WriteAgain,
         })

@@ -3,20 +3,24 @@
 mod contest;
 mod environment;
 mod joint;
+mod late_metrics;
 mod mirrored;
 mod pending;
+mod progress;
 mod resume;
+mod rules;
 mod saving;
 mod schedule;
 mod staging;
 mod writer;
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
 
 use contest::Contest;
 pub use joint::{Due, JointSave};
+use late_metrics::Added;
 pub use pending::Pending;
+use progress::Progress;
 pub use resume::Resumed;
 pub use schedule::Every;
 pub use staging::{Memory, Snapshot};
@@ -27,7 +31,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
 use crate::keep::Keep;
 use crate::process::lock;
-use crate::record::{self, Config, Details, Environment, Labels, Metrics, Start, Status};
+use crate::record::{self, Config, Environment, Labels, Metrics, Start, Status};
 use crate::store::Store;
 use crate::sync::{Feeder, Mirror};
 
@@ -70,73 +74,28 @@ pub struct Attempt {
     state: Mutex<Progress>,
 }
 
-/// Where the loop stands. The lock on this is never held while waiting, nor while calling the watcher.
-struct Progress {
-    /// Of the last tick, save or restore.
-    step: Option<u64>,
-    /// The metrics of the last tick, while its step is unsaved.
-    unsaved: Option<Metrics>,
-    /// Until a restore, a run with checkpoints must not be written to.
-    may_write: bool,
-    has_worked: bool,
-    closed: bool,
-    last_save: Instant,
-    parents: Vec<Id>,
-    contest: Option<Contest>,
-    in_flight: Option<(Pending, Details)>,
-    /// The staging memory, while no snapshot has it.
-    spare: Arc<Mutex<Option<Arc<Memory>>>>,
-}
-
-impl Progress {
-    fn begin_from(&mut self, step: Option<u64>, parents: Vec<Id>) {
-        (self.step, self.parents, self.unsaved) = (step, parents, None);
-        (self.may_write, self.last_save) = (true, Instant::now());
-        self.forget_scores();
-    }
-
-    /// Whether a save has ended, and nobody has looked at how.
-    fn has_news(&self) -> bool {
-        self.in_flight.as_ref().is_some_and(|(pending, _)| pending.done())
-    }
-
-    fn forget_scores(&mut self) {
-        self.contest.iter_mut().for_each(|contest| contest.scores = None);
-    }
-}
-
 impl Attempt {
     /// Records the start. If the storage refuses that, restoring still works, and the first tick or save tries again.
     pub fn start(store: &Store, run: &str, options: Options) -> Result<Self> {
+        Self::open(store, run, options, false)
+    }
+
+    /// [`start`](Self::start), where `keep` is a default that the user left as it is. The run's `best` rule joins it.
+    #[doc(hidden)]
+    pub fn start_with_default_keep(store: &Store, run: &str, options: Options) -> Result<Self> {
+        Self::open(store, run, options, true)
+    }
+
+    fn open(store: &Store, run: &str, options: Options, keep_is_default: bool) -> Result<Self> {
         let Options { every, keep, restart, read_only, mirror, config, labels, tags, environment } = options;
         mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(store))?;
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
         keep.as_ref().map_or(Ok(()), Keep::check)?;
-        let state = Progress {
-            step: None,
-            unsaved: None,
-            may_write: restart || read_only,
-            has_worked: false,
-            closed: false,
-            last_save: Instant::now(),
-            parents: Vec::new(),
-            contest: keep.as_ref().and_then(|keep| keep.best.clone()).filter(|_| !read_only).map(Contest::new),
-            in_flight: None,
-            spare: Arc::default(),
-        };
+        let state = Progress::new(restart || read_only);
         let (id, started) = (Id::random()?, record::now());
-        let writer = Arc::new(Writer::new(Start {
-            id,
-            run: run.into(),
-            started,
-            environment,
-            restart,
-            keep,
-            config,
-            labels,
-            tags,
-        }));
+        let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags };
+        let writer = Arc::new(if keep_is_default { Writer::with_default_keep(start) } else { Writer::new(start) });
         // With a mirror the start is recorded later, after what a restore brings in of the run's past.
         if !read_only && (restart || mirror.is_none()) {
             let warned = writer.warn_of_stricter_rules(&store.context);
@@ -182,16 +141,21 @@ impl Attempt {
         Ok(self.state()?.step.unwrap_or(0))
     }
 
+    /// The metric that the attempt ranks checkpoints by, as far as that is settled.
+    #[doc(hidden)]
+    pub fn ranked_by(&self) -> Option<String> {
+        Some(self.writer.keep()?.best.as_ref()?.by.clone()).filter(|_| self.enabled)
+    }
+
     /// Notes that `step` is finished, and returns whether to save now. Fails if an earlier save did.
+    ///
+    /// If that step has been saved already, its checkpoint gets the `metrics`.
     pub fn tick(&self, step: u64, metrics: Metrics) -> Result<bool> {
         record::check_metrics(&metrics)?;
         if self.state()?.has_news() {
             self.wait_at(Some(step), &metrics)?;
         }
-        self.prepare(&metrics)?;
-        let mut state = self.state()?;
-        let is_best = state.contest.as_ref().is_some_and(|contest| contest.rank(&metrics).is_some());
-        Ok(self.note_tick(&mut state, step, metrics, is_best))
+        Ok(self.joint_tick(step, metrics)? != Due::default())
     }
 
     /// [`tick`](Self::tick) without metrics, if that can be done without waiting, reading or warning.
@@ -199,19 +163,54 @@ impl Attempt {
         let mut state = self.state().ok()?;
         let is_quiet = state.has_worked && !state.closed && !state.has_news();
         let is_quiet = is_quiet && !self.feeder.as_ref().is_some_and(Feeder::has_news);
-        is_quiet.then(|| self.note_tick(&mut state, step, Metrics::new(), false))
+        is_quiet.then(|| self.note_tick(&mut state, step, Metrics::new(), false) != Due::default())
     }
 
-    fn note_tick(&self, state: &mut Progress, step: u64, metrics: Metrics, is_best: bool) -> bool {
-        let before = state.step.replace(step);
-        let is_due =
-            is_best || (self.enabled && self.every.is_some_and(|every| every.is_due(step, before, state.last_save)));
-        match &mut state.unsaved {
-            Some(known) if before == Some(step) => known.extend(metrics),
-            None if before == Some(step) && !is_due => {}
-            unsaved => *unsaved = Some(metrics),
+    /// Like [`tick`](Self::tick), but leaves an earlier failure to [`wait`](Self::wait), since ranks learn of it at different ticks.
+    pub fn joint_tick(&self, step: u64, metrics: Metrics) -> Result<Due> {
+        record::check_metrics(&metrics)?;
+        self.prepare(&metrics)?;
+        let is_annotated = self.annotate_saved(step, &metrics)?;
+        let mut state = self.state()?;
+        let is_best = !is_annotated && state.contest.as_ref().is_some_and(|contest| contest.rank(&metrics).is_some());
+        Ok(self.note_tick(&mut state, step, metrics, is_best))
+    }
+
+    fn note_tick(&self, state: &mut Progress, step: u64, metrics: Metrics, by_metric: bool) -> Due {
+        let scheduled = self.every.filter(|every| self.enabled && every.is_due(step, state.step, state.last_save));
+        let (by_step, by_clock) =
+            (matches!(scheduled, Some(Every::Steps(_))), matches!(scheduled, Some(Every::Period(_))));
+        if state.note_tick(step, metrics, by_metric || scheduled.is_some()) {
+            Due { by_step, by_clock, by_metric }
+        } else {
+            Due::default()
         }
-        is_due
+    }
+
+    /// Gives `metrics` to the checkpoint of `step`, and returns whether the run has one.
+    fn annotate_saved(&self, step: u64, metrics: &Metrics) -> Result<bool> {
+        if metrics.is_empty() || !self.enabled || self.follows || !self.state()?.has_checkpoint_at(step) {
+            return Ok(false);
+        }
+        match self.writer.late_metrics.add(&self.context, metrics) {
+            Added::Nowhere => return Ok(false),
+            Added::ToSaveInFlight => {
+                let Progress { in_flight, contest, .. } = &mut *self.state()?;
+                if let Some((_, details)) = in_flight {
+                    if let Some(contest) = contest.as_mut().filter(|one| !details.metrics.contains_key(&one.rule().by))
+                    {
+                        contest.enter(metrics);
+                    }
+                    details.metrics.extend(metrics.clone());
+                }
+            }
+            Added::ToCheckpoint(false) => {}
+            Added::ToCheckpoint(true) => {
+                self.state()?.forget_scores();
+                self.writer.thin_out(&self.context);
+            }
+        }
+        Ok(true)
     }
 
     /// Waits in a loop that has reached `step`. A failure must not hide that, or closing would save under an older step.
@@ -262,13 +261,13 @@ impl Attempt {
     }
 
     fn look_up_scores(&self) -> Result<()> {
-        let unknown = self
-            .state()?
-            .contest
-            .as_ref()
-            .filter(|contest| contest.scores.is_none())
-            .map(|contest| contest.rule().clone());
-        let Some(rule) = unknown else { return Ok(()) };
+        let Some(rule) = self.writer.keep().and_then(|keep| keep.best.as_ref()) else { return Ok(()) };
+        if !self.enabled || self.follows {
+            return Ok(());
+        }
+        if self.state()?.contest.get_or_insert_with(|| Contest::new(rule.clone())).scores.is_some() {
+            return Ok(());
+        }
         let ranked = self.context.peek_whole(|catalog| {
             rule.rank(
                 catalog
@@ -282,9 +281,16 @@ impl Attempt {
         Ok(())
     }
 
-    /// Whether the last ticked step is yet to be saved.
+    /// Whether the last ticked step is yet to be saved. After a failed restore it no longer can be.
     pub fn has_unsaved(&self) -> bool {
-        self.enabled && self.state().is_ok_and(|state| state.unsaved.is_some() && !state.closed)
+        self.enabled
+            && self.state().is_ok_and(|state| state.unsaved.is_some() && !state.closed && !state.has_failed_restore)
+    }
+
+    /// Whether the last tick repeated a step that is unsaved. A save would then hold part of the next step.
+    #[doc(hidden)]
+    pub fn is_between_steps(&self) -> bool {
+        self.has_unsaved() && self.state().is_ok_and(|state| state.is_repeated)
     }
 
     /// Waits for the save in flight, records how the attempt ended, and waits for the mirror. It saves nothing itself.
@@ -299,10 +305,13 @@ impl Attempt {
             return waited;
         }
         lock(&state.spare).take();
-        let ran_to_the_end = state.has_worked && status == Status::Finished;
-        let warning = state.contest.as_ref().and_then(Contest::never_reported).filter(|_| ran_to_the_end);
+        let expects_metric = state.has_worked && status == Status::Finished && !self.writer.keep_is_default;
+        let warnings = [
+            state.contest.as_ref().and_then(Contest::never_reported).filter(|_| expects_metric),
+            state.left_unsaved(self.run()).filter(|_| self.enabled && !self.follows && waited.is_ok()),
+        ];
         drop(state);
-        warning.inspect(|warning| self.context.watcher.warning(warning));
+        warnings.iter().flatten().for_each(|warning| self.context.watcher.warning(warning));
         if self.writer.has_begun()
             && let Err(error) =
                 self.writer.end(&self.context.focused(self.run()), if waited.is_ok() { status } else { Status::Failed })

@@ -31,6 +31,7 @@ impl Attempt {
     pub fn resume<T>(&self, mut load: impl FnMut(Reader) -> Result<T>) -> Result<Option<Resumed<T>>> {
         self.wait()?;
         self.pull_from_mirror()?;
+        let mut load = |reader| self.begin_load().and_then(|()| load(reader));
         let (mut skipped, mut newest_damage) = (Vec::<Checkpoint>::new(), None);
         let focused = self.context.focused(self.run());
         let context = |skipped: &[Checkpoint]| if skipped.is_empty() { &focused } else { &self.context };
@@ -55,7 +56,7 @@ impl Attempt {
             Some(damage) => Err(damage
                 .context(format!("run {:?} has no intact checkpoint", self.run()))
                 .hint("the state may be partly overwritten; try `tensorkeep repair`, or begin anew with restart=True")),
-            None => self.state().map(|mut state| state.begin_from(None, Vec::new())).map(|()| None),
+            None => self.begin_from(None, Vec::new(), None).map(|()| None),
         }
     }
 
@@ -88,6 +89,7 @@ impl Attempt {
         let (context, source) = self.locate(source)?;
         let opened = Opened::find(&context, &source)?;
         let reader = opened.reader()?;
+        self.begin_load()?;
         let Some(checkpoint) = opened.checkpoint().cloned() else {
             return self.load_files(&opened, reader, resumes, load);
         };
@@ -119,8 +121,21 @@ impl Attempt {
             ));
         }
         let (checkpoint, is_recorded) = files.identify(&self.context, self.run(), details, self.enabled)?;
-        self.state()?.begin_from(step.filter(|_| resumes), Vec::from_iter(is_recorded.then_some(checkpoint.id)));
+        self.begin_from(step.filter(|_| resumes), Vec::from_iter(is_recorded.then_some(checkpoint.id)), None)?;
         Ok(Resumed { checkpoint, skipped: opened.skipped(self.run())?, loaded })
+    }
+
+    /// From here until the restore has succeeded, the state is no longer that of the last tick.
+    fn begin_load(&self) -> Result<()> {
+        self.state()?.has_failed_restore = true;
+        Ok(())
+    }
+
+    /// `own` is the checkpoint of `step`, if that is one of this run.
+    fn begin_from(&self, step: Option<u64>, parents: Vec<Id>, own: Option<Id>) -> Result<()> {
+        self.state()?.begin_from(step, parents);
+        self.writer.late_metrics.direct_to(own);
+        Ok(())
     }
 
     fn newest_but(&self, context: &Context, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {
@@ -148,7 +163,8 @@ impl Attempt {
             let has_past = |run: &crate::catalog::RunState| {
                 run.attempts.first().is_some_and(|first| first.id != self.writer.start.id)
             };
-            let concerned = !self.writer.start.restart && catalog.runs.get(self.run()).is_some_and(has_past);
+            let may_have_past = catalog.has_lost_its_log() || catalog.runs.get(self.run()).is_some_and(has_past);
+            let concerned = may_have_past && !self.writer.start.restart;
             Ok(catalog.lost.as_ref().filter(|_| concerned).map(|(_, cause)| cause.clone()))
         })
     }
@@ -156,7 +172,8 @@ impl Attempt {
     fn carry_on_from(&self, checkpoint: Checkpoint, skipped: &[Checkpoint], resumes: bool) -> Result<Checkpoint> {
         self.mark(skipped, Some(&checkpoint).filter(|checkpoint| checkpoint.damaged && resumes));
         let mut parents = vec![checkpoint.id];
-        if resumes && checkpoint.run == self.run() {
+        let is_own = resumes && checkpoint.run == self.run();
+        if is_own {
             if !self.context.peek(|catalog| checkpoint.parents.iter().all(|id| catalog.checkpoints.contains_key(id))) {
                 self.context.peek_whole(|_| ())?;
             }
@@ -168,7 +185,7 @@ impl Attempt {
             };
             parents.extend(checkpoint.parents.iter().copied().filter(is_foreign));
         }
-        self.state()?.begin_from(checkpoint.step.filter(|_| resumes), parents);
+        self.begin_from(checkpoint.step.filter(|_| resumes), parents, is_own.then_some(checkpoint.id))?;
         if let (true, Some(config)) = (resumes && !checkpoint.config.is_empty(), &self.writer.start.config) {
             let changes = differences("", &checkpoint.config, config);
             if !changes.is_empty() {

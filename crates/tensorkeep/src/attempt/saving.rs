@@ -1,7 +1,5 @@
 //! Starting a save, and waiting for it. One is in flight at a time.
 
-use std::time::Instant;
-
 use super::{Attempt, Memory, Pending, Snapshot};
 use crate::error::{ErrorKind, Result, catch_panic};
 use crate::parallel::no_thread;
@@ -40,7 +38,14 @@ impl Attempt {
             return Ok(None);
         }
         details.parents = state.parents.clone();
+        let is_suspect = state.has_failed_restore && state.step == Some(step);
         drop(state);
+        if is_suspect {
+            self.context.watcher.warning(&format!(
+                "step {step} is saved after a failed restore, which may have overwritten part of the state\n\
+                 hint: restore a checkpoint before saving again"
+            ));
+        }
         let check_owner = |run: &crate::catalog::RunState| run.check_owner(self.run(), self.writer.start.id);
         let allowed = self.context.read_or_empty(|catalog| catalog.runs.get(self.run()).map_or(Ok(()), check_owner));
         let allowed = allowed.and_then(|()| self.feeder.as_ref().map_or(Ok(()), Feeder::check_allowed));
@@ -67,6 +72,7 @@ impl Attempt {
 
     /// Saves a filled snapshot on another thread. `details` come from [`plan_save`](Self::plan_save).
     pub fn save_in_background(&self, snapshot: Snapshot, details: Details) -> Result<Pending> {
+        snapshot.check_filled()?;
         let pending = self.launch(&details)?;
         let (writer, spare) = (self.writer.clone(), self.state()?.spare.clone());
         let (context, finished) = (self.context.watched(pending.watcher()), pending.clone());
@@ -87,7 +93,8 @@ impl Attempt {
         self.look_up_scores()?;
         let (mut state, pending) = (self.state()?, Pending::new());
         state.contest.iter_mut().for_each(|contest| contest.enter(&details.metrics));
-        (state.step, state.unsaved, state.last_save) = (details.step, None, Instant::now());
+        state.move_to(details.step);
+        self.writer.late_metrics.begin_save();
         state.in_flight = Some((pending.clone(), details.clone()));
         Ok(pending)
     }
@@ -102,6 +109,7 @@ impl Attempt {
         state.in_flight = None;
         state.forget_scores();
         let Some(failure) = failure else { return Ok(()) };
+        self.writer.late_metrics.direct_to(None);
         if *failure.kind() == ErrorKind::RunTakenOver {
             state.unsaved = None;
         } else if state.step == details.step {

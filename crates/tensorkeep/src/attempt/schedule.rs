@@ -10,7 +10,7 @@ use crate::period::Period;
 pub enum Every {
     /// At the multiples of this many steps, or at the first tick after one that was skipped.
     Steps(NonZeroU64),
-    /// Once this long has passed since the last save.
+    /// At the first tick of a new step, once this long has passed since the last save.
     Period(Period),
 }
 
@@ -20,6 +20,7 @@ impl Every {
         match self {
             // Ticks between two optimizer steps repeat the number, and hold nothing new.
             Self::Steps(_) if before == Some(step) => false,
+            Self::Period(_) if before.unwrap_or(0) == step => false,
             Self::Steps(stride) => step % stride == 0 || before.is_some_and(|before| before / stride < step / stride),
             Self::Period(period) => last_save.elapsed() >= period.duration(),
         }

@@ -1,7 +1,8 @@
 //! The memory that holds a copy of the state while a background save writes it.
 
 use std::ptr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
@@ -26,6 +27,8 @@ pub struct Memory {
     mapping: MmapRaw,
     /// How far it has been touched ahead of use. Locked while that goes on, and `None` once it is in use.
     warmed: Mutex<Option<usize>>,
+    /// Whether a caller has been given it, and so may write into it directly.
+    is_exposed: AtomicBool,
 }
 
 impl Memory {
@@ -33,7 +36,11 @@ impl Memory {
     pub(super) fn with_room_for(bytes: usize) -> Result<Arc<Self>> {
         let map = |size: usize| {
             let size = size.max(1).checked_next_multiple_of(HUGE_PAGE)?;
-            Some(Self { mapping: MmapMut::map_anon(size).ok()?.into(), warmed: Mutex::new(Some(0)) })
+            Some(Self {
+                mapping: MmapMut::map_anon(size).ok()?.into(),
+                warmed: Mutex::new(Some(0)),
+                is_exposed: AtomicBool::new(false),
+            })
         };
         let memory = map(bytes.saturating_add(bytes / 2)).or_else(|| map(bytes)).ok_or_else(|| {
             Error::new(ErrorKind::OutOfMemory, format!("no memory for a copy of the state, which takes {bytes} bytes"))
@@ -80,12 +87,25 @@ impl Memory {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Filling {
+    NotBegun,
+    Failed,
+    Done,
+}
+
 /// A state with a place for each of its tensors' bytes. Fill it, then give it to a background save.
+///
+/// The memory still holds the save before, so a save refuses a snapshot with a tensor that was not filled.
 pub struct Snapshot {
     pub(super) state: State,
     /// Where each tensor begins, and where the last ends.
     offsets: Vec<usize>,
     pub(super) memory: Arc<Memory>,
+    filling: Vec<Filling>,
+    /// Random bytes for both ends of each unfilled tensor. A direct write shows in that they are gone.
+    sentinel: [u8; 8],
+    has_sentinels: Once,
 }
 
 impl Snapshot {
@@ -99,11 +119,57 @@ impl Snapshot {
         }
         let memory = spare.filter(|memory| memory.size() >= end).map_or_else(|| Memory::with_room_for(end), Ok)?;
         *lock(&memory.warmed) = None;
-        Ok(Self { state, offsets, memory })
+        let (filling, sentinel) = (vec![Filling::NotBegun; state.tensors.len()], random_sentinel()?);
+        let snapshot = Self { state, offsets, memory, filling, sentinel, has_sentinels: Once::new() };
+        if snapshot.memory.is_exposed.load(Relaxed) {
+            snapshot.place_sentinels();
+        }
+        Ok(snapshot)
     }
 
-    /// The memory that it lies in.
+    /// Where the first and the last bytes of a tensor lie. One that is too small for a sentinel has neither.
+    fn ends(&self, tensor: usize) -> impl Iterator<Item = *mut [u8; 8]> {
+        let last = (self.state.tensors[tensor].size() as usize).checked_sub(self.sentinel.len());
+        // Two sentinels that overlapped would spoil each other.
+        let ends = [last.filter(|&last| last >= self.sentinel.len()).map(|_| 0), last];
+        ends.into_iter().flatten().map(move |at| self.memory.address().wrapping_add(self.offsets[tensor] + at).cast())
+    }
+
+    fn place_sentinels(&self) {
+        self.has_sentinels.call_once(|| {
+            let unfilled = (0..self.filling.len()).filter(|&tensor| self.filling[tensor] == Filling::NotBegun);
+            for end in unfilled.flat_map(|tensor| self.ends(tensor)) {
+                // SAFETY: it lies within the place of an unfilled tensor, which is neither lent nor known to a caller
+                // before this has run.
+                unsafe { end.write(self.sentinel) };
+            }
+        });
+    }
+
+    fn is_filled(&self, tensor: usize) -> bool {
+        // SAFETY: it lies within the tensor's place, and direct writes must be over before the snapshot is used.
+        let is_overwritten = |end: *mut [u8; 8]| unsafe { end.read() } != self.sentinel;
+        match self.filling[tensor] {
+            Filling::Done => true,
+            _ if self.state.tensors[tensor].size() == 0 => true,
+            Filling::Failed => false,
+            Filling::NotBegun => self.has_sentinels.is_completed() && self.ends(tensor).all(is_overwritten),
+        }
+    }
+
+    pub(super) fn check_filled(&self) -> Result<()> {
+        let Some(tensor) = (0..self.filling.len()).find(|&tensor| !self.is_filled(tensor)) else { return Ok(()) };
+        // The blocks of a rank's share have no paths.
+        let path = self.state.tensor_paths().into_iter().nth(tensor).filter(|path| !path.is_empty());
+        let name = path.map_or(String::new(), |path| format!(" ({path})"));
+        Err(Error::invalid(format!("tensor {tensor}{name} of the snapshot has not been filled"))
+            .hint("fill every tensor before the save"))
+    }
+
+    /// The memory that it lies in. A device may fill a tensor by writing all its bytes there.
     pub fn memory(&self) -> &Arc<Memory> {
+        self.memory.is_exposed.store(true, Relaxed);
+        self.place_sentinels();
         &self.memory
     }
 
@@ -114,6 +180,10 @@ impl Snapshot {
 
     /// Copies the `wanted` tensors from `source`, on several threads.
     pub fn fill(&mut self, source: &mut dyn Source, wanted: &[usize], watcher: &dyn Watcher) -> Result<()> {
+        if let Some(tensor) = wanted.iter().find(|&&tensor| tensor >= self.filling.len()) {
+            return Err(Error::invalid(format!("there is no tensor {tensor}")));
+        }
+        wanted.iter().for_each(|&tensor| self.filling[tensor] = Filling::Failed);
         let mut tally = Tally::new(&self.state.tensors, wanted);
         let task = Task::new(watcher, "copying", self.state.size());
         source.lend(wanted, &mut |pieces| {
@@ -136,12 +206,19 @@ impl Snapshot {
                 threads => task.run(&mut vec![(); threads], parts.into_iter(), copy),
             }
         })?;
-        tally.finish()
+        tally.finish()?;
+        wanted.iter().for_each(|&tensor| self.filling[tensor] = Filling::Done);
+        Ok(())
     }
+}
+
+fn random_sentinel() -> Result<[u8; 8]> {
+    getrandom::u64().map(u64::to_ne_bytes).map_err(Error::internal)
 }
 
 impl Source for &Snapshot {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
+        self.check_filled()?;
         let piece = |&tensor: &usize| {
             let size = self.state.tensors[tensor].size() as usize;
             // SAFETY: the tensor's place lies within the mapping, and nothing writes to it while the snapshot is borrowed.

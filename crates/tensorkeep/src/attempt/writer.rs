@@ -1,10 +1,11 @@
 //! What an attempt does to the store: it records its start and end, saves, and applies its `Keep`.
 
-use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::late_metrics::LateMetrics;
+use super::rules;
 use crate::catalog::{Catalog, Checkpoint};
 use crate::context::Context;
 use crate::error::{ErrorKind, Result};
@@ -15,8 +16,8 @@ use crate::layout;
 use crate::log::Change;
 use crate::process::lock;
 use crate::record::{self, Details, Start, Status};
-use crate::save::{Committed, Save, Source};
-use crate::spell;
+use crate::retention::Candidate;
+use crate::save::{Author, Committed, Save, Source};
 use crate::sync::Signal;
 use crate::tree::State;
 
@@ -25,6 +26,10 @@ const LEFTOVERS_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(crate) struct Writer {
     pub start: Start,
+    /// Whether the user left `keep` out.
+    pub(super) keep_is_default: bool,
+    settled_keep: OnceLock<Keep>,
+    pub(super) late_metrics: LateMetrics,
     started: AtomicBool,
     saved_nan: AtomicBool,
     leftovers_cleared: Mutex<Option<Instant>>,
@@ -35,8 +40,22 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub fn new(start: Start) -> Self {
-        let (started, saved_nan, leftovers_cleared, feeder, spared) = Default::default();
-        Self { start, started, saved_nan, leftovers_cleared, feeder, spared }
+        let (settled_keep, late_metrics, started, saved_nan, leftovers_cleared, feeder, spared) = Default::default();
+        Self {
+            start,
+            keep_is_default: false,
+            settled_keep,
+            late_metrics,
+            started,
+            saved_nan,
+            leftovers_cleared,
+            feeder,
+            spared,
+        }
+    }
+
+    pub(super) fn with_default_keep(start: Start) -> Self {
+        Self { keep_is_default: true, ..Self::new(start) }
     }
 
     /// Has each save wake this feeder.
@@ -74,42 +93,63 @@ impl Writer {
         let _ = dropped.and_then(|()| self.clean_up(context, false));
     }
 
+    /// The attempt's rules. A default one takes on the run's `best` rule when the start is recorded.
+    pub fn keep(&self) -> Option<&Keep> {
+        self.settled_keep.get().or(self.start.keep.as_ref())
+    }
+
+    /// The rules that the attempt has, or would have if it started now.
+    fn keep_in(&self, catalog: &Catalog) -> Option<Keep> {
+        match &self.start.keep {
+            Some(default) if self.keep_is_default && !self.start.restart && !self.has_begun() => {
+                Some(rules::inherited(catalog, &self.start.run, default))
+            }
+            _ => self.keep().cloned(),
+        }
+    }
+
     /// Records the start, unless the log has it.
     pub fn begin(&self, context: &Context) -> Result<()> {
         context.read_or_empty(|catalog| catalog.check_writable())?;
         layout::ensure(&*context.storage)?;
-        context.transact(|catalog| {
-            let is_known = catalog.runs.get(&self.start.run).is_some_and(|run| run.position(self.start.id).is_some());
+        let keep = context.transact(|catalog| {
+            let keep = self.keep_in(catalog);
             // If a damaged entry held the start, recording it again must not restart the run a second time.
-            let start = Start { restart: self.start.restart && !self.started.load(Relaxed), ..self.start.clone() };
-            Ok((Vec::from_iter((!is_known).then(|| Change::Start(Box::new(start)))), ()))
+            let restart = self.start.restart && !self.has_begun();
+            let start = Start { restart, keep: keep.clone(), ..self.start.clone() };
+            Ok((Vec::from_iter((!self.is_known_to(catalog)).then(|| Change::Start(Box::new(start)))), keep))
         })?;
+        if let Some(keep) = keep {
+            let _ = self.settled_keep.set(keep);
+        }
         self.started.store(true, Relaxed);
         Ok(())
     }
 
-    /// A forgotten `keep` would otherwise cost the run its best checkpoint in silence.
-    pub fn warn_of_stricter_rules(&self, context: &Context) -> Result<()> {
-        let Start { run, keep: Some(keep), restart: false, .. } = &self.start else { return Ok(()) };
-        let differs = |catalog: &Catalog| Ok(catalog.runs.get(run).is_some_and(|known| known.keep() != Some(keep)));
-        if context.focused(run).read_or_empty(differs)? {
-            let warning = context.read(|catalog| Ok(Self::stricter_rules(catalog, run, keep)))?;
-            warning.inspect(|warning| context.watcher.warning(warning));
-        }
-        Ok(())
+    /// [`begin`](Self::begin), which costs no request if the log had the start when it was last read.
+    pub fn begin_unless_known(&self, context: &Context) -> Result<()> {
+        if self.has_begun() && context.peek(|catalog| self.is_known_to(catalog)) { Ok(()) } else { self.begin(context) }
     }
 
-    fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep) -> Option<String> {
-        let earlier = catalog.runs.get(run).filter(|known| !known.attempts.is_empty())?.keep();
-        let unkept = |keep| catalog.reasons(run, keep).into_iter().filter(|(_, why)| why.is_empty()).map(|(id, _)| id);
-        let due_anyway: HashSet<Id> = earlier.into_iter().flat_map(unkept).collect();
-        let at_risk: Vec<Id> = unkept(keep).filter(|id| !due_anyway.contains(id)).collect();
-        let newest = catalog.checkpoints.get(at_risk.last()?)?.record.label();
-        Some(format!(
-            "run {run:?} is opened with a stricter Keep, and its next save drops {} that it kept so far, up to {newest}\n\
-             hint: pass the same keep as before, or pin what should stay",
-            spell::count(at_risk.len() as u64, "checkpoint")
-        ))
+    fn is_known_to(&self, catalog: &Catalog) -> bool {
+        catalog.runs.get(&self.start.run).is_some_and(|run| run.position(self.start.id).is_some())
+    }
+
+    /// A forgotten `keep` would otherwise cost the run its older checkpoints in silence.
+    pub fn warn_of_stricter_rules(&self, context: &Context) -> Result<()> {
+        let Start { run, keep: Some(_), restart: false, .. } = &self.start else { return Ok(()) };
+        let changed_rules = context.focused(run).read_or_empty(|catalog| {
+            Ok(self
+                .keep_in(catalog)
+                .filter(|keep| catalog.runs.get(run).is_some_and(|known| known.keep() != Some(keep))))
+        })?;
+        if let Some(keep) = changed_rules
+            && let Some(warning) =
+                context.read(|catalog| Ok(rules::stricter_rules(catalog, run, &keep, self.keep_is_default)))?
+        {
+            context.watcher.warning(&warning);
+        }
+        Ok(())
     }
 
     pub fn has_begun(&self) -> bool {
@@ -129,8 +169,8 @@ impl Writer {
         source: &mut dyn Source,
         details: Details,
     ) -> Result<Checkpoint> {
-        self.begin(context)?;
-        let save = Save { context, run: &self.start.run, attempt: Some(self.start.id), state, details };
+        self.begin_unless_known(context)?;
+        let save = Save { context, run: &self.start.run, attempt: Some(self), state, details };
         let committed = match save.run(source) {
             // What a killed attempt left behind may be just what fills the disk.
             Err(error) if error.is_out_of_space() && self.clean_up(context, true).is_ok_and(|freed| freed > 0) => {
@@ -142,7 +182,7 @@ impl Writer {
     }
 
     pub fn after_save(&self, context: &Context, state: &State, committed: Committed) -> Checkpoint {
-        let Committed { checkpoint, nan_in } = committed;
+        let Committed { checkpoint, nan_in, retired } = committed;
         if let (false, Some(tensor)) = (self.saved_nan.swap(nan_in.is_some(), Relaxed), nan_in) {
             let (label, path) = (checkpoint.label(), &state.tensor_paths()[tensor]);
             context.watcher.warning(&format!(
@@ -150,27 +190,50 @@ impl Writer {
                  hint: `tensorkeep ls` shows it, and `tensorkeep rewind` goes back to it"
             ));
         }
-        match self.drop_unkept(context).and_then(|()| self.clean_up(context, false)) {
+        self.late_metrics.finish_save(context, checkpoint.id);
+        let mut left = 0;
+        if gc::delete(context, retired.keys(), &mut left).is_err() || left > 0 {
+            // Only a listing finds them again.
+            lock(&self.leftovers_cleared).take();
+        }
+        self.thin_out(context);
+        checkpoint
+    }
+
+    /// Applies the attempt's `Keep`, cleans up and tells the mirror. Trouble is only a warning.
+    pub fn thin_out(&self, context: &Context) {
+        let thinned = self.drop_unkept(context).and_then(|()| {
+            let is_due = lock(&self.leftovers_cleared).is_none_or(|when| when.elapsed() >= LEFTOVERS_INTERVAL);
+            let has_work =
+                is_due || context.peek(|catalog| catalog.has_dropped_content() || catalog.check_complete().is_err());
+            if has_work { self.clean_up(context, false) } else { Ok(0) }
+        });
+        match thinned {
             Err(error) if *error.kind() == ErrorKind::Interrupted => {}
             Err(error) => context.watcher.warning(&error.context("old checkpoints stay for now").to_string()),
             Ok(_) => {}
         }
         self.wake_feeder();
-        checkpoint
     }
 
     /// Those that the attempt's `Keep` drops. After a takeover, the newer attempt's rules decide.
     pub fn unkept(&self, catalog: &Catalog) -> Vec<Id> {
-        let Start { run, id, keep: Some(keep), .. } = &self.start else { return Vec::new() };
-        if catalog.run(run).and_then(|known| known.check_owner(run, *id)).is_err() {
-            return Vec::new();
+        self.unkept_after(catalog, &[])
+    }
+
+    fn unkept_after(&self, catalog: &Catalog, coming: &[Candidate]) -> Vec<Id> {
+        let Start { run, id, .. } = &self.start;
+        match self.keep() {
+            Some(keep) if catalog.run(run).and_then(|known| known.check_owner(run, *id)).is_ok() => {
+                catalog.unkept(run, keep, coming)
+            }
+            _ => Vec::new(),
         }
-        let unkept = catalog.reasons(run, keep).into_iter().filter(|(_, reasons)| reasons.is_empty());
-        unkept.map(|(checkpoint, _)| checkpoint).collect()
     }
 
     fn drop_unkept(&self, context: &Context) -> Result<()> {
-        if self.start.keep.is_none() {
+        // The commit has usually dropped them already.
+        if context.peek(|catalog| self.unkept(catalog).is_empty()) {
             return Ok(());
         }
         context.transact(|catalog| {
@@ -191,5 +254,21 @@ impl Writer {
         let collected = gc::collect(context, if cleared.is_some() { Reach::Dropped } else { Reach::Leftovers })?;
         *lock(&self.leftovers_cleared) = (collected.left == 0).then(|| cleared.unwrap_or_else(Instant::now));
         Ok(collected.freed)
+    }
+}
+
+impl Author for Writer {
+    fn id(&self) -> Id {
+        self.start.id
+    }
+
+    fn replaced_by(&self, catalog: &Catalog, new: Candidate) -> Vec<Id> {
+        let mut checkpoints = self.unkept_after(catalog, &[new]);
+        self.leave_out_spared(&mut checkpoints);
+        checkpoints
+    }
+
+    fn has_mirror(&self) -> bool {
+        self.feeder.get().is_some()
     }
 }

@@ -116,6 +116,13 @@ pub(crate) struct LivePack {
     pub doubtful: bool,
 }
 
+impl LivePack {
+    /// One that the given `entry` is the first to name.
+    pub fn new(size: u64, entry: u64) -> Self {
+        Self { size, first_named: entry, last_named: entry, delivered: None, doubtful: false }
+    }
+}
+
 impl Catalog {
     pub fn apply(&mut self, entry: Entry, writer: u16) {
         if writer > FORMAT_VERSION {
@@ -188,13 +195,7 @@ impl Catalog {
     }
 
     fn name_pack(&mut self, pack: &PackRef) {
-        let new = LivePack {
-            size: pack.size,
-            first_named: self.next,
-            last_named: self.next,
-            delivered: None,
-            doubtful: false,
-        };
+        let new = LivePack::new(pack.size, self.next);
         self.arrivals.extend((!self.packs.contains_key(&pack.name)).then_some(pack.name));
         let live = self.packs.entry(pack.name).or_insert(new);
         (live.last_named, live.delivered) = (self.next, None);
@@ -242,6 +243,11 @@ impl Catalog {
     /// The checkpoints whose content is held.
     pub fn held(&self) -> impl Iterator<Item = (&Saved, &Arc<Content>)> {
         self.checkpoints.values().filter(|saved| saved.held).filter_map(|saved| Some((saved, saved.content.as_ref()?)))
+    }
+
+    /// Whether a dropped checkpoint may be waiting for clean-up. Each that is held has a manifest of its own.
+    pub fn has_dropped_content(&self) -> bool {
+        self.manifests.len() != self.runs.values().map(|run| run.held.len()).sum::<usize>()
     }
 
     /// The pack, if a save may share its chunks. A lost entry may have retired any before it.

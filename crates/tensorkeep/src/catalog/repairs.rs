@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Catalog, Content, LivePack, Saved};
 use crate::error::Error;
 use crate::id::Id;
-use crate::log::{Mended, Repair, entry_key};
+use crate::log::{AFTER_MISSING, Mended, Repair, entry_key};
 use crate::summary;
 
 impl Catalog {
@@ -43,6 +43,11 @@ impl Catalog {
             let cause = format!("{} is missing, although a summary covers it", entry_key(self.next));
             self.lose(longer.next - 1, Error::damaged(cause));
         }
+    }
+
+    /// Whether the whole log went missing, so that nobody can tell which runs there were.
+    pub fn has_lost_its_log(&self) -> bool {
+        self.lost.as_ref().is_some_and(|(last, _)| last + 1 == AFTER_MISSING)
     }
 
     /// Whether a lost entry may have retired a pack that seems to be live.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Catalog, Saved, add_tags};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
-use crate::keep::Keep;
+use crate::keep::{Best, Keep};
 use crate::record::{Config, Environment, Labels, Record, Start, Status};
 use crate::retention::{self, Candidate, Reason};
 
@@ -159,6 +159,25 @@ impl Catalog {
     pub fn reasons(&self, run: &str, keep: &Keep) -> Vec<(Id, Vec<Reason>)> {
         let candidates: Vec<_> = self.resumable(run).map(Saved::candidate).collect();
         self.resumable(run).map(|saved| saved.record.id).zip(retention::reasons(&candidates, keep)).collect()
+    }
+
+    /// Those that `keep` drops, oldest first, once the `coming` ones have been saved.
+    pub fn unkept(&self, run: &str, keep: &Keep, coming: &[Candidate]) -> Vec<Id> {
+        let candidates: Vec<_> = self.resumable(run).map(Saved::candidate).chain(coming.iter().copied()).collect();
+        let judged = self.resumable(run).zip(retention::reasons(&candidates, keep));
+        judged.filter(|(_, reasons)| reasons.is_empty()).map(|(saved, _)| saved.record.id).collect()
+    }
+
+    /// The most recent `best` rule since the run last began anew. That of an attempt which only opened the run counts
+    /// if there is no other.
+    pub fn best_rule(&self, run: &str) -> Option<&Best> {
+        let run = self.runs.get(run)?;
+        let restart = run.attempts.iter().rposition(|attempt| Some(attempt.started) == run.restarted);
+        let rules = run.attempts.iter().enumerate().skip(restart.unwrap_or(0)).filter_map(|(position, attempt)| {
+            let was_applied = attempt.foreign || run.owner.is_some_and(|owner| position <= owner);
+            Some((was_applied, attempt.keep.as_ref()?.best.as_ref()?))
+        });
+        rules.max_by_key(|(was_applied, _)| *was_applied).map(|(_, rule)| rule)
     }
 
     /// The run's best by the metric of its `Keep`. One known to be damaged comes only after all others.

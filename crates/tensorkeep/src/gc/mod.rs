@@ -6,6 +6,7 @@ mod recode;
 mod repack;
 mod rewrite;
 mod survey;
+mod with_commit;
 
 use std::collections::HashSet;
 
@@ -14,6 +15,7 @@ pub(crate) use recode::{Form, Job};
 pub(crate) use rewrite::Rewrite;
 use serde::Serialize;
 use survey::Survey;
+pub(crate) use with_commit::PlannedRetirement;
 
 use crate::catalog::Catalog;
 use crate::context::Context;
@@ -122,20 +124,21 @@ impl Collector<'_> {
         if !uploads.publish()?.is_empty() {
             return Ok(Round::Again);
         }
-        let retired = context.transact(|catalog| Ok(decide(catalog, survey, &plan)))?;
+        let retired = context.transact(|catalog| Ok(decide(catalog, survey, &plan, &[])))?;
         let Some(retired) = retired else { return Ok(Round::Again) };
         // If a rival's entry retired them all, we wrote none, and a power cut must not undo theirs.
         log::sync(&*context.storage, context.peek(|catalog| catalog.next.saturating_sub(1)))?;
 
-        let keys = retired.packs.into_iter().map(pack_key).chain(retired.manifests.into_iter().map(manifest_key));
-        self.collected.freed += delete(context, keys, &mut self.collected.left)?;
+        self.collected.freed += delete(context, retired.keys(), &mut self.collected.left)?;
         self.spent += copied;
         Ok(if plan.frees_bases { Round::MoreToFree } else { Round::Done })
     }
 }
 
 /// Checks the plan against what the log gained since the survey. Returns what may be deleted once the changes are in.
-fn decide(catalog: &Catalog, survey: &Survey, plan: &Plan) -> (Vec<Change>, Option<Retirement>) {
+///
+/// The checkpoints that are `being_dropped` earlier in the same entry no longer count as held.
+fn decide(catalog: &Catalog, survey: &Survey, plan: &Plan, being_dropped: &[Id]) -> (Vec<Change>, Option<Retirement>) {
     let is_retired = |name: &Id| catalog.retired.contains(name);
     let named_since = |name: &Id| catalog.packs.get(name).is_some_and(|pack| pack.last_named >= survey.entries);
     let victims: Vec<_> = plan.victims.iter().filter(|victim| !named_since(&victim.name)).collect();
@@ -143,8 +146,9 @@ fn decide(catalog: &Catalog, survey: &Survey, plan: &Plan) -> (Vec<Change>, Opti
     if catalog.doubts != survey.doubts || catalog.check_complete().is_err() || lost_a_home {
         return (Vec::new(), None);
     }
-    let held: HashSet<Id> =
-        catalog.held().flat_map(|(_, content)| &content.manifests).map(|manifest| manifest.name).collect();
+    let being_dropped: HashSet<&Id> = being_dropped.iter().collect();
+    let held = catalog.held().filter(|(saved, _)| !being_dropped.contains(&saved.record.id));
+    let held: HashSet<Id> = held.flat_map(|(_, content)| &content.manifests).map(|manifest| manifest.name).collect();
     let deletable = Retirement {
         packs: victims.iter().map(|victim| victim.name).collect(),
         manifests: survey.dead_manifests.iter().copied().filter(|name| !held.contains(name)).collect(),
@@ -161,7 +165,7 @@ fn decide(catalog: &Catalog, survey: &Survey, plan: &Plan) -> (Vec<Change>, Opti
 }
 
 /// Returns the bytes freed. A file that will not go is no reason to stop: it is retired, and can go at any time.
-fn delete(context: &Context, keys: impl Iterator<Item = String>, left: &mut u64) -> Result<u64> {
+pub(crate) fn delete(context: &Context, keys: impl Iterator<Item = String>, left: &mut u64) -> Result<u64> {
     let (mut freed, mut first_failure) = (0, None);
     let delete = |key: &String| {
         let size = context.storage.stat(key).ok().flatten().map_or(0, |stat| stat.size);

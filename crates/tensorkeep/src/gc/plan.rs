@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Reach;
 use super::bases::Differences;
 use super::recode::Job;
 use super::survey::Survey;
 use crate::catalog::Content;
-use crate::codec;
 use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
@@ -16,6 +16,7 @@ use crate::layout::pack_key;
 use crate::manifest::Manifest;
 use crate::pack::{PackRef, StoredChunk};
 use crate::pack_cache::OpenPack;
+use crate::{codec, purge};
 
 #[derive(Default)]
 pub(super) struct Plan {
@@ -82,6 +83,10 @@ impl Planner<'_> {
         Ok(split_damage(self.context.packs().open(&*self.context.storage, name))?.ok())
     }
 
+    fn age_if_old(&self, pack: &OpenPack) -> Option<Duration> {
+        purge::age_if_old(&*self.context.storage, pack.stat)
+    }
+
     /// Returns those that cannot be read and that no checkpoint names. One that is named stays, as evidence.
     fn open_candidates(&mut self) -> Result<Vec<Victim>> {
         let mut unreadable = Vec::new();
@@ -122,7 +127,9 @@ impl Planner<'_> {
 
     /// Every checkpoint of a fine-tuning run shares the frozen packs. The newest alone shows that they stay.
     fn spare_the_plainly_live(&mut self) -> Result<()> {
-        let mut unseen: HashSet<Id> = self.candidates.keys().copied().collect();
+        // An old pack may have a fresh copy to give way to.
+        let young = self.candidates.values().filter(|pack| self.age_if_old(pack).is_none());
+        let mut unseen: HashSet<Id> = young.map(|pack| pack.name).collect();
         for content in &self.survey.held {
             let first_seen: Vec<_> = content.packs.iter().filter(|name| unseen.remove(name)).collect();
             if first_seen.is_empty() {
@@ -212,14 +219,19 @@ impl Planner<'_> {
         }
         let live = &self.survey.live;
         let will_stay = |name: &Id| live.get(name).is_some_and(|pack| !pack.doubtful);
-        let mut holders: Vec<Id> = self.context.index().packs_with(hash).filter(will_stay).collect();
+        let holders: Vec<Id> = self.context.index().packs_with(hash).filter(will_stay).collect();
         if holders.iter().all(|&holder| holder == here) {
             return Ok(None);
         }
-        holders.sort_by_key(|name| (self.candidates.contains_key(name), live[name].first_named, *name));
+        let holders = holders.into_iter().filter_map(|name| self.open(name).transpose());
+        let mut holders = holders.collect::<Result<Vec<_>>>()?;
+        // A copy that a purge may take comes last.
+        holders.sort_by_key(|pack| {
+            (self.age_if_old(pack), self.candidates.contains_key(&pack.name), live[&pack.name].first_named, pack.name)
+        });
         let mut home = None;
-        for name in holders {
-            let Some(pack) = self.open(name)? else { continue };
+        for pack in holders {
+            let name = pack.name;
             let fits = |chunk: &&StoredChunk| codec::is_known(chunk.codec) && chunk.base.map(|base| base.hash) == base;
             let Some(chunk) = pack.index.chunks.get(&hash).filter(fits) else { continue };
             if split_damage(chunk.read(&*self.context.storage, name, &mut self.buffer))?.is_ok() {

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::Reach;
-use crate::catalog::{Catalog, Content, LivePack};
+use crate::catalog::{Catalog, Content, LivePack, Saved};
 use crate::context::Context;
 use crate::error::Result;
 use crate::id::Id;
 use crate::layout::{self, MANIFESTS, PACKS, SUMMARIES};
-use crate::log;
+use crate::log::{self, Commit};
 use crate::storage::{Storage, Sweep};
 
-/// How long the clean-up after a save leaves an unfinished transfer's packs alone. That only spares it some work.
+/// How long the clean-up after a save leaves the packs of an unfinished transfer or save alone. That only spares it some work.
 const TRANSFER_GRACE: SignedDuration = SignedDuration::from_hours(24);
 
 pub(super) struct Survey {
@@ -40,15 +40,31 @@ impl Survey {
         context.read(complete)?;
         // Listed before the log is read: a save that commits in between must not look like an orphan.
         let found = if reach > Reach::Dropped { Found::list(&*context.storage, dry_run)? } else { Found::default() };
-        context.read(|catalog| complete(catalog).map(|()| Self::of(catalog, reach, found)))
+        context.read(|catalog| complete(catalog).map(|()| Self::of(catalog, reach, found, &[])))
     }
 
-    fn of(catalog: &Catalog, reach: Reach, found: Found) -> Self {
-        let mut held: Vec<_> = catalog.held().collect();
+    /// As it will be once `commit` is in the log, and `dropped` are dropped.
+    pub fn after(catalog: &Catalog, commit: &Commit, dropped: &[Id]) -> Self {
+        let mut survey = Self::of(catalog, Reach::Dropped, Found::default(), dropped);
+        let packs = commit.packs.iter().map(|pack| pack.name).collect();
+        survey.held.insert(0, Arc::new(Content { manifests: commit.manifests.clone(), packs }));
+        for pack in &commit.packs {
+            survey.live.entry(pack.name).or_insert(LivePack::new(pack.size, catalog.next));
+        }
+        survey
+    }
+
+    fn of(catalog: &Catalog, reach: Reach, found: Found, being_dropped: &[Id]) -> Self {
+        let being_dropped: HashSet<&Id> = being_dropped.iter().collect();
+        let stays = |saved: &Saved| saved.held && !being_dropped.contains(&saved.record.id);
+        let mut held: Vec<_> = catalog.held().filter(|(saved, _)| stays(saved)).collect();
         held.sort_by_key(|(saved, _)| Reverse(saved.entry));
         let held: Vec<_> = held.into_iter().map(|(_, content)| content.clone()).collect();
-        let dropped =
-            catalog.checkpoints.values().filter(|saved| !saved.held).filter_map(|saved| saved.content.as_ref());
+        let dropped = catalog
+            .checkpoints
+            .values()
+            .filter(|saved| saved.content.is_some() && !stays(saved))
+            .filter_map(|saved| saved.content.as_ref());
 
         let mut dead_manifests: BTreeSet<Id> =
             found.manifests.into_iter().filter(|name| !catalog.manifests.contains_key(name)).collect();
@@ -60,8 +76,12 @@ impl Survey {
         }
         let listed: HashSet<&Id> = held.iter().flat_map(|content| &content.packs).collect();
         candidates.extend(catalog.packs.keys().filter(|name| reach == Reach::Everything || !listed.contains(name)));
+        let is_in_progress = |name: &Id| found.in_progress.contains(&layout::pack_key(*name));
+        // In a bucket only the newest packs of a long save show that its writer is alive.
+        let is_delivering = found.is_remote
+            && catalog.packs.iter().any(|(name, pack)| pack.delivered.is_some() && is_in_progress(name));
         candidates.retain(|name| match catalog.packs.get(name).and_then(|pack| pack.delivered) {
-            Some(_) if reach == Reach::Everything => !found.in_progress.contains(&layout::pack_key(*name)),
+            Some(_) if reach == Reach::Everything => !is_delivering && !is_in_progress(name),
             Some(delivered) => Timestamp::now().duration_since(delivered) > TRANSFER_GRACE,
             None => true,
         });
@@ -77,6 +97,7 @@ struct Found {
     packs: Vec<Id>,
     manifests: Vec<Id>,
     in_progress: HashSet<String>,
+    is_remote: bool,
     swept: u64,
 }
 
@@ -100,6 +121,6 @@ impl Found {
                 swept += sweep(&directory)?.freed;
             }
         }
-        Ok(Self { packs: packs?, manifests: manifests?, in_progress, swept })
+        Ok(Self { packs: packs?, manifests: manifests?, in_progress, is_remote: storage.is_remote(), swept })
     }
 }

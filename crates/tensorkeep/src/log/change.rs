@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::id::Id;
+use crate::layout::{manifest_key, pack_key};
 use crate::manifest::ManifestRef;
 use crate::pack::PackRef;
 use crate::record::{Annotation, Record, Start, Status};
@@ -48,7 +49,7 @@ pub(crate) enum Change {
         #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
         time: Option<Timestamp>,
     },
-    /// Makes the packs of an unfinished transfer live, so that the next one can share them.
+    /// Makes the packs of an unfinished transfer or save live, so that clean-up spares them and another try shares them.
     Deliver {
         packs: Vec<PackRef>,
         #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
@@ -160,6 +161,12 @@ pub(crate) struct Retirement {
     pub packs: Vec<Id>,
     pub manifests: Vec<Id>,
     pub moves: Vec<Move>,
+}
+
+impl Retirement {
+    pub fn keys(self) -> impl Iterator<Item = String> {
+        self.packs.into_iter().map(pack_key).chain(self.manifests.into_iter().map(manifest_key))
+    }
 }
 
 /// Says which packs now hold the chunks of a retired one that are still needed.

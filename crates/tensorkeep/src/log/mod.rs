@@ -3,12 +3,14 @@
 mod append;
 mod audit;
 mod change;
+mod missing;
 
 use std::collections::HashMap;
 
 pub(crate) use append::{append, ensure_reserve};
 pub(crate) use audit::{Audit, audit};
 pub(crate) use change::{Change, Commit, CopiedAttempt, CopiedCheckpoint, Mended, Move, Repair, Retirement};
+pub(crate) use missing::{AFTER_MISSING, is_missing, mark_empty, unmark_empty};
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{self, Magic, Opened};
@@ -68,8 +70,18 @@ pub(crate) fn list_from(storage: &dyn Storage, first: u64) -> Result<Vec<u64>> {
     Ok(numbers)
 }
 
+/// The number of the oldest entry that is there.
+pub(crate) fn first(storage: &dyn Storage) -> Result<Option<u64>> {
+    for directory in directories(storage)? {
+        if let Some(&number) = list_numbers(storage, &directory, ENTRY_DIGITS)?.first() {
+            return Ok(Some(number));
+        }
+    }
+    Ok(None)
+}
+
 pub(crate) fn exists(storage: &dyn Storage) -> Result<bool> {
-    Ok(!list_numbers(storage, &directory_key(0), ENTRY_DIGITS)?.is_empty())
+    Ok(first(storage)?.is_some())
 }
 
 pub(crate) fn read(storage: &dyn Storage, number: u64) -> Result<Option<Opened<Entry>>> {

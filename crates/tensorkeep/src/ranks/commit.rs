@@ -14,7 +14,7 @@ use crate::manifest::Manifest;
 use crate::pack::PackRef;
 use crate::parallel::Task;
 use crate::record::{self, Details};
-use crate::save::{Committed, Save, Uploads, write_manifest};
+use crate::save::{Author, Committed, Save, Uploads, write_manifest};
 use crate::store::Store;
 use crate::tree::State;
 
@@ -34,7 +34,7 @@ impl Store {
 pub(crate) fn commit_parts(
     context: &Context,
     run: &str,
-    attempt: Option<Id>,
+    attempt: Option<&dyn Author>,
     parts: &[Part],
     details: Details,
 ) -> Result<Option<(Committed, State)>> {
@@ -71,9 +71,9 @@ pub(crate) fn commit_parts(
     let added = manifest.size + new().map(|(pack, ..)| pack.size).sum::<u64>();
     let record = save.record(Id::random()?, record::now(), added, nan_in.is_some());
     let commit = Commit { record, manifests: vec![manifest], packs: packs.values().map(|(pack, ..)| *pack).collect() };
-    let Some(checkpoint) = save.commit(&commit, doubts)? else { return Ok(None) };
     save.remember(new().map(|(pack, _, hashes)| (pack.name, &hashes[..])));
-    Ok(Some((Committed { checkpoint, nan_in }, state)))
+    let committed = save.commit(&commit, doubts, nan_in)?;
+    Ok(committed.map(|committed| (committed, state)))
 }
 
 /// The first rank whose packs are not in this store. One pack of each tells.

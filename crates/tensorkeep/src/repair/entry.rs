@@ -19,10 +19,11 @@ pub(super) fn decide(catalog: &Catalog, findings: &Findings, plan: &Plan) -> Res
         return Ok((Vec::new(), None));
     }
     let mut draft = Draft { catalog, repair: Repair::default(), changes: Vec::new(), report: Repaired::default() };
-    draft.write_off(findings)?;
+    let dropped = draft.drop_again(plan);
+    draft.write_off(findings, &dropped)?;
     let mut named: Vec<&Placed> = Vec::new();
     for (id, placed) in &plan.held {
-        if let Some(saved) = catalog.checkpoints.get(id).filter(|saved| saved.held) {
+        if let Some(saved) = catalog.checkpoints.get(id).filter(|saved| saved.held && !dropped.contains(id)) {
             draft.mend(saved, placed);
             named.extend(Some(placed).filter(|placed| placed.is_news || placed.is_outdated));
         }
@@ -64,7 +65,29 @@ struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    fn write_off(&mut self, findings: &Findings) -> Result<()> {
+    /// Repeats what a lost entry did to the checkpoints that it dropped and retired at once, and returns those.
+    fn drop_again(&mut self, plan: &Plan) -> Vec<Id> {
+        let Some((last_lost, _)) = self.catalog.lost else { return Vec::new() };
+        let mut checkpoints = Vec::new();
+        for (id, _) in plan.held.iter().filter(|(_, placed)| placed.was_dropped) {
+            if let Some(saved) = self.catalog.checkpoints.get(id)
+                && saved.held
+                && saved.entry < last_lost
+                && !saved.pinned
+                && saved.versions.is_empty()
+            {
+                let label = saved.record.label();
+                self.report.lost.push(format!("{label} has no manifest, so a lost entry most likely dropped it"));
+                checkpoints.push(*id);
+            }
+        }
+        if !checkpoints.is_empty() {
+            self.changes.push(Change::Drop { checkpoints: checkpoints.clone() });
+        }
+        checkpoints
+    }
+
+    fn write_off(&mut self, findings: &Findings, dropped: &[Id]) -> Result<()> {
         let catalog = self.catalog;
         let causes = findings.audit.lost.iter().map(|cause| cause.message());
         let Some((last, cause)) = &catalog.lost else {
@@ -87,7 +110,7 @@ impl Draft<'_> {
             let has_attempts = catalog.runs.get(&saved.record.run).is_some_and(|run| !run.attempts.is_empty());
             saved.entry < *last && !saved.pinned && (has_attempts || saved.record.attempt.is_some())
         };
-        for (saved, _) in catalog.held().filter(|(saved, _)| is_exposed(saved)) {
+        for (saved, _) in catalog.held().filter(|(saved, _)| is_exposed(saved) && !dropped.contains(&saved.record.id)) {
             self.changes.push(Change::Pin { checkpoint: saved.record.id, pinned: true });
             self.report.pinned.push(Checkpoint { pinned: true, ..catalog.view(saved) });
         }

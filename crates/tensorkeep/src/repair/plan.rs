@@ -9,7 +9,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
 use crate::id::{Digest, Id};
 use crate::layout::{self, MANIFESTS, manifest_key, pack_key};
-use crate::log::{self, Audit};
+use crate::log::Audit;
 use crate::manifest::{Manifest, ManifestRef};
 use crate::pack::PackRef;
 use crate::record::{self, Details, Kind, Record};
@@ -48,7 +48,7 @@ impl Findings {
             let sure = catalog.packs.iter().filter(|(_, pack)| !catalog.may_be_retired(pack));
             (sure.map(|(name, _)| *name).collect(), catalog.lost.is_some())
         });
-        let audit = log::audit(storage, || context.check_interrupt())?;
+        let audit = context.audit_log()?;
         orphans.retain(|name| !audit.retired.contains(name));
         Ok(Self { audit, doubts, is_incomplete, held, orphans, packs, sure })
     }
@@ -88,6 +88,8 @@ pub(super) struct Placed {
     copied: Vec<Digest>,
     /// Whether a copy that was found sound has been deleted since.
     pub is_outdated: bool,
+    /// Whether a lost entry must have dropped it, since its manifest has been deleted.
+    pub was_dropped: bool,
     /// Whether the log says otherwise.
     pub is_news: bool,
 }
@@ -147,6 +149,9 @@ impl Planner<'_> {
             {
                 manifest = Ok(Manifest::open(&bytes, stored.name)?);
                 (stored, placed.is_news) = (self.rescue.write_manifest(&bytes)?, true);
+            }
+            if manifest.is_err() && self.findings.is_incomplete {
+                placed.was_dropped |= self.context.storage.stat(&manifest_key(stored.name))?.is_none();
             }
             placed.manifests.push(stored);
             self.place_chunks(manifest, &content.packs, &mut placed)?;

@@ -57,6 +57,13 @@ pub(crate) struct Candidate<'a> {
     pub damaged: bool,
 }
 
+impl<'a> Candidate<'a> {
+    /// A checkpoint that is about to be saved.
+    pub fn new(details: &'a Details, created: Timestamp, has_nan: bool) -> Self {
+        Self { details, created, has_nan, pinned: false, registered: false, damaged: false }
+    }
+}
+
 /// The reasons to keep each of `candidates`, which come oldest first. One with none is to be dropped.
 pub(crate) fn reasons(candidates: &[Candidate], keep: &Keep) -> Vec<Vec<Reason>> {
     let all: Vec<_> = candidates.iter().copied().enumerate().collect();

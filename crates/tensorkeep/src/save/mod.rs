@@ -1,5 +1,6 @@
 //! Saving: chunks into packs, a manifest, and then the log entry that makes the checkpoint exist.
 
+mod delivery;
 mod pipeline;
 mod reuse;
 mod source;
@@ -9,6 +10,7 @@ mod uploads;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Mutex, OnceLock};
 
+pub(crate) use delivery::deliver;
 pub(crate) use pipeline::Progress;
 pub(crate) use reuse::Reuse;
 pub(crate) use source::Tally;
@@ -19,22 +21,37 @@ pub(crate) use uploads::Uploads;
 use crate::catalog::{Catalog, Checkpoint};
 use crate::context::Context;
 use crate::error::{Error, Result};
+use crate::gc::PlannedRetirement;
 use crate::id::{Digest, Id};
 use crate::layout::{self, manifest_key, pack_key};
-use crate::log::{Change, Commit};
+use crate::log::{Change, Commit, Retirement};
 use crate::manifest::{Listing, Manifest, ManifestRef};
 use crate::pack::PackRef;
 use crate::process::lock;
+use crate::purge;
 use crate::record::{self, Details, Identity, Kind, Record, Tracked};
+use crate::retention::Candidate;
 use crate::tree::State;
 
 /// How often a save writes again what clean-up took from under it.
 pub(crate) const ROUNDS: usize = 20;
 
+/// The attempt that a save belongs to.
+pub(crate) trait Author: Sync {
+    fn id(&self) -> Id;
+
+    /// The checkpoints to drop in the entry that commits the `new` one.
+    fn replaced_by(&self, _catalog: &Catalog, _new: Candidate) -> Vec<Id> {
+        Vec::new()
+    }
+
+    fn has_mirror(&self) -> bool;
+}
+
 pub(crate) struct Save<'a> {
     pub context: &'a Context,
     pub run: &'a str,
-    pub attempt: Option<Id>,
+    pub attempt: Option<&'a dyn Author>,
     pub state: &'a State,
     pub details: Details,
 }
@@ -52,6 +69,8 @@ pub(crate) struct Committed {
     pub checkpoint: Checkpoint,
     /// The first tensor that holds a NaN.
     pub nan_in: Option<usize>,
+    /// What the commit's entry has retired, for the caller to delete.
+    pub retired: Retirement,
 }
 
 impl Save<'_> {
@@ -87,9 +106,10 @@ impl Save<'_> {
                 let record = Record { kind: Kind::Files, path: Some(path.into()), ..commit.record };
                 commit.record = record.known_as(identity.get()).tracked(tracked);
             }
-            if let Some(checkpoint) = self.commit(&commit, doubts.unwrap_or_default())? {
-                self.remember(progress.written.iter().map(|(pack, hashes)| (pack.name, &hashes[..])));
-                return Ok(Committed { checkpoint, nan_in: progress.has_nan.iter().position(|&has_nan| has_nan) });
+            self.remember(progress.written.iter().map(|(pack, hashes)| (pack.name, &hashes[..])));
+            let nan_in = progress.has_nan.iter().position(|&has_nan| has_nan);
+            if let Some(committed) = self.commit(&commit, doubts.unwrap_or_default(), nan_in)? {
+                return Ok(committed);
             }
         }
         Err(overtaken_by_clean_up())
@@ -98,7 +118,7 @@ impl Save<'_> {
     fn check_allowed(&self, catalog: &Catalog) -> Result<()> {
         catalog.check_writable()?;
         let owner = catalog.runs.get(self.run).zip(self.attempt);
-        owner.map_or(Ok(()), |(run, attempt)| run.check_owner(self.run, attempt))
+        owner.map_or(Ok(()), |(run, attempt)| run.check_owner(self.run, attempt.id()))
     }
 
     fn commit_of(
@@ -122,7 +142,7 @@ impl Save<'_> {
             id,
             run: self.run.into(),
             place: 0,
-            attempt: self.attempt,
+            attempt: self.attempt.map(Author::id),
             kind: Kind::State,
             created,
             details: self.details.clone(),
@@ -138,33 +158,55 @@ impl Save<'_> {
     }
 
     /// Returns `None` if something that the commit names has been retired, or may have been.
-    pub fn commit(&self, commit: &Commit, doubts: u64) -> Result<Option<Checkpoint>> {
+    pub fn commit(&self, commit: &Commit, doubts: u64, nan_in: Option<usize>) -> Result<Option<Committed>> {
         let names =
             commit.packs.iter().map(|pack| pack.name).chain(commit.manifests.iter().map(|manifest| manifest.name));
         let names: HashSet<Id> = names.collect();
+        let replaced = self.context.peek(|catalog| self.replaced_by(catalog, &commit.record));
+        let planned = PlannedRetirement::make(self.context, commit, replaced)?;
         let committed = self.context.transact(|catalog| {
             self.check_allowed(catalog)?;
             if catalog.doubts != doubts || !names.is_disjoint(&catalog.retired) {
                 return Ok((Vec::new(), None));
             }
             if let Some(twin) = catalog.twin_of(&commit.record) {
-                return Ok((Vec::new(), Some(twin)));
+                return Ok((Vec::new(), Some((twin, None))));
             }
             let mut commit = Box::new(commit.clone());
             commit.record.place = catalog.next_place(self.run);
-            let id = commit.record.id;
-            Ok((vec![Change::Commit(commit)], Some(id)))
+            let (id, checkpoints) = (commit.record.id, self.replaced_by(catalog, &commit.record));
+            let (retiring, retired) =
+                planned.as_ref().map(|planned| planned.decide(catalog, &checkpoints)).unwrap_or_default();
+            let mut changes = vec![Change::Commit(commit)];
+            if !checkpoints.is_empty() {
+                changes.push(Change::Drop { checkpoints });
+            }
+            changes.extend(retiring);
+            Ok((changes, Some((id, retired))))
         })?;
-        let Some(id) = committed else { return Ok(None) };
+        let Some((id, retired)) = committed else { return Ok(None) };
         let view = self.context.peek(|catalog| catalog.checkpoints.get(&id).map(|saved| catalog.view(saved)));
-        view.map(Some).ok_or_else(|| layout::no_store(&*self.context.storage))
+        let checkpoint = view.ok_or_else(|| layout::no_store(&*self.context.storage))?;
+        self.context.summarise_index();
+        if !self.attempt.is_some_and(Author::has_mirror) {
+            purge::warn_of_old_checkpoints(self.context, self.run);
+        }
+        Ok(Some(Committed { checkpoint, nan_in, retired: retired.unwrap_or_default() }))
     }
 
+    fn replaced_by(&self, catalog: &Catalog, new: &Record) -> Vec<Id> {
+        match self.attempt {
+            Some(attempt) if catalog.check_complete().is_ok() => {
+                attempt.replaced_by(catalog, Candidate::new(&new.details, new.created, new.has_nan))
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Comes before the commit, whose clean-up would otherwise read these packs' indexes.
     pub fn remember<'b>(&self, written: impl Iterator<Item = (Id, &'b [Digest])>) {
         let mut index = self.context.index();
         written.for_each(|(pack, hashes)| index.add(pack, hashes.iter()));
-        drop(index);
-        self.context.summarise_index();
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finds a sound stored copy of a chunk, so that a save need not write another.
+//! Finds a stored copy of a chunk that is sound and not old, so that a save need not write another.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -8,11 +8,12 @@ use crate::id::{Digest, Id};
 use crate::pack::PackRef;
 use crate::pack_cache::OpenPack;
 use crate::process::lock;
+use crate::purge;
 
 pub(crate) struct Reuse<'a> {
     context: &'a Context,
     opened: Mutex<HashMap<Id, Option<Arc<OpenPack>>>>,
-    /// The first damage that was met.
+    /// The first damage that was met in a chunk with no sound copy.
     pub damage: Mutex<Option<String>>,
 }
 
@@ -24,9 +25,10 @@ impl<'a> Reuse<'a> {
     /// A copy that cannot be read, for whatever reason, is no copy: writing the chunk again is always right.
     pub fn find(&self, hash: Digest, buffer: &mut Vec<u8>) -> Option<PackRef> {
         let hinted: Vec<Id> = self.context.index().packs_with(hash).collect();
-        hinted.into_iter().find_map(|name| {
+        let mut damage = None;
+        let found = hinted.into_iter().find_map(|name| {
             let live = self.context.peek(|catalog| catalog.reusable(name))?;
-            let pack = self.open(name)?;
+            let pack = self.open(name).filter(|pack| purge::age_if_old(&*self.context.storage, pack.stat).is_none())?;
             let chunk = pack.index.self_contained(hash)?;
             match pack.check_once(&*self.context.storage, chunk, buffer) {
                 Ok(()) => Some(live),
@@ -38,12 +40,16 @@ impl<'a> Reuse<'a> {
                 Err(error) => {
                     // A pack that vanished was most likely just cleaned up.
                     if self.context.packs().open(&*self.context.storage, name).is_ok() {
-                        lock(&self.damage).get_or_insert(error.message().to_owned());
+                        damage = Some(error.message().to_owned());
                     }
                     None
                 }
             }
-        })
+        });
+        if let (None, Some(damage)) = (found, damage) {
+            lock(&self.damage).get_or_insert(damage);
+        }
+        found
     }
 
     fn open(&self, name: Id) -> Option<Arc<OpenPack>> {

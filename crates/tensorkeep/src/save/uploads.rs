@@ -1,7 +1,8 @@
 //! New objects on their way into a store. They stay invisible until all are written, so a failure leaves no litter.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+use super::delivery::Delivery;
 use crate::error::Result;
 use crate::id::Id;
 use crate::layout::pack_key;
@@ -14,11 +15,17 @@ pub(crate) struct Uploads<'a> {
     storage: &'a dyn Storage,
     unpublished: Mutex<Vec<String>>,
     published: Vec<String>,
+    delivery: Mutex<Option<Arc<Delivery>>>,
 }
 
 impl<'a> Uploads<'a> {
     pub fn new(storage: &'a dyn Storage) -> Self {
-        Self { storage, unpublished: Mutex::default(), published: Vec::new() }
+        Self { storage, unpublished: Mutex::default(), published: Vec::new(), delivery: Mutex::default() }
+    }
+
+    /// The packs that are begun from now on report to `delivery`.
+    pub(super) fn report_to(&self, delivery: Arc<Delivery>) {
+        *lock(&self.delivery) = Some(delivery);
     }
 
     pub fn begin(&self, key: String) -> Result<Box<dyn Upload>> {
@@ -28,7 +35,11 @@ impl<'a> Uploads<'a> {
 
     pub fn begin_pack(&self) -> Result<PackWriter> {
         let name = Id::random()?;
-        PackWriter::new(name, self.begin(pack_key(name))?)
+        let mut upload = self.begin(pack_key(name))?;
+        if let Some(delivery) = &*lock(&self.delivery) {
+            upload = delivery.follow(name, upload);
+        }
+        PackWriter::new(name, upload)
     }
 
     /// The keys of what is published, which the caller is now to release.

@@ -92,18 +92,24 @@ impl Directory {
         Ok(if_present(read, &path)?.flatten())
     }
 
-    fn create_through(&self, temporary: &Path, target: &Path, bytes: &[u8]) -> Result<Creation> {
-        let mut file = Box::new(self.open_new(temporary.to_owned(), target.to_owned())?);
-        file.append(bytes)?;
-        file.finish()?;
-        let creation = match link(temporary, target) {
-            Ok(()) => Creation::Created,
-            Err(cause) if cause.kind() == Cause::AlreadyExists => Creation::Taken,
-            Err(cause) => Creation::Unknown(failed("create", target)(cause)),
+    /// Writes `bytes` durably beside `target`, and has `name` give them that name.
+    fn with_temporary<T>(&self, target: &Path, bytes: &[u8], name: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
+        let temporary = Writer::current(self.machine).temporary(target, SERIAL.fetch_add(1, Relaxed));
+        // A dead process with our id may have left this name behind.
+        remove_quietly(&temporary);
+        let write = || {
+            let mut file = Box::new(self.open_new(temporary.clone(), target.to_owned())?);
+            file.append(bytes)?;
+            file.finish()?;
+            let named = name(&temporary)?;
+            // After a refusal too: NFS reports one when it repeats a link that succeeded.
+            sync_directory(parent(target)).map_err(failed("sync", parent(target)))?;
+            Ok(named)
         };
-        // After a refusal too: NFS reports one when it repeats a link that succeeded.
-        sync_directory(parent(target)).map_err(failed("sync", parent(target)))?;
-        Ok(creation)
+        let named = write();
+        remove_quietly(&temporary);
+        named
     }
 }
 
@@ -114,6 +120,18 @@ impl Storage for Directory {
 
     fn exact_location(&self) -> OsString {
         self.root.clone().into()
+    }
+
+    fn may_be_purged(&self) -> bool {
+        true
+    }
+
+    fn renew(&self, key: &str) -> Result<()> {
+        let Some(bytes) = self.read(key)? else { return Ok(()) };
+        let target = self.root.join(key);
+        self.with_temporary(&target, &bytes, |temporary| {
+            fs::rename(temporary, &target).map_err(failed("write", &target))
+        })
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<String>> {
@@ -145,14 +163,14 @@ impl Storage for Directory {
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
-        static SERIAL: AtomicU64 = AtomicU64::new(1);
         let target = self.root.join(key);
-        let temporary = Writer::current(self.machine).temporary(&target, SERIAL.fetch_add(1, Relaxed));
-        // A dead process with our id may have left this name behind.
-        remove_quietly(&temporary);
-        let creation = self.create_through(&temporary, &target, bytes);
-        remove_quietly(&temporary);
-        creation
+        self.with_temporary(&target, bytes, |temporary| {
+            Ok(match link(temporary, &target) {
+                Ok(()) => Creation::Created,
+                Err(cause) if cause.kind() == Cause::AlreadyExists => Creation::Taken,
+                Err(cause) => Creation::Unknown(failed("create", &target)(cause)),
+            })
+        })
     }
 
     fn sync(&self, prefix: &str) -> Result<()> {

@@ -34,6 +34,16 @@ pub trait Storage: Send + Sync {
         false
     }
 
+    /// Whether something else may delete objects by their age, as happens on a cluster's scratch space.
+    fn may_be_purged(&self) -> bool {
+        false
+    }
+
+    /// Writes a small object afresh, atomically and with the same bytes. Only needed where objects may be purged.
+    fn renew(&self, _key: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// The same storage with waits that `watcher` can interrupt, if it has such waits.
     fn watched(&self, _watcher: &Arc<dyn Watcher>) -> Option<Arc<dyn Storage>> {
         None
@@ -108,7 +118,7 @@ pub trait Upload: Send {
 pub struct Stat {
     /// In bytes.
     pub size: u64,
-    /// Only ever compared for equality, to notice that an object was tampered with.
+    /// Shows that an object was tampered with. It counts as an age only where objects [may be purged](Storage::may_be_purged).
     pub modified: SystemTime,
 }
 

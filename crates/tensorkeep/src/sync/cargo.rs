@@ -9,13 +9,11 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::id::{Digest, Id};
 use crate::layout::manifest_key;
-use crate::log::Change;
 use crate::manifest::{CHUNK_SIZE, ManifestRef};
 use crate::pack::{PackRef, TARGET_SIZE, WrittenPack};
 use crate::parallel::{Task, threads_for};
 use crate::process::lock;
-use crate::record;
-use crate::save::{Reuse, Uploads};
+use crate::save::{Reuse, Uploads, deliver};
 use crate::watch::Unwatched;
 
 /// Packs are delivered one, two, four and so on at a time, up to this many. That bounds what a kill costs.
@@ -147,13 +145,11 @@ impl<'a> Cargo<'a> {
             progress.delivered += progress.undelivered.len();
             std::mem::take(&mut progress.undelivered)
         };
-        if packs.is_empty() {
-            return Ok(());
+        let doubts = lock(&self.progress).doubts;
+        match doubts {
+            Some(doubts) if !packs.is_empty() => deliver(&self.to.watched(Arc::new(Unwatched)), &packs, doubts),
+            _ => Ok(()),
         }
-        self.to.watched(Arc::new(Unwatched)).transact(|catalog| {
-            let packs: Vec<_> = packs.iter().copied().filter(|pack| self.is_unretired(catalog, pack.name)).collect();
-            Ok((Vec::from_iter((!packs.is_empty()).then(|| Change::Deliver { packs, time: record::now() })), ()))
-        })
     }
 
     /// Whether an object that was written or found since [`send_chunks`](Self::send_chunks) began may still be named.

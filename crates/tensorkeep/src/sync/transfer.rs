@@ -8,7 +8,6 @@ use crate::catalog::Catalog;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
-use crate::layout;
 use crate::load::Stored;
 use crate::log::{self, Change};
 
@@ -45,7 +44,7 @@ impl Transfer<'_> {
         let (storage, cargo) = (&*self.to.storage, Cargo::new(self.to, &origin));
         for _ in 0..ROUNDS {
             self.to.read_or_empty(|catalog| catalog.check_writable().and_then(|()| arrange(catalog)))?;
-            layout::ensure(storage)?;
+            self.to.ensure_store()?;
             let _ = log::ensure_reserve(storage);
             let is_there = cargo.sent() == 0 && self.is_whole_there()?;
             let Some(packs) = (if is_there { Some(Vec::new()) } else { cargo.send_chunks()? }) else { continue };

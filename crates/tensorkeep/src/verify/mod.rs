@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
 use crate::id::Id;
 use crate::layout::{self, Found};
-use crate::log::{self, Change};
+use crate::log::Change;
 use crate::manifest::Manifest;
 use crate::summary;
 
@@ -87,17 +87,20 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     if layout::look(storage)? == Found::UnmarkedStore {
         report.problems.push(layout::damaged_marker(storage));
     }
-    let audit = log::audit(storage, || context.check_interrupt())?;
+    let audit = context.audit_log()?;
     report.problems.extend(audit.lost.iter().map(|cause| cause.message().to_owned()));
     if audit.lost.is_empty() {
         // The log itself does not show that its end is missing.
         report.problems.extend(context.peek(|catalog| Some(catalog.lost.as_ref()?.1.message().to_owned())));
     }
     report.notes.extend(audit.written_off.iter().map(|cause| format!("{}; it has been repaired", cause.message())));
+    if audit.was_purged {
+        report.notes.push("old log entries are gone, and a summary stands for them: do not delete summaries/".into());
+    }
     for kind in [summary::CATALOG, summary::NARROW, summary::CHUNKS] {
         for key in kind.keys(storage)? {
             if let Err(damage) = split_damage(kind.read::<IgnoredAny>(storage, &key))? {
-                report.notes.push(format!("{}; it only speeds up opening, and may be deleted", damage.message()));
+                report.notes.push(format!("{}; that file may be deleted", damage.message()));
             }
         }
     }

@@ -21,7 +21,7 @@ fn a_kill_during_the_first_save_leaves_a_usable_place() {
 #[test]
 fn what_a_killed_first_save_left_can_be_collected_before_there_is_a_log() {
     let place = Place::new();
-    let store = place.hooked(|operation| match operation.is("create", "log") {
+    let store = place.hooked(|operation| match operation.is("create", "log/0") {
         true => Verdict::Fail(Errno::IO),
         false => Verdict::Pass,
     });

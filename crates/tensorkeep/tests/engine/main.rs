@@ -14,6 +14,7 @@ mod refs;
 mod registry;
 mod repair;
 mod round_trips;
+mod snapshots;
 mod space;
 mod summaries;
 mod support;

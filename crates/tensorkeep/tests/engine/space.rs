@@ -15,7 +15,7 @@ fn assert_stays_small(seeds_at: fn(u64) -> Vec<u64>) {
         }
     }
     assert_eq!(assert_intact(&place), [seeds_at(499), seeds_at(500)].concat().into_iter().collect());
-    assert!(place.path(&entry_key(1000)).exists());
+    assert!(place.path(&entry_key(500)).exists());
     assert!(place.keys("summaries").len() <= 3);
 }
 

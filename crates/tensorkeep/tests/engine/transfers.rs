@@ -186,10 +186,11 @@ fn an_interrupted_transfer_continues_even_after_other_runs_have_cleaned_up() {
 
     // A kill just after the first entry: nothing more reaches the storage.
     let entries = AtomicUsize::new(0);
-    let dying = there.hooked(move |operation| match entries.fetch_add(operation.is("create", "log").into(), SeqCst) {
-        0 => Verdict::Pass,
-        _ => Verdict::Fail(Errno::IO),
-    });
+    let dying =
+        there.hooked(move |operation| match entries.fetch_add(operation.is("create", "log/0").into(), SeqCst) {
+            0 => Verdict::Pass,
+            _ => Verdict::Fail(Errno::IO),
+        });
     here.open().push("run", &dying).unwrap_err();
     there.end_grace();
     save_step(&attempt(&there.open(), "other", 1).unwrap(), 1, &[1]).unwrap();

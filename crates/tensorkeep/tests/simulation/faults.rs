@@ -11,14 +11,19 @@ use crate::work::{Process, WRITING, Work};
 use crate::{each_seed, share};
 
 #[derive(Debug, Clone, Copy)]
-enum Fault {
+pub enum Fault {
     Once(Fate),
     /// Nothing more reaches the storage, not even tidying up.
     Crash,
 }
 
 /// Runs `work` with handles that meet `fault` at call `point`. Returns whether there were so many calls.
-fn struck(memory: &Memory, fault: Fault, point: usize, work: impl FnOnce(&(dyn Fn() -> Result<Store> + Sync))) -> bool {
+pub fn struck(
+    memory: &Memory,
+    fault: Fault,
+    point: usize,
+    work: impl FnOnce(&(dyn Fn() -> Result<Store> + Sync)),
+) -> bool {
     let calls = Arc::new(AtomicUsize::new(0));
     work(&|| {
         let calls = calls.clone();
@@ -31,7 +36,7 @@ fn struck(memory: &Memory, fault: Fault, point: usize, work: impl FnOnce(&(dyn F
     calls.load(SeqCst) > point
 }
 
-fn perform(start: &Start, works: &[Work], fault: Fault, point: usize) -> bool {
+pub fn perform(start: &Start, works: &[Work], fault: Fault, point: usize) -> bool {
     struck(&start.memory, fault, point, |open| {
         let mut process = Process::new(0, 7, &start.oracle, open);
         works.iter().for_each(|&work| _ = process.perform(work));
@@ -39,7 +44,7 @@ fn perform(start: &Start, works: &[Work], fault: Fault, point: usize) -> bool {
 }
 
 /// Calls `case` with the points from `first` on, `stride` apart, until it returns `None`. Adds up the rest.
-fn at_points(first: u64, stride: usize, case: impl FnMut(usize) -> Option<u64>) -> u64 {
+pub fn at_points(first: u64, stride: usize, case: impl FnMut(usize) -> Option<u64>) -> u64 {
     (first as usize % stride..).step_by(stride).map_while(case).sum()
 }
 

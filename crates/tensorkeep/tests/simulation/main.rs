@@ -10,10 +10,12 @@ mod forgery;
 mod forks;
 mod interleavings;
 mod memory;
+mod missing_log;
 mod narrow;
 mod oracle;
 #[cfg(target_os = "linux")]
 mod power;
+mod purges;
 mod random;
 mod rivals;
 mod scheduler;

@@ -1,8 +1,8 @@
 //! A storage in memory, which asks a gate before each call. It grants no writer any grace.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use std::time::SystemTime;
 
 use tensorkeep::storage::{Creation, Stat, Storage, Sweep, Upload};
@@ -24,6 +24,10 @@ pub enum Fate {
 #[derive(Default)]
 pub struct Shelf {
     pub objects: Objects,
+    /// The keys that a purge would take. `None` where there are no purges.
+    pub old: Option<BTreeSet<String>>,
+    /// Whether an upload shows as soon as it is finished.
+    pub is_bucket: bool,
     unpublished: Objects,
     /// Creates, with their bytes, and deletes.
     late: Vec<(String, Option<Arc<Vec<u8>>>)>,
@@ -50,7 +54,9 @@ impl Memory {
     }
 
     pub fn copy(&self) -> Self {
-        Self(Arc::new(Mutex::new(Shelf { objects: self.shelf().objects.clone(), ..Shelf::default() })))
+        let Shelf { objects, old, is_bucket, .. } = &*self.shelf();
+        let shelf = Shelf { objects: objects.clone(), old: old.clone(), is_bucket: *is_bucket, ..Shelf::default() };
+        Self(Arc::new(Mutex::new(shelf)))
     }
 
     /// A handle that has read nothing yet, as a new process would have.
@@ -89,6 +95,18 @@ impl Storage for Client {
         format!("memory at {:p}", Arc::as_ptr(&self.memory.0))
     }
 
+    fn is_remote(&self) -> bool {
+        self.memory.shelf().is_bucket
+    }
+
+    fn may_be_purged(&self) -> bool {
+        self.memory.shelf().old.is_some()
+    }
+
+    fn renew(&self, key: &str) -> Result<()> {
+        self.call("renew", key, |shelf| _ = shelf.old.as_mut().map(|old| old.remove(key)))
+    }
+
     fn list(&self, prefix: &str) -> Result<Vec<String>> {
         self.call("list", prefix, |shelf| {
             let start = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
@@ -100,8 +118,12 @@ impl Storage for Client {
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
-        let stat = |bytes: &Arc<Vec<u8>>| Stat { size: bytes.len() as u64, modified: SystemTime::UNIX_EPOCH };
-        self.call("stat", key, |shelf| shelf.objects.get(key).map(stat))
+        static TODAY: LazyLock<SystemTime> = LazyLock::new(SystemTime::now);
+        self.call("stat", key, |shelf| {
+            let is_old = shelf.old.as_ref().is_some_and(|old| old.contains(key));
+            let modified = if is_old { SystemTime::UNIX_EPOCH } else { *TODAY };
+            shelf.objects.get(key).map(|bytes| Stat { size: bytes.len() as u64, modified })
+        })
     }
 
     fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
@@ -140,6 +162,7 @@ impl Storage for Client {
         for key in keys {
             self.call("publish", key, |shelf| match shelf.unpublished.remove(key) {
                 Some(bytes) => assert!(shelf.objects.insert(key.clone(), bytes).is_none(), "{key} is used twice"),
+                None if shelf.is_bucket => {}
                 None => swept.push(key.clone()),
             })?;
         }
@@ -179,6 +202,13 @@ impl Upload for NewObject {
 
     fn finish(self: Box<Self>) -> Result<()> {
         let Self { client, key, bytes } = *self;
-        client.call("finish", &key, |shelf| _ = shelf.unpublished.get_mut(&key).map(|slot| *slot = bytes.into()))
+        client.call("finish", &key, |shelf| {
+            if shelf.is_bucket {
+                shelf.unpublished.remove(&key);
+                shelf.objects.insert(key.clone(), bytes.into());
+            } else if let Some(slot) = shelf.unpublished.get_mut(&key) {
+                *slot = bytes.into();
+            }
+        })
     }
 }

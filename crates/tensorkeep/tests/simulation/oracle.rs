@@ -83,6 +83,8 @@ impl Oracle {
             Fate::Done
         };
         self.check(&memory.gated(gate).unwrap());
-        assert!(!has_searched.load(Relaxed), "the log has lost track of a chunk");
+        // A log with no entry is told from a missing one by a look at the packs.
+        let has_entries = memory.shelf().objects.keys().any(|key| key.starts_with("log/0"));
+        assert!(!has_entries || !has_searched.load(Relaxed), "the log has lost track of a chunk");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 use tensorkeep::Store;
@@ -118,7 +118,7 @@ impl Place {
     /// Makes every writer look dead to clean-up, as one would that has stalled for an hour.
     pub fn end_grace(&self) {
         for key in self.keys("").iter().filter(|key| key.ends_with(".tmp")) {
-            File::open(self.path(key)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+            File::open(self.path(key)).unwrap().set_modified(SystemTime::now() - Duration::from_secs(3600)).unwrap();
         }
     }
 }

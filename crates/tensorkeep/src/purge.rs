@@ -1,0 +1,40 @@
+//! Clusters delete scratch files by age. So whatever the newest checkpoint needs is written afresh before it is old.
+
+use std::time::Duration;
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::layout::manifest_key;
+use crate::storage::{Stat, Storage};
+
+/// Ten days are promised. The rest allows for a long save, and for a file server with another clock.
+const MAX_AGE: Duration = Duration::from_secs((10 * 24 - 12) * 3600);
+
+/// The age of an object, if that is so great that a save must not rely on it.
+pub(crate) fn age_if_old(storage: &dyn Storage, stat: Stat) -> Option<Duration> {
+    stat.modified.elapsed().ok().filter(|age| storage.may_be_purged() && *age > MAX_AGE)
+}
+
+pub(crate) fn is_old_or_gone(storage: &dyn Storage, key: &str) -> Result<bool> {
+    Ok(storage.may_be_purged() && storage.stat(key)?.is_none_or(|stat| age_if_old(storage, stat).is_some()))
+}
+
+/// Warns, once, when the run keeps a checkpoint that a purge would take.
+pub(crate) fn warn_of_old_checkpoints(context: &Context, run: &str) {
+    let storage = &*context.storage;
+    let oldest = context.peek(|catalog| {
+        let saved = catalog.runs.get(run)?.held.first().and_then(|(_, id)| catalog.checkpoints.get(id))?;
+        Some((saved.record.label(), saved.content.as_ref()?.manifests.first()?.name))
+    });
+    if let Some((label, manifest)) = oldest
+        && is_old_or_gone(storage, &manifest_key(manifest)).unwrap_or(false)
+        && context.is_first_time(format!("old checkpoints of {run}"))
+    {
+        context.watcher.warning(&format!(
+            "{label} is over 9 days old: if {} is on a file system that purges old files, as a cluster's scratch \
+             space does, only the newest checkpoint is safe there\n\
+             hint: older checkpoints need a mirror; pass mirror=..., or copy them with `tensorkeep push`",
+            storage.location()
+        ));
+    }
+}

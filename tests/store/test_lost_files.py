@@ -1,0 +1,115 @@
+"""Stores that a purge of old files, or a careless copy, has taken files from."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensorkeep import Checkpointer, Damaged, Keep, Store
+
+DAY = 24 * 3600
+FROZEN = np.random.default_rng(0).integers(0, 256, 3 << 20, np.uint8)
+
+
+def train(root, steps, **options):
+    state = {"frozen": FROZEN.copy(), "w": np.zeros(100)}
+    with Checkpointer(root, "run", state=state, every=1, **{"keep": Keep(last=2)} | options) as ckpt:
+        ckpt.restore()
+        assert state["w"][0] == ckpt.step and np.array_equal(state["frozen"], FROZEN)
+        for step in range(ckpt.step + 1, ckpt.step + 1 + steps):
+            state["w"][:] = step
+            ckpt.tick(step)
+    return ckpt.step
+
+
+def times(root):
+    return {path: path.stat().st_mtime for path in Path(root).rglob("*") if path.is_file()}
+
+
+def let_pass(root, days):
+    for path, modified in times(root).items():
+        os.utime(path, (modified - days * DAY,) * 2)
+
+
+def purge(root):
+    for path, modified in times(root).items():
+        if modified < time.time() - 10 * DAY:
+            path.unlink()
+
+
+@pytest.mark.parametrize("days", [1, 4, 11])
+def test_a_run_outlives_daily_purges(tmp_path, days):
+    for saves in range(1, 2 + 24 // days):
+        assert train(tmp_path, 1) == saves
+        purge(tmp_path)
+        let_pass(tmp_path, days)
+    last = train(tmp_path, 3)
+    store = Store(tmp_path)
+    assert [one.step for one in store.checkpoints("run")] == [last, last - 1] and store.verify().ok
+    assert sum(path.stat().st_size for path in (tmp_path / "packs").iterdir()) < 1.2 * FROZEN.size
+
+
+def test_old_files_are_written_afresh_and_not_touched(tmp_path, caplog):
+    train(tmp_path, 2, keep="all")
+    let_pass(tmp_path, 11)
+    before = {path: modified for path, modified in times(tmp_path).items() if path.parent.name == "packs"}
+    train(tmp_path, 2, keep="all")
+    assert before.items() <= times(tmp_path).items() and caplog.text.count("need a mirror") == 1
+    store = Store(tmp_path)
+    assert store.get("run@3").added > FROZEN.size > 100 * store.get("run@4").added
+    store.gc()
+    purge(tmp_path)
+    assert train(tmp_path, 0, keep="all") == 4
+
+
+def test_a_mirror_spares_the_warning(tmp_path, caplog):
+    train(tmp_path / "here", 2, mirror=tmp_path / "there", keep="all")
+    let_pass(tmp_path / "here", 11)
+    train(tmp_path / "here", 1, mirror=tmp_path / "there", keep="all")
+    assert "need a mirror" not in caplog.text
+
+
+@pytest.mark.parametrize("leaves_directory", [False, True])
+@pytest.mark.parametrize("saves", [3, 120])
+def test_a_missing_log_is_damage(tmp_path, leaves_directory, saves):
+    for step in range(saves):
+        Store(tmp_path).save({"w": np.full(1000, step)}, "precious", step=step)
+    shutil.rmtree(tmp_path / "log")
+    if leaves_directory:
+        (tmp_path / "log").mkdir()
+    packs = set((tmp_path / "packs").iterdir())
+    assert not Store(tmp_path).verify().ok
+    with pytest.raises(Damaged):
+        Store(tmp_path).gc()
+    with Checkpointer(tmp_path, "other", state={"w": np.ones(9)}, every=1, restart=True, keep=Keep(last=1)) as ckpt:
+        ckpt.tick(1), ckpt.tick(2)
+    assert packs <= set((tmp_path / "packs").iterdir())
+
+    store = Store(tmp_path)
+    store.repair()
+    store.gc()
+    assert {store.load(one)["w"][0] for one in store.checkpoints()} == set(range(saves)) and store.verify().ok
+
+
+def test_a_run_does_not_start_afresh_for_want_of_its_log(tmp_path):
+    train(tmp_path, 2)
+    shutil.move(tmp_path / "log", tmp_path / "aside")
+    with pytest.raises(Damaged, match="log"):
+        train(tmp_path, 1)
+    shutil.copytree(tmp_path / "aside", tmp_path / "log", dirs_exist_ok=True)
+    Store(tmp_path).repair()
+    assert train(tmp_path, 1) == 3
+
+
+def test_a_healed_chunk_is_shared_and_warns_once(tmp_path, caplog):
+    train(tmp_path, 1)
+    weights = np.zeros(100)
+    with open(max((tmp_path / "packs").iterdir(), key=os.path.getsize), "r+b") as pack:
+        pack.seek(100_000)
+        pack.write(b"xxxx")
+    with Checkpointer(tmp_path, "next", state={"frozen": FROZEN, "w": weights}) as ckpt:
+        added = [ckpt.save(step).result().added for step in range(10)]
+    assert len(caplog.records) == 1 and max(added[1:]) < 1 << 20 < added[0]
