@@ -64,6 +64,35 @@ def test_the_endpoint_of_a_profile_counts_and_variables_come_first(s3_url, aws, 
         Store(s3_url)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        "[default]\nendpoint_url: {}\n",
+        "[default]\ns3 =\n  endpoint_url = {}\n",
+        "[default]\nservices = own\n[services own]\nsts =\n  endpoint_url = no\ns3 =\n  endpoint_url = {}\n",
+    ],
+)
+def test_an_endpoint_counts_wherever_the_profile_has_it(s3_url, minio, aws, monkeypatch, config):
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    # Opening sends nothing, so the test ends here if a request would go to AWS.
+    (aws / "config").write_text(config.format("nonsense"))
+    with pytest.raises(ValueError, match="endpoint"):
+        Store(s3_url)
+    (aws / "config").write_text(config.format(endpoint))
+    Store(s3_url).save(noise(0), "run")
+    assert minio.sizes(f"{s3_url}/log")
+
+
+def test_a_missing_services_section_is_refused_unless_endpoints_are_ignored(s3_url, aws, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    (aws / "config").write_text("[default]\nservices = own\n")
+    with pytest.raises(ValueError, match=r"add \[services own\]"):
+        Store(s3_url)
+    monkeypatch.setenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true")
+    Store(s3_url)
+
+
 def test_a_key_that_is_replaced_in_the_profile_is_picked_up(s3_url, minio, no_key, aws):
     (aws / "credentials").write_text(f"[default]\n{key_lines('old', 'old')}")
     store = Store(s3_url)

@@ -3,9 +3,15 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 atomic_long write_error; /* The errno of writes, once `room` more bytes are written. */
@@ -14,6 +20,8 @@ atomic_long longest_write; /* Longer writes are cut short, and every other one i
 atomic_long read_error;
 atomic_long sync_error;
 atomic_long link_error;
+atomic_long rename_error;
+atomic_long rename_delay; /* In microseconds. */
 atomic_long create_error;
 atomic_long stall; /* While set, reads and writes wait, once `room` more bytes have passed. */
 atomic_long stalled; /* How many have waited. */
@@ -60,6 +68,24 @@ int fsync(int fd) {
 int linkat(int from_directory, const char *from, int to_directory, const char *to, int flags) {
     FAIL_WITH(link_error);
     return REAL(linkat)(from_directory, from, to_directory, to, flags);
+}
+
+int rename(const char *from, const char *to) {
+    FAIL_WITH(rename_error);
+    if (rename_delay) usleep(rename_delay);
+    return REAL(rename)(from, to);
+}
+
+/* The engine makes this system call itself, so only the kernel can refuse it. It holds for threads started later too. */
+int refuse_rename_flags(void) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_renameat2, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EINVAL),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {sizeof rules / sizeof *rules, rules};
+    return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 
 int open64(const char *path, int flags, ...) {

@@ -38,6 +38,12 @@ def inject(**values):
         _variable(name).value = value
 
 
+def lose_atomic_create(link_error):
+    """From now on there are no links, and no renames that refuse to replace."""
+    inject(link_error=link_error)
+    assert ctypes.CDLL(None).refuse_rename_flags() == 0
+
+
 def bytes_passed():
     return _variable("passed").value
 

@@ -53,12 +53,14 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     hint: Option<String>,
+    #[serde(default)]
+    may_pass: bool,
 }
 
 impl Error {
     /// An error without a hint.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None }
+        Self { kind, message: message.into(), hint: None, may_pass: false }
     }
 
     /// A failure of the storage while it tried to `action` (a verb) the `path`.
@@ -111,6 +113,15 @@ impl Error {
     /// Whether a remote storage failed as a whole. A refusal, or a fault of the server, may be about one object.
     pub(crate) fn is_outage(&self) -> bool {
         matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if errno != libc::EACCES)
+    }
+
+    /// Whether the same request may well succeed later.
+    pub(crate) fn may_pass(&self) -> bool {
+        self.may_pass
+    }
+
+    pub(crate) fn passing(self) -> Self {
+        Self { may_pass: true, ..self }
     }
 
     pub(crate) fn is_out_of_space(&self) -> bool {

@@ -122,10 +122,6 @@ pub(crate) fn renew_if_old(storage: &dyn Storage) -> Result<()> {
     Ok(())
 }
 
-fn git_patterns() -> String {
-    [GITIGNORE, MARKER].iter().chain(&DIRECTORIES).map(|name| format!("/{name}\n")).collect()
-}
-
 fn taken_name(storage: &dyn Storage) -> Result<Option<&'static str>> {
     let names = storage.list("")?;
     Ok(DIRECTORIES.into_iter().chain([MARKER]).find(|ours| names.iter().any(|name| name == ours)))
@@ -142,4 +138,18 @@ fn hide_from_git(storage: &dyn Storage) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn git_patterns() -> String {
+    [GITIGNORE, MARKER].iter().chain(&DIRECTORIES).map(|name| format!("/{name}\n")).collect()
+}
+
+/// The key and the bytes of a `.gitignore` that holds nothing of the user's.
+pub(crate) fn own_gitignore(storage: &dyn Storage) -> Result<Option<(String, Vec<u8>)>> {
+    for (key, patterns) in [(GITIGNORE.into(), git_patterns()), (format!("{SUMMARIES}/{GITIGNORE}"), "*\n".into())] {
+        if storage.read(&key)?.is_some_and(|found| found == patterns.as_bytes()) {
+            return Ok(Some((key, patterns.into())));
+        }
+    }
+    Ok(None)
 }

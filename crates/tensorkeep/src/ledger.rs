@@ -168,7 +168,7 @@ impl Ledger {
                 log::sync(storage, before)?;
             }
             let entry = Entry { number: self.catalog.next, id: Id::random()?, changes };
-            if log::append(storage, &entry)? {
+            if log::append(storage, &entry, &mut self.warnings)? {
                 self.own_entry = Some(entry.id);
                 if std::mem::take(&mut self.has_marked_empty) || entry.number == 0 {
                     log::unmark_empty(storage);

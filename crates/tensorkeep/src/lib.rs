@@ -39,6 +39,7 @@ mod error;
 mod export;
 mod files;
 pub mod formats;
+mod full_disk;
 mod gc;
 mod id;
 mod import;

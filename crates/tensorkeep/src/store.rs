@@ -8,7 +8,8 @@ use std::sync::Arc;
 use crate::catalog::{Catalog, Checkpoint, Filter, Run, Saved, Standing};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
-use crate::gc::{self, Collected, Reach};
+use crate::full_disk;
+use crate::gc::{self, Collected};
 use crate::id::Id;
 use crate::layout::{self, Found};
 use crate::log::Change;
@@ -188,11 +189,20 @@ impl Store {
     /// Drops all of these checkpoints, or none. Their records stay, and the next clean-up frees their space.
     pub fn remove(&self, references: &[impl AsRef<str>]) -> Result<Vec<Checkpoint>> {
         let references: Vec<&str> = references.iter().map(AsRef::as_ref).collect();
-        self.context.transact(|catalog| {
+        let choose = |catalog: &Catalog| {
             let removed = removal(catalog, &references)?;
-            let checkpoints: Vec<Id> = removed.iter().map(|checkpoint| checkpoint.id).collect();
+            Ok((Vec::from_iter(removed.iter().map(|checkpoint| checkpoint.id)), removed))
+        };
+        let removed = self.context.transact(|catalog| {
+            let (checkpoints, removed) = choose(catalog)?;
             Ok((Vec::from_iter((!checkpoints.is_empty()).then_some(Change::Drop { checkpoints })), removed))
-        })
+        });
+        match removed {
+            Err(error) if error.is_out_of_space() && !self.context.storage.is_remote() => {
+                full_disk::remove(&self.context, choose)
+            }
+            other => other,
+        }
     }
 
     /// What [`remove`](Self::remove) would return, or how it would fail. Writes nothing.
@@ -203,7 +213,7 @@ impl Store {
 
     /// Frees the space that no checkpoint needs. It is safe while others save and load.
     pub fn gc(&self) -> Result<Collected> {
-        gc::collect(&self.context, Reach::Everything)
+        full_disk::collect(&self.context)
     }
 
     /// About what [`gc`](Self::gc) would free, temporary files aside. Writes and deletes nothing.

@@ -14,6 +14,12 @@ pub trait Watcher: Send + Sync {
     fn interrupted(&self) -> bool {
         false
     }
+
+    /// Whether it only holds warnings back for a caller who is not waiting. Any thread may then give it one.
+    #[doc(hidden)]
+    fn is_in_background(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) struct Unwatched;

@@ -163,6 +163,7 @@ impl Attempt {
         let mut state = self.state().ok()?;
         let is_quiet = state.has_worked && !state.closed && !state.has_news();
         let is_quiet = is_quiet && !self.feeder.as_ref().is_some_and(Feeder::has_news);
+        let is_quiet = is_quiet && !state.in_flight.as_ref().is_some_and(|(pending, _)| pending.has_warnings());
         is_quiet.then(|| self.note_tick(&mut state, step, Metrics::new(), false) != Due::default())
     }
 
@@ -241,6 +242,10 @@ impl Attempt {
         {
             return Err(Error::conflict(format!("run {:?} already has checkpoints, up to {latest}", self.run()))
                 .hint("call restore() first to continue it, or pass restart=True to begin anew"));
+        }
+        let in_flight = self.state()?.in_flight.as_ref().map(|(pending, _)| pending.clone());
+        if let Some(pending) = in_flight.filter(Pending::has_warnings) {
+            pending.wait(Some(std::time::Duration::ZERO), &*self.context.watcher)?;
         }
         if let Some(feeder) = &self.feeder {
             feeder.pass_on_warnings(&*self.context.watcher);

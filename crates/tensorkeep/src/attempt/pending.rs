@@ -29,6 +29,10 @@ impl Watcher for Shared {
     fn warning(&self, message: &str) {
         lock(&self.warnings).push(message.into());
     }
+
+    fn is_in_background(&self) -> bool {
+        true
+    }
 }
 
 impl Pending {
@@ -51,6 +55,10 @@ impl Pending {
         let _guard = lock(&self.shared.warnings);
         let _ = self.shared.outcome.set(outcome);
         self.shared.finished.notify_all();
+    }
+
+    pub(super) fn has_warnings(&self) -> bool {
+        !lock(&self.shared.warnings).is_empty()
     }
 
     /// Whether the save has ended, well or badly.

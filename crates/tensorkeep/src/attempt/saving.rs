@@ -48,6 +48,8 @@ impl Attempt {
         }
         let check_owner = |run: &crate::catalog::RunState| run.check_owner(self.run(), self.writer.start.id);
         let allowed = self.context.read_or_empty(|catalog| catalog.runs.get(self.run()).map_or(Ok(()), check_owner));
+        // The save checks this again, and in the background it outlasts an outage.
+        let allowed = allowed.or_else(|error| if error.may_pass() { Ok(()) } else { Err(error) });
         let allowed = allowed.and_then(|()| self.feeder.as_ref().map_or(Ok(()), Feeder::check_allowed));
         if allowed.as_ref().is_err_and(|error| *error.kind() == ErrorKind::RunTakenOver) {
             self.state()?.unsaved = None;

@@ -116,6 +116,7 @@ impl Found {
         let (packs, manifests): (Result<_>, Result<_>) = (settled(PACKS), settled(MANIFESTS));
         // Only a file system has temporary files.
         if !storage.is_remote() {
+            log::Overwritten::check_none(storage).map_err(|error| error.context("cannot clean up"))?;
             let newest_of_log = log::directories(storage)?.into_iter().rev().take(2);
             for directory in newest_of_log.chain([SUMMARIES.into(), String::new()]) {
                 swept += sweep(&directory)?.freed;

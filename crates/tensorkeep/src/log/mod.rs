@@ -4,13 +4,17 @@ mod append;
 mod audit;
 mod change;
 mod missing;
+mod receipts;
+mod reserve;
 
 use std::collections::HashMap;
 
-pub(crate) use append::{append, ensure_reserve};
+pub(crate) use append::append;
 pub(crate) use audit::{Audit, audit};
 pub(crate) use change::{Change, Commit, CopiedAttempt, CopiedCheckpoint, Mended, Move, Repair, Retirement};
 pub(crate) use missing::{AFTER_MISSING, is_missing, mark_empty, unmark_empty};
+pub(crate) use receipts::Overwritten;
+pub(crate) use reserve::ensure_reserve;
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{self, Magic, Opened};

@@ -12,6 +12,7 @@ use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::id::Id;
 use crate::layout::{self, Found, MARKER, PACKS, SUMMARIES};
+use crate::log::Overwritten;
 use crate::save::Uploads;
 use crate::store::Store;
 
@@ -45,6 +46,7 @@ impl Store {
     pub fn repair(&self, mirror: Option<&Store>, dry_run: bool) -> Result<Repaired> {
         let context = &self.context;
         mirror.map_or(Ok(()), Store::check_exists)?;
+        let overwritten = Overwritten::find(&*context.storage)?;
         for _ in 0..ROUNDS {
             let findings = Findings::gather(context)?;
             let mut uploads = Uploads::new(&*context.storage);
@@ -61,6 +63,12 @@ impl Store {
             let repaired = if dry_run { context.read(decide)?.1 } else { context.transact(decide)? };
             if let Some(mut repaired) = repaired {
                 repaired.fixed.extend(mend_marker(context, dry_run)?);
+                for entry in &overwritten {
+                    repaired.lost.push(entry.damage().message().to_owned());
+                    if !dry_run {
+                        entry.write_off(&*context.storage)?;
+                    }
+                }
                 return Ok(repaired);
             }
         }

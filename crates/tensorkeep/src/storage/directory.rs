@@ -7,11 +7,11 @@ use std::io::{self, ErrorKind as Cause};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::temporary::{Writer, this_machine};
-use super::{Creation, Scratch, Stat, Storage, Sweep, Upload, direct};
+use super::{Creation, Scratch, Stat, Storage, Sweep, Upload, direct, naming};
 use crate::error::{Error, Result};
 use crate::layout::MARKER;
 use crate::process::{PerProcess, lock};
@@ -20,12 +20,16 @@ use crate::system::{self, FileExt, is_lacking, sync_directory, sync_file};
 /// A writer that has touched none of its temporary files for this long is taken for dead.
 const GRACE: Duration = Duration::from_secs(15 * 60);
 
+/// How often a file is written whose temporary file vanishes before it gets its name.
+const WRITES: usize = 8;
+
 /// A [`Storage`] on a file system.
 pub struct Directory {
     root: PathBuf,
     machine: u64,
     /// Directories whose own names this process has made durable.
     durable: PerProcess<Mutex<HashSet<PathBuf>>>,
+    lacks_atomic_create: AtomicBool,
 }
 
 impl Directory {
@@ -36,7 +40,7 @@ impl Directory {
         if root.is_file() {
             return Err(failed("open a store at", &root)(system::not_a_directory()));
         }
-        Ok(Self { root, machine: this_machine(), durable: PerProcess::default() })
+        Ok(Self { root, machine: this_machine(), durable: PerProcess::default(), lacks_atomic_create: false.into() })
     }
 
     /// Where an upload is written. Its key is unique, so it needs no serial number.
@@ -50,6 +54,7 @@ impl Directory {
             self.make_directory(directory)?;
         }
         let file = File::create_new(&path).map_err(failed("write", &target))?;
+        system::share_like(&self.root, &file);
         Ok(NewFile { writer: direct::Writer::new(file), target })
     }
 
@@ -70,6 +75,12 @@ impl Directory {
                 Err(failed("create", directory)(system::not_a_directory()))?
             }
             made => made.map_err(failed("create", directory))?,
+        }
+        // Also if it exists, since its maker may have been killed just here.
+        if above.starts_with(&self.root)
+            && let Ok(opened) = File::open(directory)
+        {
+            system::share_like(&self.root, &opened);
         }
         match sync_directory(above) {
             // A user may be allowed through a directory above the store, but not to open or change it.
@@ -92,17 +103,28 @@ impl Directory {
         Ok(if_present(read, &path)?.flatten())
     }
 
-    /// Writes `bytes` durably beside `target`, and has `name` give them that name.
-    fn with_temporary<T>(&self, target: &Path, bytes: &[u8], name: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+    /// Writes `bytes` durably beside `target`, and has `name` give them that name. Returns what `name` did.
+    fn with_temporary(
+        &self,
+        target: &Path,
+        bytes: &[u8],
+        name: impl Fn(&Path) -> io::Result<()>,
+    ) -> Result<io::Result<()>> {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let temporary = Writer::current(self.machine).temporary(target, SERIAL.fetch_add(1, Relaxed));
-        // A dead process with our id may have left this name behind.
-        remove_quietly(&temporary);
         let write = || {
-            let mut file = Box::new(self.open_new(temporary.clone(), target.to_owned())?);
-            file.append(bytes)?;
-            file.finish()?;
-            let named = name(&temporary)?;
+            let mut named = Ok(());
+            for _ in 0..WRITES {
+                // A dead process with our id may have left this name behind.
+                remove_quietly(&temporary);
+                let mut file = Box::new(self.open_new(temporary.clone(), target.to_owned())?);
+                file.append(bytes)?;
+                file.finish()?;
+                named = name(&temporary);
+                if !named.as_ref().is_err_and(|cause| cause.kind() == Cause::NotFound) {
+                    break;
+                }
+            }
             // After a refusal too: NFS reports one when it repeats a link that succeeded.
             sync_directory(parent(target)).map_err(failed("sync", parent(target)))?;
             Ok(named)
@@ -110,6 +132,15 @@ impl Directory {
         let named = write();
         remove_quietly(&temporary);
         named
+    }
+
+    /// Gives `temporary` the name `target` unless that is taken: by `fallback`, where that cannot be atomic.
+    fn name(&self, temporary: &Path, target: &Path, fallback: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        if naming::atomically(temporary, target)? {
+            return Ok(());
+        }
+        self.lacks_atomic_create.store(true, Relaxed);
+        fallback()
     }
 }
 
@@ -129,9 +160,8 @@ impl Storage for Directory {
     fn renew(&self, key: &str) -> Result<()> {
         let Some(bytes) = self.read(key)? else { return Ok(()) };
         let target = self.root.join(key);
-        self.with_temporary(&target, &bytes, |temporary| {
-            fs::rename(temporary, &target).map_err(failed("write", &target))
-        })
+        self.with_temporary(&target, &bytes, |temporary| fs::rename(temporary, &target))?
+            .map_err(failed("write", &target))
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<String>> {
@@ -164,13 +194,17 @@ impl Storage for Directory {
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
         let target = self.root.join(key);
-        self.with_temporary(&target, bytes, |temporary| {
-            Ok(match link(temporary, &target) {
-                Ok(()) => Creation::Created,
-                Err(cause) if cause.kind() == Cause::AlreadyExists => Creation::Taken,
-                Err(cause) => Creation::Unknown(failed("create", &target)(cause)),
-            })
+        let name =
+            |temporary: &Path| self.name(temporary, &target, || naming::in_turn(temporary, &target, self.machine));
+        Ok(match self.with_temporary(&target, bytes, name)? {
+            Ok(()) => Creation::Created,
+            Err(cause) if cause.kind() == Cause::AlreadyExists => Creation::Taken,
+            Err(cause) => Creation::Unknown(unnamed(&target, cause)),
         })
+    }
+
+    fn creates_atomically(&self) -> bool {
+        !self.lacks_atomic_create.load(Relaxed)
     }
 
     fn sync(&self, prefix: &str) -> Result<()> {
@@ -188,10 +222,10 @@ impl Storage for Directory {
     fn publish(&self, keys: &[String]) -> Result<Vec<String>> {
         let (mut swept, mut directories) = (Vec::new(), BTreeSet::new());
         for key in keys {
-            let target = self.root.join(key);
-            match link(&self.upload_path(key), &target) {
+            let (temporary, target) = (self.upload_path(key), self.root.join(key));
+            match self.name(&temporary, &target, || fs::rename(&temporary, &target)) {
                 Err(cause) if cause.kind() == Cause::NotFound => swept.push(key.clone()),
-                Err(cause) if cause.kind() != Cause::AlreadyExists => return Err(failed("create", &target)(cause)),
+                Err(cause) if cause.kind() != Cause::AlreadyExists => return Err(unnamed(&target, cause)),
                 // Nobody else knows this name, so a refusal is the echo of our own link.
                 _ => _ = directories.insert(parent(&target).to_owned()),
             }
@@ -256,17 +290,12 @@ impl Upload for NewFile {
     }
 }
 
-/// Gives `temporary` the name `target` unless that is taken, by the best means the file system has.
-fn link(temporary: &Path, target: &Path) -> io::Result<()> {
-    let mut result = fs::hard_link(temporary, target);
-    if result.as_ref().is_err_and(is_lacking) {
-        result = system::rename_unless_taken(temporary, target);
+fn unnamed(target: &Path, cause: io::Error) -> Error {
+    let error = Error::storage("create", target, &cause);
+    if !is_lacking(&cause) {
+        return error;
     }
-    if result.as_ref().is_err_and(is_lacking) {
-        // Not atomic: on such a file system only one process may write at a time.
-        result = if target.try_exists()? { Err(Cause::AlreadyExists.into()) } else { fs::rename(temporary, target) };
-    }
-    result
+    error.hint("this file system can neither link nor rename a file; if it is a mounted bucket, use its s3:// URL")
 }
 
 /// A temporary file that stays is taken by a later sweep.

@@ -2,6 +2,7 @@
 
 mod direct;
 mod directory;
+mod naming;
 mod s3;
 mod scratch;
 mod temporary;
@@ -84,6 +85,11 @@ pub trait Storage: Send + Sync {
 
     /// Creates an object unless the key is taken, atomically and durably. An error means that it must not be relied on.
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation>;
+
+    /// `false` once [`create`](Self::create) has found that it cannot be atomic here, and has done its best.
+    fn creates_atomically(&self) -> bool {
+        true
+    }
 
     /// Makes durable whatever any process has created directly under `prefix`.
     fn sync(&self, prefix: &str) -> Result<()>;

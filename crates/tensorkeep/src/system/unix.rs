@@ -1,10 +1,10 @@
 //! Linux and macOS.
 
-use std::fs::{File, Metadata, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions, Permissions};
 use std::io::{self, ErrorKind as Cause};
 use std::os::fd::IntoRawFd;
 pub(crate) use std::os::unix::fs::FileExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use rustix::io::Errno;
@@ -49,6 +49,31 @@ pub(crate) fn is_executable(file: &Metadata) -> bool {
 
 pub(crate) fn make_executable(options: &mut OpenOptions) {
     options.mode(0o777);
+}
+
+/// If the directory `root` is shared, gives those who share it the same access to `file`, whatever the umask.
+///
+/// A refusal is no error: only the owner may do this, and some file systems have no modes.
+pub(crate) fn share_like(root: &Path, file: &File) {
+    const SETGID: u32 = 0o2000;
+    const STICKY: u32 = 0o1000;
+    let Ok(root) = root.metadata() else { return };
+    // Anyone may write to a sticky directory such as /tmp, but they share nothing by that.
+    let is_writable_by = |class: u32| root.mode() & class & 0o222 != 0 && root.mode() & STICKY == 0;
+    if root.mode() & SETGID == 0 && !is_writable_by(0o077) {
+        return;
+    }
+    let Ok(own) = file.metadata() else { return };
+    let has_its_group = own.gid() == root.gid() || fchown(file, None, Some(root.gid())).is_ok();
+    let classes = match (is_writable_by(0o007), has_its_group) {
+        (true, _) => 0o077,
+        (false, true) => 0o070,
+        (false, false) => return,
+    };
+    let wanted = root.mode() & if own.is_dir() { classes | SETGID } else { classes & 0o666 };
+    if own.mode() & wanted != wanted {
+        let _ = file.set_permissions(Permissions::from_mode((own.mode() | wanted) & 0o7777));
+    }
 }
 
 /// On macOS `sync_all` also flushes the drive's cache, which network mounts refuse to do.

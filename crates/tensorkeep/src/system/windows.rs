@@ -91,6 +91,9 @@ pub(crate) fn is_executable(_: &Metadata) -> bool {
 
 pub(crate) fn make_executable(_: &mut OpenOptions) {}
 
+/// A new file inherits its directory's access list.
+pub(crate) fn share_like(_: &Path, _: &File) {}
+
 pub(crate) fn sync_file(file: &File) -> io::Result<()> {
     file.sync_all()
 }

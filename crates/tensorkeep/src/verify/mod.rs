@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::error::{Error, Result, split_damage};
 use crate::id::Id;
 use crate::layout::{self, Found};
-use crate::log::Change;
+use crate::log::{self, Change};
 use crate::manifest::Manifest;
 use crate::summary;
 
@@ -93,6 +93,7 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
         // The log itself does not show that its end is missing.
         report.problems.extend(context.peek(|catalog| Some(catalog.lost.as_ref()?.1.message().to_owned())));
     }
+    report.problems.extend(log::Overwritten::find(storage)?.iter().map(|entry| entry.damage().message().to_owned()));
     report.notes.extend(audit.written_off.iter().map(|cause| format!("{}; it has been repaired", cause.message())));
     if audit.was_purged {
         report.notes.push("old log entries are gone, and a summary stands for them: do not delete summaries/".into());

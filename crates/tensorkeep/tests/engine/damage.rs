@@ -22,7 +22,7 @@ fn a_flipped_bit_in_any_file_gives_the_right_data_or_an_error() {
         (0..3).try_for_each(|tensor| reader.tensor(tensor).map(|found| assert_eq!(found, bytes[tensor])))
     };
 
-    for (key, original) in start.contents().into_iter().filter(|(key, _)| key != "summaries/reserve") {
+    for (key, original) in start.contents().into_iter().filter(|(key, _)| !key.ends_with("reserve")) {
         let is_marker = key == "tensorkeep.json";
         let is_wanted = |&byte: &usize| is_marker || byte < 16 || byte + 16 >= original.len() || byte % 7 == 0;
         for byte in (0..original.len()).filter(is_wanted) {

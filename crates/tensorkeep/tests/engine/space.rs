@@ -16,7 +16,7 @@ fn assert_stays_small(seeds_at: fn(u64) -> Vec<u64>) {
     }
     assert_eq!(assert_intact(&place), [seeds_at(499), seeds_at(500)].concat().into_iter().collect());
     assert!(place.path(&entry_key(500)).exists());
-    assert!(place.keys("summaries").len() <= 3);
+    assert!(place.keys("summaries").iter().filter(|key| !key.ends_with("reserve")).count() <= 2);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 mod content;
 mod damage;
 mod faults;
+mod file_systems;
 mod forged;
 mod forgery;
 mod forks;

@@ -66,7 +66,11 @@ impl Memory {
 
     /// `gate` is given the kind of each call and its key.
     pub fn gated(&self, gate: impl Fn(&str, &str) -> Fate + Send + Sync + 'static) -> Result<Store> {
-        Store::with_storage(Arc::new(Client { memory: self.clone(), gate: Arc::new(gate) }))
+        Store::with_storage(self.storage(gate))
+    }
+
+    pub fn storage(&self, gate: impl Fn(&str, &str) -> Fate + Send + Sync + 'static) -> Arc<dyn Storage> {
+        Arc::new(Client { memory: self.clone(), gate: Arc::new(gate) })
     }
 }
 

@@ -8,6 +8,7 @@ use object_store::aws::AmazonS3;
 
 use super::address::Address;
 use super::failure::Failure;
+use super::patience::Patience;
 use super::settings::{Client, Settings};
 use crate::error::{Error, Result};
 use crate::process::{PerProcess, lock};
@@ -26,6 +27,8 @@ pub(super) struct Connection {
     client: PerProcess<Mutex<Option<Arc<Client>>>>,
     /// No route to a server that has been there is an outage, and worth waiting out. Otherwise it is likely a mistake.
     was_there: AtomicBool,
+    /// Unlike `was_there`, this stays set after a request has waited in vain.
+    has_answered: AtomicBool,
 }
 
 /// A request that failed for good.
@@ -38,7 +41,8 @@ impl Connection {
     /// Checks the settings, and sends nothing.
     pub fn new(url: &str) -> Result<Self> {
         let (address, settings) = (Address::parse(url)?, Settings::from_environment()?);
-        let connection = Self { address, settings, client: PerProcess::default(), was_there: false.into() };
+        let (client, was_there, has_answered) = Default::default();
+        let connection = Self { address, settings, client, was_there, has_answered };
         connection.client()?;
         Ok(connection)
     }
@@ -54,6 +58,7 @@ impl Connection {
     pub fn send<T: Send + 'static, F: Future<Output = object_store::Result<T>>>(
         &self,
         watcher: &dyn Watcher,
+        patience: &Patience,
         (action, key): (&str, &str),
         request: impl FnOnce(AmazonS3) -> F + Clone + Send + 'static,
     ) -> Result<Result<T, Box<Failed>>> {
@@ -66,6 +71,7 @@ impl Connection {
             sends += 1;
             if !sent.as_ref().is_err_and(Failure::may_pass) {
                 self.was_there.store(true, Relaxed);
+                self.has_answered.store(true, Relaxed);
             }
             let failure = match sent {
                 Ok(answer) => return Ok(Ok(answer)),
@@ -76,9 +82,14 @@ impl Connection {
                 lock(self.client.get()).take();
                 continue;
             }
+            let mut error = failure.explain(action, &self.address.url(key), &client);
             if failure.may_pass() {
+                let (waited, timeout) = (started.elapsed(), self.settings.timeout);
                 let is_worth_waiting = !failure.is_unreachable() || self.was_there.load(Relaxed);
-                if sends < LEAST_SENDS || (is_worth_waiting && started.elapsed() < self.settings.timeout) {
+                if sends < LEAST_SENDS
+                    || (is_worth_waiting && waited < timeout)
+                    || (self.has_answered.load(Relaxed) && patience.lasts(watcher, waited, timeout, &error))
+                {
                     // At random, so that ranks that were turned away together do not come back together.
                     let share = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
                     waiting::sleep(watcher, pause.mul_f64(0.5 + share / 2.0))?;
@@ -86,8 +97,8 @@ impl Connection {
                     continue;
                 }
                 self.was_there.store(false, Relaxed);
+                error = error.passing();
             }
-            let error = failure.explain(action, &self.address.url(key), &client);
             return Ok(Err(Box::new(Failed { failure, error })));
         }
     }

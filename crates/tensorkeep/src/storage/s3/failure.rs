@@ -153,8 +153,9 @@ impl Failure {
             (_, (401 | 403, _)) => refusal(libc::EACCES, format!("the key from {key_source} is not allowed to"))
                 .hint("a store takes s3:ListBucket and s3:GetObject, and for writing s3:PutObject and s3:DeleteObject"),
             (_, (507, _) | (_, "QuotaExceeded" | "XMinioAdminBucketQuotaExceeded")) => {
-                refusal(libc::ENOSPC, "the bucket is full".into())
-                    .hint("make room, for example with `tensorkeep rm` and `tensorkeep gc`")
+                refusal(libc::ENOSPC, "the bucket is full".into()).hint(
+                    "raise its quota or delete another object: `tensorkeep rm` and `tensorkeep gc` need a little room",
+                )
             }
             _ if self.may_pass() => error(None, format!("{self}, again and again")).hint("try again later"),
             _ => error(None, self.to_string()).hint(format!("check that {endpoint} is the S3 endpoint")),

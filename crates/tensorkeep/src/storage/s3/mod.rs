@@ -3,6 +3,7 @@
 mod address;
 mod connection;
 mod failure;
+mod patience;
 mod profile;
 mod settings;
 mod transport;
@@ -18,6 +19,7 @@ use failure::Failure;
 use object_store::aws::AmazonS3;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use patience::Patience;
 use upload::{Buffers, NewObject};
 
 use super::{Creation, Stat, Storage, Sweep, Upload};
@@ -37,6 +39,7 @@ const PROBE: &str = "tensorkeep.json.probe";
 pub struct S3 {
     shared: Arc<Shared>,
     watcher: Arc<dyn Watcher>,
+    patience: Arc<Patience>,
 }
 
 struct Shared {
@@ -50,7 +53,7 @@ impl S3 {
     pub fn new(url: &str) -> Result<Self> {
         let connection = Connection::new(url)?;
         let shared = Shared { connection, honours_conditions: false.into(), buffers: PerProcess::default() };
-        Ok(Self { shared: Arc::new(shared), watcher: Arc::new(Unwatched) })
+        Ok(Self { shared: Arc::new(shared), watcher: Arc::new(Unwatched), patience: Arc::default() })
     }
 
     fn send<T: Send + 'static, F: Future<Output = object_store::Result<T>>>(
@@ -60,7 +63,7 @@ impl S3 {
         request: impl FnOnce(AmazonS3, object_store::path::Path) -> F + Clone + Send + 'static,
     ) -> Result<Result<T, Box<Failed>>> {
         let path = self.shared.connection.address.path(key)?;
-        self.shared.connection.send(&*self.watcher, (action, key), move |bucket| request(bucket, path))
+        self.shared.connection.send(&*self.watcher, &self.patience, (action, key), move |bucket| request(bucket, path))
     }
 
     fn get(&self, key: &str, options: GetOptions) -> Result<Option<Bytes>> {
@@ -147,7 +150,7 @@ impl Storage for S3 {
     }
 
     fn watched(&self, watcher: &Arc<dyn Watcher>) -> Option<Arc<dyn Storage>> {
-        Some(Arc::new(Self { shared: self.shared.clone(), watcher: watcher.clone() }))
+        Some(Arc::new(Self { shared: self.shared.clone(), watcher: watcher.clone(), patience: Arc::default() }))
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<String>> {

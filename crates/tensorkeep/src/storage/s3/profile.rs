@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::environment::{expand_home, variable};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files::file_error;
 
 /// Which profile, and in which files.
@@ -37,21 +37,40 @@ impl Profile {
         }
         let mut settings: Option<HashMap<_, _>> = None;
         for (path, title) in sections {
-            let text = match std::fs::read(path) {
-                Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => continue,
-                read => read.map_err(|cause| file_error("read", path, &cause))?,
-            };
-            if let Some(found) = section(&String::from_utf8_lossy(&text), title) {
+            if let Some(found) = read_section(path, title)? {
                 settings.get_or_insert_default().extend(found);
             }
         }
         Ok(settings)
     }
+
+    /// The S3 endpoint that its `settings` name, directly or through a `services` section.
+    pub fn endpoint(&self, settings: &HashMap<String, String>) -> Result<Option<String>> {
+        let mut services = HashMap::new();
+        if let Some(name) = settings.get("services") {
+            let missing = || {
+                Error::invalid(format!("the AWS profile names the services {name:?}, but there is no such section"))
+                    .hint(format!("add [services {name}] to {}", self.config.display()))
+            };
+            services.extend(read_section(&self.config, &format!("services {name}"))?.ok_or_else(missing)?);
+        }
+        let nested = services.get("s3.endpoint_url").or(settings.get("s3.endpoint_url"));
+        Ok(nested.or(settings.get("endpoint_url")).cloned())
+    }
 }
 
-/// A line that is indented further than the setting before it belongs to that setting, and is left out.
+fn read_section(path: &Path, title: &str) -> Result<Option<Vec<(String, String)>>> {
+    match std::fs::read(path) {
+        Ok(text) => Ok(section(&String::from_utf8_lossy(&text), title)),
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        Err(cause) => Err(file_error("read", path, &cause)),
+    }
+}
+
+/// A line that is indented further than the setting before it belongs to that setting, as in `s3.endpoint_url`.
 fn section(text: &str, title: &str) -> Option<Vec<(String, String)>> {
     let (mut settings, mut is_inside, mut depth) = (None::<Vec<_>>, false, usize::MAX);
+    let mut outer = String::new();
     for line in text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
         let indent = line.len() - line.trim_start().len();
         if let Some((found, _)) = line.trim_start().strip_prefix('[').and_then(|rest| rest.split_once(']')) {
@@ -59,10 +78,14 @@ fn section(text: &str, title: &str) -> Option<Vec<(String, String)>> {
             if is_inside {
                 settings.get_or_insert_default();
             }
-        } else if let Some((key, value)) = line.split_once('=').filter(|_| is_inside && indent <= depth) {
-            depth = indent;
-            let setting = (key.trim().to_ascii_lowercase(), value.trim().to_owned());
-            settings.get_or_insert_default().extend((!setting.1.is_empty()).then_some(setting));
+        } else if let Some((key, value)) = line.split_once(['=', ':']).filter(|_| is_inside) {
+            let (mut key, value) = (key.trim().to_ascii_lowercase(), value.trim());
+            if indent <= depth {
+                (depth, outer) = (indent, key.clone());
+            } else {
+                key = format!("{outer}.{key}");
+            }
+            settings.get_or_insert_default().extend((!value.is_empty()).then(|| (key, value.to_owned())));
         }
     }
     settings

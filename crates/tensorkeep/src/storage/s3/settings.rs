@@ -1,6 +1,7 @@
 //! Makes a client from the `AWS_*` variables and a profile. No message here quotes a key or a URL that may hold one.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use object_store::RetryConfig;
@@ -35,6 +36,8 @@ const INDIRECT: [&str; 4] = ["role_arn", "sso_session", "sso_start_url", "creden
 pub(super) struct Settings {
     variables: HashMap<String, String>,
     profile: Profile,
+    /// Stays as it was first read, so that an edit of the profile cannot move an open store to another server.
+    endpoint: OnceLock<Option<String>>,
     pub timeout: Duration,
 }
 
@@ -57,7 +60,12 @@ impl Settings {
                 Error::invalid(format!("$TENSORKEEP_S3_TIMEOUT is {text:?}")).hint("give seconds, from 0.001 to 86400")
             })
         })?;
-        Ok(Self { variables: variables.collect(), profile: Profile::from_environment(), timeout })
+        Ok(Self {
+            variables: variables.collect(),
+            profile: Profile::from_environment(),
+            endpoint: OnceLock::new(),
+            timeout,
+        })
     }
 
     fn get(&self, name: &str) -> Option<&String> {
@@ -78,7 +86,8 @@ impl Settings {
         if !region.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
             return Err(Error::invalid(format!("{region:?} is no region")).hint("check $AWS_REGION and the profile"));
         }
-        let own = self.get("AWS_ENDPOINT_URL_S3").or(self.get("AWS_ENDPOINT_URL")).or(profile.get("endpoint_url"));
+        let configured = self.configured_endpoint(&profile)?;
+        let own = self.endpoint.get_or_init(|| configured);
         // A certificate for the usual host names does not cover one with further dots.
         let is_host_name = |bucket: &str| bucket.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
         let has_own_host = own.is_none() && is_host_name(&address.bucket);
@@ -99,6 +108,18 @@ impl Settings {
         let (builder, key_source) = self.sign_in(builder, &profile, address)?;
         let bucket = builder.with_http_connector(Transport::to_bucket(self.timeout)?).build();
         Ok(Client { bucket: bucket.map_err(Error::internal)?, endpoint, key_source })
+    }
+
+    fn configured_endpoint(&self, profile: &HashMap<String, String>) -> Result<Option<String>> {
+        let switch = "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS";
+        let ignore = self.get(switch).or(profile.get("ignore_configured_endpoint_urls"));
+        if ignore.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+            return Ok(None);
+        }
+        match self.get("AWS_ENDPOINT_URL_S3").or(self.get("AWS_ENDPOINT_URL")) {
+            Some(endpoint) => Ok(Some(endpoint.clone())),
+            None => self.profile.endpoint(profile),
+        }
     }
 
     /// Every way out of here has a key or was told to use the role. Otherwise the library would ask for the role.

@@ -1,0 +1,40 @@
+//! How long a request is sent again. Nobody waits for a background save, so it outlasts an outage that ends a command.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::error::Error;
+use crate::watch::Watcher;
+
+/// Work in the background waits for this many timeouts: half an hour, by default.
+const TIMEOUTS_IN_BACKGROUND: u32 = 60;
+
+/// Shared by the requests of one piece of work, so that it warns once and waits long only once.
+#[derive(Default)]
+pub(super) struct Patience {
+    has_warned: AtomicBool,
+    is_spent: AtomicBool,
+}
+
+impl Patience {
+    /// Whether to go on with a request that would otherwise end with `error`, after it has `waited` so long.
+    pub fn lasts(&self, watcher: &dyn Watcher, waited: Duration, timeout: Duration, error: &Error) -> bool {
+        if !watcher.is_in_background() || self.is_spent.load(Relaxed) {
+            return false;
+        }
+        let limit = TIMEOUTS_IN_BACKGROUND * timeout;
+        if waited >= limit {
+            self.is_spent.store(true, Relaxed);
+            return false;
+        }
+        if waited >= timeout && !self.has_warned.swap(true, Relaxed) {
+            watcher.warning(&format!(
+                "a background save is held up: {}\n\
+                 hint: it keeps trying for {} seconds, and the next save waits for it",
+                error.message(),
+                limit.as_secs_f64().ceil()
+            ));
+        }
+        true
+    }
+}
