@@ -114,13 +114,15 @@ class Store:
     def push(self, ref: Ref, to: "Store | Location") -> Checkpoint:
         """Copies a checkpoint to another store, with its id, its place in its run and the records of its ancestors.
 
+        Its pin, versions and newer annotations go with it; an alias that exists there moves only if `ref` names it.
         Only what is missing there travels, and an interrupted push continues. Returns the checkpoint as `to` has it.
         """
-        return checkpoint_from(json.loads(self._engine.push(arguments.ref(ref), _opened(to))))
+        return checkpoint_from(json.loads(self._engine.push(_ref_in(self._engine, ref), _opened(to))))
 
     def pull(self, ref: Ref, source: "Store | Location") -> Checkpoint:
         """Like `push`, the other way. `ref` names a checkpoint of `source`."""
-        return checkpoint_from(json.loads(self._engine.pull(arguments.ref(ref), _opened(source))))
+        other = _opened(source)
+        return checkpoint_from(json.loads(self._engine.pull(_ref_in(other, ref), other)))
 
     def get(self, ref: Ref) -> Checkpoint:
         """The record of a checkpoint, also of one that was dropped."""
@@ -214,6 +216,13 @@ class Store:
 def location_of(store: Store | Location) -> str:
     """For a second store, which has no default."""
     return store.location if isinstance(store, Store) else arguments.path("the other store", store)
+
+
+def _ref_in(source: _engine.Store, ref: Ref) -> str:
+    """A `ModelVersion` goes by its number where that names its checkpoint, so that a clash of numbers is an error."""
+    if isinstance(ref, ModelVersion) and str(ref) in json.loads(source.get(ref.checkpoint.id))["versions"]:
+        return str(ref)
+    return arguments.ref(ref)
 
 
 def _opened(store: Store | Location) -> _engine.Store:

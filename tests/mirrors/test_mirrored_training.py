@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -83,6 +84,33 @@ def test_a_mirror_under_a_file_is_not_taken_for_an_empty_one(store, tmp_path):
     for place in (tmp_path / "file", tmp_path / "file" / "mirror"):
         with tensorkeep.Checkpointer(store, "run", mirror=place) as ckpt, pytest.raises(tensorkeep.StorageError):
             ckpt.restore()
+
+
+def test_a_mirror_that_may_not_be_mounted_is_named(store, mirror, caplog):
+    Path(mirror.location).parent.mkdir()
+    for _ in range(2):
+        with tensorkeep.Checkpointer(store, "run", mirror=mirror) as ckpt:
+            ckpt.restore()
+    assert caplog.text.count("made in the empty directory") == 1
+
+
+def test_wait_notices_a_mirror_that_was_replaced(store, mirror):
+    with tensorkeep.Checkpointer(store, "run", state={"x": [1]}, mirror=mirror) as ckpt:
+        ckpt.save(1)
+        ckpt.wait()
+        shutil.rmtree(mirror.location)
+        ckpt.wait()
+        assert mirror.load("run")["x"] == [1]
+
+
+def test_a_newest_checkpoint_that_was_removed_only_here_comes_back_with_a_warning(store, mirror, caplog):
+    with tensorkeep.Checkpointer(store, "run", state={"x": [1]}, mirror=mirror) as ckpt:
+        ckpt.save(1)
+        ckpt.save(2)
+    store.remove("run@2")
+    with tensorkeep.Checkpointer(store, "run", state={"x": [1]}, mirror=mirror) as ckpt:
+        ckpt.restore()
+    assert (ckpt.step, caplog.text.count("was removed here")) == (2, 1)
 
 
 def test_the_end_of_the_process_waits_and_forked_children_do_not(python, mirror):

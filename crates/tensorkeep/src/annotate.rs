@@ -2,7 +2,6 @@
 
 use crate::catalog::Checkpoint;
 use crate::error::{Error, Result};
-use crate::log::Change;
 use crate::record::{self, Annotation};
 use crate::store::Store;
 
@@ -35,7 +34,7 @@ impl Store {
             let tags = Some(retagged(before, add, remove)).filter(|tags| *tags != saved.tags);
             let annotation = Annotation { tags, ..annotation.clone() };
             let is_change = annotation != Annotation::default();
-            let change = is_change.then_some(Change::Annotate { checkpoint: saved.record.id, annotation });
+            let change = is_change.then(|| saved.annotating(annotation));
             Ok((Vec::from_iter(change), (saved.record.id, before.clone())))
         })?;
         let checkpoint = self.get(&id.to_string())?;

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use tensorkeep::{Result, Store, Transferred};
+use tensorkeep::{Checkpoint, Result, Store, Transferred};
 
 use crate::args::{Global, REFS};
 use crate::draw::spell;
@@ -29,6 +29,13 @@ pub fn report(transferred: &Transferred, to: &Store, global: &Global) -> Result<
             0 => format!("{label} is already in {}.", location.display()),
             sent => format!("Copied {label} to {}, adding {}.", location.display(), spell::size(sent)),
         });
+        let Checkpoint { pinned, versions, .. } = &transferred.checkpoint;
+        if !versions.is_empty() {
+            page.line(format!("There it is registered as {}.", versions.join(" and ")));
+        }
+        if *pinned {
+            page.line("There it is pinned.");
+        }
         Ok(())
     })
 }

@@ -4,7 +4,6 @@ use std::sync::Mutex;
 
 use crate::context::Context;
 use crate::id::Id;
-use crate::log::Change;
 use crate::process::lock;
 use crate::record::{Annotation, Metrics};
 
@@ -76,7 +75,7 @@ fn annotate(context: &Context, checkpoint: Id, metrics: &Metrics) -> bool {
         }
         catalog.check_editable(saved)?;
         let annotation = Annotation { metrics, ..Annotation::default() };
-        Ok((vec![Change::Annotate { checkpoint, annotation }], true))
+        Ok((vec![saved.annotating(annotation)], true))
     });
     annotated.unwrap_or_else(|error| {
         context.watcher.warning(&error.context(format!("the metrics {metrics:?} were not recorded")).to_string());

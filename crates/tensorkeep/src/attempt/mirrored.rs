@@ -100,13 +100,20 @@ impl Attempt {
             found.map(Some).or_else(|error| if is_absent(&error) { Ok(None) } else { Err(error) })
         };
         let is_path = matches!(source, SourceName::Text(text) if Path::new(text).exists());
-        // Nothing was pulled for a read-only attempt, so what is latest or best here may be out of date.
-        let may_be_stale = !self.enabled && fetch.mirror_is_ahead()?;
-        if is_path || (!may_be_stale && find(&self.context)?.is_some()) {
+        if is_path {
+            return as_it_is;
+        }
+        let prefers_mirror = match fetch.prefers_mirror_for(reference)? {
+            Some(prefers_mirror) => prefers_mirror,
+            // Nothing was pulled for a read-only attempt, so what is latest or best here may be out of date.
+            None => (!self.enabled && fetch.mirror_is_ahead()?) || find(&self.context)?.is_none(),
+        };
+        if !prefers_mirror {
             return as_it_is;
         }
         let Some(id) = find(&fetch.mirror)? else { return as_it_is };
-        let context = if self.enabled { fetch.pull(id).map(|()| self.context.clone())? } else { fetch.mirror };
+        let context =
+            if self.enabled { fetch.pull_as(id, reference).map(|()| self.context.clone())? } else { fetch.mirror };
         Ok((context, SourceName::Ref(id.to_string())))
     }
 }

@@ -35,10 +35,11 @@ impl Catalog {
                 let following = run.held.range((record.place.saturating_add(1), Id::MIN)..).next();
                 let entry = following.and_then(|(_, id)| self.checkpoints.get(id)).map_or(self.next, |next| next.entry);
                 let settings = settings.and_then(|attempt| run.position(attempt));
-                let versions = before.map(|before| before.versions).unwrap_or_default();
+                let (versions, edited) = before.map(|before| (before.versions, before.edited)).unwrap_or_default();
                 let new = Saved::new(record, Some(content));
                 run.copy(&new.record, copied, new.held);
-                Saved { entry, settings, tags, note, copied, pinned: pinned && new.held, versions, rewound, ..new }
+                let pinned = pinned && new.held;
+                Saved { entry, settings, tags, note, edited, copied, pinned, versions, rewound, ..new }
             }
         };
         self.checkpoints.insert(saved.record.id, saved);

@@ -1,6 +1,7 @@
 //! The log, folded into runs, checkpoints, models and live packs.
 
 mod copies;
+mod edits;
 mod models;
 mod narrow;
 mod refs;
@@ -13,7 +14,9 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+pub(crate) use edits::{EditTimes, Part};
 use jiff::Timestamp;
+pub(crate) use models::AliasHistory;
 use models::Model;
 pub use models::{ModelVersion, VersionStatus};
 pub(crate) use narrow::{LEAST_FOR_NARROW, Narrow};
@@ -80,6 +83,8 @@ pub(crate) struct Saved {
     pub settings: Option<usize>,
     pub tags: Vec<String>,
     pub note: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub edited: EditTimes,
     /// Whether it was committed with content. If not, it is only a record of something that is elsewhere.
     pub copied: bool,
     pub held: bool,
@@ -155,7 +160,9 @@ impl Catalog {
             Change::Retire(retirement) => self.retire(retirement),
             Change::Pin { checkpoint, pinned } => self.edit(checkpoint, |saved| saved.pinned = pinned),
             Change::Mark { checkpoint, damaged } => self.edit(checkpoint, |saved| saved.damaged = damaged),
-            Change::Annotate { checkpoint, annotation } => self.edit(checkpoint, |saved| saved.annotate(annotation)),
+            Change::Annotate { checkpoint, annotation, edited } => {
+                self.edit(checkpoint, |saved| saved.apply_edit(annotation, edited));
+            }
             Change::Rewind { checkpoint, place, time } => self.rewind(checkpoint, place, time),
             Change::Copy(copy) => self.copy(*copy),
             Change::CopyAttempt(attempt) => self.copy_attempt(*attempt),
@@ -300,6 +307,7 @@ impl Saved {
             settings: None,
             tags: Vec::new(),
             note: None,
+            edited: EditTimes::new(),
             copied: held,
             held,
             pinned: false,

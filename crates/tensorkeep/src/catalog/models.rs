@@ -18,13 +18,34 @@ const FORMS: &str = "write MODEL:NUMBER or MODEL:ALIAS, such as chat:3 or chat:p
 pub(crate) struct Model {
     pub versions: BTreeMap<u64, Version>,
     pub aliases: BTreeMap<String, u64>,
+    /// The versions that each alias has been moved or removed from.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    former_aliases: BTreeMap<String, BTreeSet<u64>>,
+}
+
+/// The versions that an alias names and has named in one store.
+#[derive(Default)]
+pub(crate) struct AliasHistory {
+    pub current: Option<u64>,
+    pub former: BTreeSet<u64>,
+}
+
+impl AliasHistory {
+    /// Whether it has moved on from where `other` still is, and `other` has never been where it is now.
+    pub fn is_ahead_of(&self, other: &Self) -> bool {
+        let has_left = |one: &Self, two: &Self| two.current.is_some_and(|number| one.former.contains(&number));
+        has_left(self, other) && !has_left(other, self)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Version {
     checkpoint: Id,
-    created: Timestamp,
-    status: VersionStatus,
+    pub created: Timestamp,
+    pub status: VersionStatus,
+    /// Whether it came from another store without the version before it, which is then not lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    follows_gap: bool,
 }
 
 /// How a model's version stands. It only ever moves down this list.
@@ -78,24 +99,30 @@ fn version_label(model: &str, version: u64) -> String {
 impl Catalog {
     pub(super) fn register(&mut self, model: String, number: u64, checkpoint: Id, created: Timestamp) {
         let versions = &mut self.models.entry(model.clone()).or_default().versions;
+        let follows_gap = self.lost.is_none() && number > 1 && !versions.contains_key(&(number - 1));
         if let Entry::Vacant(slot) = versions.entry(number) {
-            slot.insert(Version { checkpoint, created, status: VersionStatus::Registered });
+            slot.insert(Version { checkpoint, created, status: VersionStatus::Registered, follows_gap });
             self.edit(checkpoint, |saved| saved.versions.push((model, number)));
         }
     }
 
     /// Even to a version whose entry is lost: the alias must not go on naming the one that it left.
     pub(super) fn move_alias(&mut self, model: String, alias: String, number: Option<u64>) {
-        let aliases = &mut self.models.entry(model).or_default().aliases;
-        match number {
-            Some(number) => aliases.insert(alias, number),
-            None => aliases.remove(&alias),
-        };
+        let model = self.models.entry(model).or_default();
+        if let Some(former) = model.aliases.remove(&alias) {
+            model.former_aliases.entry(alias.clone()).or_default().insert(former);
+        }
+        if let Some(number) = number {
+            model.aliases.insert(alias, number);
+        }
     }
 
     pub(super) fn advance_version(&mut self, name: &str, number: u64, status: VersionStatus) {
         let Some(model) = self.models.get_mut(name) else { return };
         if status == VersionStatus::Archived {
+            for (alias, _) in model.aliases.iter().filter(|(_, target)| **target == number) {
+                model.former_aliases.entry(alias.clone()).or_default().insert(number);
+            }
             model.aliases.retain(|_, target| *target != number);
         }
         let Some(version) = model.versions.get_mut(&number) else { return };
@@ -144,7 +171,7 @@ impl Catalog {
         Ok((name, number.ok_or_else(absent)?))
     }
 
-    fn version(&self, name: &str, number: u64) -> Result<(&Version, &Saved)> {
+    pub fn version(&self, name: &str, number: u64) -> Result<(&Version, &Saved)> {
         let version = self.model(name)?.versions.get(&number);
         version.and_then(|version| Some((version, self.checkpoints.get(&version.checkpoint)?))).ok_or_else(|| {
             Error::damaged(format!("the log entry that tells what {name}:{number} is has been lost"))
@@ -172,7 +199,9 @@ impl Catalog {
     pub fn lost_versions(&self) -> Vec<String> {
         let numbers = self.models.iter().flat_map(|(name, model)| {
             let known: BTreeSet<u64> = model.versions.keys().chain(model.aliases.values()).copied().collect();
-            let before: Vec<u64> = known.iter().filter(|&&number| number > 1).map(|number| number - 1).collect();
+            let implies_one =
+                |number: &&u64| **number > 1 && model.versions.get(number).is_none_or(|it| !it.follows_gap);
+            let before: Vec<u64> = known.iter().filter(implies_one).map(|number| number - 1).collect();
             known.into_iter().chain(before).collect::<BTreeSet<_>>().into_iter().map(move |number| (name, number))
         });
         let lost = numbers.filter(|(name, number)| self.version(name, *number).is_err());
@@ -211,6 +240,15 @@ impl Model {
     /// An alias may be all that is left of a version whose entry is lost, and must not come to name another.
     pub fn newest_number(&self) -> u64 {
         self.versions.keys().chain(self.aliases.values()).copied().max().unwrap_or(0)
+    }
+
+    pub fn has_given(&self, number: u64) -> bool {
+        self.versions.contains_key(&number) || self.aliases.values().any(|target| *target == number)
+    }
+
+    pub fn history_of(&self, alias: &str) -> AliasHistory {
+        let former = self.former_aliases.get(alias).cloned().unwrap_or_default();
+        AliasHistory { current: self.aliases.get(alias).copied(), former }
     }
 
     /// A hint at the refs that would work.

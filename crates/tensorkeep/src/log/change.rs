@@ -1,5 +1,7 @@
 //! The changes that a log entry can record.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -58,6 +60,9 @@ pub(crate) enum Change {
     Annotate {
         checkpoint: Id,
         annotation: Annotation,
+        /// When each part was edited. `Saved::annotating` fills this in.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        edited: BTreeMap<String, i64>,
     },
     /// An attempt loaded this checkpoint.
     Input {

@@ -1,4 +1,4 @@
-//! One turn at feeding a mirror: agree on the order, apply retention there, and send one checkpoint.
+//! One turn at feeding a mirror: update what it holds, agree on the order, apply retention there, and send one checkpoint.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -9,12 +9,12 @@ use super::line::{Arrival, Line, Placed};
 use super::mirror::Mirror;
 use super::records::Records;
 use super::transfer::Transfer;
+use super::update::Updates;
 use crate::attempt::Writer;
 use crate::catalog::{Catalog, Saved};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::Id;
-use crate::layout;
 use crate::log::Change;
 use crate::record::Start;
 
@@ -35,6 +35,8 @@ pub(crate) struct Feed {
     sent_the_newest: bool,
     /// The length of the local log when there was last nothing to do.
     settled_at: Option<u64>,
+    /// Its length when the mirror was last updated between turns.
+    updated_at: Option<u64>,
 }
 
 /// How a turn ended.
@@ -58,6 +60,7 @@ impl Feed {
             damaged,
             sent_the_newest: false,
             settled_at: None,
+            updated_at: None,
         }
     }
 
@@ -75,8 +78,7 @@ impl Feed {
 
     /// For a loop that began with neither a restore nor a restart.
     pub(super) fn check_run_is_new(&self) -> Result<Turn> {
-        let mirror = self.mirror.open(&self.local)?;
-        layout::ensure(&*mirror.storage)?;
+        let mirror = self.mirror.ensure(&self.local)?;
         let theirs = mirror.read(|catalog| Ok(self.line(catalog)))?;
         Ok(theirs.head().map_or(Turn::More, |latest| {
             let (run, mirror, latest) = (self.run(), &self.mirror, &latest.label);
@@ -84,6 +86,34 @@ impl Feed {
                 Error::conflict(format!("run {run:?} already has checkpoints in the mirror {mirror}, up to {latest}"));
             Turn::Refused(error.hint("call restore() first to continue it, or pass restart=True to begin anew"))
         }))
+    }
+
+    /// Passes on what other processes have pinned, registered or annotated, without waiting for the next save.
+    pub(super) fn update_between_turns(&mut self) -> Result<()> {
+        // Looking into a bucket every few seconds would cost money.
+        if self.settled_at.is_none() || self.local.storage.is_remote() {
+            return Ok(());
+        }
+        let entries = Some(self.local.read_or_empty(|catalog| Ok(catalog.next))?);
+        if entries != self.settled_at && entries != self.updated_at {
+            let mirror = self.mirror.open(&self.local)?;
+            Updates::of(self.run(), &self.local, &mirror).send_to_mirror(&mirror)?;
+            self.updated_at = entries;
+        }
+        Ok(())
+    }
+
+    /// Makes the next turn a whole one if the mirror has lost a checkpoint. One that is out of reach has lost nothing.
+    pub(super) fn look_for_losses(&mut self) {
+        let is_settled = |catalog: &Catalog| self.settled_at == Some(catalog.next);
+        let Some(ours) = self.local.peek(|catalog| is_settled(catalog).then(|| self.line(catalog))) else { return };
+        let lacks_one = |catalog: &Catalog| {
+            let is_sound = |id| catalog.checkpoints.get(&id).is_some_and(|saved| saved.held && !saved.damaged);
+            Ok(ours.held.iter().any(|one| one.tracked == self.is_tracking() && !one.damaged && !is_sound(one.id)))
+        };
+        if matches!(self.mirror.open(&self.local).and_then(|mirror| mirror.read_or_empty(lacks_one)), Ok(true)) {
+            self.settled_at = None;
+        }
     }
 
     pub(super) fn turn(&mut self) -> Result<Turn> {
@@ -112,8 +142,11 @@ impl Feed {
         let has_start = |catalog: &Catalog| catalog.runs.get(&start.run).is_some_and(|run| run.position(id).is_some());
         let remote = self.remote.get_or_insert_with(|| Writer::new(start.clone()));
         if !mirror.read_or_empty(|catalog| Ok(has_start(catalog)))? {
+            self.mirror.ensure(&self.local)?;
             remote.begin(&mirror)?;
         }
+        // Before anything there is judged, and also if the run has become another attempt's.
+        Updates::of(self.run(), &self.local, &mirror).send_to_mirror(&mirror)?;
         if self.agree(&mirror, ours, leads)? {
             self.amend(&mirror)?;
             let next = self.next_to_send(&mirror);
@@ -167,14 +200,12 @@ impl Feed {
         Ok(true)
     }
 
-    /// Passes on what protects a checkpoint, where tracked files have moved to, and the records that have no content.
+    /// Passes on where tracked files have moved to, and the records that have no content.
     fn amend(&self, mirror: &Context) -> Result<()> {
         let (changes, records) = self.local.peek(|catalog| {
             let mut changes = Vec::new();
-            for Saved { record, pinned, versions, .. } in catalog.line(self.run()) {
+            for Saved { record, .. } in catalog.line(self.run()) {
                 let checkpoint = record.id;
-                // The registry does not travel, so a pin stands in for a version.
-                changes.extend((*pinned || !versions.is_empty()).then_some(Change::Pin { checkpoint, pinned: true }));
                 if let (Some(path), true) = (record.path.clone(), record.tracker.is_some()) {
                     let (name, step) = (record.details.name.clone(), record.details.step);
                     changes.push(Change::Rename { checkpoint, path, name, step });
@@ -195,7 +226,6 @@ impl Feed {
         let amended = change(mirror, |catalog| {
             let held = |id: &Id| catalog.checkpoints.get(id).filter(|saved| saved.held);
             let is_news = |change: &&Change| match change {
-                Change::Pin { checkpoint, .. } => held(checkpoint).is_some_and(|saved| !saved.pinned),
                 Change::Rename { checkpoint, path, .. } => {
                     held(checkpoint).is_some_and(|saved| saved.record.path.as_ref() != Some(path))
                 }
@@ -204,7 +234,12 @@ impl Feed {
                 }
                 _ => true,
             };
-            records.changes(catalog, None).into_iter().chain(changes.iter().filter(is_news).cloned()).collect()
+            records
+                .update_for(catalog, None)
+                .changes
+                .into_iter()
+                .chain(changes.iter().filter(is_news).cloned())
+                .collect()
         });
         amended.map(drop)
     }
@@ -236,7 +271,7 @@ impl Feed {
 
     fn send(&mut self, mirror: &Context, id: Id) -> Result<()> {
         let arrange = |catalog: &Catalog| self.check_owner(catalog).map(|()| Arrival::default());
-        match (Transfer { from: &self.local, to: mirror, id }).run(&arrange) {
+        match (Transfer { from: &self.local, to: mirror, id, named: None }).run(&arrange) {
             Err(error) if error.is_damage() => {
                 self.damaged.insert(id);
                 mark_damaged(&self.local, id);

@@ -1,5 +1,6 @@
 //! The thread that feeds a mirror, tries again while it is down, and lets others wait for it.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -23,8 +24,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How long a first tick waits to hear whether the mirror has the run already.
 const GLANCE: Duration = Duration::from_secs(5);
 
-/// How often a tracker looks for what the other processes of its run have saved.
-const TRACKING_INTERVAL: Duration = Duration::from_secs(5);
+/// How often the thread looks for what other processes have saved, pinned, registered or annotated.
+const LOOK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Belongs to the process that started it: in a forked child every method does nothing. Dropping it ends the thread.
 pub(crate) struct Feeder {
@@ -52,6 +53,8 @@ struct State {
     /// Whether nobody has looked yet if the mirror has the run.
     is_blind: bool,
     warnings: Vec<String>,
+    /// Each turn would repeat what the two stores disagree on.
+    warned: HashSet<String>,
     progress: Option<(&'static str, u64, u64)>,
     stopped: bool,
 }
@@ -63,7 +66,10 @@ impl Watcher for Signal {
     }
 
     fn warning(&self, message: &str) {
-        lock(&self.state).warnings.push(message.into());
+        let mut state = lock(&self.state);
+        if state.warned.insert(message.into()) {
+            state.warnings.push(message.into());
+        }
     }
 
     fn interrupted(&self) -> bool {
@@ -87,7 +93,7 @@ impl Signal {
     fn work(&self, mut feed: Feed, mirror: &Mirror) {
         let (mut tried, mut pause) = (0, None);
         loop {
-            let nap = pause.or(feed.is_tracking().then_some(TRACKING_INTERVAL)).unwrap_or(Duration::MAX);
+            let nap = pause.unwrap_or(LOOK_INTERVAL);
             let is_idle = |state: &mut State| state.asked == tried && !state.stopped;
             let waited = self.changed.wait_timeout_while(lock(&self.state), nap, is_idle);
             let state = waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -95,9 +101,23 @@ impl Signal {
             if state.stopped {
                 return;
             }
+            let was_asked = tried != state.asked;
             tried = state.asked;
             drop(state);
-            let turn = catch_panic(|| if is_blind { feed.check_run_is_new() } else { feed.turn() });
+            if !was_asked && pause.is_none() && !feed.is_tracking() {
+                // The next turn does the same, and reports a failure.
+                let _ = catch_panic(|| feed.update_between_turns());
+                continue;
+            }
+            let turn = catch_panic(|| {
+                if is_blind {
+                    return feed.check_run_is_new();
+                }
+                if was_asked {
+                    feed.look_for_losses();
+                }
+                feed.turn()
+            });
 
             let mut state = lock(&self.state);
             match turn {

@@ -3,7 +3,9 @@
 use super::agree::{Pair, change};
 use super::line::{Arrival, Line};
 use super::mirror::Mirror;
+use super::protection::NamedVersion;
 use super::transfer::Transfer;
+use super::update::Updates;
 use crate::catalog::{Catalog, Checkpoint};
 use crate::context::Context;
 use crate::error::{ErrorKind, Result};
@@ -14,12 +16,13 @@ use crate::log::Change;
 pub(crate) struct Fetch<'a> {
     local: &'a Context,
     pub mirror: Context,
+    location: &'a Mirror,
     run: &'a str,
 }
 
 impl<'a> Fetch<'a> {
-    pub fn new(local: &'a Context, mirror: &Mirror, run: &'a str) -> Result<Self> {
-        Ok(Self { local, mirror: mirror.open(local)?, run })
+    pub fn new(local: &'a Context, mirror: &'a Mirror, run: &'a str) -> Result<Self> {
+        Ok(Self { local, mirror: mirror.open(local)?, location: mirror, run })
     }
 
     fn pair(&self) -> Result<Pair> {
@@ -35,7 +38,7 @@ impl<'a> Fetch<'a> {
     pub fn compare(&self, may_write: bool) -> Result<()> {
         if may_write {
             // A path that leads nowhere reads as an empty store, and only a write shows the difference.
-            layout::ensure(&*self.mirror.storage)?;
+            self.location.ensure(self.local)?;
             layout::ensure(&*self.local.storage)?;
         }
         let pair = self.pair()?;
@@ -53,9 +56,22 @@ impl<'a> Fetch<'a> {
             Err(error) if error.is_damage() || *error.kind() == ErrorKind::NotFound => Ok(Err(error)),
             other => other.map(Ok),
         };
+        let pair = self.pair()?;
+        Updates::of(self.run, &self.mirror, self.local).take_from_mirror(self.local)?;
         // Whoever restores meets the same damage, and reports it.
-        for id in self.pair()?.newest_first() {
-            if !is_lacking(id) || pulled(id)?.is_ok() {
+        for id in pair.newest_first() {
+            if !is_lacking(id) {
+                break;
+            }
+            if pulled(id)?.is_ok() {
+                // Retention spares a run's newest, so only the user can have dropped it.
+                if let Some(latest) = pair.theirs.head().filter(|latest| latest.id == id && pair.ours.knows(latest)) {
+                    self.local.watcher.warning(&format!(
+                        "{} was removed here, but it is the newest in the mirror {}, so it is fetched again\n\
+                         hint: remove it from both stores, or rewind to the one that the run should go on from",
+                        latest.label, self.location
+                    ));
+                }
                 break;
             }
         }
@@ -76,9 +92,44 @@ impl<'a> Fetch<'a> {
         }))
     }
 
+    /// Whose word counts for a ref to a version that names another checkpoint in each store. `None` for any other ref.
+    ///
+    /// It is the mirror's only for an alias that has moved on there from where it still is here.
+    pub fn prefers_mirror_for(&self, reference: &str) -> Result<Option<bool>> {
+        let Some((model, word)) = reference.split_once(':') else { return Ok(None) };
+        let look = |catalog: &Catalog| {
+            let (Ok(version), Some(model)) = (catalog.resolve_version(reference), catalog.models.get(model)) else {
+                return Ok(None);
+            };
+            Ok(Some((version.checkpoint, model.history_of(word))))
+        };
+        let Some((ours, here)) = self.local.read_or_empty(look)? else { return Ok(None) };
+        let Some((theirs, there)) = self.mirror.read_or_empty(look)? else { return Ok(None) };
+        if ours.id == theirs.id {
+            return Ok(None);
+        }
+        if there.is_ahead_of(&here) {
+            return Ok(Some(true));
+        }
+        self.local.watcher.warning(&format!(
+            "{reference} is {} here, which is used, but {} in the mirror {}\nhint: give an id to choose",
+            ours.label(),
+            theirs.label(),
+            self.location
+        ));
+        Ok(Some(false))
+    }
+
     /// Also mends a local copy that is damaged.
     pub fn pull(&self, id: Id) -> Result<()> {
-        let pulled = Transfer { from: &self.mirror, to: self.local, id }.run(&|_| Ok(Arrival::default()));
+        self.pull_as(id, &id.to_string())
+    }
+
+    /// If `reference` is an alias of it in the mirror, it becomes one here.
+    pub fn pull_as(&self, id: Id, reference: &str) -> Result<()> {
+        let named = self.mirror.peek(|catalog| NamedVersion::of(catalog, reference));
+        let transfer = Transfer { from: &self.mirror, to: self.local, id, named: named.as_ref() };
+        let pulled = transfer.run(&|_| Ok(Arrival::default()));
         if pulled.as_ref().is_err_and(|error| error.is_damage()) {
             mark_damaged(&self.mirror, id);
         }

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::context::Context;
 use crate::error::{Error, Result};
+use crate::layout;
 use crate::store::Store;
 
 /// A second store that is fed in the background.
@@ -41,6 +42,32 @@ impl Mirror {
         };
         Ok(store.context.watched(local.watcher.clone()))
     }
+
+    /// Makes the store if there is none, with a warning if it may lie where a file system should have been mounted.
+    pub(super) fn ensure(&self, local: &Context) -> Result<Context> {
+        let mirror = self.open(local)?;
+        let suspect = bare_mount_point(&mirror, local);
+        layout::ensure(&*mirror.storage)?;
+        if let Some(directory) = suspect {
+            local.watcher.warning(&format!(
+                "the mirror {self} is a new store, made in the empty directory {}\n\
+                 hint: if a file system belongs there, stop and mount it: it may hold the checkpoints to resume from",
+                directory.display()
+            ));
+        }
+        Ok(mirror)
+    }
+}
+
+/// The empty directory that a missing `mirror` would be made under, unless the local store lies there too.
+fn bare_mount_point(mirror: &Context, local: &Context) -> Option<PathBuf> {
+    let path = PathBuf::from(mirror.storage.exact_location());
+    if mirror.storage.is_remote() || path.exists() {
+        return None;
+    }
+    let directory = path.ancestors().find(|ancestor| ancestor.exists())?;
+    let is_empty = directory.read_dir().ok()?.next().is_none();
+    (is_empty && !Path::new(&local.storage.exact_location()).starts_with(directory)).then(|| directory.into())
 }
 
 impl From<Store> for Mirror {

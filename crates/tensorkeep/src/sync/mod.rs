@@ -1,6 +1,7 @@
 //! Copies checkpoints between stores. At the destination a copy is a save, and keeps all the rules of one.
 
 mod agree;
+mod annotations;
 mod cargo;
 mod feed;
 mod feeder;
@@ -8,14 +9,17 @@ mod fetch;
 mod line;
 mod mirror;
 mod origin;
+mod protection;
 mod records;
 mod transfer;
+mod update;
 
 pub(crate) use feed::TrackedRules;
 pub(crate) use feeder::{Feeder, Signal};
 pub(crate) use fetch::{Fetch, holds};
 use line::Line;
 pub use mirror::Mirror;
+use protection::NamedVersion;
 use serde::Serialize;
 use transfer::Transfer;
 
@@ -37,6 +41,9 @@ pub struct Transferred {
 impl Store {
     /// Copies a checkpoint to another store, with its id, its place in its run and the records of its ancestors.
     ///
+    /// Its pin, its versions and its newer annotations arrive with it. An alias that exists there moves only if the
+    /// ref names it. A ref that names a version fails if its number is another checkpoint's there.
+    ///
     /// Only chunks that are missing or damaged there travel, and an interrupted push continues where it stopped.
     pub fn push(&self, reference: &str, to: &Store) -> Result<Transferred> {
         copy(&self.context, &to.context.watched(self.context.watcher.clone()), reference)
@@ -49,14 +56,20 @@ impl Store {
 }
 
 fn copy(from: &Context, to: &Context, reference: &str) -> Result<Transferred> {
-    let (id, run, source) = from.read(|catalog| {
+    let (id, run, source, named) = from.read(|catalog| {
         let saved = catalog.resolve(reference)?;
         saved.held_content()?;
-        Ok((saved.record.id, saved.record.run.clone(), Line::of(catalog, &saved.record.run)))
+        let run = &saved.record.run;
+        Ok((saved.record.id, run.clone(), Line::of(catalog, run), NamedVersion::of(catalog, reference)))
     })?;
     let before = to.read_or_empty(|catalog| Ok(Line::of(catalog, &run)))?;
-    let arrange = |catalog: &Catalog| Ok(source.arrival_in(&Line::of(catalog, &run), id));
-    let sent = Transfer { from, to, id }.run(&arrange)?;
+    let arrange = |catalog: &Catalog| {
+        if let Some(named) = &named {
+            named.check(catalog, id)?;
+        }
+        Ok(source.arrival_in(&Line::of(catalog, &run), id))
+    };
+    let sent = Transfer { from, to, id, named: named.as_ref() }.run(&arrange)?;
 
     let (checkpoint, after) =
         to.read(|catalog| Ok((catalog.view(catalog.resolve(&id.to_string())?), Line::of(catalog, &run))))?;
@@ -67,6 +80,16 @@ fn copy(from: &Context, to: &Context, reference: &str) -> Result<Transferred> {
             "run {run:?} has another history in {location}: its latest there is {}, not {instead}\n\
              hint: both are held; `tensorkeep rewind ID` in that store chooses",
             latest.label
+        ));
+    }
+    // Archiving does not travel, and an archived version does not come back.
+    let was_registered = from.peek(|catalog| catalog.checkpoints.get(&id).is_some_and(|it| !it.versions.is_empty()));
+    if (was_registered || named.is_some()) && checkpoint.versions.is_empty() && !checkpoint.pinned {
+        to.watcher.warning(&format!(
+            "nothing protects {} in {}: its version is archived in one of the two stores\n\
+             hint: pin or register it there to keep it",
+            checkpoint.label(),
+            to.storage.location()
         ));
     }
     Ok(Transferred { checkpoint, sent })

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use super::annotations::Annotations;
+use super::update::Update;
 use crate::catalog::{Catalog, Saved};
 use crate::id::Id;
 use crate::log::{Change, Commit, CopiedAttempt, CopiedCheckpoint};
@@ -9,9 +11,11 @@ use crate::manifest::ManifestRef;
 use crate::pack::PackRef;
 
 /// Taken from the source's catalog, so that no lock on it is held while the destination is slow.
+#[derive(Default)]
 pub(super) struct Records {
     /// In the source's order.
     checkpoints: Vec<CopiedCheckpoint>,
+    annotations: Vec<Annotations>,
     attempts: Vec<CopiedAttempt>,
 }
 
@@ -33,8 +37,9 @@ impl Records {
                 unvisited.extend(&saved.record.details.parents);
             }
         }
-        let (mut records, mut seen) = (Self { checkpoints: Vec::new(), attempts: Vec::new() }, HashSet::new());
-        for Saved { record, settings, copied, tags, note, pinned, rewound, .. } in found.into_values() {
+        let (mut records, mut seen) = (Self::default(), HashSet::new());
+        for saved @ Saved { record, settings, copied, tags, note, pinned, rewound, .. } in found.into_values() {
+            records.annotations.push(Annotations::of(saved));
             let attempt = settings.and_then(|position| catalog.runs.get(&record.run)?.attempts.get(position));
             records.attempts.extend(attempt.filter(|attempt| seen.insert(attempt.id)).map(|attempt| CopiedAttempt {
                 start: attempt.as_start(&record.run),
@@ -55,7 +60,7 @@ impl Records {
     }
 
     /// What `catalog` lacks of these.
-    pub fn changes(&self, catalog: &Catalog, delivered: Option<Delivered>) -> Vec<Change> {
+    pub fn update_for(&self, catalog: &Catalog, delivered: Option<Delivered>) -> Update {
         let attempt = |copy @ CopiedAttempt { start, status, ended }: &CopiedAttempt| {
             let run = catalog.runs.get(&start.run);
             match run.and_then(|run| run.attempts.get(run.position(start.id)?)) {
@@ -74,11 +79,22 @@ impl Records {
             let mut record = copy.commit.record.clone();
             record.place = delivered.place.unwrap_or(record.place).max(known.map_or(0, |known| known.record.place));
             let commit = Commit { record, manifests: delivered.manifests.to_vec(), packs: delivered.packs.to_vec() };
-            Some(Change::Copy(Box::new(CopiedCheckpoint { commit, ..copy.clone() })))
+            let mut copy = CopiedCheckpoint { commit, ..copy.clone() };
+            // A copy would replace the annotations of a dropped checkpoint, which may be the newer ones.
+            if let Some(known) = known {
+                copy.commit.record.details.metrics = known.record.details.metrics.clone();
+                (copy.tags, copy.note) = (known.tags.clone(), known.note.clone());
+            }
+            Some(Change::Copy(Box::new(copy)))
         };
         let replaced = delivered.as_ref().and_then(|new| catalog.checkpoints.get(&new.id)?.content.as_ref());
         let retirement = replaced.map(|old| Change::retiring(old.manifests.iter().map(|manifest| manifest.name)));
         let copies = self.attempts.iter().filter_map(attempt).chain(self.checkpoints.iter().filter_map(checkpoint));
-        copies.chain(retirement).collect()
+        let mut update = Update::default();
+        update.changes.extend(copies.chain(retirement));
+        for annotations in &self.annotations {
+            annotations.merge_into(catalog, &mut update);
+        }
+        update
     }
 }

@@ -3,6 +3,7 @@
 use super::cargo::Cargo;
 use super::line::Arrival;
 use super::origin::Origin;
+use super::protection::{NamedVersion, Protection};
 use super::records::{Delivered, Records};
 use crate::catalog::Catalog;
 use crate::context::Context;
@@ -21,15 +22,18 @@ pub(super) struct Transfer<'a> {
     pub from: &'a Context,
     pub to: &'a Context,
     pub id: Id,
+    /// If the ref named an alias, that one moves.
+    pub named: Option<&'a NamedVersion>,
 }
 
 impl Transfer<'_> {
     /// Returns the bytes written.
     pub fn run(&self, arrange: &Arrange) -> Result<u64> {
-        let (label, records) = self.from.read(|catalog| {
-            Ok((catalog.resolve(&self.id.to_string())?.record.label(), Records::of(catalog, &[self.id])))
+        let (label, records, protection) = self.from.read(|catalog| {
+            let saved = catalog.resolve(&self.id.to_string())?;
+            Ok((saved.record.label(), Records::of(catalog, &[self.id]), Protection::of(catalog, saved)))
         })?;
-        self.copy(&records, arrange).map_err(|error| {
+        self.copy(&records, &protection, arrange).map_err(|error| {
             let (from, to) = (self.from.storage.location(), self.to.storage.location());
             let error = error.context(format!("cannot copy {label} from {from} to {to}"));
             match error.is_damage() {
@@ -39,7 +43,7 @@ impl Transfer<'_> {
         })
     }
 
-    fn copy(&self, records: &Records, arrange: &Arrange) -> Result<u64> {
+    fn copy(&self, records: &Records, protection: &Protection, arrange: &Arrange) -> Result<u64> {
         let origin = Origin::open(self.from, self.id)?;
         let (storage, cargo) = (&*self.to.storage, Cargo::new(self.to, &origin));
         for _ in 0..ROUNDS {
@@ -51,25 +55,29 @@ impl Transfer<'_> {
             let manifests = if is_there { Some(Vec::new()) } else { cargo.send_manifests()? };
             let Some(manifests) = manifests else { continue };
 
-            let is_done = self.to.transact(|catalog| {
+            let done = self.to.transact(|catalog| {
                 let Arrival { place, changes: arrangement } = arrange(catalog)?;
                 let mut names = packs.iter().map(|pack| pack.name).chain(manifests.iter().map(|one| one.name));
                 if !names.all(|name| cargo.is_unretired(catalog, name)) {
-                    return Ok((Vec::new(), false));
+                    return Ok((Vec::new(), None));
                 }
                 let delivered = Delivered { id: self.id, place, manifests: &manifests, packs: &packs };
-                let mut changes = records.changes(catalog, (!is_there).then_some(delivered));
+                let mut update = records.update_for(catalog, (!is_there).then_some(delivered));
+                // In the same entry, so that retention there never sees the checkpoint unprotected.
+                protection.merge_into(catalog, self.named, &mut update);
+                let mut changes = std::mem::take(&mut update.changes);
                 match catalog.checkpoints.get(&self.id).filter(|saved| saved.held) {
-                    None if is_there => return Ok((Vec::new(), false)),
+                    None if is_there => return Ok((Vec::new(), None)),
                     Some(saved) if is_there && saved.damaged => {
                         changes.push(Change::Mark { checkpoint: self.id, damaged: false });
                     }
                     _ => {}
                 }
                 changes.extend(arrangement);
-                Ok((changes, true))
+                Ok((changes, Some(update)))
             })?;
-            if is_done {
+            if let Some(update) = done {
+                update.report(self.to);
                 let entries = self.to.peek(|catalog| catalog.next);
                 // If another's entry made it exist, that may not be durable yet.
                 if is_there {

@@ -21,6 +21,7 @@ mod random;
 mod rivals;
 mod scheduler;
 mod starts;
+mod travel;
 mod work;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

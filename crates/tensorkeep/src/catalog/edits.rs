@@ -1,0 +1,67 @@
+//! When each part of a checkpoint's annotations was last edited, which tells a newer value from a stale one across stores.
+//!
+//! An edit is dated after the one that it replaces, whatever the clock says. So clocks decide only between edits
+//! that two stores made without knowing of each other.
+
+use std::collections::BTreeMap;
+
+use super::Saved;
+use crate::log::Change;
+use crate::record::{self, Annotation};
+
+/// Microseconds since 1970, by [`Part::key`]. A tag or note that was removed keeps its time.
+pub(crate) type EditTimes = BTreeMap<String, i64>;
+
+/// What can be edited by itself.
+#[derive(Clone, Copy)]
+pub(crate) enum Part<'a> {
+    Note,
+    Tag(&'a str),
+    Metric(&'a str),
+}
+
+impl Part<'_> {
+    pub fn key(self) -> String {
+        match self {
+            Self::Note => "note".into(),
+            Self::Tag(tag) => format!("tag:{tag}"),
+            Self::Metric(name) => format!("metric:{name}"),
+        }
+    }
+}
+
+impl Saved {
+    /// The change that makes this edit now.
+    pub fn annotating(&self, annotation: Annotation) -> Change {
+        let now = record::now().as_microsecond();
+        let dated = |key: String| {
+            let time = self.edited.get(&key).map_or(now, |before| now.max(before.saturating_add(1)));
+            (key, time)
+        };
+        let edited = self.keys_edited_by(&annotation).into_iter().map(dated).collect();
+        Change::Annotate { checkpoint: self.record.id, annotation, edited }
+    }
+
+    pub(super) fn apply_edit(&mut self, annotation: Annotation, edited: EditTimes) {
+        // Earlier releases give no times. Their edit still comes after the one that it replaces.
+        for key in self.keys_edited_by(&annotation) {
+            if let Some(time) = self.edited.get_mut(&key) {
+                *time = time.saturating_add(1);
+            }
+        }
+        self.edited.extend(edited);
+        self.annotate(annotation);
+    }
+
+    fn keys_edited_by(&self, Annotation { tags, metrics, note }: &Annotation) -> Vec<String> {
+        let mut parts: Vec<_> = metrics.keys().map(|name| Part::Metric(name)).collect();
+        if note.is_some() {
+            parts.push(Part::Note);
+        }
+        if let Some(tags) = tags {
+            let differs = |tag: &&String| tags.contains(tag) != self.tags.contains(tag);
+            parts.extend(tags.iter().chain(&self.tags).filter(differs).map(|tag| Part::Tag(tag)));
+        }
+        parts.into_iter().map(Part::key).collect()
+    }
+}
