@@ -1,5 +1,6 @@
 """How four ranks come to the same decisions, and what happens when one fails."""
 
+import contextlib
 import errno
 import os
 import resource
@@ -198,6 +199,52 @@ def a_rank_that_leaves_is_no_hang():
         assert steps_of("leaving") == []
 
 
+def a_save_needs_no_thread():
+    start = threading.Thread.start
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    def interrupt(thread):
+        raise KeyboardInterrupt
+
+    def start_and_interrupt(thread):
+        start(thread)
+        raise KeyboardInterrupt
+
+    with Checkpointer("store", "threads", state={"x": noise(1, 1 << 20)}, keep="all") as ckpt:
+        for step, fake in enumerate([refuse, interrupt, start_and_interrupt]):
+            is_interrupted = step == RANK and fake is not refuse
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(threading.Thread, "start", fake if step == RANK else start)
+                with pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext():
+                    ckpt.save(step)
+            ckpt.wait()
+    assert steps_of("threads") == [2, 1, 0]
+
+
+def ranks_wait_for_one_that_works_and_not_for_one_that_hangs():
+    from tensorkeep.ranks import attempt, link
+
+    x, lead = noise(1, 5000), attempt.lead
+    with Checkpointer("far", "run", state={"x": x}) as ckpt:
+        ckpt.save(1)
+    x.zero_()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(link, "_TIMEOUT", timedelta(seconds=2))
+        # This stands for a long pull from the mirror.
+        patch.setattr(attempt, "lead", lambda *arguments: time.sleep(3) or lead(*arguments))
+        dist.barrier()
+        ckpt = Checkpointer("near", "run", state={"x": x}, mirror="far")
+        assert ckpt.restore().step == 1
+    assert_same(x, noise(1, 5000))
+    for rank in (1, 2, 3) if RANK == 0 else ():
+        await_file(f"gave up.{rank}")
+    with pytest.raises(TensorkeepError, match="has lost rank"), ckpt:
+        ckpt.save(2).result()
+    Path(f"gave up.{RANK}").touch()
+
+
 def ranks_write_again_what_clean_up_retired():
     from tensorkeep.ranks.link import Channel
 
@@ -246,5 +293,7 @@ SCENARIOS = [
     a_failure_on_one_rank_is_that_of_all,
     a_mirror_that_is_behind_fails_close_on_all,
     a_rank_that_leaves_is_no_hang,
+    a_save_needs_no_thread,
+    ranks_wait_for_one_that_works_and_not_for_one_that_hangs,
     ranks_write_again_what_clean_up_retired,
 ]

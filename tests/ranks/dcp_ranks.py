@@ -59,6 +59,16 @@ def reshards():
     assert state["step"] == 3
 
 
+def warns_once_of_copies_that_differ():
+    state = {"same": noise(1, 5000), "loss": torch.tensor(RANK), "bn.running_mean": noise(RANK, 5000)}
+    with warnings() as logged:
+        dcp.save(state, storage_writer=Writer("store", "copies"))
+        assert not logged
+        for _ in range(2):
+            dcp.save(state | {"own": noise(RANK, 5000)}, storage_writer=Writer("store", "copies"))
+    assert RANK or (len(logged) == 1 and "own differs between ranks 0 and 1" in logged[0])
+
+
 def all_fall_back_past_damage():
     own = torch.zeros(5000, dtype=torch.uint8)
     state = {"x": DTensor.from_local(own, dist.init_device_mesh("cpu", (2,)), [Shard(0)])}
@@ -107,7 +117,7 @@ def resumes_exactly():
     assert_same(app.whole(), unbroken.whole())
 
 
-FIRST = [reshards, all_fall_back_past_damage, refuses_what_it_cannot_commit]
+FIRST = [reshards, warns_once_of_copies_that_differ, all_fall_back_past_damage, refuses_what_it_cannot_commit]
 SECOND = [resumes_exactly, saves_in_the_background]
 
 if __name__ == "__main__":

@@ -2,10 +2,10 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorkeep::{Error, ErrorKind, Extent, Holding, Part, Region};
+use tensorkeep::{Error, ErrorKind, Extent, Holding, Part, Portion, Region};
 
 use crate::attempt::{Pending, Snapshot};
-use crate::call::{call, call_for_json, exception};
+use crate::call::{Logger, call, call_for_json, exception};
 use crate::memory::Lender;
 use crate::store::Store;
 use crate::tree::{DetailParts, StateParts};
@@ -37,7 +37,22 @@ impl From<HoldingArgument> for Holding {
     }
 }
 
-#[pyclass(frozen, module = "tensorkeep._engine")]
+#[derive(FromPyObject)]
+enum CopyArgument {
+    Whole(u64),
+    Shard(RegionParts),
+}
+
+impl From<CopyArgument> for Extent {
+    fn from(copy: CopyArgument) -> Self {
+        match copy {
+            CopyArgument::Whole(size) => Self::Bytes(0..size),
+            CopyArgument::Shard(region) => Self::Region(region.into()),
+        }
+    }
+}
+
+#[pyclass(module = "tensorkeep._engine")]
 pub struct Share(pub tensorkeep::Share);
 
 #[pymethods]
@@ -58,6 +73,16 @@ impl Share {
         let range =
             |extent: &Extent| if let Extent::Bytes(range) = extent { Some((range.start, range.end)) } else { None };
         self.0.portions().iter().map(|portion| (portion.tensor, range(&portion.extent))).collect()
+    }
+
+    fn replicated(&self) -> Vec<usize> {
+        self.0.replicated().to_vec()
+    }
+
+    /// Each tensor comes with its size if it is held whole, and else with a shard.
+    fn checksum(&mut self, py: Python, copies: Vec<(usize, CopyArgument)>, lend: Py<PyAny>) -> PyResult<()> {
+        let portions = copies.into_iter().map(|(tensor, copy)| Portion { tensor, extent: copy.into() }).collect();
+        call(py, || self.0.checksum(portions, &mut Lender(lend), &Logger))
     }
 }
 

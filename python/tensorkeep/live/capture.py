@@ -6,7 +6,7 @@ from typing import Any
 from .._engine import Tagged
 from ..state.encode import Encoder
 from ..state.nodes import join
-from . import handles, modules, objects, optimizers
+from . import handles, modules, objects, optimizers, sharding
 from .handles import Callback, Global, Settings
 
 
@@ -20,6 +20,7 @@ class Capturer(Encoder):
         super().__init__(allow_pickle)
         self.spans_ranks = spans_ranks
         self.modules: dict[str, Any] = {}
+        self.module_nodes: dict[str, Tagged] = {}
         self.optimizers: list[tuple[Any, Tagged]] = []
         self._survey, self._is_live, self._in_settings = survey, False, False
 
@@ -55,6 +56,9 @@ class Capturer(Encoder):
         if not (self._is_live or (self._in_settings and objects.is_setting(type(value)))):
             return super().encode_other(value, path)
         if self._is_live and (callback := handles.as_callback(value)):
+            sharding.check_supported(value, path)
+            if sharding.is_sharded_optimizer(value, self.spans_ranks):
+                return self.own(self._encode_shard(sharding.local_optimizer(value), path))
             return self.own(self._encode_state(value, callback, path), handles.is_per_rank(value))
         kind = type(value)
         if objects.is_code(value):
@@ -71,6 +75,11 @@ class Capturer(Encoder):
             return Tagged("object", attributes, attrs)
         return Tagged("object", self.encode(_contents(value), path), attrs | {"attributes": attributes})
 
+    def _encode_shard(self, optimizer: Any, path: str) -> Tagged:
+        node = self._encode_state(optimizer, Callback(optimizer.state_dict, optimizer.load_state_dict), path)
+        node.attrs[sharding.SHARDED] = True
+        return node
+
     def _encode_state(self, obj: Any, callback: Callback, path: str) -> Tagged:
         state = None
         if not self._survey:
@@ -81,7 +90,7 @@ class Capturer(Encoder):
         finally:
             self._is_live = True
         if handles.is_module(obj):
-            self.modules[path] = obj
+            self.modules[path], self.module_nodes[path] = obj, node
         elif handles.is_optimizer(obj):
             self.optimizers.append((obj, node))
         return node

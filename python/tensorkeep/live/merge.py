@@ -12,7 +12,7 @@ from .._engine import Reader, Tagged
 from ..state import libraries
 from ..state.decode import Decoder, Later
 from ..state.nodes import holds_tensors, join, plain, tags_around
-from . import handles, modules, objects, optimizers, placement
+from . import handles, modules, objects, optimizers, placement, sharding
 from .findings import Findings
 from .placement import Offer
 
@@ -73,6 +73,8 @@ class Merger(Decoder):
 
     def starts_afresh(self, node: Any, path: str, is_per_rank: bool) -> bool:
         found = self.ranks_differ and (is_per_rank or "per_rank" in tags_around(node))
+        if found and not is_per_rank and sharding.is_sharded_state(plain(node)[0]):
+            self.findings.lack(path, sharding.OTHER_RANKS)
         self.afresh += [path] if found else []
         return found
 

@@ -10,6 +10,7 @@ from ..state import libraries
 from ..state.decode import Later
 from ..state.nodes import join, plain, tags_around
 from .handles import is_a
+from .sharding import full_state_dicts
 
 if TYPE_CHECKING:
     from .merge import Merger
@@ -41,8 +42,13 @@ def _is_lazy(value: object) -> bool:
     return is_a(value, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
+def _state_dict(module: Any) -> Any:
+    with full_state_dicts(module):
+        return module.state_dict()
+
+
 def state_of(module: Any) -> Any:
-    state, unwrap = module.state_dict(), _unwrapper(module)
+    state, unwrap = _state_dict(module), _unwrapper(module)
     if not isinstance(state, dict):
         return state
     unwrapped: Any = collections.OrderedDict(
@@ -52,6 +58,13 @@ def state_of(module: Any) -> Any:
         # A wrapper comes before what it wraps, whose entry therefore wins.
         unwrapped._metadata = collections.OrderedDict((unwrap(key), value) for key, value in state._metadata.items())
     return unwrapped
+
+
+def buffer_names(module: Any) -> list[str]:
+    """As `state_of` has them. FSDP1 and activation checkpointing take their own steps out of a state dict."""
+    unwrap = _unwrapper(module)
+    names = (unwrap(name) for name, _ in module.named_buffers(remove_duplicate=False))
+    return [name.replace("_fsdp_wrapped_module.", "").replace("_checkpoint_wrapped_module.", "") for name in names]
 
 
 def parameter_names(modules: dict[str, Any]) -> dict[int, list[str]]:
@@ -66,7 +79,7 @@ def parameter_names(modules: dict[str, Any]) -> dict[int, list[str]]:
 
 def plan(module: Any, node: Any, path: str, merger: "Merger") -> Later | None:
     """`None` if its state is not a dict of names, and so has no meaning to us."""
-    live, unwrap = module.state_dict(), _unwrapper(module)
+    live, unwrap = _state_dict(module), _unwrapper(module)
     if not isinstance(live, dict):
         return None
     if type(plain(node)) is not dict:
@@ -112,7 +125,8 @@ def plan(module: Any, node: Any, path: str, merger: "Merger") -> Later | None:
         }
         if cast:
             logging.getLogger("tensorkeep").warning("%d tensors of %r change their dtype: %s", len(cast), path, cast[0])
-        module.load_state_dict(state, **({} if len(entries) == len(keys) else {"strict": False}))
+        with full_state_dicts(module):
+            module.load_state_dict(state, **({} if len(entries) == len(keys) else {"strict": False}))
         return module
 
     return load

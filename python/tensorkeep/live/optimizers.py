@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..state import libraries
 from ..state.decode import Later
 from ..state.nodes import join, plain, tags_around
+from . import sharding
 
 if TYPE_CHECKING:
     from .merge import Merger
@@ -40,6 +41,32 @@ def describe_parameters(optimizer: Any, names: dict[int, list[str]]) -> list[Any
 
 def plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | None:
     """`None` if the saved state is not in torch's usual form, and so has no meaning to us."""
+    if not sharding.is_sharded_state(node):
+        if sharding.has_flat_shards(optimizer) and not _is_own(node, merger):
+            return merger.refuse(optimizer, path, "saved as one for all ranks, but under FSDP1 each has its own")
+        return _plan(optimizer, node, path, merger)
+    if merger.ranks_differ:
+        return merger.refuse(optimizer, path, sharding.OTHER_RANKS)
+    local = sharding.local_optimizer(optimizer)
+    load_local = _plan(local, node, path, merger)
+    if load_local is None or local is optimizer:
+        return load_local
+
+    def load() -> Any:
+        load_local()
+        sharding.copy_settings(local, optimizer)
+        return optimizer
+
+    return load
+
+
+def _is_own(node: Any, merger: "Merger") -> bool:
+    """Whether the node holds what one rank saved for itself."""
+    reader, parameters = merger._reader, tags_around(node).get("state", {}).get("parameters")
+    return not merger.ranks_differ and (reader.ranks() == 1 or sharding.is_saved_per_rank(reader.tree(), parameters))
+
+
+def _plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | None:
     whole = plain(node)
     states, groups = (plain(whole.get(key)) if type(whole) is dict else None for key in ("state", "param_groups"))
     if type(states) is not dict or type(groups) is not list or not all("params" in plain(group) for group in groups):

@@ -40,8 +40,10 @@ class JointAttempt:
         # Not the location, which a message would quote before it is checked for a key.
         settings["mirror"] = None if options["mirror"] is None else "given"
         try:
+            self._link.watchdog.start()
             self._link.calls.agree(settings, _check_alike)
-            self._start_all(run, options)
+            with self._link.watchdog.working():
+                self._start_all(run, options)
             needs_meetings = signals.is_wanted or isinstance(options["every"], str)
             self._meetings = Meetings(self._link) if needs_meetings else None
             self._learn_metric()
@@ -154,12 +156,29 @@ class JointAttempt:
             raise
         pending = save.pending()
         if stager:
-            # The thread holds `capture`, and so the Checkpointer, which collected on that thread would wait for itself.
-            threading.Thread(target=lambda _: save.run_from(peers, snapshot), args=[capture], daemon=False).start()
+            self._in_background(lambda: save.run_from(peers, snapshot), capture)
         else:
-            save.run(peers, share.lend)
+            with self._link.watchdog.working():
+                save.run(peers, share.lend)
             attempt.wait()
         return pending
+
+    def _in_background(self, run: Callable[[], None], capture: object) -> None:
+        """The other ranks wait for this save, so it runs here if no thread takes it."""
+        untaken = threading.Lock()
+
+        def run_once(_: object) -> None:
+            if untaken.acquire(blocking=False):
+                with self._link.watchdog.working():
+                    run()
+
+        try:
+            # The thread holds `capture`, and so the Checkpointer, which collected on that thread would wait for itself.
+            threading.Thread(target=run_once, args=[capture], daemon=False).start()
+        except BaseException as error:
+            run_once(capture)
+            if not isinstance(error, RuntimeError | MemoryError):
+                raise
 
     def resume(self, loader: Loader) -> Outcome:
         return self._restore(self._attempt.resume, None, loader)
@@ -172,10 +191,11 @@ class JointAttempt:
 
     def _restore(self, search: Callable[[Any], Any], source: Any, loader: Loader) -> Outcome:
         self._wait_together(self._attempt.wait)
-        if self.rank:
-            outcome = follow(self._link.calls, self._attempt, source, loader)
-        else:
-            outcome = lead(self._link.calls, self._attempt, search, loader)
+        with self._link.watchdog.working():
+            if self.rank:
+                outcome = follow(self._link.calls, self._attempt, source, loader)
+            else:
+                outcome = lead(self._link.calls, self._attempt, search, loader)
         self._learn_metric()
         return outcome
 
@@ -190,11 +210,13 @@ class JointAttempt:
         if self._signals.received and self._is_open:
             self._wait_together(wait)
         else:
-            wait()
+            with self._link.watchdog.working():
+                wait()
 
     def _wait_together(self, wait: Callable[[], None]) -> None:
         try:
-            wait()
+            with self._link.watchdog.working():
+                wait()
         except Exception as error:
             self._link.calls.fail(error)
             raise
@@ -203,7 +225,8 @@ class JointAttempt:
     def close(self, status: str) -> None:
         failure = None
         try:
-            self._attempt.close(status)
+            with self._link.watchdog.working():
+                self._attempt.close(status)
         except StorageError as error:
             failure = error
             raise

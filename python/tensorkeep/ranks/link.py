@@ -12,10 +12,12 @@ import torch.distributed as dist
 
 from .. import errors
 from ..errors import Damaged, StorageError, TensorkeepError
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 
 _TIMEOUT = timedelta(minutes=30)
+_NO_TIMEOUT = timedelta(days=365)
 _SAVES, _CALLS, _UNANSWERED = 1, 2, 3
 
 
@@ -32,6 +34,7 @@ class Link:
         own_store = dist.PrefixStore(f"{prefix}/{serial}", store)  # type: ignore[attr-defined]
         self._group: Any = dist.ProcessGroupGloo(own_store, self.rank, self.count, _TIMEOUT)
         self.saves, self.calls = Channel(self, _SAVES), Channel(self, _CALLS)
+        self.watchdog = Watchdog(own_store, _TIMEOUT.total_seconds(), self.close)
 
     @contextlib.contextmanager
     def reaching(self, whom: str) -> Iterator[Any]:
@@ -55,6 +58,7 @@ class Link:
 
     def close(self) -> None:
         """Whoever waits for this rank, here or elsewhere, gets an error."""
+        self.watchdog.stop()
         group, self._group = self._group, None
         if group is not None:
             # Gloo has no call for this, but it closes all its connections when a wait runs out.
@@ -134,16 +138,20 @@ class Channel:
 
     def _send(self, rank: int, message: bytes) -> None:
         with self._link.reaching(f"rank {rank}") as group:
-            group.send([_numbers(len(message))], rank, self._tag).wait()
+            self._await(group.send([_numbers(len(message))], rank, self._tag))
             if message:
-                group.send([torch.frombuffer(bytearray(message), dtype=torch.uint8)], rank, self._tag).wait()
+                self._await(group.send([torch.frombuffer(bytearray(message), dtype=torch.uint8)], rank, self._tag))
 
     def _receive(self, rank: int) -> bytes:
         with self._link.reaching(f"rank {rank}") as group:
-            group.recv([size := _numbers(0)], rank, self._tag).wait()
+            self._await(group.recv([size := _numbers(0)], rank, self._tag))
             if message := bytearray(int(size)):
-                group.recv([torch.frombuffer(message, dtype=torch.uint8)], rank, self._tag).wait()
+                self._await(group.recv([torch.frombuffer(message, dtype=torch.uint8)], rank, self._tag))
         return bytes(message)
+
+    def _await(self, work: Any) -> None:
+        with self._link.watchdog.waiting():
+            work.wait(_NO_TIMEOUT)
 
 
 def describe(error: BaseException) -> str:

@@ -51,8 +51,13 @@ class Meetings:
             self._thread.join()
 
     def _start(self) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
+        try:
+            if self._thread.ident is None:
+                self._thread.start()
+        except BaseException:
+            # The others' threads would wait for this one.
+            self._link.close()
+            raise
 
     def _ask(self) -> None:
         try:

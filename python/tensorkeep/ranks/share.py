@@ -5,31 +5,37 @@ from typing import Any
 
 from .. import _engine
 from ..live.capture import Capturer
+from ..live.modules import buffer_names
 from ..state import arrays, libraries
 from ..state.arrays import ELEMENT_SIZES, Array, Span
 from ..state.boxes import Box
+from ..state.nodes import plain, walk
 from ..state.torch_types import TorchArray
+from . import replicas
 
 
 class Share:
     """This rank's part of a captured state, as arrays that can be staged and lent like a whole state's."""
 
     def __init__(self, state: Any, capturer: Capturer, rank: int, count: int) -> None:
-        # DDP keeps no buffers alike: it sends rank 0's to the others before each step.
-        buffers = (buffer for module in capturer.modules.values() for buffer in module.buffers())
-        first_ranks = {array.identity() for array in map(libraries.writable, buffers) if array}
+        buffers = _buffers(state, capturer)
         holdings: list[Any] = []
         shards: dict[int, Iterator[Box]] = {}
+        replicated_shards: list[tuple[int, Box]] = []
         for index, array in enumerate(capturer.arrays):
             if array.is_sharded:
-                own = _own_boxes(array, turn=len(shards))
+                own = _own_boxes(array, turn=0 if index in buffers else len(shards))
                 holdings.append([box.region() for box in own])
                 shards[index] = iter(own)
-            elif array.identity() in first_ranks:
+                replicated_shards += [(index, box) for box in _replicated_boxes(array) if index not in buffers]
+            # Bytes are plain values. Among them are pickles, which differ even for equal objects.
+            elif index in buffers or isinstance(array, arrays.Bytes):
                 holdings.append("first")
             else:
                 holdings.append("divisible" if _is_divisible(array) else "indivisible")
         self.engine = _engine.Share(state, holdings, (rank, count))
+        whole = {index: capturer.arrays[index] for index in self.engine.replicated()}
+        replicas.checksum(self.engine, whole, replicated_shards)
         self.arrays = [
             _stretch(capturer.arrays[index], *stretch) if stretch else TorchArray(next(shards[index]).tensor)
             for index, stretch in self.engine.portions()
@@ -43,10 +49,33 @@ class Share:
         return arrays.lend(self.arrays, wanted)
 
 
+def _buffers(state: Any, capturer: Capturer) -> set[int]:
+    """Their indexes. DDP keeps no buffers alike: it sends rank 0's to the others before each step."""
+    live = (buffer for module in capturer.modules.values() for buffer in module.buffers())
+    places = {array.identity() for array in map(libraries.writable, live) if array}
+    found = {index for index, array in enumerate(capturer.arrays) if array.identity() in places}
+    # A state dict may hold copies of them.
+    named = [
+        item
+        for node in walk(state[0])
+        if type(node) is dict
+        for name, item in node.items()
+        if replicas.is_statistic(name)
+    ]
+    for path, module in capturer.modules.items():
+        if type(entries := plain(capturer.module_nodes[path])) is dict:
+            named += [entries[name] for name in buffer_names(module) if name in entries]
+    return found | {node.index for node in walk(named) if type(node) is _engine.Slot}
+
+
+def _replicated_boxes(array: Any) -> list[Box]:
+    return array.boxes if array.replica()[1] > 1 else []
+
+
 def _own_boxes(array: Any, turn: int) -> list[Box]:
     """Ranks that hold the same boxes take turns."""
-    replica, replicas = array.replica()
-    return array.boxes if turn % replicas == replica else []
+    replica, count = array.replica()
+    return array.boxes if turn % count == replica else []
 
 
 def _is_divisible(array: Array) -> bool:

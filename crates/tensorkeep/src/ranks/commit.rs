@@ -25,7 +25,8 @@ impl Store {
     /// Makes one checkpoint of the parts of all ranks, in their order, and returns once that is durable. Drops nothing.
     ///
     /// Returns `None` if clean-up may have retired a pack that one of them names. All ranks then
-    /// [`write`](super::PartWriter::write) again. Fails if the parts leave out any byte of a tensor.
+    /// [`write`](super::PartWriter::write) again. Fails if the parts leave out any byte of a tensor, or if
+    /// their [checksums](super::Share::checksum) differ.
     pub fn commit_parts(&self, run: &str, parts: &[Part], details: Details) -> Result<Option<Checkpoint>> {
         Ok(commit_parts(&self.context, run, None, parts, details)?.map(|(committed, _)| committed.checkpoint))
     }
@@ -42,7 +43,7 @@ pub(crate) fn commit_parts(
     details.check()?;
     let entries = parts.iter().map(|part| part.entries).min();
     let entries = entries.ok_or_else(|| Error::invalid("a checkpoint needs at least one part"))?;
-    let Layout { state, shards, chunks, nan_in } = Layout::of(parts)?;
+    let Layout { state, shards, chunks, nan_in } = Layout::of(parts, &*context.watcher)?;
     let reported: HashMap<Id, (PackRef, bool)> =
         parts.iter().flat_map(|part| &part.packs).map(|&(pack, is_new)| (pack.name, (pack, is_new))).collect();
     let mut packs: BTreeMap<Id, (PackRef, bool, Vec<Digest>)> = BTreeMap::new();

@@ -3,10 +3,12 @@
 use super::Part;
 use super::join::{join, unlike};
 use super::part::Block;
+use super::replicas::compare;
 use crate::error::{Error, Result};
 use crate::id::{Digest, Id};
 use crate::manifest::CHUNK_SIZE;
 use crate::tree::{Extent, Region, State, Tensor, check_tiling};
+use crate::watch::Watcher;
 
 /// A checkpoint that was written in parts.
 pub(super) struct Layout {
@@ -20,9 +22,10 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub fn of(parts: &[Part]) -> Result<Self> {
+    pub fn of(parts: &[Part], watcher: &dyn Watcher) -> Result<Self> {
         let (state, indexes) = join(parts)?;
         state.check()?;
+        compare(parts, &state, &indexes, watcher)?;
         let mut blocks: Vec<Vec<&Block>> = vec![Vec::new(); state.tensors.len()];
         for (part, index) in parts.iter().zip(indexes) {
             for block in &part.blocks {

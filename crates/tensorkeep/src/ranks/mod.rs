@@ -5,6 +5,7 @@ mod join;
 mod layout;
 mod part;
 mod peers;
+mod replicas;
 mod share;
 
 pub(crate) use commit::{commit_parts, different_stores};

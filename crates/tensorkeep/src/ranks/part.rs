@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Share;
+use super::replicas::Checksum;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::id::{Digest, Id};
@@ -27,6 +28,7 @@ pub struct Part {
     pub(super) tensors: Vec<(Dtype, Vec<u64>)>,
     pub(super) is_partial: bool,
     pub(super) blocks: Vec<Block>,
+    pub(super) checksums: Vec<Checksum>,
     /// The packs that the blocks need, each with whether this rank wrote it.
     pub(super) packs: Vec<(PackRef, bool)>,
     /// So many entries of the log are known not to retire any of the packs.
@@ -117,10 +119,19 @@ impl PartWriter {
             }
             blocks.push(Block { portion: portion.clone(), chunks, has_nan });
         }
-        let Share { state, is_partial, .. } = &self.share;
+        let Share { state, is_partial, checksums, .. } = &self.share;
         let tensors = state.tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape().to_vec())).collect();
         let (tree, resume) = (state.tree.clone(), state.resume.clone());
-        Ok(Part { tree, resume, tensors, is_partial: *is_partial, blocks, packs, entries })
+        Ok(Part {
+            tree,
+            resume,
+            tensors,
+            is_partial: *is_partial,
+            blocks,
+            checksums: checksums.clone(),
+            packs,
+            entries,
+        })
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use super::replicas::Checksum;
 use crate::error::{Error, Result};
 use crate::manifest::CHUNK_SIZE;
 use crate::tree::{Extent, Portion, Region, State, Tensor, Value};
 
 /// The first rank writes all tensors below this size, so that reading them does not touch every rank's packs.
-const SMALL: u64 = 4 << 10;
+pub(super) const SMALL: u64 = 4 << 10;
 
 /// Little data goes to few ranks, and so into few packs.
 const LEAST_PER_RANK: u64 = 256 << 10;
@@ -31,6 +32,8 @@ pub struct Share {
     pub(super) state: State,
     pub(super) portions: Vec<Portion>,
     pub(super) is_partial: bool,
+    replicated: Vec<usize>,
+    pub(super) checksums: Vec<Checksum>,
 }
 
 impl Share {
@@ -54,7 +57,7 @@ impl Share {
         let whole =
             own.into_iter().filter(|tensor| !is_sharded(tensor)).chain(firsts.into_iter().filter(|_| rank == 0));
         let mut stretches: Vec<(usize, Range<u64>)> = whole.map(|tensor| (tensor, 0..size(tensor))).collect();
-        for tensor in shared {
+        for &tensor in &shared {
             let unit = if holdings[tensor] == Holding::Divisible { CHUNK_SIZE as u64 } else { size(tensor) };
             let units =
                 (0..size(tensor).div_ceil(unit)).map(|number| number * unit..size(tensor).min((number + 1) * unit));
@@ -70,7 +73,7 @@ impl Share {
             portions.extend(regions.iter().map(|region| Portion { tensor, extent: Extent::Region(region.clone()) }));
         }
         portions.iter().try_for_each(|portion| portion.size(&state.tensors).map(drop))?;
-        Ok(Self { state, portions, is_partial: false })
+        Ok(Self { state, portions, is_partial: false, replicated: shared, checksums: Vec::new() })
     }
 
     /// The share of a rank that writes all that it holds, and whose tree has only some of the entries.
@@ -83,6 +86,13 @@ impl Share {
     /// What this rank writes. The shards of a tensor are in the order in which they were given.
     pub fn portions(&self) -> &[Portion] {
         &self.portions
+    }
+
+    /// The tensors that every rank holds whole, and whose writing they share out.
+    ///
+    /// Unless each rank takes their [`checksum`](Self::checksum), the commit cannot tell whether the copies differ.
+    pub fn replicated(&self) -> &[usize] {
+        &self.replicated
     }
 
     /// Each portion as a tensor of its own. The [`Source`](crate::Source) of a share lends these.

@@ -1,5 +1,7 @@
 """Each rank writes its part in `write_data`, and the coordinator commits them in `finish`."""
 
+import collections
+import dataclasses
 import functools
 import io
 import json
@@ -11,13 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from ... import _engine, arguments, lineage_link
 from ...arguments import Metrics
 from ...errors import Conflict, Unsupported
+from ...ranks import replicas
 from ...state import arrays
 from ...state.arrays import Array, Span
 from ...state.boxes import Box
@@ -27,6 +30,9 @@ from ...store import Location, Store
 from . import paths
 
 _ROUNDS = 3
+
+_Place = tuple[str, tuple[int, ...]]
+"""A tensor's name, and where a shard of it starts."""
 
 
 class Writer(StorageWriter):
@@ -50,6 +56,7 @@ class Writer(StorageWriter):
         self._step, self._metrics = arguments.optional_count("step", step), arguments.metrics(metrics)
         self._parents, self._allow_pickle = lineage_link.parents_in(self._store), allow_pickle
         self._rank, self._commits = 0, True
+        self._held: dict[_Place, WriteItem] = {}
         self._write: Any = None
         """Writes this rank's part. While it lives, clean-up can tell that its packs are no dead save's."""
 
@@ -71,13 +78,23 @@ class Writer(StorageWriter):
             raise Unsupported("use_collectives=False leaves no rank that could commit them all\nhint: leave it out")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
+        """DCP will strike from it what another rank is to write, so it takes a list of all its tensors along."""
+        self._held = {_place_of(item): item for item in plan.items if item.tensor_data is not None}
+        return dataclasses.replace(plan, storage_data=list(self._held))
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return plans
+        """Tells each rank which of its tensors others hold too."""
+        holders = collections.Counter(place for plan in plans for place in plan.storage_data or ())
+        written = {_place_of(item) for plan in plans for item in plan.items}
+        compared = {place for place in written if holders[place] > 1 and not replicas.is_statistic(place[0])}
+        return [
+            dataclasses.replace(plan, storage_data=[place for place in plan.storage_data or () if place in compared])
+            for plan in plans
+        ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        share, blocks = _share_of(plan, planner, Encoder(self._allow_pickle))
+        copies = [self._held[place] for place in plan.storage_data or () if place in self._held]
+        share, blocks = _share_of(plan, copies, planner, Encoder(self._allow_pickle))
         part_writer = _engine.PartWriter(self._store._engine, share)
         self._write = functools.partial(part_writer.write, functools.partial(arrays.lend, blocks))
         done: Future[list[WriteResult]] = Future()
@@ -114,7 +131,18 @@ class _Whole(Array):
         raise NotImplementedError
 
 
-def _share_of(plan: SavePlan, planner: SavePlanner, encoder: Encoder) -> tuple[_engine.Share, list[Array]]:
+def _place_of(item: WriteItem) -> _Place:
+    return item.index.fqn, tuple(item.index.offset or ())
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
+
+
+def _share_of(
+    plan: SavePlan, copies: list[WriteItem], planner: SavePlanner, encoder: Encoder
+) -> tuple[_engine.Share, list[Array]]:
+    """`copies` are what other ranks hold too, whichever is to write them."""
     tree: dict[str, Any] = {}
     tensors: dict[str, _Whole] = {}
     containers: dict[Any, Any] = {}
@@ -123,17 +151,25 @@ def _share_of(plan: SavePlan, planner: SavePlanner, encoder: Encoder) -> tuple[_
         if isinstance(data, io.BytesIO):
             node = encoder.encode(_value_in(data, name), name)
             containers |= {name: True} if paths.is_branch(node) else {}
-        elif item.tensor_data is None or data.layout is not torch.strided or data.is_meta or data.is_quantized:
+        elif item.tensor_data is None or not _is_dense(data):
             node = encoder.encode(data, name)
         else:
             whole = tensors.setdefault(name, _Whole(name_of(data.dtype), tuple(item.tensor_data.size)))
             whole.boxes += [Box(item.tensor_data.chunk.offsets, data.detach())] if data.numel() else []
             node = encoder.add(whole)
         paths.place(tree, _path_of(name, plan), node)
+    compared = []
+    for item in copies:
+        name, data = item.index.fqn, planner.resolve_data(item)
+        if item.tensor_data and isinstance(data, torch.Tensor) and _is_dense(data) and data.numel():
+            slot = encoder.add(tensors.setdefault(name, _Whole(name_of(data.dtype), tuple(item.tensor_data.size))))
+            paths.place(tree, _path_of(name, plan), slot)
+            compared.append((slot.index, Box(item.tensor_data.chunk.offsets, data.detach())))
     holdings = [
         [box.region() for box in one.boxes] if isinstance(one, _Whole) else "indivisible" for one in encoder.arrays
     ]
     share = _engine.Share(encoder.finish(tree, {paths.WHOLE: containers}), holdings, None)
+    replicas.checksum(share, {}, compared)
     boxes = {index: iter(one.boxes) for index, one in enumerate(encoder.arrays) if isinstance(one, _Whole)}
     blocks = [
         encoder.arrays[index] if stretch else TorchArray(next(boxes[index]).tensor)
