@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import hashlib
+import os
 import shutil
 import ssl
 import subprocess
@@ -24,8 +25,12 @@ def weights(value):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.requests.append(self.headers)
+        if body := self.do_HEAD():
+            self.wfile.write(body[: self.server.cuts.pop(0) if self.server.cuts else None])
+
+    def do_HEAD(self):
         server = self.server
-        server.requests.append(self.headers)
         body = server.files.get(self.path, 404)
         if isinstance(body, int | str):
             self.send_response(302 if isinstance(body, str) else body)
@@ -40,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         if start:
             self.send_header("Content-Range", f"bytes {start}-{len(body) - 1}/{len(body)}")
         self.end_headers()
-        self.wfile.write(body[start:][: server.cuts.pop(0) if server.cuts else None])
+        return body[start:]
 
     def log_message(self, *_):
         pass
@@ -182,3 +187,28 @@ def test_https_trusts_only_known_certificates(store, monkeypatch):
             store.load(f"{server.url}/a")
         monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
         assert store.load(f"{server.url}/a")["w"][0] == 1
+
+
+def test_a_file_that_changed_on_the_server_is_downloaded_again(store, server):
+    for value in (1, 1, 2, 2):
+        server.files["/a"] = weights(value)
+        assert store.load(f"{server.url}/a")["w"][0] == value
+    assert len(server.requests) == 2
+
+
+def test_an_old_copy_that_cannot_be_checked_is_used_with_a_warning(store, server, caplog):
+    url = f"{server.url}/a"
+    store.load(url)
+    server.files["/a"] = 503
+    assert store.load(url)["w"][0] == 1
+    assert not caplog.text
+    [cached] = Path("cache/downloads").glob("*.file")
+    os.utime(cached, (0, 0))
+    assert store.load(url)["w"][0] == 1
+    assert "cannot tell whether" in caplog.text
+
+
+def test_tracking_says_that_a_loaded_url_is_no_input(store, server, caplog):
+    with tensorkeep.track("run", store=store):
+        store.load(f"{server.url}/a")
+    assert "is not recorded as an input" in caplog.text

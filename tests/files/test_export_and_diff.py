@@ -1,5 +1,7 @@
 """Writing state for other libraries, and comparing it."""
 
+import argparse
+import enum
 import os
 import resource
 import signal
@@ -8,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import tensorkeep
 
@@ -109,3 +111,36 @@ def test_a_diff_misses_no_difference_that_a_spelling_could_hide(store, cli):
     assert [row["path"] for row in diff["values"]] == ["set", "1#2"]
     changed = [(row["path"], row["distance"]["differing"]) for row in diff["tensors"] if row["verdict"] == "changed"]
     assert changed == [("big", 1), ("sparse#2", 1)]
+
+
+class Stage(enum.Enum):
+    WARM = 1
+
+
+def test_objects_that_become_plain_values_are_named(store, caplog):
+    settings = {"args": argparse.Namespace(lr=0.1), "stage": Stage.WARM, "loss": torch.nn.MSELoss}
+    with tensorkeep.Checkpointer(store, "run", state={"settings": settings, "model": torch.nn.Linear(1, 1)}) as ckpt:
+        ckpt.save(1)
+    store.export("run", "model.pt", key="model")
+    assert not caplog.text
+    assert torch.load(store.export("run", "all.pt"))["settings"] == {"args": {"lr": 0.1}, "stage": 1, "loss": None}
+    assert all(f"settings/{name}" in caplog.text for name in settings)
+
+
+def test_a_conversion_names_what_only_the_file_held(store, caplog):
+    weight = torch.ones(2)
+    save_file({"w": weight}, "plain.safetensors", {"format": "pt"})
+    save_file({"w": weight}, "lora.safetensors", {"format": "pt", "alpha": "16"})
+    torch.save({"w": torch.nn.Buffer(weight)}, "plain.pt")
+    for name in ("plain.safetensors", "plain.pt"):
+        store.export(name, "out.npz")
+    store.export("lora.safetensors", "copy.safetensors")
+    assert not caplog.text
+    store.export("lora.safetensors", "out.pt")
+    assert "leaves out the safetensors metadata" in caplog.text
+    for tensor in (torch.ones(2), torch.nn.Parameter(weight)):
+        caplog.clear()
+        tensor.scale = 0.5
+        torch.save({"w": tensor}, "scaled.pt")
+        store.export("scaled.pt", "out.npz")
+        assert "leaves out the Python attributes" in caplog.text

@@ -171,3 +171,22 @@ def test_odd_paths_are_paths(store, write_weights, monkeypatch, tmp_path):
     for name in ("a@b:c.pt", "run/final.pt", "12345678"):
         write_weights("moved.pt", 1).rename(write_weights(name + ".pt", 0).with_suffix(""))
         assert store.load(name)["w"][0] == store.load(f"~/{name}")["w"][0] == 1
+
+
+@pytest.mark.parametrize(
+    ("step", "entries", "warns"),
+    [
+        (4999, {"iteration": 4999}, True),
+        (6, {"iteration": 6, "scheduler": {"last_epoch": 7}}, True),
+        (99, {"iteration": 99, "scheduler": {"last_epoch": 99}}, False),
+        (5000, {"iteration": 5000}, False),
+        (4999, {"global_step": 4999}, False),
+    ],
+)
+def test_iterations_that_count_from_zero_are_pointed_out(store, write_weights, caplog, step, entries, warns):
+    path = write_weights(f"old/model_{step:07}.pth", 1, **entries)
+    store.import_path("old", "imported")
+    store.import_path(path, "corrected", step=step + 1)
+    with tensorkeep.Checkpointer(store, "run", state={"w": torch.zeros(500)}) as ckpt:
+        assert ckpt.restore(path).step == step
+    assert caplog.text.count(f"with the step {step + 1}") == 2 * warns

@@ -191,3 +191,45 @@ def test_saving_over_an_input_warns_once(track, store, caplog):
     for value in (2, 3):
         torch.save(weights(value), "a.pt")
     assert caplog.text.count("still read") == 1
+
+
+def test_leaving_keep_out_costs_no_best(track, store, caplog):
+    losses = iter([5, 1, 4, 3, 2, 9, 8])
+
+    def score(event):
+        event.metrics.update(loss=next(losses))
+
+    for keep, saves in (Keep(best=1, by="loss", mode="min"), range(3)), (None, range(3, 5)), (None, range(5, 7)):
+        with track(keep=keep, on_save=score):
+            for value in saves:
+                torch.save(weights(value), "a.pt")
+    assert values(store, store.checkpoints("run")) == [6, 5, 1]
+    assert value_of(store.load("run@best")) == 1
+    assert not caplog.text
+
+
+def test_reopening_a_run_that_kept_more_warns_at_once(track, store, caplog):
+    with track(keep="all"):
+        for value in range(4):
+            torch.save(weights(value), "a.pt")
+    track(keep="all").close()
+    assert not caplog.text
+    track().close()
+    assert "drops 2 checkpoints" in caplog.text
+    assert len(store.checkpoints("run")) == 4
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.exit(1)", 1),
+        ("def main():\n    try: exit_now('no data')\n    finally: print()\nmain()", 1),
+        ("sys.exit(0)", 0),
+        ("try: sys.exit(1)\nexcept SystemExit: pass", 0),
+        ("try: sys.exit(1)\nfinally: sys.exit()", 0),
+    ],
+)
+def test_an_exit_with_a_failure_fails_the_run(store, python, ending, status):
+    start = "import sys, tensorkeep\nfrom sys import exit as exit_now\ntensorkeep.track('run', store='store')"
+    python(start, ending, status=status)
+    assert store.run("run").status == ("failed" if status else "finished")

@@ -161,3 +161,12 @@ def test_the_example_goes_on_where_it_ended(library, store):
     for directory, last_step in ("store", "30"), ("store", "60"), ("whole", "60"):
         support.run_example("accelerate_loop.py", directory, last_step)
     assert same(store.load("accelerate")["model"], tensorkeep.Store("whole").load("accelerate")["model"])
+
+
+def test_an_exception_saves_no_half_step(library, store):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(library, store, every=2, after={3: interrupt})
+    assert support.steps(store) == [2]

@@ -358,3 +358,86 @@ def test_the_mirror_alone_is_enough_to_resume(pl, store, source):
     assert resumed.lightning_module.first_epoch == 2
     assert same(weights(resumed), weights(fit(pl, None)))
     assert steps(tensorkeep.Store("store")) == [4, 8]
+
+
+def fit_other(pl, store, run="other", **options):
+    """A run with other weights than all the rest, in the same directory."""
+    plugins = [CheckpointIO(store, run)]
+    return fit(pl, None, top(pl, **options), epochs=3, net={"dropout": 0.1}, plugins=plugins)
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+@pytest.mark.parametrize("earlier", ["another run", "another store", "a restart"])
+def test_last_in_an_old_directory_starts_a_new_run_from_the_beginning(pl, store, caplog, earlier, last):
+    place = "elsewhere" if earlier == "another store" else store
+    fit_other(pl, place, "other" if earlier == "another run" else "run", save_last=last)
+    if earlier == "a restart":
+        tensorkeep.Checkpointer(store, "run", restart=True).close()
+    new = fit(pl, store, top(pl, save_last=last), resume="last")
+    assert new.lightning_module.first_epoch == 0
+    assert same(weights(new), weights(fit(pl, None)))
+    assert "starts from the beginning" in caplog.text
+
+
+@BOTH
+@pytest.mark.parametrize("counts", [True, False])
+def test_last_is_the_runs_own_after_another_run_used_the_directory(pl, store, counts):
+    own = fit(pl, store, top(pl), epochs=2)
+    fit_other(pl, store, enable_version_counter=counts)
+    tester = make_trainer(pl, store, top(pl))
+    tester.test(net_class(pl)(), data(), ckpt_path="last", verbose=False)
+    assert same(weights(tester), weights(own))
+    resumed = fit(pl, store, top(pl), resume="last")
+    assert resumed.lightning_module.first_epoch == 2
+    assert same(weights(resumed), weights(fit(pl, None)))
+
+
+def test_slurm_does_not_resume_another_runs_file(pl, store, monkeypatch):
+    fit_other(pl, store).save_checkpoint("hpc_ckpt_1.ckpt")
+    environments = importlib.import_module("lightning.pytorch.plugins.environments")
+    monkeypatch.setattr(environments.SLURMEnvironment, "detect", staticmethod(lambda: True))
+    plugins = [CheckpointIO(store, "run"), environments.LightningEnvironment()]
+    assert fit(pl, None, plugins=plugins).lightning_module.first_epoch == 0
+    plugins[0] = CheckpointIO(store, "other")
+    assert fit(pl, None, plugins=plugins).lightning_module.first_epoch == 3
+
+
+@pytest.mark.parametrize("source", ["out/last.ckpt", "other"])
+def test_a_named_checkpoint_of_another_run_resumes(pl, store, source):
+    fit_other(pl, store)
+    resumed = fit(pl, store, top(pl), resume=source, net={"dropout": 0.1})
+    assert resumed.lightning_module.first_epoch == 3
+    assert same(weights(resumed), weights(fit(pl, None, net={"dropout": 0.1})))
+
+
+def test_last_follows_a_rewind(pl, store):
+    fit(pl, store, top(pl), epochs=4)
+    store.rewind("run@4")
+    resumed = fit(pl, store, top(pl), resume="last")
+    assert resumed.lightning_module.first_epoch == 2
+    assert same(weights(resumed), weights(fit(pl, None)))
+
+
+def test_beginning_anew_over_the_same_file_keeps_the_earlier_best(pl, store):
+    for epochs in (3, 1):
+        fit(pl, store, top(pl, filename="best", save_top_k=1, enable_version_counter=False), epochs=epochs)
+    assert steps(store) == [4, 2]
+
+
+def test_reopening_without_the_monitor_keeps_the_best(pl, store):
+    fit(pl, store, top(pl, save_top_k=1, monitor="score"), epochs=3)
+    fit(pl, store, top(pl, save_top_k=1, monitor=None), resume="last")
+    assert 4 in steps(store)
+
+
+@pytest.mark.parametrize("asks", [False, True])
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_train_batch_end"])
+def test_half_a_step_is_saved_only_on_request_and_with_a_warning(pl, store, caplog, hook, asks):
+    def fail(trainer, *_):
+        if trainer.global_step == 3:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fit(pl, store, top(pl, save_on_exception=asks), pl.callbacks.LambdaCallback(**{hook: fail}))
+    assert asks or steps(store) == [2]
+    assert caplog.text.count("a part of a step") == (asks and hook == "on_after_backward")

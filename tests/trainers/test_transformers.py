@@ -310,3 +310,96 @@ def test_a_pointer_does_not_pass_for_a_checkpoint(hf, store):
     for source in ("out", "out/checkpoint-2"):
         with pytest.raises(tensorkeep.Unsupported, match=f"only a pointer(.|\n)*{store.get('run').id}"):
             store.import_path(source, "backup")
+
+
+def train_other(hf, store, run="other", **settings):
+    """A run with other weights than all the rest, in the same directory."""
+    trainer = make_trainer(hf, None, seed=7, **settings)
+    attach(trainer, store, run)
+    trainer.train()
+    return trainer
+
+
+@pytest.mark.parametrize("earlier", ["another run", "another store", "a lost store", "a restart"])
+def test_a_new_run_in_an_old_directory_starts_from_the_beginning(hf, store, caplog, earlier):
+    place = "elsewhere" if "store" in earlier else store
+    train_other(hf, place, "other" if earlier == "another run" else "run", max_steps=4)
+    if earlier == "a lost store":
+        shutil.rmtree("elsewhere")
+    if earlier == "a restart":
+        tensorkeep.Checkpointer(store, "run", restart=True).close()
+    new = train(hf, store, True)
+    assert new.steps_done[0] == 1
+    assert same(new.model.state_dict(), unbroken(hf))
+    assert "from the beginning" in caplog.text and "checkpoint-4 is a checkpoint" in caplog.text
+    assert earlier != "another run" or steps(store, "other") == [2, 4]
+
+
+def test_a_stock_directory_resumes_from_among_those_of_another_run(hf, store):
+    train(hf, None, at={2: stop})
+    train_other(hf, store, max_steps=6, save_steps=3)
+    resumed = train(hf, store, True)
+    assert resumed.steps_done[0] == 3
+    assert same(resumed.model.state_dict(), unbroken(hf))
+
+
+@pytest.mark.parametrize("source", ["out/checkpoint-4", "out/checkpoint-6", "other@6"])
+def test_a_named_checkpoint_of_another_run_resumes_with_its_best(hf, store, caplog, source):
+    train_other(hf, store, at={6: stop}, **BEST)
+    resumed = train(hf, store, source, seed=7, **BEST)
+    assert resumed.steps_done[0] == int(source[-1]) + 1
+    assert same(resumed.model.state_dict(), unbroken(hf, seed=7, **BEST))
+    assert ("get_last_checkpoint" in caplog.text) == (source == "out/checkpoint-6")
+
+
+def test_the_best_is_not_taken_from_a_directory_that_another_run_wrote_over(hf, store):
+    train(hf, store, at={6: stop}, **BEST)
+    train_other(hf, store, **BEST)
+    resumed = train(hf, store, True, **BEST)
+    assert resumed.steps_done[0] == 7
+    assert same(resumed.model.state_dict(), unbroken(hf, **BEST))
+
+
+def test_a_best_step_that_was_not_saved_is_not_taken_from_another_run(hf, store):
+    train_other(hf, store, max_steps=4)
+    ours = train(hf, store, **BEST | {"load_best_model_at_end": False, "save_steps": 6})
+    assert ours.state.best_model_checkpoint is None
+
+
+def test_a_rewound_run_goes_on_from_there_and_keeps_all_if_asked(hf, store):
+    whole = train(hf, store).model.state_dict()
+    store.rewind("run@4")
+    resumed = train(hf, store, True, options={"keep": "all"})
+    assert resumed.steps_done[0] == 5
+    assert same(resumed.model.state_dict(), whole)
+    assert sorted(steps(store)) == [2, 4, 6, 6, 8, 8]
+
+
+@pytest.mark.parametrize(("metric", "mirror"), [(None, None), ("score", None), (None, "mirror")])
+def test_leaving_keep_out_costs_no_best(hf, store, metric, mirror):
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_total_limit": 1}
+    settings |= {"metric_for_best_model": metric, "greater_is_better": False}
+    keep = tensorkeep.Keep(best=2, by="eval_score", mode="min")
+    train(hf, store, at={6: stop}, options={"keep": keep, "mirror": mirror}, **settings)
+    if mirror:
+        shutil.rmtree("store")
+    train(hf, "store", True, at={7: stop}, options={"mirror": mirror}, **settings | {"save_steps": 7})
+    kept = tensorkeep.Store(mirror or "store")
+    assert (steps(kept), kept.get("run@best").step) == ([4, 6, 7], 4)
+
+
+def test_ranking_by_another_metric_warns(hf, store, caplog):
+    train(hf, store, at={2: stop}, **BEST)
+    train(hf, store, True, at={4: stop}, **BEST)
+    assert "kept its best" not in caplog.text
+    train(hf, store, True, **BEST | {"metric_for_best_model": "loss"})
+    assert "kept its best by eval_score" in caplog.text
+
+
+def test_an_exception_within_a_step_saves_nothing(hf, store):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(hf, store, at={3: interrupt})
+    assert (steps(store), store.run("run").status) == ([2], "failed")

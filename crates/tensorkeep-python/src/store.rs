@@ -86,6 +86,10 @@ impl Store {
         call_for_json(py, || self.0.resumable(run))
     }
 
+    fn best_rule(&self, py: Python, run: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.best_rule(run))
+    }
+
     fn check_held(&self, py: Python, reference: &str) -> PyResult<()> {
         call(py, || self.0.get_held(reference).map(drop))
     }

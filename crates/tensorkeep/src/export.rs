@@ -72,6 +72,12 @@ impl Opened {
         let notes = formats::write(format, state, tree, &|targets| reader.read(targets), &mut file, &*self.watcher)?;
         let size = finish(file).map_err(|cause| file_error("write", dest, &cause))?;
         notes.iter().for_each(|note| self.watcher.warning(note));
+        for unread in reader.unread() {
+            self.watcher.warning(&format!(
+                "converting {} leaves out {unread}\nhint: an export with no key and the same suffix keeps every byte",
+                reader.label()
+            ));
+        }
         staged.publish(size)
     }
 }

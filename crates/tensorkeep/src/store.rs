@@ -128,6 +128,12 @@ impl Store {
             .read_or_empty(|catalog| Ok(catalog.resumable(run).rev().map(|saved| catalog.view(saved)).collect()))
     }
 
+    /// The most recent `best` rule of `run`, for the trainers' integrations.
+    #[doc(hidden)]
+    pub fn best_rule(&self, run: &str) -> Result<Option<crate::keep::Best>> {
+        self.context.read_or_empty(|catalog| Ok(catalog.best_rule(run).cloned()))
+    }
+
     /// All runs, by name.
     pub fn runs(&self) -> Result<Vec<Run>> {
         self.list(|catalog| catalog.view_runs(|_| true))

@@ -70,6 +70,36 @@ class Saver:
             pointer.store == here or os.path.realpath(here) == os.path.realpath(pointer.store)
         )
 
+    def stranger(self, pointer: Pointer) -> str | None:
+        """Whose checkpoint the pointer names, unless it is one that this run may go on from unasked."""
+        if pointer.run != self.run:
+            return f"of the run {pointer.run!r}"
+        record = _record(self.store, pointer.id) if pointer.id else None
+        if not (record or self.owns(pointer)):
+            return f"of a run in the store {pointer.store}"
+        if self.owns(pointer) and not pointer.id:
+            with contextlib.suppress(Damaged, NotFound):
+                record = pointer.find(self.store)
+        if record and record.held and record not in self.checkpoints():
+            return f"from before the run {self.run!r} began anew"
+        return None
+
+    def went_back_from(self, pointer: Pointer) -> bool:
+        """Whether an older checkpoint has been put ahead of the pointer's, as `rewind` does."""
+        newer: list[Checkpoint] = []
+        for checkpoint in self.checkpoints():
+            if checkpoint.id == pointer.id:
+                return any(one.created < checkpoint.created and (one.step or 0) <= (pointer.step or 0) for one in newer)
+            newer.append(checkpoint)
+        return False
+
+    def best_rule(self) -> Keep | None:
+        """The most recent `best` rule of the run. On a new machine only the mirror knows it."""
+        rule = json.loads(self.store._engine.best_rule(self.run))
+        if not rule and not self.checkpoints() and (mirror := self._mirror()):
+            rule = json.loads(mirror._engine.best_rule(self.run))
+        return Keep(best=rule["count"], by=rule["by"], mode=rule["mode"]) if rule else None
+
     def store_of(self, pointer: Pointer) -> Store:
         """The checkpoint may have been moved or pushed to this store since."""
         with contextlib.suppress(NotFound):
@@ -82,10 +112,9 @@ class Saver:
 
     def fetch(self, ref: str) -> None:
         """Pulls what `ref` names in the mirror, unless this store has its record. A new machine starts with none."""
-        if (mirror := self.options.get("mirror")) is not None:
-            mirror = mirror if isinstance(mirror, Store) else Store(mirror)
-            if (there := _record(mirror, ref)) and there.held and not _record(self.store, there.id):
-                self.store.pull(there, mirror)
+        mirror = self._mirror()
+        if mirror and (there := _record(mirror, ref)) and there.held and not _record(self.store, there.id):
+            self.store.pull(there, mirror)
 
     def fetch_for(self, pointer: Pointer) -> None:
         if self.owns(pointer) and not (pointer.id and _record(self.store, pointer.id)):
@@ -201,6 +230,10 @@ class Saver:
                 self.store.gc()
             except TensorkeepError as failure:
                 log.warning("the space of old checkpoints stays in use: %s", failure)
+
+    def _mirror(self) -> Store | None:
+        mirror = self.options.get("mirror")
+        return mirror if isinstance(mirror, Store | None) else Store(mirror)
 
     def _open(self, anew: bool) -> Checkpointer:
         if not self._checkpointer:

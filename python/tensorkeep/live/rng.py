@@ -1,12 +1,15 @@
 """The global random streams of Python, NumPy and torch. They are small, and are stored inline."""
 
+import functools
 import importlib
 import logging
 import random
 import sys
-from typing import Any, cast
+from typing import Any
 
 from ..state import libraries
+
+log = logging.getLogger("tensorkeep")
 
 
 def capture() -> dict[str, Any]:
@@ -17,7 +20,34 @@ def capture() -> dict[str, Any]:
         streams["torch"] = bytes(torch.get_rng_state().tolist())
         if torch.cuda.is_initialized():
             streams["cuda"] = [bytes(state.tolist()) for state in torch.cuda.get_rng_state_all()]
+        if others := _of_other_devices(torch):
+            streams["devices"] = others
     return streams
+
+
+def _of_other_devices(torch: Any) -> dict[str, list[bytes]]:
+    """Each kind of device has a module with CUDA's functions. A vendor's plug-in chooses the name of its own."""
+    streams = {}
+    for kind in ("mps", "xpu", "mtia", torch._C._get_privateuse1_backend_name()):
+        module = vars(torch).get(kind)
+        is_in_use = getattr(module, "is_initialized", None) or getattr(module, "is_available", None)
+        try:
+            if module and is_in_use and is_in_use():
+                streams[kind] = [bytes(module.get_rng_state(one).tolist()) for one in range(module.device_count())]
+        except (AttributeError, RuntimeError, TypeError):
+            _warn_unsaved(kind)
+    if "torch_xla" in sys.modules:
+        _warn_unsaved("xla")
+    return streams
+
+
+@functools.cache
+def _warn_unsaved(kind: str) -> None:
+    log.warning(
+        "the random streams of %s devices are not saved, so a resumed run draws other numbers there\n"
+        "hint: register a Callback that gets and sets their state",
+        kind,
+    )
 
 
 def _without_arrays(state: Any) -> Any:
@@ -34,18 +64,26 @@ def restore(streams: dict[str, Any]) -> None:
     if "torch" in streams and libraries.is_installed("torch"):
         import torch
 
-        def tensor(state: bytes) -> torch.Tensor:
-            return torch.frombuffer(bytearray(state), dtype=torch.uint8)
-
-        torch.set_rng_state(tensor(streams["torch"]))
+        torch.set_rng_state(_tensor(streams["torch"]))
         if "cuda" in streams:
-            saved, here = len(streams["cuda"]), torch.cuda.device_count()
-            if here:
-                # Until then torch queues what is set, and applies an earlier `manual_seed` last.
-                cast(Any, torch.cuda).init()
-            for device, state in enumerate(streams["cuda"][:here]):
-                torch.cuda.set_rng_state(tensor(state), device)
-            if saved != here:
-                logging.getLogger("tensorkeep").warning(
-                    "random streams were saved for %d GPUs; here are %d", saved, here
-                )
+            _restore_devices("cuda", streams["cuda"])
+        for kind, states in streams.get("devices", {}).items():
+            _restore_devices(kind, states)
+
+
+def _restore_devices(kind: str, states: list[bytes]) -> None:
+    module: Any = vars(sys.modules["torch"]).get(kind)
+    here = module.device_count() if hasattr(module, "set_rng_state") else 0
+    if here and hasattr(module, "init"):
+        # Until then torch queues what is set, and applies an earlier `manual_seed` last.
+        module.init()
+    for device, state in enumerate(states[:here]):
+        module.set_rng_state(_tensor(state), device)
+    if len(states) != here:
+        devices = "GPUs" if kind == "cuda" else f"{kind} devices"
+        log.warning("random streams were saved for %d %s; here are %d", len(states), devices, here)
+
+
+def _tensor(state: bytes) -> Any:
+    torch = sys.modules["torch"]
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -18,6 +18,7 @@ from ..keep import Keep, rules_of
 from ..records import Checkpoint, Status, checkpoint_from
 from ..store import Location, Store, location_of
 from . import children, hooks
+from .exits import Exits
 from .hook import Hook, Use
 from .installer import Installer
 from .observer import AUDITED, Observer
@@ -37,7 +38,6 @@ class TrackedRun:
     def __init__(self, name: str, store: Store | None) -> None:
         self.name, self.store = name, store
         self._observer: Observer | None = None
-        self._error_before = getattr(sys, "last_value", None)
 
     def _start(self, store: Store, settings: dict[str, Any], own: dict[str, Any], *listeners: Listener | None) -> None:
         """`settings` are handed down to child processes, and `own` are not."""
@@ -63,6 +63,7 @@ class TrackedRun:
         inputs = {path: checkpoint.id for path, checkpoint in self._overrides.checkpoints.items()}
         handed_down = {"store": store.location, "run": self.name, "attempt": tracker.attempt(), "inputs": inputs}
         self._bequest = children.Bequest(settings | handed_down)
+        self._exits = Exits()
 
     def __repr__(self) -> str:
         return f"TrackedRun({self.name!r}, {self.store!r})"
@@ -120,6 +121,7 @@ class TrackedRun:
         if _current is self:
             _current = lineage_link.tracked = None
         observer.guard(self._installer.remove)
+        observer.guard(self._exits.stop)
         self._bequest.withdraw()
         observer.guard(observer.recorder.catch_up, lambda _: True)
         observer.guard(observer.recorder.tracker.close, status)
@@ -140,6 +142,8 @@ class TrackedRun:
     def _note_file(self, path: str, framework: str | None, obj: object) -> None:
         if self._observer and os.path.exists(path):
             self._observer.guard(self._observer.recorder.loaded, Use(path, obj, framework))
+        elif "://" in path:
+            log.warning("the load of %s is not recorded as an input\nhint: import it, and load the checkpoint", path)
 
     def _stand_in(self, store: Store, source: Source) -> Source:
         if not (self.store and self._overrides.checkpoints and isinstance(source, str | os.PathLike)):
@@ -322,7 +326,7 @@ def _hook_the_process() -> None:
 
     def at_exit() -> None:
         if _current:
-            _current._end("failed" if getattr(sys, "last_value", None) is not _current._error_before else "finished")
+            _current._end("failed" if _current._exits.has_failed() else "finished")
 
     sys.addaudithook(audit)
     atexit.register(at_exit)

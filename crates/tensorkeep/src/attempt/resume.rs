@@ -111,8 +111,9 @@ impl Attempt {
     ) -> Result<Resumed<T>> {
         let files = opened.files().ok_or_else(|| Error::internal("a source is neither a checkpoint nor files"))?;
         let (details, entry) = (files.details(Some(&reader)), reader.step_entry());
-        let loaded = load(reader)?;
         let step = details.step;
+        reader.warn_if_counted_from_zero(step.filter(|_| resumes), &*self.context.watcher);
+        let loaded = load(reader)?;
         if let Some((named, entry)) = step.zip(entry).filter(|(named, entry)| resumes && named != entry) {
             self.context.watcher.warning(&format!(
                 "{} holds the step {entry}, but the run goes on from {named}, which is in its name\n\

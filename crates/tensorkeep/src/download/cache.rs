@@ -18,6 +18,8 @@ const COMPLETE: &str = "file";
 const PARTIAL: &str = "part";
 /// Tells the server which version the partial file is of.
 const VALIDATOR: &str = "validator";
+/// The directory, beside that of the downloads, with the validators of the complete files.
+const VERSIONS: &str = "download-versions";
 /// Its time is that of the last use.
 const LOCK: &str = "lock";
 
@@ -112,11 +114,11 @@ impl Slot {
     }
 
     pub fn open_to_patch(&self) -> std::io::Result<File> {
-        OpenOptions::new().write(true).create(true).truncate(false).open(self.stem.with_extension(COMPLETE))
+        OpenOptions::new().write(true).create(true).truncate(false).open(self.complete_path())
     }
 
     pub fn open_complete(&self) -> Option<File> {
-        File::open(self.stem.with_extension(COMPLETE)).ok()
+        File::open(self.complete_path()).ok()
     }
 
     pub fn open_partial(&self) -> Result<File> {
@@ -137,12 +139,29 @@ impl Slot {
     }
 
     pub fn complete(&self) -> Result<()> {
-        let _ = fs::remove_file(self.stem.with_extension(VALIDATOR));
-        fs::rename(self.stem.with_extension(PARTIAL), self.stem.with_extension(COMPLETE))
-            .map_err(|cause| self.failure(&cause))
+        let (validator, version) = (self.stem.with_extension(VALIDATOR), self.version_path());
+        let kept = version.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(&validator, &version));
+        if kept.is_err() {
+            let _ = (fs::remove_file(validator), fs::remove_file(version));
+        }
+        fs::rename(self.stem.with_extension(PARTIAL), self.complete_path()).map_err(|cause| self.failure(&cause))
+    }
+
+    /// The validator that the complete file came with.
+    pub fn version(&self) -> Option<String> {
+        fs::read_to_string(self.version_path()).ok().filter(|version| !version.is_empty())
+    }
+
+    fn version_path(&self) -> PathBuf {
+        self.stem.parent().unwrap_or(&self.stem).with_file_name(VERSIONS).join(lossy_name(&self.stem))
+    }
+
+    pub fn complete_path(&self) -> PathBuf {
+        self.stem.with_extension(COMPLETE)
     }
 
     pub fn clear(&self) {
+        let _ = fs::remove_file(self.version_path());
         for kind in [VALIDATOR, PARTIAL, COMPLETE] {
             let _ = fs::remove_file(self.stem.with_extension(kind));
         }

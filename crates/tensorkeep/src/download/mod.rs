@@ -6,6 +6,7 @@ mod url;
 mod windows;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use cache::{Cache, Slot};
 pub(crate) use url::Url;
@@ -18,12 +19,15 @@ use crate::parallel::Task;
 use crate::reader::Reader;
 use crate::watch::Watcher;
 
+/// For so long a copy that cannot be compared with the server's is used without a warning.
+const TRUSTED_FOR: Duration = Duration::from_secs(24 * 3600);
+
 pub(crate) fn fetch(url: &Url, watcher: &Arc<dyn Watcher>) -> Result<Files> {
     let cache = Cache::from_environment()?;
     let slot = cache.claim(&url.key(), &**watcher)?;
     if let Some(file) = slot.open_complete() {
         let files = Files::downloaded(&url.shown, &url.name, file)?;
-        if split_damage(check_hash(url, &files, &**watcher))?.is_ok() {
+        if split_damage(check_hash(url, &files, &**watcher))?.is_ok() && !is_outdated(url, &slot, &**watcher) {
             return Ok(files);
         }
         slot.clear();
@@ -31,6 +35,29 @@ pub(crate) fn fetch(url: &Url, watcher: &Arc<dyn Watcher>) -> Result<Files> {
     let files = download(url, &slot, watcher);
     cache.trim();
     files
+}
+
+/// Whether the server has another file by now. A hash in the URL settles that without asking.
+fn is_outdated(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> bool {
+    if url.sha256.is_some() {
+        return false;
+    }
+    if let Some(cached) = slot.version()
+        && let Some(current) = transfer::current_version(url)
+    {
+        return cached != current;
+    }
+    let path = slot.complete_path();
+    let age = path.metadata().and_then(|seen| seen.modified()).ok().and_then(|time| time.elapsed().ok());
+    if age.is_some_and(|age| age > TRUSTED_FOR) {
+        watcher.warning(&format!(
+            "cannot tell whether {} has changed since it was downloaded over a day ago, so that copy is used\n\
+             hint: delete {} to download it again, or end the URL with #sha256= and its hash",
+            url.shown,
+            path.display()
+        ));
+    }
+    false
 }
 
 fn download(url: &Url, slot: &Slot, watcher: &Arc<dyn Watcher>) -> Result<Files> {

@@ -14,6 +14,8 @@ use crate::tls;
 use crate::watch::Watcher;
 
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A machine with no network must soon go on with what it has cached.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many tries in a row may get no further.
 const TRIES: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(200);
@@ -59,6 +61,13 @@ pub(super) fn run(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> Result<()> {
         }
         std::thread::sleep(PAUSE * fruitless);
     }
+}
+
+/// The validator of what the URL leads to now, if the server can be reached and tells it.
+pub(super) fn current_version(url: &Url) -> Option<String> {
+    let request = agent().ok()?.head(&url.request).config().timeout_global(Some(CHECK_TIMEOUT)).build();
+    let response = request.call().ok().filter(|response| response.status() == StatusCode::OK)?;
+    validator(&response).map(Into::into)
 }
 
 fn agent() -> Result<Agent> {

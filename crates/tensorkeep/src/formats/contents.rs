@@ -1,7 +1,7 @@
 //! What a parser finds in a file: its tree, and where each tensor's elements lie.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::limits;
 use crate::error::{Error, Result};
@@ -85,6 +85,8 @@ pub(super) struct Contents {
     /// One for each tensor of `state`.
     pub views: Vec<View>,
     pub blobs: Vec<Blob>,
+    /// What the file holds and the tree does not, in words.
+    pub unread: BTreeSet<&'static str>,
     known: HashMap<(&'static str, Vec<u64>, View), usize>,
 }
 

@@ -120,6 +120,11 @@ impl TensorFile {
         self.contents.segments()
     }
 
+    /// What it holds that its tree does not, in words.
+    pub(crate) fn unread(&self) -> impl Iterator<Item = &'static str> {
+        self.contents.unread.iter().copied()
+    }
+
     fn explain(&self, error: Error) -> Error {
         explain::failure(error, &self.name)
     }

@@ -1,6 +1,6 @@
 //! Parses safetensors: the length of a JSON header, the header, and the tensors' bytes without gaps.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
@@ -47,7 +47,12 @@ struct Entry {
 }
 
 /// The entries in order, with repeated names kept so that they can be refused.
-struct Header(Vec<(String, Entry)>);
+#[derive(Default)]
+struct Header {
+    entries: Vec<(String, Entry)>,
+    /// Beyond the `format` that every writer adds.
+    has_metadata: bool,
+}
 
 /// The format has no magic. Text is ruled out because JSON may well have a brace in that place.
 pub(super) fn is_start(start: &[u8]) -> bool {
@@ -61,7 +66,7 @@ pub(super) fn describe(bytes: &dyn Bytes) -> Result<Contents> {
     let length = little_endian(&read_range(bytes, 0, 8, "the header's length")?);
     check_range(bytes, 8, length, "the header")?;
     limits::SAFETENSORS_HEADER.check(length)?;
-    let Header(entries) = serde_json::from_slice(&read_range(bytes, 8, length, "the header")?)
+    let Header { entries, has_metadata } = serde_json::from_slice(&read_range(bytes, 8, length, "the header")?)
         .map_err(|cause| Error::damaged(format!("its safetensors header is malformed: {cause}")))?;
     let data = 8 + length;
     check_offsets(bytes, data, &entries)?;
@@ -77,6 +82,9 @@ pub(super) fn describe(bytes: &dyn Bytes) -> Result<Contents> {
         tree.push((Value::Str(name.clone()), tensor));
     }
     contents.state.tree = Value::Dict(tree);
+    if has_metadata {
+        contents.unread.insert("the safetensors metadata");
+    }
     Ok(contents)
 }
 
@@ -136,7 +144,7 @@ fn add_tensor(contents: &mut Contents, entry: &Entry, blob: usize) -> Result<Val
 
 impl<'de> Deserialize<'de> for Header {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
+        deserializer.deserialize_map(Self::default())
     }
 }
 
@@ -150,10 +158,11 @@ impl<'de> Visitor<'de> for Header {
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
             if name == METADATA {
-                map.next_value::<IgnoredAny>()?;
+                let metadata: BTreeMap<String, IgnoredAny> = map.next_value::<Option<_>>()?.unwrap_or_default();
+                self.has_metadata |= metadata.keys().any(|key| key != "format");
             } else {
                 let entry = map.next_value().map_err(|cause| de::Error::custom(format!("{name:?}: {cause}")))?;
-                self.0.push((name, entry));
+                self.entries.push((name, entry));
             }
         }
         Ok(self)

@@ -70,6 +70,9 @@ impl Store {
             Ok(())
         })?;
         self.add(run, &files, files.details(reader.as_ref()), &given, &mut imported)?;
+        if let (Some(reader), Some(checkpoint), None) = (reader, imported.checkpoints.last(), step) {
+            reader.warn_if_counted_from_zero(checkpoint.step, &**watcher);
+        }
         Ok(imported)
     }
 
@@ -87,18 +90,21 @@ impl Store {
             let reason = format!("{} is not a checkpoint", stray.display());
             imported.skipped.push(Skipped::warn(stray, &reason, &**watcher));
         }
-        let mut last_is_new = false;
+        let (mut last_is_new, mut last_reader) = (false, None);
         for member in &series.members {
             match split_damage(series.open(member, watcher))? {
                 Ok((files, reader)) => {
                     let so_far = imported.new;
                     self.add(run, &files, files.details(reader.as_ref()), given, &mut imported)?;
-                    last_is_new = imported.new > so_far;
+                    (last_is_new, last_reader) = (imported.new > so_far, reader);
                 }
                 Err(damage) => imported.skipped.push(Skipped::warn(&member.path, damage.message(), &**watcher)),
             }
         }
         let last = imported.checkpoints.last().ok_or_else(|| series.none_intact())?;
+        if let Some(reader) = last_reader.filter(|_| last_is_new && given.step.is_none()) {
+            reader.warn_if_counted_from_zero(last.step, &**watcher);
+        }
         // An older one that was missing last time must not become the latest by coming later, nor set back a run that
         // has gone on since.
         let is_imported = |one: &Checkpoint| imported.checkpoints.iter().any(|other| other.id == one.id);

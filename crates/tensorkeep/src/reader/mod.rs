@@ -3,6 +3,7 @@
 pub(crate) mod shards;
 pub(crate) mod weights;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use weights::Weights;
@@ -153,11 +154,39 @@ impl Reader {
         }
     }
 
+    /// What its files hold that its state does not, in words.
+    pub(crate) fn unread(&self) -> BTreeSet<&'static str> {
+        match &self.tensors {
+            Tensors::Stored(_) => BTreeSet::new(),
+            Tensors::InFiles(weights, _) => weights.unread(),
+        }
+    }
+
+    /// Some savers count iterations from 0, and a run that takes their number for its step does the last one twice.
+    pub(crate) fn warn_if_counted_from_zero(&self, step: Option<u64>, watcher: &dyn Watcher) {
+        let Some(step) = step.filter(|step| Some(*step) == number(&self.state().tree, "iteration")) else { return };
+        // A scheduler has counted the finished steps. Without one, the sign is a save just short of a round number.
+        let entries = self.state().tree.children();
+        let counted: Vec<_> = entries.iter().filter_map(|(_, entry)| number(entry, "last_epoch")).collect();
+        if counted.contains(&(step + 1)) || (step % 100 == 99 && !counted.contains(&step)) {
+            watcher.warning(&format!(
+                "{} seems to count iterations from 0, so a run that goes on from its step {step} repeats one\n\
+                 hint: import that file by itself with the step {}, and resume from there",
+                self.label,
+                step + 1
+            ));
+        }
+    }
+
     pub(crate) fn step_entry(&self) -> Option<u64> {
-        STEP_ENTRIES.iter().find_map(|name| match self.state().tree.get(name)?.plain() {
-            Value::Int(step) => u64::try_from(*step).ok(),
-            _ => None,
-        })
+        STEP_ENTRIES.iter().find_map(|name| number(&self.state().tree, name))
+    }
+}
+
+fn number(tree: &Value, key: &str) -> Option<u64> {
+    match tree.get(key)?.plain() {
+        Value::Int(number) => u64::try_from(*number).ok(),
+        _ => None,
     }
 }
 

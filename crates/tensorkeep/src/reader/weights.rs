@@ -107,6 +107,10 @@ impl Weights {
         self.joined.as_ref().unwrap_or_else(|| self.parts[0].file.state())
     }
 
+    pub fn unread(&self) -> BTreeSet<&'static str> {
+        self.parts.iter().flat_map(|part| part.file.unread()).collect()
+    }
+
     fn part_with(&self, tensor: usize) -> Result<usize> {
         if tensor >= self.state().tensors.len() {
             return Err(Error::invalid(format!("there is no tensor {tensor}")));

@@ -16,6 +16,7 @@ use crate::layout;
 use crate::log::{Change, Commit};
 use crate::record::{Annotation, Details, Record, Tracked};
 use crate::retention::{self, Reason};
+use crate::spell;
 use crate::store::Store;
 use crate::sync::TrackedRules;
 
@@ -36,6 +37,23 @@ impl Books {
 
     pub fn begin(&self) -> Result<()> {
         if self.is_guest { Ok(()) } else { self.writer.begin(&self.store.context) }
+    }
+
+    /// Each save thins out its path, so whatever is due already was kept by more generous rules.
+    pub fn stricter_rules(&self) -> Result<Option<String>> {
+        let (run, paths) = (self.run(), self.paths());
+        self.store.context.read_or_empty(|catalog| {
+            let due = self.keep.unkept(catalog, run, &paths, false);
+            let newest = due.iter().filter_map(|id| catalog.checkpoints.get(id)).max_by_key(|saved| saved.entry);
+            Ok(newest.map(|newest| {
+                format!(
+                    "run {run:?} is tracked with a stricter keep, and saving to the same paths drops {} that it kept \
+                     so far, up to {}\nhint: pass the same keep to track() as before, or pin what should stay",
+                    spell::count(due.len() as u64, "checkpoint"),
+                    newest.record.label()
+                )
+            }))
+        })
     }
 
     pub fn paths(&self) -> Vec<PathBuf> {
@@ -136,12 +154,29 @@ impl Books {
 }
 
 impl PathKeep {
+    /// Leaving `keep` out must not cost a run the best that it has kept so far.
+    fn default_rules(catalog: &Catalog, run: &str) -> Keep {
+        Keep { best: catalog.best_rule(run).cloned(), ..Keep::last(2) }
+    }
+
+    /// What an attempt records. The default's rules are recorded only with a `best`, which `@best` needs.
+    pub(super) fn recorded(&self, store: &Store, run: &str) -> Option<Keep> {
+        match self {
+            Self::All => None,
+            Self::Rules(keep) => Some(keep.clone()),
+            Self::LikeTheScript => {
+                let rules = store.context.read_or_empty(|catalog| Ok(Self::default_rules(catalog, run)));
+                rules.ok().filter(|rules| rules.best.is_some())
+            }
+        }
+    }
+
     /// The versions at these paths that go.
     fn unkept(&self, catalog: &Catalog, run: &str, paths: &[PathBuf], were_deleted: bool) -> Vec<Id> {
         let (keep, were_deleted) = match self {
             Self::All => return Vec::new(),
             Self::Rules(keep) => (keep.clone(), false),
-            Self::LikeTheScript => (Keep::last(2), were_deleted),
+            Self::LikeTheScript => (Self::default_rules(catalog, run), were_deleted),
         };
         let stays = |reason: &Reason| match reason {
             Reason::Name | Reason::NoNan if matches!(self, Self::LikeTheScript) => false,

@@ -27,7 +27,8 @@ use crate::sync::{Feeder, Mirror};
 /// Which of the versions that were saved to one path stay.
 #[derive(Debug, Clone, Default)]
 pub enum PathKeep {
-    /// The one that the script holds and the one before, until the script deletes the path.
+    /// The one that the script holds and the one before, until the script deletes the path. The run's most recent
+    /// `best` rule holds too.
     #[default]
     LikeTheScript,
     /// Those that these rules keep.
@@ -99,13 +100,13 @@ impl Tracker {
         mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(store))?;
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
-        let rules = if let PathKeep::Rules(rules) = &keep { Some(rules.clone()) } else { None };
+        let queue = Arc::new(Queue::new(parents));
+        let quiet = store.watched(queue.clone());
+        let rules = keep.recorded(&quiet, run);
         rules.as_ref().map_or(Ok(()), Keep::check)?;
         let (id, started) = (join.map_or_else(Id::random, Ok)?, record::now());
         let start =
             Start { id, run: run.into(), started, environment, restart: false, keep: rules, config, labels, tags };
-        let queue = Arc::new(Queue::new(parents));
-        let quiet = store.watched(queue.clone());
         let books = Books {
             store: quiet,
             writer: Arc::new(Writer::new(start)),
@@ -125,6 +126,10 @@ impl Tracker {
                 .context
                 .watcher
                 .warning(&error.context(format!("run {run:?} cannot be recorded for now")).to_string());
+        } else if join.is_none()
+            && let Ok(Some(warning)) = tracker.books.stricter_rules()
+        {
+            store.context.watcher.warning(&warning);
         }
         Ok(tracker)
     }

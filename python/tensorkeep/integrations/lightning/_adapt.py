@@ -44,11 +44,14 @@ def when_imported(plugin: "type[CheckpointIO]") -> None:
 def _adapt(package: str, plugin: "type[CheckpointIO]") -> None:
     root, saving = sys.modules[package], importlib.import_module(f"{package}.core.saving")
     connector = importlib.import_module(f"{package}.trainer.connectors.accelerator_connector")._AcceleratorConnector
+    chooser = importlib.import_module(f"{package}.trainer.connectors.checkpoint_connector")._CheckpointConnector
     library = f"{package} {root.__version__}"
     require(root.Trainer, "_run", "self", "model", "ckpt_path", library=library)
     require(connector, "_lazy_init_strategy", "self", library=library)
+    require(chooser, "_parse_ckpt_path", "self", "state_fn", "ckpt_path", library=library)
     require(saving, "pl_load", "path_or_url", "map_location", library=library)
     run, init_strategy, load = root.Trainer._run, connector._lazy_init_strategy, saving.pl_load
+    choose = chooser._parse_ckpt_path
 
     @functools.wraps(init_strategy)
     def init_strategy_if_supported(self: Any) -> None:
@@ -64,6 +67,15 @@ def _adapt(package: str, plugin: "type[CheckpointIO]") -> None:
         with io._running(self, root, ckpt_path) as source:
             return run(self, model, source, *args, **kwargs)
 
+    @functools.wraps(choose)
+    def choose_within_run(self: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        found, io = choose(self, state_fn, ckpt_path, *args, **kwargs), self.trainer.strategy._checkpoint_io
+        # Given no path, Lightning may search too: under SLURM, and with an `OnExceptionCheckpoint`.
+        is_best = ckpt_path is None and found == getattr(self.trainer.checkpoint_callback, "best_model_path", None)
+        if found and isinstance(io, plugin) and ckpt_path in (None, "last", "hpc") and not is_best:
+            return io._within_run(found, to_train=state_fn == "fit")
+        return found
+
     @functools.wraps(load)
     def load_either(path_or_url: Any, map_location: Any = None, **options: Any) -> Any:
         pointer = read_pointer(Path(path_or_url).expanduser()) if isinstance(path_or_url, str | Path) else None
@@ -72,6 +84,7 @@ def _adapt(package: str, plugin: "type[CheckpointIO]") -> None:
         return load_exactly(pointer, path_or_url, device_for(map_location), options.get("weights_only") is False)
 
     root.Trainer._run, connector._lazy_init_strategy = run_with_plugin, init_strategy_if_supported
+    chooser._parse_ckpt_path = choose_within_run
     vars(saving)["pl_load"] = load_either
     root.plugins.CheckpointIO.register(plugin)
     sys.modules["torch"].serialization.add_safe_globals([load_pointer])

@@ -140,7 +140,8 @@ class Files:
         if pointer and pointer.id:
             twins = (self._own_pointer(path.parent / name) for name in pointer.twins)
             needed = (one.token for twin in twins if twin for one in (twin, twin.before) if one)
-            if pointer.token not in needed:
+            # What the run saved before it began anew stays, even if a file of the same name takes its place.
+            if pointer.token not in needed and not self._saver.stranger(pointer):
                 self._saver.drop(pointer.id)
 
     def _own_pointer(self, path: Path) -> Pointer | None:

@@ -63,6 +63,12 @@ class CheckpointIO:
         if path.name.startswith(_SCRATCH):
             _stock_io().save_checkpoint(checkpoint, path)
             return
+        if _broke_off_a_batch(trainer):
+            log.warning(
+                "%s is saved after an exception in the middle of a batch, and may hold a part of a step\n"
+                "hint: for an exact resume, name an earlier checkpoint as ckpt_path",
+                path,
+            )
         occasion = None
         if _is_fitting(trainer):
             occasion = _callback.occasion(self._root.callbacks.ModelCheckpoint, trainer, checkpoint, path)
@@ -179,6 +185,27 @@ class CheckpointIO:
         finally:
             trainer.callbacks = [one for one in trainer.callbacks if one is not callback]
 
+    def _within_run(self, found: str, to_train: bool) -> str | None:
+        """What to load in place of the file that Lightning found by its name and time, whoever saved it."""
+        saver, latest = self._saver, f"{self._saver.run}@latest"
+        if to_train and saver.must_restart:
+            return None
+        pointer = None if "://" in str(found) else read_pointer(Path(found))
+        if not pointer:
+            return found
+        saver.fetch_for(pointer)
+        if not (whose := saver.stranger(pointer)):
+            return latest if saver.went_back_from(pointer) else found
+        saver.fetch(latest)
+        # Testing untrained weights instead would mislead more.
+        chosen = latest if saver.checkpoints() else None if to_train else found
+        log.warning(
+            "Lightning found %s, which is a checkpoint %s; run %r %s\n"
+            "hint: give each run a directory of its own, or name a checkpoint by its path as ckpt_path",
+            *(found, whose, saver.run, f"loads {chosen}" if chosen else "starts from the beginning"),
+        )
+        return chosen
+
     def _fetch(self, source: Location) -> None:
         file = Path(source).expanduser()
         if pointer := read_pointer(file):
@@ -195,6 +222,13 @@ class CheckpointIO:
 
 def _is_fitting(trainer: Any) -> bool:
     return bool(trainer and trainer.state.fn == "fit" and trainer.state.status == "running")
+
+
+def _broke_off_a_batch(trainer: Any) -> bool:
+    if not (trainer and trainer.interrupted and trainer.state.fn == "fit"):
+        return False
+    batches = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(batches.started > batches.processed)
 
 
 def _is_distributed() -> bool:

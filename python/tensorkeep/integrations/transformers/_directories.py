@@ -26,6 +26,11 @@ def read_pointer(directory: Path) -> Pointer | None:
     return Pointer.from_json(path.read_bytes(), path) if path.is_file() else None
 
 
+def step_of(directory: str | Path | None) -> int | None:
+    match = re.fullmatch(r"checkpoint-(\d+)", Path(directory or "").name)
+    return int(match[1]) if match else None
+
+
 class Directories:
     def __init__(self, saver: Saver, output: str) -> None:
         self._saver, self.output = saver, Path(output).absolute()
@@ -41,11 +46,16 @@ class Directories:
     def clear_scratch(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
+    def all(self) -> list[Path]:
+        """The highest step first."""
+        found = (one for one in self.output.glob("checkpoint-*") if step_of(one) is not None and one.is_dir())
+        return sorted(found, key=lambda one: step_of(one) or 0, reverse=True)
+
     def own(self) -> dict[Path, Pointer]:
         found: dict[Path, Pointer] = {}
-        for directory in self.output.glob("checkpoint-*"):
+        for directory in self.all():
             with contextlib.suppress(Damaged):
-                pointer = read_pointer(directory) if re.fullmatch(r"checkpoint-\d+", directory.name) else None
+                pointer = read_pointer(directory)
                 found |= {directory: pointer} if pointer and self._saver.owns(pointer) else {}
         return found
 

@@ -1,6 +1,7 @@
 """What happens around the trainer's own saving and loading. Rank 0 uses the store, and tells the others."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import os
@@ -14,16 +15,20 @@ from ...errors import NotFound, TensorkeepError, Unsupported
 from ...keep import Keep
 from ...records import Checkpoint, Pending
 from ...store import Store
+from .._pointer import Pointer
 from .._saver import EVERYTHING, Saver, exactly, log
 from . import _capture
-from ._directories import POINTER, Directories, read_pointer, surplus
+from ._directories import POINTER, Directories, read_pointer, step_of, surplus
 
 _STATE_FILE = "trainer_state.json"
 
 
 class Session:
     def __init__(self, saver: Saver, keep: Keep | Literal["all"] | None) -> None:
-        self._saver, self._keep = saver, keep
+        self._saver, self._given = saver, keep
+        self._keep = keep
+        """The rules that take the place of the trainer's own rotation."""
+        self._last_saved: Checkpoint | None = None
         self._pending: Pending | None = None
         self._resumed_files: Path | None = None
         self._is_training = self._has_reserved = False
@@ -33,8 +38,7 @@ class Session:
     @contextlib.contextmanager
     def training(self, trainer: Any, source: Any) -> Iterator[str | None]:
         """Gives the directory of real files to resume from."""
-        self._saver.keep = self._keep or _keep_for(trainer.args)
-        self._is_training, self._has_reserved = True, False
+        self._is_training, self._has_reserved, self._last_saved = True, False, None
         try:
             yield _from_first_rank(trainer, lambda: self._prepare(trainer, source))
         except BaseException as error:
@@ -95,6 +99,9 @@ class Session:
 
         def export() -> str:
             self._settle(trainer, wait=True)
+            # Another run may have written over the directory since.
+            if checkpoint := self._in_run(step_of(best)):
+                return str(self._export(trainer, self._saver.store, checkpoint, to_train=False))
             if not (pointer := read_pointer(Path(best))):
                 return str(best)
             store = self._saver.store_of(pointer)
@@ -109,16 +116,26 @@ class Session:
     def _directories(self, trainer: Any) -> Directories:
         return Directories(self._saver, trainer.args.output_dir)
 
+    def _in_run(self, step: int | None) -> Checkpoint | None:
+        """The newest checkpoint at that step, if this training descends from the run's checkpoints."""
+        known = self._saver.checkpoints() if step is not None and self._saver.fallback == "run" else []
+        return next((one for one in known if one.step == step), None)
+
     def _save(self, trainer: Any, staged: Path, tensors: dict[str, Any], others: list[dict[str, bytes]]) -> str | None:
         """Returns the path of the best checkpoint."""
         state, directories = trainer.state, self._directories(trainer)
         step, best_step = state.global_step, state.best_global_step
-        if best_step and (best_step == step or directories.of_step(best_step).exists()):
+        # A directory of that name is not enough, since it may be another run's and the best step unsaved.
+        earlier = state.best_model_checkpoint
+        has_moved = step_of(earlier) == best_step and earlier and not os.path.exists(earlier)
+        is_there = (has_moved or self._in_run(best_step)) and directories.of_step(best_step).exists()
+        if best_step and (best_step == step or is_there):
             state.best_model_checkpoint = os.path.join(trainer.args.output_dir, f"checkpoint-{best_step}")
         state.save_to_json(str(staged / _STATE_FILE))
         small = {name: data for files in others for name, data in files.items()} | _capture.small_files(staged)
         name = "best" if best_step == step else None
-        pointer, self._pending = self._saver.save(_capture.entries(tensors, small), step, name, _metrics(trainer))
+        metrics = _metrics(trainer, self._saver.keep)
+        pointer, self._pending = self._saver.save(_capture.entries(tensors, small), step, name, metrics)
         if directories.of_step(step).exists():
             self._pending.result()
         directories.publish(staged, pointer)
@@ -135,15 +152,20 @@ class Session:
         if not pending or not (wait or pending.done()):
             return
         try:
-            saver.saved(pending.result())
+            saved = pending.result()
         except (TensorkeepError, MemoryError):
             self._pending = None
             raise
         self._pending = None
-        limit = max(trainer.args.save_total_limit or 0, 0) if self._keep is None else None
-        best = str(trainer.state.best_model_checkpoint).rpartition("checkpoint-")[2]
-        for checkpoint in surplus(saver.checkpoints(), limit, int(best) if best.isdecimal() else None):
-            saver.drop(checkpoint.id)
+        saver.saved(saved)
+        before, self._last_saved = self._last_saved, saved
+        if self._keep is None:
+            limit = max(trainer.args.save_total_limit or 0, 0)
+            for checkpoint in surplus(saver.checkpoints(), limit, step_of(trainer.state.best_model_checkpoint)):
+                saver.drop(checkpoint.id)
+        elif before and before.step == saved.step and before in saver.checkpoints():
+            # The trainer may save its last step twice.
+            saver.drop(before.id)
         self._directories(trainer).sweep()
 
     def _end(self, trainer: Any, error: BaseException | None) -> None:
@@ -155,7 +177,10 @@ class Session:
     def _prepare(self, trainer: Any, source: Any) -> str | None:
         directories = self._directories(trainer)
         directories.clear_scratch()
-        if not source or (source is True and self._saver.must_restart):
+        resumes = bool(source) and not (source is True and self._saver.must_restart)
+        self._keep = self._given or (self._inherited(trainer.args) if resumes else None)
+        self._saver.keep = self._keep or _keep_for(trainer.args)
+        if not resumes:
             return None
         files = self._latest(trainer) if source is True else self._named(trainer, source)
         if self._saver.fallback == "run":
@@ -165,22 +190,49 @@ class Session:
             self._resumed_files = files
         return str(files) if files else None
 
+    def _inherited(self, settings: Any) -> Keep | None:
+        """The trainer's rules with the run's earlier `best`, if they would not keep that by themselves."""
+        own, earlier = _keep_for(settings), self._saver.best_rule()
+        if not earlier or (earlier.best, earlier.by, earlier.mode) == (own.best, own.by, own.mode):
+            return None
+        if own.by and (earlier.by, earlier.mode) != (own.by, own.mode):
+            log.warning(
+                "run %r kept its best by %s (%s), and the trainer ranks by %s (%s), so the former may be dropped\n"
+                "hint: pass the same keep as before, or pin what should stay",
+                *(self._saver.run, earlier.by, earlier.mode, own.by, own.mode),
+            )
+            return None
+        return dataclasses.replace(earlier, last=own.last)
+
     def _latest(self, trainer: Any) -> Path | None:
         saver, directories = self._saver, self._directories(trainer)
         if files := saver.resume_latest(lambda reader: self._write_out(trainer, saver.store, reader)):
             return files
         directories.sweep()
-        find_last = importlib.import_module("transformers.trainer_utils").get_last_checkpoint
-        if directories.output.is_dir() and (last := find_last(directories.output)):
-            return self._named(trainer, last)
-        log.warning("training starts from the beginning: run %r has no checkpoint to resume from", saver.run)
-        return None
+        last, passed = None, ""
+        for directory in directories.all():
+            pointer = read_pointer(directory)
+            if not (pointer and (whose := saver.stranger(pointer))):
+                last = directory
+                break
+            passed = passed or (
+                f"; {directory} is a checkpoint {whose}\nhint: to go on from that, give its path as "
+                "resume_from_checkpoint; otherwise use an output_dir for each run, since saves replace its directories"
+            )
+            # Stock directories further back are from before the restart too.
+            if saver.owns(pointer):
+                break
+        if passed or not last:
+            start = last or "the beginning"
+            log.warning("training starts from %s: run %r has no checkpoint to resume from%s", start, saver.run, passed)
+        return self._named(trainer, last) if last else None
 
     def _named(self, trainer: Any, source: Any) -> Path | None:
         saver = self._saver
         if isinstance(source, str | os.PathLike) and os.path.exists(source):
             if pointer := read_pointer(Path(source)):
                 saver.fetch_for(pointer)
+                self._warn_if_only_last(trainer, Path(source), pointer)
                 return saver.resume(pointer, Path(source), lambda store, one: self._export(trainer, store, one, True))
             saver.came_from_elsewhere()
             return Path(source)
@@ -191,6 +243,19 @@ class Session:
         except (NotFound, ValueError) as error:
             raise NotFound(f"{source} is neither a directory nor a checkpoint: {error}") from None
         return self._export(trainer, saver.store, checkpoint, to_train=True)
+
+    def _warn_if_only_last(self, trainer: Any, directory: Path, pointer: Pointer) -> None:
+        """Many scripts pass what `get_last_checkpoint` finds, which goes by the highest number alone."""
+        saver = self._saver
+        if [one.resolve() for one in self._directories(trainer).all()[:1]] != [directory.resolve()]:
+            return
+        whose = saver.stranger(pointer) or (saver.went_back_from(pointer) and "that the run was rewound from")
+        if whose:
+            log.warning(
+                "run %r resumes from %s, which is a checkpoint %s\n"
+                "hint: if get_last_checkpoint chose it, pass resume_from_checkpoint=True instead",
+                *(saver.run, directory, whose),
+            )
 
     def _export(self, trainer: Any, store: Store, checkpoint: Checkpoint, to_train: bool) -> Path:
         write_out = functools.partial(self._write_out, trainer, store)
@@ -248,7 +313,8 @@ def _keep_for(settings: Any) -> Keep:
     return Keep(last, best=1, by=by, mode="max" if settings.greater_is_better else "min") if by else Keep(last)
 
 
-def _metrics(trainer: Any) -> dict[str, float]:
-    wanted, state = ("loss", "eval_loss", _ranked_by(trainer.args)), trainer.state
+def _metrics(trainer: Any, keep: Keep | Literal["all"]) -> dict[str, float]:
+    wanted = "loss", "eval_loss", _ranked_by(trainer.args), keep.by if isinstance(keep, Keep) else None
+    state = trainer.state
     now = (entry for entry in state.log_history if entry.get("step") == state.global_step)
     return {name: value for entry in now for name, value in entry.items() if name in wanted}

@@ -61,8 +61,11 @@ impl Builder {
             }
             (
                 "_rebuild_parameter" | "_rebuild_parameter_with_state" | "torch.nn.parameter.Parameter",
-                [data, grad, ..],
+                [data, grad, rest @ ..],
             ) => {
+                if let [_hooks, attributes] = rest {
+                    self.note_attributes(*attributes);
+                }
                 let grad = known!(grad.truth());
                 let data = self.value(*data)?;
                 let is_tensor = matches!(&data, Value::Tensor(_)) || tag_of(&data).starts_with("torch");
@@ -152,13 +155,25 @@ impl Builder {
         let (class, args) = (known!(class.global()), known!(args.fields()));
         self.spend(class.len())?;
         Ok(Some(match self.torch(rebuild, &args)? {
-            Some(tensor) if ["torch.Tensor", "torch.nn.parameter.Buffer"].contains(&class) => tensor,
+            Some(tensor) if ["torch.Tensor", "torch.nn.parameter.Buffer"].contains(&class) => {
+                self.note_attributes(state);
+                tensor
+            }
             Some(tensor) => placeholder(class, vec![self.value(state)?], tensor),
             None if rebuild.ends_with("._rebuild_wrapper_subclass") => {
                 placeholder(class, Vec::new(), self.value(state)?)
             }
             None => return Ok(None),
         }))
+    }
+
+    /// Libraries mark tensors with private attributes, and torch its buffers with `persistent`. Nobody misses those.
+    fn note_attributes(&mut self, attributes: Node) {
+        let Object::Dict(entries) = attributes.object() else { return };
+        let mut names = entries.iter().step_by(2).take(64).filter_map(|&key| attributes.to(key).name());
+        if names.any(|name| !name.starts_with('_') && name != "persistent") {
+            self.contents.unread.insert("the Python attributes of tensors");
+        }
     }
 
     fn sparse(&mut self, layout: Node, data: Node) -> Result<Option<Value>> {

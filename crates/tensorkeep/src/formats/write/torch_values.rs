@@ -13,7 +13,7 @@ use crate::formats::pickle::opcodes::*;
 use crate::tree::{Tagged, Target, Value};
 
 /// Tags that only say how a `Checkpointer` puts their contents back.
-const TRANSPARENT: [&str; 5] = ["state", "object", "enum", "shared", "code"];
+const TRANSPARENT: [&str; 2] = ["state", "shared"];
 
 pub(super) struct Encoder<'a> {
     pub input: Input<'a>,
@@ -113,6 +113,9 @@ impl<'a> Encoder<'a> {
     fn tagged(&mut self, tagged: &Tagged) -> Result<()> {
         match (tagged.tag.as_str(), &tagged.value) {
             (tag, value) if TRANSPARENT.contains(&tag) => self.value(value)?,
+            ("object", contents) => self.converted("namespaces and other objects", "their contents", contents)?,
+            ("enum", value) => self.converted("enums", "their values", value)?,
+            ("code", nothing) => self.converted("functions and classes", "None", nothing)?,
             ("ordered_dict", Value::Dict(entries)) => {
                 self.pickler.empty_ordered_dict();
                 self.entries(entries)?;
