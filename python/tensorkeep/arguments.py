@@ -5,6 +5,7 @@ import json
 import math
 import operator
 import os
+import reprlib
 import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import timedelta
@@ -20,13 +21,39 @@ Source: TypeAlias = Ref | os.PathLike[str]
 Metrics: TypeAlias = Mapping[str, Any]
 
 _MAX_CONFIG_DEPTH = 32
+_MAX_CONFIG_REPEATS = 1_000_000
+
+_TEXT_PER_VALUE = 64
+"""In a config, this many characters count as one more value."""
+
+
+class _Brief(reprlib.Repr):
+    """The whole `repr` of shared containers can take exponential time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 3, 200, 200
+
+    def repr_instance(self, value: Any, level: int) -> str:
+        is_record = isinstance(value, _namespaces()) or dataclasses.is_dataclass(value)
+        if is_record or (isinstance(value, Mapping | Sequence | Set) and not isinstance(value, str | bytes | range)):
+            return f"{type(value).__name__}(...)"
+        return super().repr_instance(value, level)
+
+
+shown = _Brief().repr
+"""A wrong argument, as messages spell it."""
+
+
+def _namespaces() -> tuple[type, ...]:
+    return SimpleNamespace, getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace)
 
 
 def text(what: str, value: object) -> str:
     if not isinstance(value, str):
-        raise Invalid(f"{what} is {value!r}, which is not text\nhint: give a str")
+        raise Invalid(f"{what} is {shown(value)}, which is not text\nhint: give a str")
     if not is_unicode(value):
-        raise Invalid(f"{what} is {value!r}, which is not valid Unicode\nhint: check how it was decoded")
+        raise Invalid(f"{what} is {shown(value)}, which is not valid Unicode\nhint: check how it was decoded")
     return value
 
 
@@ -71,7 +98,7 @@ def source(value: Source) -> str | tuple[str] | Path:
 
 def path(what: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
-        raise Invalid(f"{what} is {value!r}\nhint: give a str or a Path")
+        raise Invalid(f"{what} is {shown(value)}\nhint: give a str or a Path")
     return os.fsdecode(value)
 
 
@@ -81,7 +108,7 @@ def count(what: str, value: Any, least: int = 0) -> int:
     except TypeError:
         number = None
     if number is None or not least <= number < 2**63:
-        raise Invalid(f"{what} is {value!r}\nhint: give a whole number, {least} or more")
+        raise Invalid(f"{what} is {shown(value)}\nhint: give a whole number, {least} or more")
     return number
 
 
@@ -93,14 +120,14 @@ def duration(what: str, value: object) -> str:
     if isinstance(value, timedelta):
         return f"{value.total_seconds():f}s"
     if not isinstance(value, str):
-        raise Invalid(f'{what} is {value!r}, which is not a duration\nhint: give a timedelta, or text like "4h"')
+        raise Invalid(f'{what} is {shown(value)}, which is not a duration\nhint: give a timedelta, or text like "4h"')
     return text(what, value)
 
 
 def metrics(given: Metrics | None) -> dict[str, float]:
     """A metric that is `None` is left out."""
     if given is not None and not isinstance(given, Mapping):
-        raise Invalid(f'metrics is {given!r}, which is not a dict\nhint: name each number, as in {{"loss": 0.5}}')
+        raise Invalid(f'metrics is {shown(given)}, which is not a dict\nhint: name each number, as in {{"loss": 0.5}}')
     pairs = given.items() if given else ()
     return {text("a metric's name", name): _number(name, value) for name, value in pairs if value is not None}
 
@@ -112,26 +139,63 @@ def _number(name: str, value: Any) -> float:
             return float(plain)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         pass
-    raise Invalid(f"the metric {name!r} is {value!r}, which is not one number\nhint: give a float or a 0-d tensor")
+    raise Invalid(f"the metric {name!r} is {shown(value)}, which is not one number\nhint: give a float or a 0-d tensor")
 
 
 def config(given: object) -> str:
     """As JSON. What JSON has no form for is recorded as text."""
-    plain = _plain(given, 0)
+    plain = _Config().plain(given, 0)
     if not isinstance(plain, dict | None):
-        raise Invalid(f"config is {given!r}\nhint: give a dict, a dataclass or a Namespace")
+        raise Invalid(f"config is {shown(given)}\nhint: give a dict, a dataclass or a Namespace")
     return json.dumps(plain)
 
 
-def _plain(value: Any, depth: int) -> Any:
-    if depth > _MAX_CONFIG_DEPTH:
-        raise Invalid(f"config holds itself, or nests more than {_MAX_CONFIG_DEPTH} deep\nhint: flatten it")
-    if isinstance(value, getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace) | SimpleNamespace):
-        value = vars(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif hasattr(value, "tolist") and not isinstance(value, type):
-        value = value.tolist()
+class _Config:
+    """Converts each value once for each depth at which it is found, and counts what JSON would repeat."""
+
+    def __init__(self) -> None:
+        # Holding each value keeps its id from being reused.
+        self._known: dict[tuple[int, int], tuple[object, Any, int]] = {}
+        self._size = self._repeated = 0
+
+    def plain(self, value: Any, depth: int) -> Any:
+        if depth > _MAX_CONFIG_DEPTH:
+            raise Invalid(f"config holds itself, or nests more than {_MAX_CONFIG_DEPTH} deep\nhint: flatten it")
+        self._size += 1
+        if type(value) in (type(None), bool, int, float) or (type(value) is str and len(value) < _TEXT_PER_VALUE):
+            return _leaf(value)
+        if known := self._known.get((id(value), depth)):
+            self._size, self._repeated = self._size + known[2], self._repeated + known[2]
+            if self._repeated > _MAX_CONFIG_REPEATS:
+                raise Invalid(
+                    f"shared values in config repeat too often: they make over {_MAX_CONFIG_REPEATS:,} more values\n"
+                    "hint: give each in one place"
+                )
+            return known[1]
+        before = self._size
+        plain = self._convert(value, depth + 1)
+        self._size += len(plain) // _TEXT_PER_VALUE if isinstance(plain, str) else 0
+        self._known[id(value), depth] = (value, plain, self._size - before)
+        return plain
+
+    def _convert(self, value: Any, below: int) -> Any:
+        if isinstance(value, _namespaces()):
+            value = vars(value)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        elif hasattr(value, "tolist") and not isinstance(value, type):
+            value = value.tolist()
+        match value:
+            case Mapping():
+                return {printable(str(key)): self.plain(item, below) for key, item in value.items()}
+            case Set():
+                return sorted((self.plain(item, below) for item in value), key=repr)
+            case Sequence() if not isinstance(value, str | bytes | range | os.PathLike):
+                return [self.plain(item, below) for item in value]
+        return _leaf(value)
+
+
+def _leaf(value: Any) -> Any:
     match value:
         case None | bool():
             return value
@@ -139,15 +203,9 @@ def _plain(value: Any, depth: int) -> Any:
             return value if abs(value) < 2**63 or (isinstance(value, float) and math.isfinite(value)) else str(value)
         case str() | bytes() | os.PathLike():
             return printable(os.fsdecode(value))
-        case Mapping():
-            return {printable(str(key)): _plain(item, depth + 1) for key, item in value.items()}
-        case Set():
-            return sorted((_plain(item, depth + 1) for item in value), key=repr)
-        case Sequence() if not isinstance(value, range):
-            return [_plain(item, depth + 1) for item in value]
     # An address would differ at every start, and look like a change.
-    shown = str(value)
-    return getattr(value, "__qualname__", type(value).__qualname__) if " at 0x" in shown else printable(shown)
+    spelled = str(value)
+    return getattr(value, "__qualname__", type(value).__qualname__) if " at 0x" in spelled else printable(spelled)
 
 
 def labels(given: Mapping[str, int] | None) -> str:

@@ -7,7 +7,7 @@ use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tensorkeep::{Error, ErrorKind, Watcher, catch_panic};
+use tensorkeep::{Error, ErrorKind, Watcher, catch_panic, headroom};
 
 /// Taking the GIL can take milliseconds when another thread is busy, so it is not done more often than this.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(40);
@@ -21,6 +21,7 @@ thread_local! {
 }
 
 pub fn call<T: Send>(py: Python, work: impl FnOnce() -> tensorkeep::Result<T> + Send) -> PyResult<T> {
+    headroom::check_any().map_err(exception)?;
     LAST_SIGNAL_CHECK.set(Instant::now());
     LAST_PROGRESS.set(Instant::now());
     // A logging or signal handler may call the engine from within another call.

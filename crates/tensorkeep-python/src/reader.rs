@@ -7,7 +7,7 @@ use tensorkeep::{Extent, Portion, Target};
 use crate::call::call;
 use crate::memory::Span;
 use crate::ranks::RegionParts;
-use crate::tree::to_python;
+use crate::tree::{PER_TENSOR, count, to_python};
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
 pub struct Reader(pub tensorkeep::Reader);
@@ -35,17 +35,17 @@ impl Reader {
     fn tree<'py>(&self, py: Python<'py>, keys: Option<Vec<String>>) -> PyResult<Bound<'py, PyAny>> {
         let tree = &self.0.state().tree;
         let pruned = keys.map(|keys| call(py, || tree.select(&keys))).transpose()?;
-        to_python(py, pruned.as_ref().unwrap_or(tree))
+        to_python(py, pruned.as_ref().unwrap_or(tree), None)
     }
 
     fn resume<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, &self.0.state().resume)
+        to_python(py, &self.0.state().resume, None)
     }
 
     /// The tree and the tree for resuming, as one of the ranks that saved them had them.
     fn of_rank<'py>(&self, py: Python<'py>, rank: usize) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
         let state = self.0.state();
-        Ok((to_python(py, &state.tree.of_rank(rank))?, to_python(py, &state.resume.of_rank(rank))?))
+        Ok((to_python(py, &state.tree, Some(rank))?, to_python(py, &state.resume, Some(rank))?))
     }
 
     /// How many ranks saved it.
@@ -53,8 +53,10 @@ impl Reader {
         self.0.state().ranks()
     }
 
-    fn tensors(&self) -> Vec<(&'static str, &[u64])> {
-        self.0.state().tensors.iter().map(|tensor| (tensor.dtype().name(), tensor.shape())).collect()
+    fn tensors(&self) -> PyResult<Vec<(&'static str, &[u64])>> {
+        let tensors = &self.0.state().tensors;
+        count(tensors.len() * PER_TENSOR)?;
+        Ok(tensors.iter().map(|tensor| (tensor.dtype().name(), tensor.shape())).collect())
     }
 
     fn read(&self, py: Python, mut targets: Vec<(usize, u64, Span)>) -> PyResult<()> {

@@ -41,6 +41,8 @@ mod files;
 pub mod formats;
 mod full_disk;
 mod gc;
+#[doc(hidden)]
+pub mod headroom;
 mod id;
 mod import;
 mod keep;

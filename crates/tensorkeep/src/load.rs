@@ -9,9 +9,10 @@ use crate::context::Context;
 use crate::cuts::{Cut, cuts};
 use crate::download::{WINDOW, Windows};
 use crate::error::{Error, Result, split_damage};
+use crate::headroom;
 use crate::id::{Digest, Id};
 use crate::layout::{self, PACKS, pack_key};
-use crate::manifest::{Contents, Manifest};
+use crate::manifest::{Contents, Manifest, PER_TENSOR};
 use crate::pack::{self, StoredChunk};
 use crate::pack_cache::OpenPack;
 use crate::parallel::{Task, threads_for, threads_with_disk};
@@ -164,6 +165,7 @@ impl Stored {
     /// Each chunk is wanted once, however many pieces of it are.
     fn wants<'a>(&self, portions: impl Iterator<Item = (Portion, Option<&'a mut [u8]>)>) -> Result<Vec<Want<'a>>> {
         let contents = self.contents();
+        headroom::count(portions.size_hint().0 * PER_TENSOR)?;
         let (mut wants, mut positions) = (Vec::new(), HashMap::new());
         for (portion, mut bytes) in portions {
             portion.check(&contents.state.tensors, bytes.as_deref())?;
@@ -201,6 +203,7 @@ impl Stored {
         if wants.is_empty() {
             return Ok(());
         }
+        headroom::count(wants.len() * PER_TENSOR)?;
         let total = wants.iter().map(|want| want.size as u64).sum();
         let task = Task::new(&*self.context.watcher, task, total);
         if let Some(likely) = self.likely_packs(&wants) {
@@ -295,7 +298,7 @@ impl Stored {
             let cache = if self.may_use_cache { Windows::open(bytes)? } else { None };
             let spans = spans(found, self.context.storage.is_remote());
             let threads = threads_with_disk(bytes, threads_for(bytes, BYTES_PER_WORKER));
-            let threads = self.context.readers(threads).min(spans.len());
+            let threads = headroom::threads(self.context.readers(threads).min(spans.len()));
             let mut workers: Vec<_> = (0..threads).map(|_| Worker::default()).collect();
             let failed = Mutex::new(Vec::new());
             task.run(&mut workers, spans.into_iter(), |worker, span| {
@@ -334,6 +337,11 @@ impl Stored {
         let start = span.chunks.first().map_or(0, |(chunk, _)| chunk.offset);
         let end = span.chunks.iter().map(|(chunk, _)| chunk.end()).max().unwrap_or(0);
         let (Span { pack, chunks }, length) = (span, (end - start) as usize);
+        worker.stored.reserve(length)?;
+        if self.context.storage.is_remote() {
+            // The answer is gathered in memory of its own first.
+            headroom::count(length)?;
+        }
         // Where the bytes begin, and whether they came from the store itself.
         let read = split_damage(if cache.is_some() {
             let rows: Vec<_> = chunks.iter().map(|(chunk, _)| *chunk).collect();
@@ -359,7 +367,7 @@ impl Stored {
                 [] => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
                 [(_, into)] if into.len() == want.size => worker.unpacker.decode(&chunk, stored, into, Use::Later),
                 pieces => {
-                    let raw = grow(&mut worker.raw, want.size);
+                    let raw = grow(&mut worker.raw, want.size)?;
                     worker.unpacker.decode(&chunk, stored, raw, Use::AtOnce)?;
                     pieces.iter_mut().for_each(|(skip, into)| into.copy_from_slice(&raw[*skip..][..into.len()]));
                     Ok(())

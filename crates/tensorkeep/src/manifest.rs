@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::envelope::{self, Magic};
 use crate::error::{Error, Result};
+use crate::headroom;
 use crate::id::{Digest, Id};
 use crate::layout::manifest_key;
 use crate::pack::MAX_CHUNK;
@@ -16,6 +17,9 @@ const MAGIC: &Magic = b"TKEEPMAN";
 
 /// Tensors are cut into chunks of this many bytes, from their own start.
 pub const CHUNK_SIZE: usize = 1 << 20;
+
+/// About how many bytes of memory a save or a load needs to keep track of one tensor.
+pub(crate) const PER_TENSOR: usize = 1024;
 
 /// A manifest, as the log names it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,11 +32,12 @@ pub(crate) struct ManifestRef {
 /// Unknown fields are refused: they might name chunks, which clean-up would then not know to keep.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Manifest {
+pub(crate) struct Manifest<V = Value> {
     chunk_size: u32,
     tensors: Vec<StoredTensor>,
-    tree: Value,
-    resume: Value,
+    /// A manifest that is being written only borrows its values.
+    tree: V,
+    resume: V,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     files: Vec<StoredFile>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -102,6 +107,7 @@ impl Contents {
 impl Manifest {
     /// The stored form of `state`, whose tensors were cut into `chunks` of [`CHUNK_SIZE`].
     pub fn seal(state: &State, chunks: &[Vec<Digest>], listing: &Listing) -> Result<Vec<u8>> {
+        headroom::count(state.tensors.len() * PER_TENSOR)?;
         let stored = |(tensor, chunks): (&Tensor, &Vec<Digest>)| StoredTensor {
             dtype: tensor.dtype(),
             shape: tensor.shape().to_vec(),
@@ -109,11 +115,11 @@ impl Manifest {
             shards: Vec::new(),
             homes: Vec::new(),
         };
-        let manifest = Self {
+        let manifest = Manifest {
             chunk_size: CHUNK_SIZE as u32,
             tensors: state.tensors.iter().zip(chunks).map(stored).collect(),
-            tree: state.tree.clone(),
-            resume: state.resume.clone(),
+            tree: &state.tree,
+            resume: &state.resume,
             files: listing.files.clone(),
             directory: listing.directory,
             packs: Vec::new(),
@@ -135,8 +141,9 @@ impl Manifest {
                 (chunks.iter().map(position).collect(), chunks.iter().map(|(hash, _)| *hash).collect());
             tensors.push(StoredTensor { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), chunks, shards, homes });
         }
-        let (chunk_size, tree, resume) = (CHUNK_SIZE as u32, state.tree.clone(), state.resume.clone());
-        envelope::seal(MAGIC, &Self { chunk_size, tensors, tree, resume, files: Vec::new(), directory: false, packs })
+        let (chunk_size, tree, resume) = (CHUNK_SIZE as u32, &state.tree, &state.resume);
+        let manifest = Manifest { chunk_size, tensors, tree, resume, files: Vec::new(), directory: false, packs };
+        envelope::seal(MAGIC, &manifest)
     }
 
     pub fn read(storage: &dyn Storage, manifest: &ManifestRef) -> Result<Self> {
@@ -167,6 +174,7 @@ impl Manifest {
         if !(1..=MAX_CHUNK).contains(&self.chunk_size) {
             return Err(malformed("impossible chunk size"));
         }
+        headroom::count(self.tensors.len() * PER_TENSOR)?;
         let mut state = State { tree: self.tree, resume: self.resume, tensors: Vec::new() };
         let (mut chunks, mut shards, mut homes) = (Vec::new(), Vec::new(), Vec::new());
         for stored in self.tensors {

@@ -81,7 +81,7 @@ impl StoredChunk {
 
     /// Reads and checks the stored bytes.
     pub fn read<'a>(&self, storage: &dyn Storage, pack: Id, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]> {
-        let stored = crate::codec::grow(buffer, self.length as usize);
+        let stored = crate::codec::grow(buffer, self.length as usize)?;
         read_exactly(storage, pack, self.offset, stored)?;
         self.check(pack, stored).map(|()| &*stored)
     }
@@ -118,7 +118,8 @@ impl<'a> ReadAhead<'a> {
 
     fn fill(&mut self, start: u64, end: u64) -> Result<bool> {
         let mut bytes = std::mem::take(&mut self.bytes);
-        bytes.resize((end - start) as usize, 0);
+        let length = crate::codec::grow(&mut bytes, (end - start) as usize)?.len();
+        bytes.truncate(length);
         let is_read = self.storage.read_at(&pack_key(self.pack), start, &mut bytes)?;
         if is_read {
             (self.start, self.bytes) = (start, bytes);
@@ -146,7 +147,8 @@ impl PackIndex {
         let key = pack_key(pack);
         let damaged = || Error::damaged(format!("the index of {key} is damaged"));
         let read_tail = |length: u64| {
-            let mut tail = vec![0; length as usize];
+            let mut tail = Vec::new();
+            crate::codec::grow(&mut tail, length as usize)?;
             read_exactly(storage, pack, size - length, &mut tail).map(|()| tail)
         };
         let mut tail = read_tail(size.min(USUAL_TAIL))?;

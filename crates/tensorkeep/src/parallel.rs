@@ -10,6 +10,7 @@ use std::time::Duration;
 use crossbeam_channel::RecvTimeoutError;
 
 use crate::error::{Error, ErrorKind, Result, catch_panic};
+use crate::headroom;
 use crate::process::lock;
 use crate::waiting::Stop;
 use crate::watch::Watcher;
@@ -19,6 +20,9 @@ pub(crate) const POLL: Duration = Duration::from_millis(50);
 
 /// Each thread holds a few MiB of scratch space; this bounds their sum.
 const MAX_THREADS: usize = 16;
+
+/// The stack that Rust gives a thread.
+const STACK: usize = 2 << 20;
 
 /// How many threads are worth starting for `bytes` of work, if one should get at least `share` of them.
 pub(crate) fn threads_for(bytes: u64, share: u64) -> usize {
@@ -34,6 +38,29 @@ pub(crate) fn threads_with_disk(bytes: u64, for_the_cores: usize) -> usize {
 pub(crate) fn no_thread(cause: std::io::Error) -> Error {
     Error::new(ErrorKind::OutOfMemory, format!("cannot start a thread: {cause}"))
         .hint("free some memory, or raise the limit on processes")
+}
+
+/// Fails if there is no memory for the thread: one that starts with none left aborts the process.
+pub(crate) fn new_thread(name: &str) -> Result<thread::Builder> {
+    headroom::check(STACK)?;
+    Ok(thread::Builder::new().name(name.into()))
+}
+
+/// Runs each of `jobs` on a thread of its own. They must share their work, since only as many start as the system allows.
+pub(crate) fn start_some<'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    name: &str,
+    jobs: impl ExactSizeIterator<Item = impl FnOnce() + Send + 'scope>,
+) -> Result<()> {
+    let affordable = headroom::threads(jobs.len());
+    for (running, job) in jobs.take(affordable).enumerate() {
+        match new_thread(name).and_then(|thread| thread.spawn_scoped(scope, job).map_err(no_thread)) {
+            Ok(_) => {}
+            Err(error) if running == 0 => return Err(error),
+            Err(_) => break,
+        }
+    }
+    Ok(())
 }
 
 /// A piece of long work, which may span several calls of [`Task::run`].
@@ -75,13 +102,11 @@ impl<'a> Task<'a> {
         };
         thread::scope(|scope| {
             let (report, reports) = crossbeam_channel::unbounded();
-            let mut outcome = Ok(());
-            for worker in workers {
+            let threads = workers.iter_mut().map(|worker| {
                 let (report, drain) = (report.clone(), &drain);
-                let thread = thread::Builder::new().name("tensorkeep".into());
-                let started = thread.spawn_scoped(scope, move || report.send(catch_panic(|| drain(worker))));
-                outcome = outcome.and(started.map(drop).map_err(no_thread));
-            }
+                move || _ = report.send(catch_panic(|| drain(worker)))
+            });
+            let mut outcome = start_some(scope, "tensorkeep", threads);
             drop(report);
             loop {
                 if outcome.is_err() {

@@ -62,8 +62,8 @@ impl Unpacker {
         for pack in packs {
             let pack = pack?;
             let Some(chunk) = pack.index.self_contained(hash) else { continue };
-            let base = grow(&mut self.base, chunk.size as usize);
-            let stored = grow(&mut self.stored, chunk.length as usize);
+            let base = grow(&mut self.base, chunk.size as usize)?;
+            let stored = grow(&mut self.stored, chunk.length as usize)?;
             let checked = fetch(pack.name, chunk, stored).and_then(|()| chunk.check(pack.name, stored));
             match split_damage(checked.and_then(|()| self.decoder.decode(chunk.codec, stored, base, Use::AtOnce)))? {
                 Ok(()) => {
@@ -93,7 +93,7 @@ impl Unpacker {
     pub fn prove(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
         let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
         let mut buffer = std::mem::take(&mut self.raw);
-        let raw = grow(&mut buffer, chunk.size as usize);
+        let raw = grow(&mut buffer, chunk.size as usize)?;
         let hash = self.decode(chunk, stored, raw, Use::AtOnce).map(|()| Digest::of(raw));
         self.raw = buffer;
         match hash.map_err(|error| error.context(place()))? == chunk.hash {

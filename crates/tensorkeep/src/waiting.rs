@@ -11,11 +11,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use crate::error::{Error, Result, catch_panic};
-use crate::parallel::{POLL, no_thread};
+use crate::parallel::{POLL, new_thread, no_thread, start_some};
 use crate::watch::Watcher;
 
 /// How many reads of a remote store one operation has in flight. They wait for the network, not for a core.
 pub(crate) const READS_IN_FLIGHT: usize = 16;
+
+const THREAD_NAME: &str = "tensorkeep-net";
 
 thread_local! {
     static OBEYED: OnceCell<Stop> = const { OnceCell::new() };
@@ -66,10 +68,6 @@ pub(crate) fn receive<T>(watcher: &dyn Watcher, messages: &Receiver<T>) -> Resul
     }
 }
 
-fn builder() -> thread::Builder {
-    thread::Builder::new().name("tensorkeep-net".into())
-}
-
 /// For `work` that cannot be stopped. After an interruption it goes on unheard, until it ends by itself.
 pub(crate) fn abandonable<T: Send + 'static>(
     watcher: &dyn Watcher,
@@ -77,7 +75,7 @@ pub(crate) fn abandonable<T: Send + 'static>(
 ) -> Result<T> {
     check(watcher)?;
     let (report, reports) = crossbeam_channel::bounded(1);
-    builder().spawn(move || _ = report.send(catch_panic(|| Ok(work())))).map_err(no_thread)?;
+    new_thread(THREAD_NAME)?.spawn(move || _ = report.send(catch_panic(|| Ok(work())))).map_err(no_thread)?;
     receive(watcher, &reports)?.ok_or_else(|| Error::internal("a thread vanished"))?
 }
 
@@ -90,7 +88,7 @@ pub(crate) fn aside<T: Send>(watcher: &dyn Watcher, work: impl FnOnce() -> Resul
             stop.obey();
             work()
         };
-        builder().spawn_scoped(scope, move || _ = report.send(catch_panic(work))).map_err(no_thread)?;
+        new_thread(THREAD_NAME)?.spawn_scoped(scope, move || _ = report.send(catch_panic(work))).map_err(no_thread)?;
         let outcome = receive(watcher, &reports).inspect_err(|_| stop.set());
         outcome?.ok_or_else(|| Error::internal("a thread vanished"))?
     })
@@ -107,16 +105,16 @@ pub(crate) fn at_once<I: Sync, T: Send>(
     thread::scope(|scope| {
         let (report, reports) = crossbeam_channel::unbounded();
         let (stop, next, work) = (&stop, &next, &work);
-        for report in std::iter::repeat_n(report, items.len().min(READS_IN_FLIGHT)) {
-            let drain = move || {
+        let threads = std::iter::repeat_n(report, items.len().min(READS_IN_FLIGHT)).map(|report| {
+            move || {
                 stop.obey();
                 let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
                 for number in numbers.take_while(|&number| number < items.len() && !stop.is_set()) {
                     let _ = report.send((number, catch_panic(|| work(&items[number]))));
                 }
-            };
-            builder().spawn_scoped(scope, drain).map_err(no_thread).inspect_err(|_| stop.set())?;
-        }
+            }
+        });
+        start_some(scope, THREAD_NAME, threads)?;
         let mut gather = || {
             while let Some((number, outcome)) = receive(watcher, &reports)? {
                 done.push((number, outcome?));

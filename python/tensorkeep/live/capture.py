@@ -3,7 +3,8 @@
 import enum
 from typing import Any
 
-from .._engine import Tagged
+from .._engine import MAX_DEPTH, Tagged
+from ..state import bulk
 from ..state.encode import Encoder
 from ..state.nodes import join
 from . import handles, modules, objects, optimizers, sharding
@@ -15,6 +16,8 @@ class Capturer(Encoder):
 
     With `survey`, no object is asked for its state: that finds the modules, and whatever could never be saved.
     """
+
+    restores_in_place = True
 
     def __init__(self, allow_pickle: bool, spans_ranks: bool, survey: bool = False) -> None:
         super().__init__(allow_pickle)
@@ -45,6 +48,11 @@ class Capturer(Encoder):
         for optimizer, node in self.optimizers:
             node.attrs["parameters"] = optimizers.describe_parameters(optimizer, names)
             node.attrs["optimizer"] = type(optimizer).__name__
+
+    def encode_compound(self, value: Any, path: str) -> Any:
+        if self._survey and type(value) in bulk.CONTAINERS and bulk.container_ids(value, MAX_DEPTH + 1 - self.depth):
+            return None
+        return super().encode_compound(value, path)
 
     def encode_other(self, value: Any, path: str) -> Any:
         if isinstance(value, Settings):

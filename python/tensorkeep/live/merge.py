@@ -4,17 +4,20 @@ import collections
 import copy
 import enum
 import functools
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._engine import Reader, Tagged
+from .._engine import MAX_DEPTH, Reader, Tagged
 from ..state import libraries
-from ..state.decode import Decoder, Later
+from ..state.bulk import ATOMS, are_atoms, container_ids, is_built_in
+from ..state.decode import Decoder, Later, cached, replaced
 from ..state.nodes import holds_tensors, join, plain, tags_around
 from . import handles, modules, objects, optimizers, placement, sharding
 from .findings import Findings
 from .placement import Offer
+from .refill import Refill, holds_the_same
 
 ABSENT: Any = object()
 """In place of a live object, where there is none."""
@@ -28,6 +31,8 @@ _KINDS: dict[str, type] = {
     "bytearray": bytearray,
 }
 _FAMILIES = (*objects.CONTAINERS, bytearray)
+_STANDARD = frozenset([*_FAMILIES, *_KINDS.values()])
+"""Objects of exactly these classes are no arrays, and have no state dicts."""
 
 
 def is_array(obj: object) -> bool:
@@ -37,9 +42,9 @@ def is_array(obj: object) -> bool:
 class Merger(Decoder):
     """`merge` restores into a live object. `plan` makes a new one, as for an item that a live list lacks."""
 
-    def __init__(self, reader: Reader, allow_pickle: bool, parameter_names: dict[int, list[str]]) -> None:
+    def __init__(self, reader: Reader, allow_pickle: bool, find_names: Callable[[], dict[int, list[str]]]) -> None:
         super().__init__(reader, None, allow_pickle)
-        self.parameter_names = parameter_names
+        self._find_names = find_names
         self.findings = Findings()
         self.offers: list[Offer] = []
         self.fills_attributes = False
@@ -51,6 +56,11 @@ class Merger(Decoder):
         """For some paths, a `DTensor` like which a fresh array there is to be sharded."""
         self._merged: dict[int, tuple[object, Any, Later]] = {}
         self._shared: dict[int, Later] = {}
+
+    @functools.cached_property
+    def parameter_names(self) -> dict[int, list[str]]:
+        """Finding them takes a walk over all that is registered, and only optimizers need them."""
+        return self._find_names()
 
     def plan(self, node: Any, path: str) -> Later:
         """A value saved in several places becomes the live object that any of them has, even one not yet visited."""
@@ -64,10 +74,14 @@ class Merger(Decoder):
 
     def undo_point(self) -> Callable[[], None]:
         """What this returns takes back the claims on live objects that were made since."""
-        before = list(self.offers), dict(self._merged), dict(self._shared)
+        offers, merged, shared = len(self.offers), len(self._merged), len(self._shared)
 
         def undo() -> None:
-            self.offers, self._merged, self._shared = before
+            del self.offers[offers:]
+            while len(self._merged) > merged:
+                self._merged.popitem()
+            while len(self._shared) > shared:
+                self._shared.popitem()
 
         return undo
 
@@ -113,25 +127,29 @@ class Merger(Decoder):
         return functools.partial(placement.overwrite, self._offer(live, node, path, is_owned=False))
 
     def merge(self, live: Any, node: Any, path: str, must_stay: bool = False) -> Later:
-        tags = tags_around(node)
-        if "code" in tags and live is not ABSENT:
-            return lambda: live
-        if self.ranks_differ and live is not ABSENT and self.starts_afresh(node, path, handles.is_per_rank(live)):
-            return lambda: live
-        if live is ABSENT or (type(live) in (int, float, str, bool, type(None)) and not must_stay):
+        if live is ABSENT:
             return self.plan(node, path)
-        if is_array(live):
+        tags = tags_around(node)
+        if "code" in tags:
+            return lambda: live
+        if self.ranks_differ and self.starts_afresh(node, path, handles.is_per_rank(live)):
+            return lambda: live
+        if type(live) in ATOMS and not must_stay:
+            return self.plan(node, path)
+        is_standard = type(live) in _STANDARD
+        if not is_standard and is_array(live):
             return functools.partial(placement.adopt, self._offer(live, node, path, is_owned=False))
         shared = tags.get("shared", {}).get("id")
         if id(live) in self._merged:
             # One live object cannot become two saved ones.
             _, first_shared, later = self._merged[id(live)]
             return later if shared is not None and shared == first_shared else self.plan(node, path)
-        found = self._merge_state(live, node, path) or self._merge_contents(live, node, path, must_stay)
+        found = None if is_standard else self._merge_state(live, node, path)
+        found = found or self._merge_contents(live, node, path, must_stay)
         if found is None:
             why = f"cannot go into the {type(live).__name__} here, being saved as something else"
             return self.refuse(live, path, why) if must_stay else self.plan(node, path)
-        later = functools.cache(found)
+        later = cached(found)
         if not isinstance(live, tuple | enum.Enum):
             self._merged[id(live)] = (live, shared, later)
         if shared is not None:
@@ -174,9 +192,10 @@ class Merger(Decoder):
             fits = objects.is_plain(type(live)) and saved_kind is dict and not objects.is_code(live)
             later = self._merge_attributes(live, plain(node), path) if fits else None
         elif issubclass(saved_kind, family):
-            items = self._merge_items(live, node, path)
-            attributes = self._merge_attributes(live, tags.get("object", {}).get("attributes", {}), path)
-            later = functools.partial(_in_turn, attributes, items)
+            later = self._merge_items(live, node, path)
+            if "object" in tags or type(live) not in _STANDARD:
+                attributes = self._merge_attributes(live, tags.get("object", {}).get("attributes", {}), path)
+                later = _in_turn(attributes, later)
         else:
             later = None
         if later and must_stay:
@@ -186,7 +205,7 @@ class Merger(Decoder):
     def _merge_attributes(self, live: Any, saved: dict[Any, Any], path: str) -> Later:
         """Attributes that were not saved stay: the class may have gained them since."""
         here = objects.attributes(live)
-        self._keep_stateful(here, saved, path)
+        self._keep_stateful(here.items(), saved, path)
         values, offered = {}, len(self.offers)
         for name, node in saved.items():
             if type(name) is str and objects.can_hold(live, name):
@@ -201,30 +220,34 @@ class Merger(Decoder):
 
         return fill
 
-    def _keep_stateful(self, here: dict[Any, Any], saved: Any, path: str) -> dict[Any, Any]:
+    def _keep_stateful(self, here: Iterable[tuple[Any, Any]], saved: Any, path: str) -> dict[Any, Any]:
         """A module that the checkpoint lacks is a difference, not an item to take out."""
-        kept = {key: item for key, item in here.items() if key not in saved and handles.as_callback(item)}
+        dropped = ((key, item) for key, item in here if type(item) not in ATOMS and key not in saved)
+        kept = {key: item for key, item in dropped if handles.as_callback(item)}
         for key in kept:
             self.findings.lack(join(path, key), "not in the checkpoint")
         return kept
 
     def _merge_items(self, live: Any, node: Any, path: str) -> Later:
         if isinstance(live, dict):
-            contents = self._merge_dict(live, plain(node), path)
+            here = dict(live.items())
+            contents = self._refill(here, plain(node)) or self._merge_dict(here, plain(node), path)
         elif isinstance(live, set | bytearray):
             while node.tag in ("shared", "object"):
                 node = node.value
             contents = self.plan(node, path)
         else:
-            contents = self._merge_sequence(dict(enumerate(live)), plain(node), path)
+            row = list(live)
+            contents = self._refill(row, plain(node)) or self._merge_sequence(row, plain(node), path)
 
         def fill() -> Any:
             items = contents()
             if isinstance(live, tuple):
-                is_same = len(items) == len(live) and all(new is old for new, old in zip(items, live, strict=True))
-                return live if is_same else tuple.__new__(type(live), items)
+                return live if holds_the_same(live, items) else tuple.__new__(type(live), items)
             live.clear()
-            if isinstance(live, dict):
+            if type(live) is dict:
+                live.update(items)
+            elif isinstance(live, dict):
                 for key, item in items.items():
                     live[key] = item
             else:
@@ -237,13 +260,41 @@ class Merger(Decoder):
 
         return fill
 
-    def _merge_sequence(self, here: dict[int, Any], saved: Any, path: str) -> Later:
-        items = [self.merge(here.get(index, ABSENT), node, join(path, index)) for index, node in enumerate(saved)]
-        kept = self._keep_stateful(here, range(len(saved)), path)
-        return lambda: [item() for item in items] + list(kept.values())
+    def _refill(self, here: Any, saved: Any) -> Later | None:
+        """Spares a plan for each item, where all on both sides is built in and nothing is shared."""
+        if not is_built_in(saved):
+            return None
+        if are_atoms(here.values() if type(here) is dict else here):
+            return lambda: saved
+        ids = container_ids(here, MAX_DEPTH)
+        if ids is None or not self._merged.keys().isdisjoint(ids):
+            return None
+        del ids
+        refill = Refill(here, saved)
+        # The entries hold on to the containers, which keeps their ids from being reused.
+        self._merged |= dict.fromkeys(map(id, refill.containers), (refill, None, refill))
+        return refill
 
-    def _merge_dict(self, live: dict[Any, Any], saved: dict[Any, Any], path: str) -> Later:
-        here, live_keys, seen, entries = dict(live.items()), list(live), set(), []
+    def _merge_sequence(self, here: list[Any], saved: Any, path: str) -> Later:
+        pairs = zip(itertools.chain(here, itertools.repeat(ABSENT)), saved, strict=False)
+        parts = {
+            index: self.merge(live, node, join(path, index))
+            for index, (live, node) in enumerate(pairs)
+            if not _is_settled(live, node)
+        }
+        kept = self._keep_stateful(enumerate(here[len(saved) :], len(saved)), (), path)
+        return lambda: replaced(saved, parts) + list(kept.values())
+
+    def _merge_dict(self, here: dict[Any, Any], saved: dict[Any, Any], path: str) -> Later:
+        if is_built_in(list(saved)):
+            parts = {
+                key: self.merge(live, node, join(path, key))
+                for key, node in saved.items()
+                if not _is_settled(live := here.get(key, ABSENT), node)
+            }
+            kept = self._keep_stateful(here.items(), saved, path)
+            return lambda: replaced(saved, parts) | kept
+        live_keys, seen, entries = list(here), set(), []
         for position, (key_node, node) in enumerate(saved.items()):
             if holds_tensors(key_node) or tags_around(key_node).keys() & {"object", "state", "code"}:
                 # A parameter, say, is known by its identity, which only its position can tell.
@@ -251,11 +302,11 @@ class Merger(Decoder):
                 step = join(path, position)
                 key = self.merge(copy.copy(live_key) if _is_value(live_key) else live_key, key_node, step)
             else:
-                key = functools.cache(self.plan(key_node, path))
+                key = cached(self.plan(key_node, path))
                 live_key, step = key(), join(path, key())
             seen.add(live_key)
             entries.append((key, self.merge(here.get(live_key, ABSENT), node, step)))
-        kept = self._keep_stateful(here, seen, path)
+        kept = self._keep_stateful(here.items(), seen, path)
         return lambda: {key(): item() for key, item in entries} | kept
 
     def plan_live(self, node: Tagged, path: str) -> Later:
@@ -288,9 +339,17 @@ def _is_value(key: object) -> bool:
     return type(key).__hash__ is not object.__hash__ and not is_array(key) and not handles.as_callback(key)
 
 
-def _in_turn(first: Later, second: Later) -> Any:
-    first()
-    return second()
+def _is_settled(live: object, node: Any) -> bool:
+    """Whether the node simply takes the place of the live value."""
+    return type(node) in ATOMS and (live is ABSENT or type(live) in ATOMS)
+
+
+def _in_turn(first: Later, second: Later) -> Later:
+    def both() -> Any:
+        first()
+        return second()
+
+    return both
 
 
 def _is_same_class(live: type, saved_class: str | None, saved_kind: type) -> bool:
@@ -298,5 +357,5 @@ def _is_same_class(live: type, saved_class: str | None, saved_kind: type) -> boo
     if saved_class is None:
         return live is saved_kind
     return saved_class.endswith(f":{live.__qualname__}") or (
-        objects.find_class(saved_class) is None and live not in (*_FAMILIES, *_KINDS.values())
+        objects.find_class(saved_class) is None and live not in _STANDARD
     )

@@ -69,7 +69,8 @@ class Registry:
     def capture(self, extras: Mapping[str, Any]) -> tuple[Any, Capturer]:
         """The state as the engine takes it, and the encoder that lends its tensors."""
         if not isinstance(extras, Mapping):
-            raise Invalid(f'extras is {extras!r}, which is not a dict\nhint: name each value, as in {{"epoch": 3}}')
+            shown = arguments.shown(extras)
+            raise Invalid(f'extras is {shown}, which is not a dict\nhint: name each value, as in {{"epoch": 3}}')
         for name in (name for name in arguments.texts("the names of extras", extras) if name in self.entries):
             raise NameTaken(f"the extra {name!r} has the name of a registered object\nhint: rename it")
         capturer = Capturer(self.allow_pickle, self.ranks > 1)

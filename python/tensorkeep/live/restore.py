@@ -8,6 +8,7 @@ from .._engine import Reader
 from ..errors import Mismatch, Unsupported
 from ..state.decode import Decoder, Later
 from ..state.nodes import holds_tensors, plain, tags_around
+from ..state.recursion import with_room
 from . import handles, placement, rng
 from .findings import Findings
 from .handles import Global
@@ -39,13 +40,14 @@ class Loader:
         self.missing: list[str] = []
         self.unexpected: list[str] = []
 
+    @with_room
     def __call__(self, reader: Reader, keep_in_step: Callable[[], None] = lambda: None) -> Self:
         """`keep_in_step` raises if another rank has failed. It is called before each change to live objects."""
         registry, label = self._registry, reader.label()
         names = self._only if self._only is not None else list(registry.entries)
         if self._starts_anew and self._only is None:
             names = [name for name in names if registry.is_modules(name)]
-        merger = Merger(reader, registry.allow_pickle, registry.parameter_names())
+        merger = Merger(reader, registry.allow_pickle, registry.parameter_names)
         merger.ranks_differ = reader.ranks() != registry.ranks
         tree, resume_node = (reader.tree(), reader.resume()) if merger.ranks_differ else reader.of_rank(registry.rank)
         saved = self._entries_of(tree, names)

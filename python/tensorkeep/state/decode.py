@@ -1,6 +1,5 @@
 """Turns a tree into Python values, in two phases: plan and allocate, then read all tensors at once and build."""
 
-import functools
 import pickle
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
@@ -9,14 +8,15 @@ from .._engine import Reader, Slot, Tagged
 from ..errors import Unsupported
 from . import arrays, libraries, standard_types
 from .arrays import Array
+from .bulk import ATOMS, are_atoms, is_built_in
 from .nodes import join, plain
+from .recursion import SHALLOW, with_room
 
 T = TypeVar("T")
 
 Later: TypeAlias = Callable[[], Any]
 """Returns a value, once the tensors have been read."""
 
-_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 _HOLD_BYTES = ("bytes", "bytearray", "pickle")
 _LIVE_TAGS = ("object", "enum", "state", "code", "per_rank")
 
@@ -31,6 +31,7 @@ class Decoder:
         self._targets: list[tuple[int, Array]] = []
         self._shards: list[tuple[int, Array]] = []
         self._made: dict[Hashable, Any] = {}
+        self._depth = 0
 
     def describe(self, slot: Slot) -> tuple[str, tuple[int, ...]]:
         """The dtype and shape of a stored tensor."""
@@ -66,9 +67,19 @@ class Decoder:
             dtensors.read(self._reader, self._shards, only_check)
 
     def plan(self, node: Any, path: str) -> Later:
-        kind = type(node)
-        if kind in _ATOMS:
+        """The value takes over the node's built-in containers, so a node is good for one value."""
+        if is_built_in(node):
             return lambda: node
+        self._depth += 1
+        try:
+            if self._depth == SHALLOW:
+                return with_room(with_room(self._plan_parts)(node, path))
+            return self._plan_parts(node, path)
+        finally:
+            self._depth -= 1
+
+    def _plan_parts(self, node: Any, path: str) -> Later:
+        kind = type(node)
         if kind is Tagged and node.tag == "torch" and type(node.value) is Slot and not libraries.is_installed("torch"):
             return self.plan(node.value, path)
         if kind is Slot:
@@ -76,14 +87,13 @@ class Decoder:
             return libraries.needed_for(name, path).plan(node, self, path)
         if kind is Tagged:
             return self._plan_tagged(node, path)
-        if kind is dict:
+        if kind is dict and not are_atoms(node):
             keys = [self.plan(key, path) for key in node]
             items = [self.plan(item, join(path, plain(key))) for key, item in node.items()]
             return lambda: {key(): item() for key, item in zip(keys, items, strict=True)}
-        if _ATOMS.issuperset(map(type, node)):
-            return lambda: kind(node)
-        items = [self.plan(item, join(path, index)) for index, item in enumerate(node)]
-        return lambda: kind([item() for item in items])
+        entries = node.items() if kind is dict else enumerate(node)
+        parts = {key: self.plan(item, join(path, key)) for key, item in entries if type(item) not in ATOMS}
+        return lambda: tuple(replaced(node, parts)) if kind is tuple else replaced(node, parts)
 
     def plan_attrs(self, node: Tagged, path: str) -> Callable[[], dict[str, Any]]:
         return self.plan(node.attrs, path)
@@ -95,7 +105,7 @@ class Decoder:
     def _plan_tagged(self, node: Tagged, path: str) -> Later:
         tag = node.tag
         if tag == "shared":
-            return self.once((tag, node.attrs["id"]), lambda: functools.cache(self.plan(node.value, path)))
+            return self.once((tag, node.attrs["id"]), lambda: cached(self.plan(node.value, path)))
         if tag in _LIVE_TAGS:
             return self.plan_live(node, path)
         if (library := tag.partition("_")[0]) in libraries.NAMES:
@@ -123,3 +133,23 @@ class Decoder:
             f"{path or 'the value'} is of the unknown type {node.tag!r}\n"
             "hint: upgrade tensorkeep, or leave it out with keys"
         )
+
+
+def cached(later: Later) -> Later:
+    """Lighter than `functools.cache`, and it takes no room on the C stack."""
+    made: list[Any] = []
+
+    def get() -> Any:
+        if not made:
+            made.append(later())
+        return made[0]
+
+    return get
+
+
+def replaced(node: Any, parts: dict[Any, Later]) -> Any:
+    """A dict or list with the node's items, but with the values of `parts` at their keys."""
+    items = node.copy() if type(node) is dict else list(node)
+    for key, part in parts.items():
+        items[key] = part()
+    return items

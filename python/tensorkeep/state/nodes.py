@@ -4,10 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._engine import Slot, Tagged
+from .bulk import ATOMS, BUILT_IN, Level
 
 
 def join(path: str, step: object) -> str:
-    return f"{path}/{step}" if path else str(step)
+    try:
+        return f"{path}/{step}" if path else str(step)
+    except ValueError:
+        # Python does not spell an integer of thousands of digits.
+        return join(path, "...")
 
 
 def plain(node: Any) -> Any:
@@ -27,18 +32,16 @@ def tags_around(node: Any) -> dict[str, dict[str, Any]]:
 
 
 def walk(node: Any) -> Iterator[Any]:
-    """The node and all nodes in it."""
-    unvisited = [node]
-    while unvisited:
-        node = unvisited.pop()
-        yield node
-        if type(node) is Tagged:
-            unvisited += [node.value, *node.attrs.values()]
-        elif type(node) is dict:
-            unvisited += [*node, *node.values()]
-        elif type(node) in (list, tuple):
-            unvisited += node
+    """Each `Tagged` and `Slot` in the node, itself included."""
+    level: Level | None = Level([[node]])
+    while level:
+        kinds = level.kinds()
+        found = [] if kinds <= BUILT_IN else [one for one in level if type(one) not in BUILT_IN]
+        yield from found
+        level = level.below(kinds)
+        if inner := [[one.value, *one.attrs.values()] for one in found if type(one) is Tagged]:
+            level = Level(inner + (level.containers if level else []))
 
 
 def holds_tensors(node: Any) -> bool:
-    return any(type(part) is Slot for part in walk(node))
+    return type(node) not in ATOMS and any(type(part) is Slot for part in walk(node))

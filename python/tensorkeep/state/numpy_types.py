@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._engine import Slot, Tagged
-from .arrays import Array, Span, blocks
+from .arrays import Array, Place, Span, blocks
 from .decode import Decoder, Later
 from .encode import Encoder
 from .numpy_dtypes import describe, engine_name, rebuild, rebuild_raw
@@ -25,6 +25,9 @@ class NumpyArray(Array):
     def identity(self) -> Hashable:
         place = _span(self.array)[0] if self.size else id(self.array)
         return "numpy", place, self.array.dtype, self.shape, self.array.strides
+
+    def place(self) -> Place:
+        return Place("cpu", _span(self.array)[0], not self.array.flags.forc)
 
     def span(self) -> Span | None:
         return _span(self.array) if self.array.flags.c_contiguous else None
@@ -49,6 +52,9 @@ def _is_raw(dtype: np.dtype[Any]) -> bool:
 
 
 def encode(value: Any, encoder: Encoder, path: str) -> Any:
+    dtype = value.dtype if type(value) in (np.ndarray, np.memmap) else value
+    if isinstance(dtype, np.dtype) and dtype.metadata:
+        encoder.note_loss(path, "will load without its dtype's metadata", "save the metadata beside the array")
     if type(value) in (np.ndarray, np.memmap):
         if _is_raw(value.dtype):
             return _encode_array(value, encoder)

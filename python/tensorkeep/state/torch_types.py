@@ -11,7 +11,7 @@ import torch
 from .._engine import Slot, Tagged
 from ..errors import Unsupported
 from . import libraries, torch_layouts, transit
-from .arrays import ELEMENT_SIZES, Array, Span, blocks
+from .arrays import ELEMENT_SIZES, Array, Place, Span, blocks
 from .decode import Decoder, Later
 from .encode import Encoder
 
@@ -23,11 +23,20 @@ class TorchArray(Array):
     def __init__(self, tensor: torch.Tensor) -> None:
         super().__init__(name_of(tensor.dtype), tuple(tensor.shape))
         self.tensor, self.is_on_cuda = tensor, tensor.is_cuda
+        self._version = _version_of(tensor)
 
     def identity(self) -> Hashable:
         tensor = self.tensor
         place = tensor.data_ptr() if self.size else id(tensor)
         return place, tensor.device, self.dtype, self.shape, tensor.stride(), _is_lazy(tensor)
+
+    def place(self) -> Place:
+        tensor = self.tensor
+        has_gaps = not (tensor.is_contiguous() or _is_permuted(tensor))
+        return Place(str(tensor.device), tensor.data_ptr(), has_gaps)
+
+    def has_changed(self) -> bool:
+        return _version_of(self.tensor) != self._version
 
     def span(self) -> Span | None:
         tensor = self.tensor
@@ -58,6 +67,10 @@ class TorchArray(Array):
 
 def span_of(tensor: torch.Tensor) -> Span:
     return tensor.data_ptr(), tensor.nbytes, tensor
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _is_lazy(tensor: torch.Tensor) -> tuple[bool, bool]:
@@ -120,9 +133,10 @@ def _encode_tensor(tensor: torch.Tensor, encoder: Encoder, path: str) -> Any:
         return NotImplemented
     if not _has_memory(tensor):
         raise encoder.refusal(path, "this tensor's storage has been freed", "gather it before saving")
+    if names := [name for name in vars(tensor) if not name.startswith("_")]:
+        encoder.note_loss(path, f"will load without its attribute {names[0]!r}", "save attributes beside their tensor")
     # Kernels may round differently in another memory format, so exact resuming needs this.
-    is_permuted = not tensor.is_contiguous() and tensor.permute(_dim_order(tensor)).is_contiguous()
-    attrs = {"dim_order": _dim_order(tensor)} if is_permuted else {}
+    attrs = {"dim_order": _dim_order(tensor)} if _is_permuted(tensor) else {}
     return _with_attrs(encoder.add(TorchArray(tensor)), tensor, attrs)
 
 
@@ -142,6 +156,10 @@ def _with_attrs(node: Slot | Tagged, tensor: torch.Tensor, attrs: dict[str, Any]
     if not (tensor.is_cpu or tensor.is_meta):
         attrs["device"] = tensor.device.type
     return Tagged("torch", node, attrs) if attrs else node
+
+
+def _is_permuted(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.permute(_dim_order(tensor)).is_contiguous()
 
 
 def _dim_order(tensor: torch.Tensor) -> list[int]:

@@ -2,7 +2,7 @@
 
 use super::{Attempt, Memory, Pending, Snapshot};
 use crate::error::{ErrorKind, Result, catch_panic};
-use crate::parallel::no_thread;
+use crate::parallel::{new_thread, no_thread};
 use crate::process::lock;
 use crate::record::Details;
 use crate::save::Source;
@@ -83,8 +83,8 @@ impl Attempt {
             *lock(&spare) = Some(snapshot.memory);
             finished.finish(outcome);
         };
-        if let Err(cause) = std::thread::Builder::new().name("tensorkeep-save".into()).spawn(work) {
-            pending.finish(Err(no_thread(cause)));
+        if let Err(error) = new_thread("tensorkeep-save").and_then(|thread| thread.spawn(work).map_err(no_thread)) {
+            pending.finish(Err(error));
             self.wait()?;
         }
         Ok(pending)

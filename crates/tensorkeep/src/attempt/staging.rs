@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, Once, Weak};
 use memmap2::{MmapMut, MmapRaw};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::parallel::{Task, threads_for};
+use crate::headroom;
+use crate::parallel::{Task, new_thread, threads_for};
 use crate::process::lock;
 use crate::save::{Piece, Source, Tally};
 use crate::tree::State;
@@ -36,6 +37,7 @@ impl Memory {
     pub(super) fn with_room_for(bytes: usize) -> Result<Arc<Self>> {
         let map = |size: usize| {
             let size = size.max(1).checked_next_multiple_of(HUGE_PAGE)?;
+            headroom::check(size).ok()?;
             Some(Self {
                 mapping: MmapMut::map_anon(size).ok()?.into(),
                 warmed: Mutex::new(Some(0)),
@@ -69,7 +71,7 @@ impl Memory {
     pub(super) fn warm(self: &Arc<Self>, bytes: usize) {
         let memory = Arc::downgrade(self);
         let work = move || while Weak::upgrade(&memory).is_some_and(|memory| memory.warm_next(bytes)) {};
-        let _ = std::thread::Builder::new().name("tensorkeep-warm".into()).spawn(work);
+        let _ = new_thread("tensorkeep-warm").map(|thread| thread.spawn(work));
     }
 
     fn warm_next(&self, bytes: usize) -> bool {

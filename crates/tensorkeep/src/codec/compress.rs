@@ -1,9 +1,11 @@
 //! Chooses how to compress a plane, and does it.
 
+use zstd::zstd_safe::zstd_sys::ZSTD_ErrorCode;
 use zstd::zstd_safe::{self, CCtx, CParameter, ParamSwitch};
 
 use super::rice;
 use crate::error::{Error, Result};
+use crate::headroom;
 
 /// How many bits per byte the Rice code may lose against the entropy, for the sake of its speed.
 pub(super) const FOR_SPEED: f64 = 1.5;
@@ -57,7 +59,7 @@ pub(super) struct Compressor {
 impl Compressor {
     pub fn new() -> Result<Self> {
         let context = |level| {
-            let mut context = CCtx::create();
+            let mut context = CCtx::try_create().ok_or_else(headroom::refusal)?;
             context.set_parameter(CParameter::CompressionLevel(level)).map_err(zstd_failed)?;
             context.set_parameter(CParameter::LiteralCompressionMode(ParamSwitch::Enable)).map_err(zstd_failed)?;
             Ok::<_, Error>(context)
@@ -68,7 +70,7 @@ impl Compressor {
 
     pub fn compress(&mut self, method: Method, bytes: &[u8]) -> Result<&[u8]> {
         self.out.clear();
-        self.out.reserve(zstd_safe::compress_bound(bytes.len()));
+        headroom::reserve(&mut self.out, zstd_safe::compress_bound(bytes.len()))?;
         match method {
             Method::Rice(code) => self.rice.encode(&code, bytes, &mut self.out),
             Method::Frequencies => _ = self.frequencies.compress2(&mut self.out, bytes).map_err(zstd_failed)?,
@@ -78,6 +80,18 @@ impl Compressor {
     }
 }
 
+/// One zstd frame with all of `bytes`.
+pub(crate) fn compress_whole(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut frame = Vec::new();
+    headroom::reserve(&mut frame, zstd_safe::compress_bound(bytes.len()))?;
+    zstd_safe::compress(&mut frame, bytes, 1).map_err(zstd_failed)?;
+    frame.shrink_to_fit();
+    Ok(frame)
+}
+
 fn zstd_failed(code: usize) -> Error {
+    if code.wrapping_neg() == ZSTD_ErrorCode::ZSTD_error_memory_allocation as usize {
+        return headroom::refusal();
+    }
     Error::internal(format!("zstd failed: {}", zstd_safe::get_error_name(code)))
 }

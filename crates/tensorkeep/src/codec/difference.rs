@@ -45,9 +45,9 @@ impl Differ {
             return Err(Error::internal("a chunk does not fit its base"));
         }
         [subtract_8, subtract_16, subtract_32, subtract_64][width.ilog2() as usize](raw, base);
-        let split = grow(&mut self.planes, raw.len());
+        let split = grow(&mut self.planes, raw.len())?;
         planes::split(Layout { width, rotate: false }, raw, split);
-        let (mask, kept) = (grow(&mut self.mask, count.div_ceil(8)), grow(&mut self.kept, count + SLACK));
+        let (mask, kept) = (grow(&mut self.mask, count.div_ceil(8))?, grow(&mut self.kept, count + SLACK)?);
         out.clear();
         out.push(width);
         for plane in split.chunks(count) {
@@ -74,6 +74,10 @@ impl Differ {
         raw: &mut [u8],
         when: Use,
     ) -> Result<()> {
+        // A lack of memory must not pass for damage, so all is allocated first.
+        grow(&mut self.planes, raw.len())?;
+        let mask_size = grow(&mut self.mask, raw.len().div_ceil(8))?.len();
+        grow(&mut self.kept, 8 * mask_size + SLACK)?;
         self.try_decode(decoder, stored, base, raw, when).ok_or_else(|| Error::damaged("a difference does not decode"))
     }
 
@@ -104,15 +108,15 @@ impl Differ {
             if rice::is_rice(part) { rice::decode(part, out) } else { decompress(&mut decoder.context, part, out) }
         };
         let mut planes: [&[u8]; 8] = [&[]; 8];
-        for (plane, space) in planes.iter_mut().zip(grow(&mut self.planes, raw.len()).chunks_exact_mut(count)) {
+        for (plane, space) in planes.iter_mut().zip(self.planes[..raw.len()].chunks_exact_mut(count)) {
             *plane = match (next_part()?, next_part()?) {
                 ([], whole) if whole.len() == count => whole,
                 ([], whole) => unpack(whole, space).map(|()| &*space)?,
                 (stored_mask, stored_kept) => {
-                    let mask = grow(&mut self.mask, count.div_ceil(8));
+                    let mask = &mut self.mask[..count.div_ceil(8)];
                     unpack(stored_mask, mask)?;
                     let ones = sparse::ones(mask);
-                    let kept = grow(&mut self.kept, ones + SLACK);
+                    let kept = &mut self.kept[..ones + SLACK];
                     unpack(stored_kept, &mut kept[..ones])?;
                     sparse::spread(mask, kept, space);
                     space

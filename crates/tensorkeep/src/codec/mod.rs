@@ -9,11 +9,13 @@ mod planes;
 mod rice;
 mod sparse;
 
+pub(crate) use compress::compress_whole;
 pub(crate) use difference::{Differ, dtypes_of};
 pub(crate) use nan::has_nan;
 use zstd::zstd_safe::DCtx;
 
 use crate::error::{Error, Result};
+use crate::headroom;
 use crate::tree::{Dtype, Element};
 use compress::{Compressor, Method};
 use planes::Layout;
@@ -60,7 +62,7 @@ impl Encoder {
     fn encode_planes(&mut self, layout: Layout, raw: &[u8]) -> Result<&[u8]> {
         let width = usize::from(layout.width);
         let (header_size, plane_size) = (2 + 4 * width, raw.len() / width);
-        grow(&mut self.stored, header_size + raw.len() + CACHE_LINE);
+        grow(&mut self.stored, header_size + raw.len() + CACHE_LINE)?;
         let start = self.stored[header_size..].as_ptr().addr().wrapping_neg() % CACHE_LINE;
         let (header, body) = self.stored[start..][..header_size + raw.len()].split_at_mut(header_size);
         header[..2].copy_from_slice(&[layout.width, layout.rotate.into()]);
@@ -106,7 +108,10 @@ impl Decoder {
         let decoded = match codec {
             RAW => (stored.len() == raw.len()).then(|| raw.copy_from_slice(stored)),
             ZSTD => decompress(&mut self.context, stored, raw),
-            PLANES => self.decode_planes(stored, raw, when),
+            PLANES => {
+                grow(&mut self.planes, raw.len())?;
+                self.decode_planes(stored, raw, when)
+            }
             DIFFERENCE => None,
             _ => return Err(Error::too_new(format!("a chunk uses the unknown codec {codec}"))),
         };
@@ -122,7 +127,7 @@ impl Decoder {
         }
         let (lengths, mut rest) = rest.split_at_checked(4 * width)?;
         let mut planes: [&[u8]; 8] = [&[]; 8];
-        let spaces = grow(&mut self.planes, raw.len()).chunks_exact_mut(raw.len() / width);
+        let spaces = self.planes[..raw.len()].chunks_exact_mut(raw.len() / width);
         for ((plane, space), length) in planes.iter_mut().zip(spaces).zip(lengths.as_chunks().0) {
             (*plane, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
             if plane.len() != space.len() {
@@ -143,11 +148,12 @@ fn decompress(context: &mut DCtx, frame: &[u8], out: &mut [u8]) -> Option<()> {
 }
 
 /// The first `length` bytes of a scratch buffer, which never shrinks and so is zeroed only once.
-pub(crate) fn grow(buffer: &mut Vec<u8>, length: usize) -> &mut [u8] {
+pub(crate) fn grow(buffer: &mut Vec<u8>, length: usize) -> Result<&mut [u8]> {
     if buffer.len() < length {
+        headroom::reserve(buffer, length - buffer.len())?;
         buffer.resize(length, 0);
     }
-    &mut buffer[..length]
+    Ok(&mut buffer[..length])
 }
 
 #[cfg(test)]

@@ -13,10 +13,11 @@ use super::uploads::Uploads;
 use crate::codec::{Encoder, grow, has_nan};
 use crate::context::Context;
 use crate::error::{Error, Result, catch_panic};
+use crate::headroom;
 use crate::id::Digest;
-use crate::manifest::CHUNK_SIZE;
+use crate::manifest::{CHUNK_SIZE, PER_TENSOR};
 use crate::pack::{PackRef, PackWriter, StoredChunk, WrittenPack};
-use crate::parallel::{POLL, Task, no_thread, threads_for, threads_with_disk};
+use crate::parallel::{POLL, Task, start_some, threads_for, threads_with_disk};
 use crate::process::lock;
 use crate::storage::Upload;
 use crate::tree::Tensor;
@@ -76,6 +77,8 @@ impl Pipeline<'_> {
         let total = wanted.iter().map(|&tensor| self.tensors[tensor].size()).sum();
         let threads = threads_for(total, BYTES_PER_WORKER);
         let threads = if self.context.storage.is_remote() { threads } else { threads_with_disk(total, threads) };
+        let threads = headroom::threads(threads);
+        headroom::check(wanted.len() * PER_TENSOR)?;
         let (failed_sync, stop, watcher) = (OnceLock::new(), Stop::default(), &*self.context.watcher);
         let (syncers, queued) =
             if self.context.storage.is_remote() { (UPLOADS_IN_FLIGHT.max(threads), 0) } else { (threads, threads) };
@@ -83,14 +86,14 @@ impl Pipeline<'_> {
             // The bound keeps encoding from running far ahead of the disk, which would make Ctrl-C slow.
             let (to_sync, unsynced) = crossbeam_channel::bounded(queued);
             let (running, all_ended) = crossbeam_channel::bounded::<()>(0);
-            for running in std::iter::repeat_n(running, syncers) {
+            let syncers = std::iter::repeat_n(running, syncers).map(|running| {
                 let (unsynced, failed_sync, stop) = (unsynced.clone(), &failed_sync, &stop);
-                let sync = move || {
+                move || {
                     sync_all(&unsynced, failed_sync, stop);
                     drop(running);
-                };
-                thread::Builder::new().name("tensorkeep-sync".into()).spawn_scoped(scope, sync).map_err(no_thread)?;
-            }
+                }
+            });
+            start_some(scope, "tensorkeep-sync", syncers)?;
             let queue = SyncQueue { to_sync, failure: &failed_sync, watcher };
             let written = self.write(source, &wanted, Task::new(watcher, "saving", total), threads, &queue);
             drop(queue);
@@ -130,7 +133,7 @@ impl Pipeline<'_> {
         let mut raw = &*chunk.bytes;
         // Hash and stored bytes must agree even if another thread changes the tensor meanwhile.
         if !is_steady {
-            grow(copy, raw.len()).copy_from_slice(raw);
+            grow(copy, raw.len())?.copy_from_slice(raw);
             raw = &copy[..raw.len()];
         }
         let dtype = self.tensors[chunk.tensor].dtype();

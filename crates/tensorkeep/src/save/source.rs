@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use crate::error::{Error, Result};
+use crate::headroom;
 use crate::manifest::CHUNK_SIZE;
 use crate::tree::Tensor;
 
@@ -118,6 +119,7 @@ impl<'a> Cutter<'a> {
                 position += part.len();
                 let joined = match self.unfinished.remove(&tensor) {
                     Some(mut start) => {
+                        headroom::reserve(&mut start, part.len())?;
                         start.extend_from_slice(part);
                         Cow::Owned(start)
                     }
@@ -125,7 +127,10 @@ impl<'a> Cutter<'a> {
                 };
                 match position == end {
                     true => chunks.push(RawChunk { tensor, number, bytes: joined }),
-                    false => _ = self.unfinished.insert(tensor, joined.into_owned()),
+                    false => {
+                        headroom::count(part.len())?;
+                        self.unfinished.insert(tensor, joined.into_owned());
+                    }
                 }
             }
         }

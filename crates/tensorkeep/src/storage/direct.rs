@@ -18,9 +18,11 @@ const LEAST: usize = 256 << 10;
 
 /// Reads `length` bytes into `scratch`, and returns where they are in it.
 pub(super) fn read(file: &File, offset: u64, length: usize, scratch: &mut Scratch) -> io::Result<Range<usize>> {
-    if length >= LEAST && system::is_uncached(file, offset + length as u64 / 2) && system::begin(file) {
-        let skip = (offset % BLOCK as u64) as usize;
-        let blocks = scratch.first((skip + length).next_multiple_of(BLOCK));
+    let skip = (offset % BLOCK as u64) as usize;
+    let padded = (skip + length).next_multiple_of(BLOCK);
+    let is_worth_it = length >= LEAST && system::is_uncached(file, offset + length as u64 / 2);
+    if is_worth_it && scratch.reserve(padded).is_ok() && system::begin(file) {
+        let blocks = scratch.first(padded);
         if file.read_at(blocks, offset - skip as u64).is_ok_and(|count| count >= skip + length) {
             return Ok(skip..skip + length);
         }
@@ -56,8 +58,9 @@ impl Writer {
     fn take_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match &mut self.phase {
             Phase::Start { left: 0 } => {
-                let direct = || Phase::Direct { buffer: Scratch::default(), filled: 0 };
-                self.phase = if system::begin(&self.file) { direct() } else { Phase::Ordinary };
+                let mut buffer = Scratch::default();
+                let is_direct = buffer.reserve(WRITE_SIZE).is_ok() && system::begin(&self.file);
+                self.phase = if is_direct { Phase::Direct { buffer, filled: 0 } } else { Phase::Ordinary };
                 Ok(0)
             }
             Phase::Start { left } => {

@@ -2,6 +2,9 @@
 
 use memmap2::MmapMut;
 
+use crate::error::Result;
+use crate::headroom;
+
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Below this, clearing a huge page would take longer than the read.
@@ -15,16 +18,38 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// Grows to `length` if there is memory for that, so that [`first`](Self::first) cannot run out of it.
+    pub(crate) fn reserve(&mut self, length: usize) -> Result<()> {
+        if self.outgrown_by(length) {
+            headroom::check(length + 2 * HUGE_PAGE)?;
+            self.map(length);
+        }
+        if self.huge.is_none() {
+            crate::codec::grow(&mut self.small, length)?;
+        }
+        Ok(())
+    }
+
     /// Its first `length` bytes. They stay as they were unless it has to grow.
     pub fn first(&mut self, length: usize) -> &mut [u8] {
-        let is_too_small = self.huge.as_ref().map_or(LEAST_HUGE, |huge| huge.len() - HUGE_PAGE) < length;
-        if is_too_small && self.small.len() < length {
-            self.huge = MmapMut::map_anon(length.next_multiple_of(HUGE_PAGE) + HUGE_PAGE).ok();
-            #[cfg(target_os = "linux")]
-            self.huge.iter().for_each(|huge| _ = huge.advise(memmap2::Advice::HugePage));
+        if self.outgrown_by(length) {
+            self.map(length);
         }
-        let Some(huge) = &mut self.huge else { return crate::codec::grow(&mut self.small, length) };
+        let Some(huge) = &mut self.huge else {
+            self.small.resize(length.max(self.small.len()), 0);
+            return &mut self.small[..length];
+        };
         let start = huge.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
         &mut huge[start..][..length]
+    }
+
+    fn outgrown_by(&self, length: usize) -> bool {
+        self.huge.as_ref().map_or(LEAST_HUGE, |huge| huge.len() - HUGE_PAGE) < length && self.small.len() < length
+    }
+
+    fn map(&mut self, length: usize) {
+        self.huge = MmapMut::map_anon(length.next_multiple_of(HUGE_PAGE) + HUGE_PAGE).ok();
+        #[cfg(target_os = "linux")]
+        self.huge.iter().for_each(|huge| _ = huge.advise(memmap2::Advice::HugePage));
     }
 }

@@ -98,7 +98,7 @@ impl Origin {
             };
             let span;
             (span, chunks) = chunks.split_at(1 + chunks.windows(2).take_while(continues).count());
-            let bytes = grow(stored, span.iter().map(|copy| copy.chunk.length as usize).sum());
+            let bytes = grow(stored, span.iter().map(|copy| copy.chunk.length as usize).sum())?;
             let read = split_damage(pack::read_exactly(storage, first.pack, start, bytes))?;
             for copy @ Located { chunk, .. } in span {
                 let bytes = &bytes[(chunk.offset - start) as usize..][..chunk.length as usize];

@@ -1,6 +1,7 @@
 //! What a checkpoint holds: a tree of plain values whose leaves may be tensors.
 
 mod dtype;
+mod footprint;
 mod region;
 mod select;
 mod value;
@@ -87,11 +88,9 @@ impl State {
     /// The first path that leads to each tensor, for messages.
     pub fn tensor_paths(&self) -> Vec<String> {
         let mut paths = vec![None; self.tensors.len()];
-        self.tree.for_each_leaf(&mut |path, leaf| {
-            for index in leaf.tensors() {
-                if let Some(slot @ None) = paths.get_mut(index) {
-                    *slot = Some(path.to_owned());
-                }
+        self.tree.for_each_tensor(None, &mut |path, index| {
+            if let Some(slot @ None) = paths.get_mut(index) {
+                *slot = Some(path.to_owned());
             }
         });
         let name = |(index, path): (usize, Option<String>)| {

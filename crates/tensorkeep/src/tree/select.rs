@@ -4,6 +4,7 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use super::value::{Tagged, Value, join};
 use crate::error::{Error, Result};
+use crate::headroom;
 
 impl Value {
     /// The tree pruned to the paths that match one of `globs`; `*` also matches `/`.
@@ -12,6 +13,8 @@ impl Value {
     /// A glob that matches nothing is an error.
     pub fn select(&self, globs: &[String]) -> Result<Value> {
         let mut selection = Selection::new(globs)?;
+        // A match is copied, and so are the matches below it.
+        headroom::check(2 * self.footprint())?;
         let pruned = selection.prune(self, None);
         let Some(unused) = selection.used.iter().position(|used| !used) else {
             return Ok(pruned.unwrap_or(Value::Dict(Vec::new())));

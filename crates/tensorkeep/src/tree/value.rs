@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::footprint;
 use crate::error::{Error, ErrorKind, Result};
 
 /// How deeply values may nest.
@@ -28,11 +29,11 @@ pub enum Value {
     /// A few bytes. Many belong in a tensor, where they are compressed and shared.
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
     /// A list.
-    List(Vec<Value>),
+    List(#[serde(deserialize_with = "footprint::items")] Vec<Value>),
     /// A tuple.
-    Tuple(Vec<Value>),
+    Tuple(#[serde(deserialize_with = "footprint::items")] Vec<Value>),
     /// Keys and values, in order.
-    Dict(Vec<(Value, Value)>),
+    Dict(#[serde(deserialize_with = "footprint::items")] Vec<(Value, Value)>),
     /// The tensor at this index of [`State::tensors`](super::State::tensors).
     Tensor(usize),
     /// A value of some language's or library's own type.
@@ -96,11 +97,32 @@ impl Value {
         walk(self, None, visit);
     }
 
+    /// Calls `visit` with the path and index of each tensor in a leaf. It takes no memory for the other leaves.
+    pub(super) fn for_each_tensor(&self, path: Option<&str>, visit: &mut dyn FnMut(&str, usize)) {
+        match self.plain() {
+            Self::List(items) | Self::Tuple(items) if !items.is_empty() => {
+                for (i, item) in items.iter().enumerate().filter(|(_, item)| item.holds_tensors()) {
+                    item.for_each_tensor(Some(&join(path, &i.to_string())), visit);
+                }
+            }
+            Self::Dict(entries) if !entries.is_empty() => {
+                for (key, value) in entries.iter().filter(|(_, value)| value.holds_tensors()) {
+                    value.for_each_tensor(Some(&join(path, &key.path_step())), visit);
+                }
+            }
+            _ => self.tensors().into_iter().for_each(|index| visit(path.unwrap_or_default(), index)),
+        }
+    }
+
+    fn holds_tensors(&self) -> bool {
+        matches!(self, Self::Tensor(_)) || self.iter_parts().any(Self::holds_tensors)
+    }
+
     /// The index of every tensor in this value, at any depth.
     pub fn tensors(&self) -> Vec<usize> {
         match self {
             Self::Tensor(index) => vec![*index],
-            other => other.parts().into_iter().flat_map(Self::tensors).collect(),
+            other => other.iter_parts().flat_map(Self::tensors).collect(),
         }
     }
 
@@ -114,11 +136,15 @@ impl Value {
 
     /// Every value directly inside this one, keys and attributes too.
     pub(crate) fn parts(&self) -> Vec<&Value> {
+        self.iter_parts().collect()
+    }
+
+    pub(super) fn iter_parts(&self) -> Box<dyn Iterator<Item = &Value> + '_> {
         match self {
-            Self::List(items) | Self::Tuple(items) => items.iter().collect(),
-            Self::Dict(entries) => entries.iter().flat_map(|(key, value)| [key, value]).collect(),
-            Self::Tagged(tagged) => [&tagged.value].into_iter().chain(tagged.attrs.values()).collect(),
-            _ => Vec::new(),
+            Self::List(items) | Self::Tuple(items) => Box::new(items.iter()),
+            Self::Dict(entries) => Box::new(entries.iter().flat_map(|(key, value)| [key, value])),
+            Self::Tagged(tagged) => Box::new([&tagged.value].into_iter().chain(tagged.attrs.values())),
+            _ => Box::new(std::iter::empty()),
         }
     }
 
@@ -130,7 +156,7 @@ impl Value {
             Self::Tensor(index) if *index >= tensors => {
                 Err(Error::invalid(format!("the tree names tensor {index}, but there are {tensors}")))
             }
-            other => other.parts().into_iter().try_for_each(|part| part.check(tensors, depth + 1)),
+            other => other.iter_parts().try_for_each(|part| part.check(tensors, depth + 1)),
         }
     }
 }

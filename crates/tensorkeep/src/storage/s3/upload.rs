@@ -57,6 +57,7 @@ impl NewObject {
 
 impl Upload for NewObject {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        crate::headroom::reserve(&mut self.buffer.bytes, bytes.len())?;
         self.buffer.bytes.extend_from_slice(bytes);
         Ok(())
     }
