@@ -40,8 +40,8 @@ MUTANTS = [
     Mutant(
         "3: an entry is read back",
         "log/append.rs",
-        "Unknown(error)) => failure = Some(error)",
-        "Unknown(_)) => return Ok(true)",
+        "Ok(Creation::Unknown(error)) => {",
+        "Ok(Creation::Unknown(error)) => { if !key.is_empty() { return Ok(true); }",
     ),
     Mutant(
         "4: files are synced",

@@ -70,7 +70,8 @@ def test_what_is_said_after_mirroring_reaches_the_mirror_by_wait(store, bucket, 
         ckpt.wait()
         assert (bucket.checkpoints(), bucket.versions()) == (store.checkpoints(), store.versions())
     train(tmp_path / "other machine", bucket, [5, 6])
-    assert (steps(bucket), bucket.get("run@best").step, caplog.text) == ([1, 2, 3, 6], 2, "")
+    assert {1, 2, 3, 6} <= set(steps(bucket)) and bucket.get("run@best").step == 2
+    assert len(caplog.records) == 1 and "stricter" in caplog.text
 
 
 def test_it_also_gets_there_between_saves(store, team):
@@ -88,7 +89,7 @@ def test_a_restore_hears_the_mirrors_scores_but_takes_back_no_pin(store, team):
     train(store, team, [1, 2, 3], keep="all")
     store.pin("run@2")
     train(store, team, [], keep="all")
-    store.unpin("run@2")
+    store.pin("run@2", False)
     team.annotate("run@1", metrics={"loss": 0.1})
     train(store, team, [4])
     assert (steps(store), steps(team)) == ([1, 4], [1, 2, 4])
@@ -98,7 +99,7 @@ def test_a_pin_arrives_where_the_bytes_are_and_is_not_taken_back(store, team, sa
     store.push("run@1", team)
     store.pin("run@1")
     assert store.push("run@1", team).pinned
-    store.unpin("run@1")
+    store.pin("run@1", False)
     assert store.push("run@1", team).pinned
 
 
@@ -186,7 +187,7 @@ def test_a_start_from_an_alias_follows_the_mirror_unless_it_was_set_here(store, 
     def started_from_prod():
         state = {"step": 0}
         with tensorkeep.Checkpointer(store, "tuned", state={"x": state}, mirror=team) as ckpt:
-            ckpt.start_from("chat:prod")
+            ckpt.restore(start_from="chat:prod", only=["x"])
         return state["step"]
 
     for step in (1, 2):

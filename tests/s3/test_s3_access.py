@@ -191,3 +191,15 @@ def test_a_server_without_conditional_put_can_only_be_read(s3_url, s3_proxy, min
         assert "conditional PUT" in str(failure_of(url, tensorkeep.Unsupported))
     assert all(request.path.endswith(".probe") for request in s3_proxy.requests if request.method == "PUT")
     np.testing.assert_equal(Store(s3_url).load("run"), noise(0))
+
+
+def test_a_lifecycle_rule_that_expires_the_store_is_named_once(s3_url, minio, caplog):
+    bucket, prefix = s3_url.removeprefix("s3://").split("/")
+    rule = {"ID": "old", "Status": "Enabled", "Filter": {"Prefix": f"{prefix}/"}, "Expiration": {"Days": 30}}
+    minio.client.put_bucket_lifecycle_configuration(Bucket=bucket, LifecycleConfiguration={"Rules": [rule]})
+    Store(minio.new_url()).save(noise(0), "run")
+    assert not caplog.text
+    store = Store(s3_url)
+    for step in range(2):
+        store.save(noise(step), "run")
+    assert caplog.text.count("lifecycle rule") == 1

@@ -113,3 +113,15 @@ def test_a_healed_chunk_is_shared_and_warns_once(tmp_path, caplog):
     with Checkpointer(tmp_path, "next", state={"frozen": FROZEN, "w": weights}) as ckpt:
         added = [ckpt.save(step).result().added for step in range(10)]
     assert len(caplog.records) == 1 and max(added[1:]) < 1 << 20 < added[0]
+
+
+def test_a_log_that_is_partly_copied_costs_no_checkpoint(tmp_path, caplog):
+    for step in range(5):
+        Store(tmp_path).save({"w": np.full(1000, step)}, "precious", step=step)
+    for entry in sorted(tmp_path.glob("log/*/*"))[2:]:
+        entry.unlink()
+    train(tmp_path, 3)
+    assert caplog.text.count("only partly copied") == 1
+    store = Store(tmp_path)
+    store.repair()
+    assert {store.load(one)["w"][0] for one in store.checkpoints() if one.run != "run"} == set(range(5))

@@ -383,9 +383,9 @@ def test_leaving_keep_out_costs_no_best(hf, store, metric, mirror):
     train(hf, store, at={6: stop}, options={"keep": keep, "mirror": mirror}, **settings)
     if mirror:
         shutil.rmtree("store")
-    train(hf, "store", True, at={7: stop}, options={"mirror": mirror}, **settings | {"save_steps": 7})
+    train(hf, "store", True, at={8: stop}, options={"mirror": mirror}, **settings)
     kept = tensorkeep.Store(mirror or "store")
-    assert (steps(kept), kept.get("run@best").step) == ([4, 6, 7], 4)
+    assert (steps(kept), kept.get("run@best").step) == ([4, 8], 4)
 
 
 def test_ranking_by_another_metric_warns(hf, store, caplog):

@@ -106,7 +106,9 @@ pub(crate) fn open<T: DeserializeOwned>(magic: &Magic, bytes: &[u8], key: &str) 
     }
     let unreadable = |cause: &dyn std::fmt::Display| match cause.to_string() {
         // Only the text of an error gets through serde.
-        cause if cause.starts_with(headroom::NO_MEMORY) => headroom::refusal().context(format!("cannot read {key}")),
+        cause if cause.starts_with(headroom::NO_MEMORY) => {
+            headroom::refusal().context(format!("cannot understand {key}"))
+        }
         cause => Error::too_new(format!("cannot understand {key}: {cause}")),
     };
     let mut decompressed = Vec::new();
@@ -116,7 +118,7 @@ pub(crate) fn open<T: DeserializeOwned>(magic: &Magic, bytes: &[u8], key: &str) 
             let decoder = zstd::Decoder::with_buffer(body).map_err(Error::internal)?;
             let (mut rest, mut step) = (decoder.take(MAX_BODY as u64), 4096);
             loop {
-                headroom::reserve(&mut decompressed, step)?;
+                headroom::reserve(&mut decompressed, step).map_err(|error| unreadable(&error))?;
                 let read = rest.by_ref().take(step as u64).read_to_end(&mut decompressed);
                 if read.map_err(|cause| unreadable(&cause))? < step || rest.limit() == 0 {
                     break;

@@ -22,6 +22,16 @@ pub(crate) fn is_old_or_gone(storage: &dyn Storage, key: &str) -> Result<bool> {
 /// Warns, once, when the run keeps a checkpoint that a purge would take.
 pub(crate) fn warn_of_old_checkpoints(context: &Context, run: &str) {
     let storage = &*context.storage;
+    if storage.is_remote() {
+        if storage.may_be_purged() && context.is_first_time("lifecycle rule".into()) {
+            context.watcher.warning(&format!(
+                "a lifecycle rule of the bucket will delete the objects in {}, and kept checkpoints with them\n\
+                 hint: take this prefix out of the rule; `Keep` frees what is no longer needed",
+                storage.location()
+            ));
+        }
+        return;
+    }
     let oldest = context.peek(|catalog| {
         let saved = catalog.runs.get(run)?.held.first().and_then(|(_, id)| catalog.checkpoints.get(id))?;
         Some((saved.record.label(), saved.content.as_ref()?.manifests.first()?.name))

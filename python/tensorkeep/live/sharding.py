@@ -50,7 +50,8 @@ def copy_settings(source: Any, target: Any) -> None:
 
 def has_flat_shards(optimizer: Any) -> bool:
     """FSDP1 pads those to one size, so that one rank's state would pass for another's."""
-    return any(one.shape != getattr(one, "_unpadded_unsharded_size", one.shape) for one in _parameters(optimizer))
+    flat = (one for one in _parameters(optimizer) if hasattr(one, "_unpadded_unsharded_size"))
+    return any(one.shape != one._unpadded_unsharded_size for one in flat)
 
 
 def is_saved_per_rank(tree: Any, parameters: object) -> bool:

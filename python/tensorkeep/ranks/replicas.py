@@ -53,7 +53,7 @@ def digest(array: TorchArray) -> torch.Tensor:
     for block in arrays.blocks(tensor, tensor.element_size()):
         words = torch.zeros(-(-block.nbytes // (4 * _ROW)), _ROW, dtype=torch.int32, device=tensor.device)
         transit.copy(words.view(-1).view(block.dtype)[: block.numel()].view(block.shape), block)
-        sums += [(rows * weights).sum(1) for rows in words.split(_ROWS_AT_ONCE)]
+        sums += [(rows * weights).sum(1) for rows in torch.split(words, _ROWS_AT_ONCE)]
     return torch.cat(sums)
 
 

@@ -9,7 +9,7 @@ from ..live.modules import buffer_names
 from ..state import arrays, libraries
 from ..state.arrays import ELEMENT_SIZES, Array, Span
 from ..state.boxes import Box
-from ..state.nodes import plain, walk
+from ..state.nodes import dicts_in, plain, walk
 from ..state.torch_types import TorchArray
 from . import replicas
 
@@ -55,13 +55,7 @@ def _buffers(state: Any, capturer: Capturer) -> set[int]:
     places = {array.identity() for array in map(libraries.writable, live) if array}
     found = {index for index, array in enumerate(capturer.arrays) if array.identity() in places}
     # A state dict may hold copies of them.
-    named = [
-        item
-        for node in walk(state[0])
-        if type(node) is dict
-        for name, item in node.items()
-        if replicas.is_statistic(name)
-    ]
+    named = [item for node in dicts_in(state[0]) for name, item in node.items() if replicas.is_statistic(name)]
     for path, module in capturer.modules.items():
         if type(entries := plain(capturer.module_nodes[path])) is dict:
             named += [entries[name] for name in buffer_names(module) if name in entries]

@@ -4,7 +4,7 @@ import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from .. import _engine
 
@@ -15,14 +15,6 @@ ELEMENT_SIZES = _engine.dtypes()
 
 BLOCK_SIZE = 32 << 20
 """An array that must be fetched or rearranged is handled in blocks of at most this many bytes."""
-
-
-class Place(NamedTuple):
-    """Where an array's first element lies."""
-
-    device: str
-    address: int
-    has_gaps: bool
 
 
 class Array(ABC):
@@ -42,10 +34,6 @@ class Array(ABC):
 
     def identity(self) -> Hashable | None:
         """Equal for arrays that are tied: the same elements in the same memory."""
-        return None
-
-    def place(self) -> Place | None:
-        """`None` if no other array can share its memory."""
         return None
 
     def has_changed(self) -> bool:

@@ -1,6 +1,5 @@
 """Turns Python values into a tree, and lends the engine its tensors' bytes."""
 
-import io
 import pickle
 from collections.abc import Callable, Hashable, Iterator
 from datetime import date, time, timedelta
@@ -41,19 +40,6 @@ class _Encoded(NamedTuple):
     repeats: int
 
 
-class _Pickler(pickle.Pickler):
-    """Notes the arrays that it meets."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=5)
-        self.arrays: list[Array] = []
-
-    def reducer_override(self, value: Any) -> Any:
-        if array := libraries.writable(value):
-            self.arrays.append(array)
-        return NotImplemented
-
-
 class Encoder:
     """Encodes the values of one checkpoint. It copies containers, and only refers to arrays."""
 
@@ -61,7 +47,7 @@ class Encoder:
     """Whether other ranks save the rest of what this process holds a shard of."""
 
     restores_in_place = False
-    """Whether the values go back into live arrays, which keep their own views and attributes."""
+    """Whether the values go back into live arrays, which keep their own attributes."""
 
     def __init__(self, allow_pickle: bool) -> None:
         self.arrays: list[Array] = []
@@ -74,7 +60,6 @@ class Encoder:
         self._shared: dict[int, int] = {}
         self._shared_tuples: set[int] = set()
         self._paths: list[str] = []
-        self._pickled: list[tuple[Array, str]] = []
         # These count what is in several places once for each.
         self._nodes = self._text = self._repeats = 0
         self._repeated_nodes = self._nested_repeats = 0
@@ -119,8 +104,6 @@ class Encoder:
     def finish(self, tree: Any, resume: Any = None) -> tuple[Any, Any, list[tuple[str, tuple[int, ...]]]]:
         """The state as the engine takes it."""
         tensors = [(array.dtype, array.shape) for array in self.arrays]
-        if not self.restores_in_place:
-            losses.warn_of_overlap([*zip(self.arrays, self._paths, strict=False), *self._pickled])
         return with_room(self._mark_shared)(tree, {}) if self._shared else tree, resume, tensors
 
     def lend(self, wanted: list[int]) -> Iterator[list[tuple[int, Span]]]:
@@ -203,13 +186,11 @@ class Encoder:
         if not self._allow_pickle:
             way_out = "save its state_dict()" if hasattr(value, "state_dict") else "convert it to plain values"
             raise self.refusal(path, f"a {kind} has no stored form", f"{way_out}, or pass allow_pickle=True")
-        pickler = _Pickler(file := io.BytesIO())
         try:
-            pickler.dump(value)
+            pickled = pickle.dumps(value, protocol=5)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise self.refusal(path, f"a {kind} cannot be pickled ({error})", "leave it out") from error
-        self._pickled += [(array, path) for array in pickler.arrays]
-        return Tagged("pickle", self._bytes(file.getvalue(), path), {"class": kind})
+        return Tagged("pickle", self._bytes(pickled, path), {"class": kind})
 
     def refusal(self, path: str, cause: str, way_out: str) -> Unsupported:
         return Unsupported(f"cannot save {path or 'this value'}: {cause}\nhint: {way_out}")

@@ -31,16 +31,25 @@ def tags_around(node: Any) -> dict[str, dict[str, Any]]:
     return tags
 
 
-def walk(node: Any) -> Iterator[Any]:
-    """Each `Tagged` and `Slot` in the node, itself included."""
+def _levels(node: Any) -> Iterator[tuple[list[Any], list[Any]]]:
+    """The containers at each depth of a node, and the `Tagged` and `Slot` nodes directly in those."""
     level: Level | None = Level([[node]])
     while level:
         kinds = level.kinds()
         found = [] if kinds <= BUILT_IN else [one for one in level if type(one) not in BUILT_IN]
-        yield from found
+        yield level.containers, found
         level = level.below(kinds)
         if inner := [[one.value, *one.attrs.values()] for one in found if type(one) is Tagged]:
             level = Level(inner + (level.containers if level else []))
+
+
+def walk(node: Any) -> Iterator[Any]:
+    """Each `Tagged` and `Slot` in the node, itself included."""
+    return (one for _, found in _levels(node) for one in found)
+
+
+def dicts_in(node: Any) -> Iterator[dict[Any, Any]]:
+    return (one for containers, _ in _levels(node) for one in containers if type(one) is dict)
 
 
 def holds_tensors(node: Any) -> bool:

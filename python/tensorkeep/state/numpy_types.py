@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._engine import Slot, Tagged
-from .arrays import Array, Place, Span, blocks
+from .arrays import Array, Span, blocks
 from .decode import Decoder, Later
 from .encode import Encoder
 from .numpy_dtypes import describe, engine_name, rebuild, rebuild_raw
@@ -25,9 +25,6 @@ class NumpyArray(Array):
     def identity(self) -> Hashable:
         place = _span(self.array)[0] if self.size else id(self.array)
         return "numpy", place, self.array.dtype, self.shape, self.array.strides
-
-    def place(self) -> Place:
-        return Place("cpu", _span(self.array)[0], not self.array.flags.forc)
 
     def span(self) -> Span | None:
         return _span(self.array) if self.array.flags.c_contiguous else None

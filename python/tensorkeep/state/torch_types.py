@@ -11,7 +11,7 @@ import torch
 from .._engine import Slot, Tagged
 from ..errors import Unsupported
 from . import libraries, torch_layouts, transit
-from .arrays import ELEMENT_SIZES, Array, Place, Span, blocks
+from .arrays import ELEMENT_SIZES, Array, Span, blocks
 from .decode import Decoder, Later
 from .encode import Encoder
 
@@ -29,11 +29,6 @@ class TorchArray(Array):
         tensor = self.tensor
         place = tensor.data_ptr() if self.size else id(tensor)
         return place, tensor.device, self.dtype, self.shape, tensor.stride(), _is_lazy(tensor)
-
-    def place(self) -> Place:
-        tensor = self.tensor
-        has_gaps = not (tensor.is_contiguous() or _is_permuted(tensor))
-        return Place(str(tensor.device), tensor.data_ptr(), has_gaps)
 
     def has_changed(self) -> bool:
         return _version_of(self.tensor) != self._version

@@ -36,7 +36,8 @@ impl Attempt {
         })?;
         if let Some(feeder) = &self.feeder {
             if !self.writer.has_begun() {
-                self.writer.warn_of_stricter_rules(&self.context)?;
+                // The rules apply in the mirror too, which may hold far more than a new machine does.
+                self.writer.warn_of_stricter_rules(&[&mirror.open(&self.context)?, &self.context])?;
             }
             // Only now, so that it inherits the settings of the attempts that came with the checkpoints.
             self.writer.begin(&self.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;

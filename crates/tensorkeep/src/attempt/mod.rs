@@ -98,7 +98,7 @@ impl Attempt {
         let writer = Arc::new(if keep_is_default { Writer::with_default_keep(start) } else { Writer::new(start) });
         // With a mirror the start is recorded later, after what a restore brings in of the run's past.
         if !read_only && (restart || mirror.is_none()) {
-            let warned = writer.warn_of_stricter_rules(&store.context);
+            let warned = writer.warn_of_stricter_rules(&[&store.context]);
             warned
                 .and_then(|()| writer.begin(&store.context.focused(run)))
                 .or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
@@ -255,6 +255,10 @@ impl Attempt {
         }
         if !has_worked && self.enabled && !self.follows {
             self.writer.begin(&self.context)?;
+            let warning = lock(&self.writer.warning_for_first_tick).take();
+            if let Some(warning) = warning {
+                self.context.watcher.warning(&warning);
+            }
         }
         self.look_up_scores()?;
         let mut state = self.state()?;

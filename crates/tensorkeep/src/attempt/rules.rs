@@ -17,9 +17,20 @@ pub(super) fn inherited(catalog: &Catalog, run: &str, default: &Keep) -> Keep {
     Keep { best: catalog.best_rule(run).or(default.best.as_ref()).cloned(), ..default.clone() }
 }
 
-/// A warning if `keep` will drop checkpoints that the run's earlier rules would have kept.
-pub(super) fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep, is_default: bool) -> Option<String> {
-    let known = catalog.runs.get(run).filter(|known| is_default || !known.attempts.is_empty())?;
+/// Says that new rules will drop checkpoints that the run's earlier rules would have kept.
+pub(super) struct StricterRules {
+    pub warning: String,
+    /// Whether the run already holds more than the new rules keep. Otherwise only a loop that saves needs the warning.
+    pub is_urgent: bool,
+}
+
+pub(super) fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep, is_default: bool) -> Option<StricterRules> {
+    let known = catalog.runs.get(run)?;
+    let due_now = catalog.unkept(run, keep, &[]);
+    // A run that was only saved or imported into has no rules of its own.
+    if known.attempts.is_empty() && (!is_default || due_now.is_empty()) {
+        return None;
+    }
     // Those that `last` keeps today are gone a few saves later.
     let details = Details::default();
     let next = Candidate::new(&details, record::now(), false);
@@ -29,10 +40,11 @@ pub(super) fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep, is_defau
     let mut at_risk = catalog.unkept(run, keep, &coming);
     at_risk.retain(|id| !due_anyway.contains(id));
     let newest = catalog.checkpoints.get(at_risk.last()?)?.record.label();
-    let rules = if is_default { "without `keep`, and the default is stricter" } else { "with a stricter Keep" };
-    Some(format!(
-        "run {run:?} is opened {rules}: its next saves drop {} that it kept so far, up to {newest}\n\
+    let rules = if is_default { "without `keep`, so the default" } else { "with a stricter Keep, which" };
+    let warning = format!(
+        "run {run:?} is opened {rules} soon drops {} that it kept so far, up to {newest}\n\
          hint: pass the same keep as before, or pin what should stay",
         spell::count(at_risk.len() as u64, "checkpoint")
-    ))
+    );
+    Some(StricterRules { warning, is_urgent: due_now.iter().any(|id| !due_anyway.contains(id)) })
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::late_metrics::LateMetrics;
-use super::rules;
+use super::rules::{self, StricterRules};
 use crate::catalog::{Catalog, Checkpoint};
 use crate::context::Context;
 use crate::error::{ErrorKind, Result};
@@ -30,6 +30,7 @@ pub(crate) struct Writer {
     pub(super) keep_is_default: bool,
     settled_keep: OnceLock<Keep>,
     pub(super) late_metrics: LateMetrics,
+    pub(super) warning_for_first_tick: Mutex<Option<String>>,
     started: AtomicBool,
     saved_nan: AtomicBool,
     leftovers_cleared: Mutex<Option<Instant>>,
@@ -46,6 +47,7 @@ impl Writer {
             keep_is_default: false,
             settled_keep,
             late_metrics,
+            warning_for_first_tick: Mutex::default(),
             started,
             saved_nan,
             leftovers_cleared,
@@ -135,21 +137,28 @@ impl Writer {
         catalog.runs.get(&self.start.run).is_some_and(|run| run.position(self.start.id).is_some())
     }
 
-    /// A forgotten `keep` would otherwise cost the run its older checkpoints in silence.
-    pub fn warn_of_stricter_rules(&self, context: &Context) -> Result<()> {
-        let Start { run, keep: Some(_), restart: false, .. } = &self.start else { return Ok(()) };
+    /// Warns if the rules would cost the run older checkpoints in one of `stores`, now or at the first tick.
+    pub fn warn_of_stricter_rules(&self, stores: &[&Context]) -> Result<()> {
+        for context in stores {
+            match self.stricter_rules(context)? {
+                Some(StricterRules { warning, is_urgent: true }) => context.watcher.warning(&warning),
+                Some(StricterRules { warning, .. }) => *lock(&self.warning_for_first_tick) = Some(warning),
+                None => continue,
+            }
+            break;
+        }
+        Ok(())
+    }
+
+    fn stricter_rules(&self, context: &Context) -> Result<Option<StricterRules>> {
+        let Start { run, keep: Some(_), restart: false, .. } = &self.start else { return Ok(None) };
         let changed_rules = context.focused(run).read_or_empty(|catalog| {
             Ok(self
                 .keep_in(catalog)
                 .filter(|keep| catalog.runs.get(run).is_some_and(|known| known.keep() != Some(keep))))
         })?;
-        if let Some(keep) = changed_rules
-            && let Some(warning) =
-                context.read(|catalog| Ok(rules::stricter_rules(catalog, run, &keep, self.keep_is_default)))?
-        {
-            context.watcher.warning(&warning);
-        }
-        Ok(())
+        let Some(keep) = changed_rules else { return Ok(None) };
+        context.read(|catalog| Ok(rules::stricter_rules(catalog, run, &keep, self.keep_is_default)))
     }
 
     pub fn has_begun(&self) -> bool {

@@ -10,7 +10,7 @@ use crate::catalog::Checkpoint;
 use crate::error::{Error, Result, catch_panic};
 use crate::id::Digest;
 use crate::manifest::{CHUNK_SIZE, Listing, StoredFile};
-use crate::parallel::no_thread;
+use crate::parallel::{new_thread, no_thread};
 use crate::record::{Details, Identity, Tracked};
 use crate::save::{Piece, Save, SavedFiles, Source};
 use crate::store::Store;
@@ -104,7 +104,7 @@ impl Source for Lender<'_> {
             let size = self.files.size().min(WINDOW_SIZE as u64) as usize;
             (0..WINDOWS).for_each(|_| _ = to_fill.send(Window { bytes: vec![0; size], pieces: Vec::new() }));
             let fill = move || catch_panic(|| lender.fill(wanted, &empty, &to_store));
-            let thread = thread::Builder::new().name("tensorkeep-read".into());
+            let thread = new_thread("tensorkeep-read")?;
             let filler = thread.spawn_scoped(scope, fill).map_err(no_thread)?;
             for mut window in filled {
                 let piece = |(tensor, start, end)| Piece { tensor, bytes: &window.bytes[start..end] };

@@ -18,6 +18,9 @@ use crate::storage::{Storage, Sweep};
 /// How long the clean-up after a save leaves the packs of an unfinished transfer or save alone. That only spares it some work.
 const TRANSFER_GRACE: SignedDuration = SignedDuration::from_hours(24);
 
+/// A killed save leaves at most one manifest that no entry names. So many suggest that the end of the log is missing.
+const SUSPECT_ORPHANS: usize = 3;
+
 pub(super) struct Survey {
     pub reach: Reach,
     /// How many entries the log had.
@@ -39,8 +42,21 @@ impl Survey {
         let complete = |catalog: &Catalog| catalog.check_complete().map_err(|error| error.context("cannot clean up"));
         context.read(complete)?;
         // Listed before the log is read: a save that commits in between must not look like an orphan.
-        let found = if reach > Reach::Dropped { Found::list(&*context.storage, dry_run)? } else { Found::default() };
-        context.read(|catalog| complete(catalog).map(|()| Self::of(catalog, reach, found, &[])))
+        let mut found =
+            if reach > Reach::Dropped { Found::list(&*context.storage, dry_run)? } else { Found::default() };
+        let (survey, spared) = context.read(|catalog| {
+            complete(catalog)?;
+            let spared = if reach == Reach::Leftovers { found.spare_suspect_orphans(catalog) } else { 0 };
+            Ok((Self::of(catalog, reach, found, &[]), spared))
+        })?;
+        if spared > 0 && context.is_first_time("suspect orphans".into()) {
+            context.watcher.warning(&format!(
+                "{} has the files of {spared} checkpoints that its log does not know, so it may be only partly copied\n\
+                 hint: finish the copy, or recover them with `tensorkeep repair`; `tensorkeep gc` deletes them",
+                context.storage.location()
+            ));
+        }
+        Ok(survey)
     }
 
     /// As it will be once `commit` is in the log, and `dropped` are dropped.
@@ -102,6 +118,18 @@ struct Found {
 }
 
 impl Found {
+    /// Forgets all that was found if there are too many orphans, and returns their number.
+    fn spare_suspect_orphans(&mut self, catalog: &Catalog) -> usize {
+        let is_orphan = |name: &&Id| !catalog.manifests.contains_key(name) && !catalog.retired.contains(name);
+        let orphans = self.manifests.iter().filter(is_orphan).count();
+        if orphans < SUSPECT_ORPHANS {
+            return 0;
+        }
+        self.packs.clear();
+        self.manifests.clear();
+        orphans
+    }
+
     fn list(storage: &dyn Storage, dry_run: bool) -> Result<Self> {
         let sweep = |directory: &str| if dry_run { Ok(Sweep::default()) } else { storage.sweep(directory) };
         let (mut swept, mut in_progress) = (0, HashSet::new());

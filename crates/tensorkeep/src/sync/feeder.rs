@@ -9,7 +9,7 @@ use super::mirror::Mirror;
 use crate::attempt::Writer;
 use crate::context::Context;
 use crate::error::{Error, Result, catch_panic};
-use crate::parallel::{POLL, no_thread};
+use crate::parallel::{POLL, new_thread, no_thread};
 use crate::process::lock;
 use crate::watch::Watcher;
 
@@ -152,7 +152,7 @@ impl Feeder {
         let shared = Arc::new(Signal { pid: std::process::id(), state: Mutex::default(), changed: Condvar::new() });
         let feed = Feed::new(local.watched(shared.clone()), mirror.clone(), writer.clone(), rules);
         let (signal, name) = (shared.clone(), mirror.clone());
-        let thread = std::thread::Builder::new().name("tensorkeep-mirror".into());
+        let thread = new_thread("tensorkeep-mirror")?;
         thread.spawn(move || signal.work(feed, &name)).map_err(no_thread)?;
         writer.feeds(shared.clone());
         Ok(Self { mirror, shared })

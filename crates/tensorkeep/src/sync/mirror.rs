@@ -35,7 +35,7 @@ impl Mirror {
     }
 
     /// It reports to the same watcher as `local`.
-    pub(super) fn open(&self, local: &Context) -> Result<Context> {
+    pub(crate) fn open(&self, local: &Context) -> Result<Context> {
         let store = match self.store.get() {
             Some(store) => store,
             None => Store::open(&self.location).map(|store| self.store.get_or_init(|| store))?,

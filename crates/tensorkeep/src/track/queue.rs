@@ -10,7 +10,7 @@ use super::books::Books;
 use crate::error::{Error, Result, catch_panic};
 use crate::files::{Files, Stamp};
 use crate::id::Id;
-use crate::parallel::{POLL, no_thread};
+use crate::parallel::{POLL, new_thread, no_thread};
 use crate::process::lock;
 use crate::record::Details;
 use crate::store::Store;
@@ -230,10 +230,7 @@ impl Queue {
         let mut state = self.state()?;
         if !state.has_worker {
             let (queue, books) = (self.clone(), books.clone());
-            std::thread::Builder::new()
-                .name("tensorkeep-track".into())
-                .spawn(move || queue.work(&books))
-                .map_err(no_thread)?;
+            new_thread("tensorkeep-track")?.spawn(move || queue.work(&books)).map_err(no_thread)?;
             state.has_worker = true;
         }
         Ok(())

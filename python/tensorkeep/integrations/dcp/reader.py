@@ -115,7 +115,14 @@ class Reader(StorageReader):
 
     def _newest(self, accept: Callable[[_engine.Reader], "_Opened"]) -> "_Opened":
         """The run's newest checkpoint in which `accept` finds no damage."""
-        options: dict[str, Any] = {"every": None, "keep": None, "restart": False, "read_only": True, "mirror": None}
+        options: dict[str, Any] = {
+            "every": None,
+            "keep": None,
+            "keep_is_default": False,
+            "restart": False,
+            "read_only": True,
+            "mirror": None,
+        }
         options |= {"config": "null", "labels": "null", "tags": []} | process.describe()
         found = _engine.Attempt(self._store._engine, self.checkpoint.run, options).resume(accept)
         return found[1] if found else self._open(self._ref)

@@ -50,6 +50,7 @@ class CheckpointIO:
         self._trainer: Any = lambda: None
         self._last: tuple[object, Save] | None = None
         self._streams: dict[str, Any] | None = None
+        self._broken_off: int | None = None
         weakref.finalize(self, _settle_at_exit, self._files, os.getpid())
 
     def __repr__(self) -> str:
@@ -63,7 +64,8 @@ class CheckpointIO:
         if path.name.startswith(_SCRATCH):
             _stock_io().save_checkpoint(checkpoint, path)
             return
-        if _broke_off_a_batch(trainer):
+        if _broke_off_a_batch(trainer) and self._broken_off != trainer.global_step:
+            self._broken_off = trainer.global_step
             log.warning(
                 "%s is saved after an exception in the middle of a batch, and may hold a part of a step\n"
                 "hint: for an exact resume, name an earlier checkpoint as ckpt_path",

@@ -29,6 +29,7 @@ pub(super) struct Connection {
     was_there: AtomicBool,
     /// Unlike `was_there`, this stays set after a request has waited in vain.
     has_answered: AtomicBool,
+    has_seen_expiry: Arc<AtomicBool>,
 }
 
 /// A request that failed for good.
@@ -41,16 +42,23 @@ impl Connection {
     /// Checks the settings, and sends nothing.
     pub fn new(url: &str) -> Result<Self> {
         let (address, settings) = (Address::parse(url)?, Settings::from_environment()?);
-        let (client, was_there, has_answered) = Default::default();
-        let connection = Self { address, settings, client, was_there, has_answered };
+        let (client, was_there, has_answered, has_seen_expiry) = Default::default();
+        let connection = Self { address, settings, client, was_there, has_answered, has_seen_expiry };
         connection.client()?;
         Ok(connection)
+    }
+
+    /// Whether the server has said that a lifecycle rule will delete an object.
+    pub fn has_seen_expiry(&self) -> bool {
+        self.has_seen_expiry.load(Relaxed)
     }
 
     fn client(&self) -> Result<Arc<Client>> {
         match &mut *lock(self.client.get()) {
             Some(client) => Ok(client.clone()),
-            none => Ok(none.insert(Arc::new(self.settings.client(&self.address)?)).clone()),
+            none => {
+                Ok(none.insert(Arc::new(self.settings.client(&self.address, self.has_seen_expiry.clone())?)).clone())
+            }
         }
     }
 

@@ -149,6 +149,10 @@ impl Storage for S3 {
         true
     }
 
+    fn may_be_purged(&self) -> bool {
+        self.shared.connection.has_seen_expiry()
+    }
+
     fn watched(&self, watcher: &Arc<dyn Watcher>) -> Option<Arc<dyn Storage>> {
         Some(Arc::new(Self { shared: self.shared.clone(), watcher: watcher.clone(), patience: Arc::default() }))
     }

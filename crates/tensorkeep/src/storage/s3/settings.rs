@@ -1,7 +1,8 @@
 //! Makes a client from the `AWS_*` variables and a profile. No message here quotes a key or a URL that may hold one.
 
 use std::collections::HashMap;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use object_store::RetryConfig;
@@ -73,7 +74,7 @@ impl Settings {
     }
 
     /// Sends nothing.
-    pub fn client(&self, address: &Address) -> Result<Client> {
+    pub fn client(&self, address: &Address, has_seen_expiry: Arc<AtomicBool>) -> Result<Client> {
         let profile = match (self.profile.read()?, &self.profile.name) {
             (None, Some(name)) => {
                 let cause = format!("there is no AWS profile {name:?}");
@@ -106,7 +107,7 @@ impl Settings {
             .with_virtual_hosted_style_request(has_own_host)
             .with_disable_bulk_delete(true);
         let (builder, key_source) = self.sign_in(builder, &profile, address)?;
-        let bucket = builder.with_http_connector(Transport::to_bucket(self.timeout)?).build();
+        let bucket = builder.with_http_connector(Transport::to_bucket(self.timeout, has_seen_expiry)?).build();
         Ok(Client { bucket: bucket.map_err(Error::internal)?, endpoint, key_source })
     }
 

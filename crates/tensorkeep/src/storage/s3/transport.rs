@@ -1,5 +1,7 @@
 //! Carries the requests that `object_store` makes and signs. It blocks, so no runtime is needed and none can be forked.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
@@ -24,11 +26,13 @@ const LARGEST_RESERVATION: u64 = 64 << 20;
 pub(super) struct Transport {
     agent: Agent,
     is_for_role: bool,
+    /// Set once an answer has said that a lifecycle rule will delete its object.
+    has_seen_expiry: Arc<AtomicBool>,
 }
 
 impl Transport {
-    pub fn to_bucket(timeout: Duration) -> Result<Self> {
-        Self::new(timeout, false)
+    pub fn to_bucket(timeout: Duration, has_seen_expiry: Arc<AtomicBool>) -> Result<Self> {
+        Ok(Self { has_seen_expiry, ..Self::new(timeout, false)? })
     }
 
     pub fn to_role_service(timeout: Duration) -> Result<Self> {
@@ -46,7 +50,7 @@ impl Transport {
             .timeout_per_write(Some(timeout));
         // A proxy would answer with its own machine's role.
         let config = if is_for_role { config.proxy(None) } else { config };
-        Ok(Self { agent: config.build().new_agent(), is_for_role })
+        Ok(Self { agent: config.build().new_agent(), is_for_role, has_seen_expiry: Arc::default() })
     }
 
     fn send(&self, request: Parts, body: &[u8]) -> Result<HttpResponse, Failure> {
@@ -63,6 +67,7 @@ impl Transport {
         if !head.status.is_success() {
             return Err(Failure::of_answer(&head, &bytes, is_head));
         }
+        self.has_seen_expiry.fetch_or(head.headers.contains_key("x-amz-expiration"), Relaxed);
         Ok(Response::from_parts(head, bytes.into()))
     }
 }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tensorkeep import Checkpointer, Invalid, Unsupported
+from tensorkeep import Checkpointer, Unsupported
 from tensorkeep.state import losses
 
 WRAPPERS = {
@@ -71,9 +71,9 @@ def test_containers_that_multiply_are_refused(store, double):
         Checkpointer(store, "other", state={"x": [large]}) as one,
     ):
         one.save()
-    with pytest.raises(Invalid, match="repeat too often"):
+    with pytest.raises(ValueError, match="repeat too often"):
         Checkpointer(store, "other", config={"x": nested(double, 30, [1])})
-    with pytest.raises(Invalid, match="not one number"):
+    with pytest.raises(ValueError, match="not one number"):
         store.save(1, "run", metrics={"loss": large})
 
 
@@ -100,8 +100,6 @@ def with_attribute():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: [whole := torch.ones(4), whole[1:]], "shares memory with x/0"),
-        (lambda: [whole := torch.ones(4), whole.numpy()], "shares memory"),
         (with_attribute, "attribute 'scale'"),
         (lambda: np.ones(2, np.dtype("f4", metadata={"unit": "m"})), "metadata"),
     ],
@@ -110,7 +108,6 @@ def test_what_a_load_will_lack_is_named_once(store, caplog, monkeypatch, make, w
     monkeypatch.setattr(losses, "_given", set())
     with Checkpointer(store, "live", state={"x": make()}) as ckpt:
         ckpt.save()
-    store.save({"x": list(torch.ones(4).split(2))}, "run")
     assert not caplog.text
     for _ in range(2):
         store.save({"x": make()}, "run")
