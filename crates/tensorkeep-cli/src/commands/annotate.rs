@@ -49,5 +49,5 @@ fn parse_metric(text: &str) -> Result<(String, f64), &'static str> {
     // Text copied from a page or a file brings a typographic minus or a byte-order mark with it.
     let value = value.trim().replace('\u{2212}', "-").parse();
     let value = value.map_err(|_| "write the number like 0.93 or 1e-4, with no comma or unit")?;
-    Ok((name.trim_start_matches('\u{feff}').trim().into(), value))
+    Ok((encoding_rs::UTF_8.decode(name.as_bytes()).0.trim().into(), value))
 }

@@ -6,10 +6,10 @@ use jiff::Timestamp;
 
 use super::runs::AttemptState;
 use super::{Catalog, Content, RunState, Saved};
-use crate::id::Id;
-use crate::log::{Commit, CopiedAttempt, CopiedCheckpoint};
-use crate::pack::PackRef;
-use crate::record::{Record, Start, Status};
+use crate::schema::log::{Commit, CopiedAttempt, CopiedCheckpoint};
+use crate::schema::pack::PackRef;
+use crate::schema::record::{Record, Start, Status};
+use crate::util::id::Id;
 
 impl Catalog {
     pub(super) fn copy(&mut self, copy: CopiedCheckpoint) {

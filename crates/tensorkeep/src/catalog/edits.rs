@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use super::Saved;
-use crate::log::Change;
-use crate::record::{self, Annotation};
+use crate::schema::log::Change;
+use crate::schema::record::{self, Annotation};
 
 /// Microseconds since 1970, by [`Part::key`]. A tag or note that was removed keeps its time.
 pub(crate) type EditTimes = BTreeMap<String, i64>;

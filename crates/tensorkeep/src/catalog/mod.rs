@@ -1,11 +1,13 @@
 //! The log, folded into runs, checkpoints, models and live packs.
 
+pub(crate) mod cache;
 mod copies;
 mod edits;
 mod models;
 mod narrow;
 mod refs;
 mod repairs;
+pub(crate) mod retention;
 mod runs;
 mod similar;
 mod tracked;
@@ -24,13 +26,13 @@ pub(crate) use runs::RunState;
 use serde::{Deserialize, Serialize};
 pub use views::{AttemptRecord, Checkpoint, Filter, Run, Standing};
 
-use crate::envelope::FORMAT_VERSION;
-use crate::error::{Error, Result};
-use crate::id::Id;
-use crate::log::{Change, Commit, Entry, Retirement, entry_key};
-use crate::manifest::ManifestRef;
-use crate::pack::PackRef;
-use crate::record::{Annotation, Record};
+use crate::schema::envelope::FORMAT_VERSION;
+use crate::schema::log::{Change, Commit, Entry, Retirement, entry_key};
+use crate::schema::manifest::ManifestRef;
+use crate::schema::pack::PackRef;
+use crate::schema::record::{Annotation, Record};
+use crate::util::error::{Error, Result};
+use crate::util::id::Id;
 
 /// What the log says, up to some entry.
 #[derive(Default, Serialize, Deserialize)]

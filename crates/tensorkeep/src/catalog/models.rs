@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::similar::did_you_mean;
 use super::{Catalog, Checkpoint, Saved};
-use crate::error::{Error, Result};
-use crate::id::Id;
+use crate::util::error::{Error, Result};
+use crate::util::id::Id;
 
 const FORMS: &str = "write MODEL:NUMBER or MODEL:ALIAS, such as chat:3 or chat:prod";
 

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::{Catalog, RunState};
-use crate::error::Result;
-use crate::log::Change;
-use crate::summary;
+use crate::schema::log::Change;
+use crate::schema::summary;
+use crate::util::error::Result;
 
 /// With fewer checkpoints than this, the whole catalog is read quickly enough.
 pub(crate) const LEAST_FOR_NARROW: usize = 1000;

@@ -2,10 +2,10 @@
 
 use super::similar::did_you_mean;
 use super::{Catalog, RunState, Saved};
-use crate::error::{Error, Result};
-use crate::files::names;
-use crate::id::Id;
-use crate::record::Record;
+use crate::schema::record::Record;
+use crate::util::error::{Error, Result};
+use crate::util::file_names;
+use crate::util::id::Id;
 
 const MIN_PREFIX: usize = 8;
 const FORMS: &str =
@@ -114,7 +114,7 @@ impl Catalog {
     fn named(&self, run: &str, name: &str) -> Result<&Saved> {
         let wanted = format!("named {name:?}");
         let has_stem =
-            |one: &Record| one.tracker.is_some() && one.details.name.as_deref().map(names::stem) == Some(name);
+            |one: &Record| one.tracker.is_some() && one.details.name.as_deref().map(file_names::stem) == Some(name);
         self.newest(run, &wanted, |one| one.details.name.as_deref() == Some(name))
             .or_else(|_| self.newest(run, &wanted, has_stem))
             .map_err(|error| self.similar_name(run, name).into_iter().fold(error, Error::hint))

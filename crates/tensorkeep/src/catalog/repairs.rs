@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{Catalog, Content, LivePack, Saved};
-use crate::error::Error;
-use crate::id::Id;
-use crate::log::{AFTER_MISSING, Mended, Repair, entry_key};
-use crate::summary;
+use crate::schema::log::{AFTER_MISSING, Mended, Repair, entry_key};
+use crate::schema::summary;
+use crate::util::error::Error;
+use crate::util::id::Id;
 
 impl Catalog {
     pub(super) fn repair(&mut self, Repair { catalog, doubtful, mended }: Repair) {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::retention::{self, Candidate, Reason};
 use super::{Catalog, Saved, add_tags};
-use crate::error::{Error, ErrorKind, Result};
-use crate::id::Id;
-use crate::keep::{Best, Keep};
-use crate::record::{Config, Environment, Labels, Record, Start, Status};
-use crate::retention::{self, Candidate, Reason};
+use crate::schema::keep::{Best, Keep};
+use crate::schema::log::Change;
+use crate::schema::record::{self, Config, Environment, Labels, Record, Start, Status};
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::id::Id;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct RunState {
@@ -178,6 +179,13 @@ impl Catalog {
             Some((was_applied, attempt.keep.as_ref()?.best.as_ref()?))
         });
         rules.max_by_key(|(was_applied, _)| *was_applied).map(|(_, rule)| rule)
+    }
+
+    /// The change that makes a checkpoint its run's latest.
+    pub fn rewinding(&self, saved: &Saved) -> Result<Change> {
+        saved.held_content()?;
+        let (place, time) = (self.next_place(&saved.record.run), Some(record::now()));
+        Ok(Change::Rewind { checkpoint: saved.record.id, place, time })
     }
 
     /// The run's best by the metric of its `Keep`. One known to be damaged comes only after all others.

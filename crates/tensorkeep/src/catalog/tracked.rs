@@ -1,10 +1,11 @@
-//! What the catalog knows of tracked files.
+//! What the catalog knows of files: which were tracked, and which have the same content.
 
+use std::cmp::Reverse;
 use std::path::Path;
 
-use super::{Catalog, Saved};
-use crate::id::Id;
-use crate::record::Record;
+use super::{Catalog, Checkpoint, Saved};
+use crate::schema::record::Record;
+use crate::util::id::{Digest, Id};
 
 impl Catalog {
     /// The run's tracked files that are not dropped, each with its path, oldest first.
@@ -31,5 +32,29 @@ impl Saved {
     /// Whether a tracker saw it being saved, and recorded only its path and digest.
     pub fn is_uncopied_save(&self) -> bool {
         !self.copied && self.record.tracker.is_some()
+    }
+}
+
+impl Catalog {
+    /// Files that were saved or loaded together with other companions count too, if their weights are the same.
+    pub fn with_content_of(&self, digest: Digest, members: &[Digest]) -> impl Iterator<Item = &Saved> {
+        let weights = members.first().copied().unwrap_or(digest);
+        self.checkpoints.values().filter(move |Saved { record, .. }| {
+            record.digest.is_some_and(|known| known == digest || known == weights) || record.members.contains(&weights)
+        })
+    }
+
+    /// The likeliest origin of these files.
+    pub fn same_as(&self, files: &Record) -> Option<Checkpoint> {
+        let is_same = |record: &Record| record.digest == files.digest;
+        let rank = |saved: &&Saved| {
+            let record = &saved.record;
+            let was_only_read = !saved.copied && record.tracker.is_none();
+            let is_at_other_step = files.details.step.is_some() && record.details.step != files.details.step;
+            // Of those that were saved to this very path, it is the last that is there now.
+            let at_this_path = (record.path == files.path).then_some(saved.entry);
+            (was_only_read, !is_same(record), Reverse(at_this_path), !saved.held, is_at_other_step, record.created)
+        };
+        self.with_content_of(files.digest?, &files.members).min_by_key(rank).map(|saved| self.view(saved))
     }
 }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
+use super::retention::Reason;
 use super::{Catalog, RunState, Saved};
-use crate::error::Result;
-use crate::id::{Digest, Id};
-use crate::record::{Config, Environment, Kind, Labels, Metrics, Status, label};
-use crate::retention::Reason;
+use crate::schema::record::{Config, Environment, Kind, Labels, Metrics, Status, label};
+use crate::util::error::Result;
+use crate::util::id::{Digest, Id};
 
 /// The record of a checkpoint.
 #[derive(Debug, Clone, PartialEq, Serialize)]

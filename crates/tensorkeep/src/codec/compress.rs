@@ -4,8 +4,8 @@ use zstd::zstd_safe::zstd_sys::ZSTD_ErrorCode;
 use zstd::zstd_safe::{self, CCtx, CParameter, ParamSwitch};
 
 use super::rice;
-use crate::error::{Error, Result};
-use crate::headroom;
+use crate::util::error::{Error, Result};
+use crate::util::headroom;
 
 /// How many bits per byte the Rice code may lose against the entropy, for the sake of its speed.
 pub(super) const FOR_SPEED: f64 = 1.5;

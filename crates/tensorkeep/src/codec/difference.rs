@@ -4,8 +4,8 @@ use super::compress::{FOR_SIZE, Method};
 use super::planes::{self, Layout};
 use super::sparse::{self, SLACK};
 use super::{Decoder, Encoder, Use, decompress, grow, rice};
-use crate::error::{Error, Result};
 use crate::tree::{Dtype, Element};
+use crate::util::error::{Error, Result};
 
 /// Scratch space for differences.
 #[derive(Default)]

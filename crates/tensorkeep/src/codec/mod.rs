@@ -14,9 +14,9 @@ pub(crate) use difference::{Differ, dtypes_of};
 pub(crate) use nan::has_nan;
 use zstd::zstd_safe::DCtx;
 
-use crate::error::{Error, Result};
-use crate::headroom;
 use crate::tree::{Dtype, Element};
+use crate::util::error::{Error, Result};
+use crate::util::headroom;
 use compress::{Compressor, Method};
 use planes::Layout;
 

@@ -8,8 +8,8 @@ use flate2::{Decompress, FlushDecompress};
 use super::bytes::{Bytes, read_range, zeroed};
 use super::contents::{Blob, Place};
 use super::limits;
-use crate::error::{Error, Result};
-use crate::process::lock;
+use crate::util::error::{Error, Result};
+use crate::util::process::lock;
 
 /// A stream is fetched in ever larger pieces, since often only its header is wanted.
 const FIRST_INPUT: u64 = 4 << 10;

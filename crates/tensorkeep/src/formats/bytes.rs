@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::parallel::{Task, threads_for};
-use crate::system::FileExt;
-use crate::watch::Unwatched;
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::parallel::{Task, threads_for};
+use crate::util::system::FileExt;
+use crate::util::watch::Unwatched;
 
 /// What one thread reads at a time.
 const PIECE: usize = 4 << 20;

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
 use super::limits;
-use crate::error::{Error, Result};
 use crate::tree::{Dtype, State, Tensor, Value};
+use crate::util::error::{Error, Result};
 
 /// A range of a file that holds raw elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

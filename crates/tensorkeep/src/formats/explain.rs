@@ -1,7 +1,7 @@
 //! Says why a file cannot be read as tensors.
 
 use super::bytes::{Bytes, start_of};
-use crate::error::{Error, ErrorKind};
+use crate::util::error::{Error, ErrorKind};
 
 const FETCH_AGAIN: &str = "download or copy it again, or use an earlier checkpoint";
 const CONVERT: &str = "load it with the library that wrote it, and save its tensors with torch.save or safetensors";
@@ -25,8 +25,8 @@ pub fn explain_unknown(bytes: &dyn Bytes, name: &str) -> Error {
 }
 
 fn remnant(start: &[u8]) -> Option<(&'static str, &'static str)> {
-    let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start().to_ascii_lowercase();
-    let begins = |prefixes: &[&str]| prefixes.iter().any(|prefix| text.starts_with(prefix.as_bytes()));
+    let text = encoding_rs::UTF_8.decode(start).0.trim_ascii_start().to_ascii_lowercase();
+    let begins = |prefixes: &[&str]| prefixes.iter().any(|prefix| text.starts_with(prefix));
     Some(match start {
         [] => ("empty", FETCH_AGAIN),
         _ if begins(&["version https://git-lfs"]) => ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),

@@ -3,9 +3,9 @@
 use super::blobs::BlobReader;
 use super::bytes::zeroed;
 use super::contents::{Blob, Contents, View, extent, row_major_strides};
-use crate::error::Result;
-use crate::parallel::Task;
 use crate::tree::{Element, Target, Tensor};
+use crate::util::error::Result;
+use crate::util::parallel::Task;
 
 /// The most of a blob that is held at a time.
 const WINDOW: u64 = 16 << 20;

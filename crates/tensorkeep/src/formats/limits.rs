@@ -1,7 +1,7 @@
 //! How much a file may ask for. `docs/file-formats.md` lists the same figures.
 
-use crate::error::{Error, ErrorKind, Result};
 use crate::tree::MAX_DEPTH;
+use crate::util::error::{Error, ErrorKind, Result};
 
 pub(super) struct Limit {
     pub most: u64,

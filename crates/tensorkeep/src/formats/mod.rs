@@ -28,9 +28,9 @@ pub(crate) use write::stream_safetensors;
 pub use write::write;
 pub(crate) use write::write_bytes;
 
-use crate::error::{Error, ErrorKind, Result};
 use crate::tree::{State, Target};
-use crate::watch::Watcher;
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::watch::Watcher;
 use blobs::BlobReader;
 use contents::Contents;
 

@@ -8,10 +8,10 @@ use super::blobs::{BlobReader, check_crc};
 use super::bytes::zeroed;
 use super::contents::Contents;
 use super::gather::Gather;
-use crate::error::{Error, Result};
-use crate::parallel::{Task, threads_for};
 use crate::tree::Target;
-use crate::watch::Watcher;
+use crate::util::error::{Error, Result};
+use crate::util::parallel::{Task, threads_for};
+use crate::util::watch::Watcher;
 
 /// The most that one thread sums at a time.
 const PIECE: usize = 4 << 20;

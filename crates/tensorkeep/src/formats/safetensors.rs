@@ -9,8 +9,8 @@ use super::bytes::{Bytes, check_range, little_endian, read_range};
 use super::contents::{Blob, Contents, View, tensor_of};
 use super::limits;
 use super::nodes::{integers, placeholder};
-use crate::error::{Error, ErrorKind, Result};
 use crate::tree::{Dtype, Value};
+use crate::util::error::{Error, ErrorKind, Result};
 
 pub(super) const METADATA: &str = "__metadata__";
 

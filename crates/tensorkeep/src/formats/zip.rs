@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use super::bytes::{Bytes, check_range, little_endian, read_range};
 use super::contents::{Blob, Place};
 use super::limits;
-use crate::error::{Error, ErrorKind, Result};
+use crate::util::error::{Error, ErrorKind, Result};
 
 pub(super) const LOCAL: &[u8] = b"PK\x03\x04";
 pub(super) const CENTRAL: &[u8] = b"PK\x01\x02";

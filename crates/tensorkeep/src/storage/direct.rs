@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind as Cause, Write};
 use std::ops::Range;
 
 use super::Scratch;
-use crate::system::FileExt;
+use crate::util::system::FileExt;
 
 /// Addresses, offsets and lengths are multiples of this.
 const BLOCK: usize = 4096;

@@ -11,11 +11,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::temporary::{Writer, this_machine};
-use super::{Creation, Scratch, Stat, Storage, Sweep, Upload, direct, naming};
-use crate::error::{Error, Result};
-use crate::layout::MARKER;
-use crate::process::{PerProcess, lock};
-use crate::system::{self, FileExt, is_lacking, sync_directory, sync_file};
+use super::{Creation, MARKER, Scratch, Stat, Storage, Sweep, Upload, direct, naming};
+use crate::util::error::{Error, Result};
+use crate::util::process::{PerProcess, lock};
+use crate::util::system::{self, FileExt, is_lacking, sync_directory, sync_file};
 
 /// A writer that has touched none of its temporary files for this long is taken for dead.
 const GRACE: Duration = Duration::from_secs(15 * 60);

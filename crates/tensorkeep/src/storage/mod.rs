@@ -1,5 +1,6 @@
 //! Where a store's objects live. A key is a `/`-joined path below the store, such as `packs/3fa9…`.
 
+pub(crate) mod cache;
 mod direct;
 mod directory;
 mod naming;
@@ -10,6 +11,7 @@ mod temporary;
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -17,8 +19,11 @@ pub use directory::Directory;
 pub use s3::S3;
 pub use scratch::Scratch;
 
-use crate::error::{Error, Result};
-use crate::watch::Watcher;
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::watch::Watcher;
+
+/// The file that makes a place a store.
+pub(crate) const MARKER: &str = "tensorkeep.json";
 
 /// The operations that the commit and clean-up protocol needs. An object never changes once it is visible.
 pub trait Storage: Send + Sync {
@@ -146,4 +151,26 @@ pub struct Sweep {
     pub freed: u64,
     /// Keys whose writers seem to be alive. Clean-up spares them, which saves those writers work and nothing more.
     pub in_progress: HashSet<String>,
+}
+
+/// The storage that a location names. This sends no request, and writes nothing.
+pub(crate) fn open(location: &Path) -> Result<Arc<dyn Storage>> {
+    let text = location.to_string_lossy();
+    if text.is_empty() || text.contains('\0') {
+        return Err(Error::invalid(format!("{text:?} is no location for a store")).hint("give a directory"));
+    }
+    // A URL that went through a path type has lost a slash. One letter is a drive.
+    if let Some((scheme, _)) = text
+        .split_once(":/")
+        .filter(|(scheme, _)| scheme.len() != 1 && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+    {
+        if scheme.eq_ignore_ascii_case("s3") {
+            return Ok(Arc::new(S3::new(&text)?));
+        }
+        // The rest of it may hold a password.
+        return Err(Error::new(ErrorKind::Unsupported, format!("cannot open a store at a {scheme}:// URL"))
+            .hint("give a directory, or s3://BUCKET/PREFIX"));
+    }
+    let home = location.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    Ok(Arc::new(Directory::new(home.as_deref().unwrap_or(location))?))
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::temporary::Writer;
-use crate::system::{self, is_lacking};
+use crate::util::system::{self, is_lacking};
 
 /// How long a rival for a name is waited for. It may have been killed on another machine.
 const RIVAL_GRACE: Duration = Duration::from_secs(3);

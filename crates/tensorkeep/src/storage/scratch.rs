@@ -2,8 +2,8 @@
 
 use memmap2::MmapMut;
 
-use crate::error::Result;
-use crate::headroom;
+use crate::util::error::Result;
+use crate::util::headroom;
 
 const HUGE_PAGE: usize = 2 << 20;
 

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::id::checksum;
-use crate::system;
+use crate::util::id::checksum;
+use crate::util::system;
 
 /// The process that writes a temporary file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::util::error::{Error, ErrorKind, Result};
 
 /// The type of a tensor's elements, known by its name: `float32`, `bfloat16`, `int64` and so on.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
 
 use super::Value;
-use crate::headroom;
+use crate::util::headroom;
 
 /// A box, a name, and one node of a `BTreeMap`.
 const TAGGED: usize = 1024;

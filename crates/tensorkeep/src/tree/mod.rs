@@ -12,7 +12,7 @@ pub use region::{Extent, Portion, Region};
 pub(crate) use region::{Run, check_tiling};
 pub use value::{MAX_DEPTH, Tagged, Value};
 
-use crate::error::{Error, Result};
+use crate::util::error::{Error, Result};
 
 /// The dtype and shape of a tensor. Its bytes are little-endian, in row-major order.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::Tensor;
-use crate::error::{Error, Result};
+use crate::util::error::{Error, Result};
 
 /// A box within a tensor. Its bytes are its own elements, in row-major order.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

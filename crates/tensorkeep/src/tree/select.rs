@@ -3,8 +3,8 @@
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use super::value::{Tagged, Value, join};
-use crate::error::{Error, Result};
-use crate::headroom;
+use crate::util::error::{Error, Result};
+use crate::util::headroom;
 
 impl Value {
     /// The tree pruned to the paths that match one of `globs`; `*` also matches `/`.

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::footprint;
-use crate::error::{Error, ErrorKind, Result};
+use crate::util::error::{Error, ErrorKind, Result};
 
 /// How deeply values may nest.
 pub const MAX_DEPTH: usize = 200;

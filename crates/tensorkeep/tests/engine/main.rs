@@ -5,6 +5,7 @@
 mod damage;
 mod faults;
 mod files;
+mod layers;
 mod lost_entries;
 mod mirrors;
 mod places;

@@ -1,10 +1,10 @@
 //! NumPy's dtypes, as the `descr` of an `.npy` header gives them.
 
 use super::stored::Record;
-use crate::error::Result;
 use crate::formats::contents::{Contents, Encoding, View, is_row_major, row_major_strides};
 use crate::formats::nodes::{tagged, text};
 use crate::tree::{Dtype, Value};
+use crate::util::error::Result;
 
 /// NumPy's code for each dtype that it shares with the engine.
 pub(in crate::formats) const CODES: &[(&str, &str)] = &[

@@ -9,8 +9,8 @@ use super::bytes::{Bytes, little_endian};
 use super::contents::{Blob, Contents};
 use super::limits;
 use super::nodes::{integers, placeholder, text};
-use crate::error::{Error, ErrorKind, Result};
 use crate::tree::Value;
+use crate::util::error::{Error, ErrorKind, Result};
 use descr::{Descr, shape_of, strides_in_order};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";

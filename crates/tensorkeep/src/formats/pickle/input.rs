@@ -1,8 +1,8 @@
 //! Reads through a file from front to back, for pickles whose length shows only at their end.
 
-use crate::error::{Error, Result};
 use crate::formats::bytes::{Bytes, check_range, little_endian, read_range};
 use crate::formats::limits;
+use crate::util::error::{Error, Result};
 
 const BUFFER: u64 = 256 << 10;
 

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::opcodes::*;
 use super::{Call, Id, Input, Object, Pickle, integer};
-use crate::error::{Error, ErrorKind, Result};
 use crate::formats::limits;
+use crate::util::error::{Error, ErrorKind, Result};
 
 /// Modules that have had other names, and what they are called now.
 const RENAMED: &[(&str, &str)] = &[

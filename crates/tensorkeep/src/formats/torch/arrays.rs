@@ -1,7 +1,6 @@
 //! NumPy's arrays, scalars and dtypes in a pickle.
 
 use super::tree::{Builder, known};
-use crate::error::{Error, Result};
 use crate::formats::bytes::little_endian;
 use crate::formats::contents::{Blob, Place};
 use crate::formats::limits;
@@ -9,6 +8,7 @@ use crate::formats::nodes::{integers, tagged, text};
 use crate::formats::numpy::descr::{Descr, strides_in_order};
 use crate::formats::pickle::{Node, Object};
 use crate::tree::{Dtype, Element, Value};
+use crate::util::error::{Error, Result};
 
 /// About how much memory a field of a record takes to describe.
 const FIELD_COST: usize = 256;

@@ -14,7 +14,7 @@ use super::bytes::{Bytes, check_range, little_endian};
 use super::contents::{Blob, Contents};
 use super::limits;
 use super::pickle::{Input, Pickle};
-use crate::error::{Error, ErrorKind, Result};
+use crate::util::error::{Error, ErrorKind, Result};
 use storage::{Reference, Storages};
 
 /// The number that a legacy file begins with: in binary, and as protocol 1 spells it.

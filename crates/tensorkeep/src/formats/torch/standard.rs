@@ -1,10 +1,10 @@
 //! The standard library's values in a pickle.
 
 use super::tree::{Builder, known};
-use crate::error::Result;
 use crate::formats::nodes::{tagged, text};
 use crate::formats::pickle::{Call, Id, Node, Object};
 use crate::tree::Value;
+use crate::util::error::Result;
 
 impl Builder {
     pub fn standard(&mut self, name: &str, args: &[Node], node: Node) -> Result<Option<Value>> {

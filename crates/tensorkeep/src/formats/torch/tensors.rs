@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 
 use super::storage::{QSCHEMES, Reference, held_as};
 use super::tree::{Builder, known, legacy_class};
-use crate::error::{Error, ErrorKind, Result};
 use crate::formats::contents::{Encoding, View, is_row_major};
 use crate::formats::nodes::{integers, placeholder, tagged, text};
 use crate::formats::pickle::{Node, Object};
 use crate::tree::{Dtype, Element, Value};
+use crate::util::error::{Error, ErrorKind, Result};
 
 /// The first four arguments of each function that rebuilds a tensor from a storage.
 struct Strided<'a> {

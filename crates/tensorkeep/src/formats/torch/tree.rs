@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use super::storage::Storages;
-use crate::error::{Error, Result};
 use crate::formats::contents::{Blob, Contents};
 use crate::formats::limits::{self, Limit};
 use crate::formats::nodes::{UNKNOWN, placeholder, tagged, text};
 use crate::formats::pickle::{Call, Id, Node, Object, Pickle};
 use crate::tree::Value;
+use crate::util::error::{Error, Result};
 
 /// About how much memory a plain value and a tagged one take.
 const VALUE_COST: usize = size_of::<Value>();

@@ -1,10 +1,10 @@
 //! Hands a writer its tensors' bytes in order, reading them a batch at a time.
 
 use super::Input;
-use crate::error::Result;
 use crate::formats::bytes::zeroed;
-use crate::parallel::Task;
 use crate::tree::Target;
+use crate::util::error::Result;
+use crate::util::parallel::Task;
 
 const BATCH: u64 = 64 << 20;
 

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::{Warnings, refusal};
-use crate::error::Result;
 use crate::tree::Value;
+use crate::util::error::Result;
 
 /// Tags of tensors that consist of more than their plain value, which alone would mislead.
 const COMPOSITE: [&str; 3] = ["torch_sparse", "torch_quantized", "torch_nested"];

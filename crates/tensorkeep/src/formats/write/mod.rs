@@ -15,9 +15,9 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use super::Format;
-use crate::error::{Error, ErrorKind, Result};
 use crate::tree::{State, Target, Value};
-use crate::watch::Watcher;
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::watch::Watcher;
 
 /// Where the tensors come from.
 #[derive(Clone, Copy)]

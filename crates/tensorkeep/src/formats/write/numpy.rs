@@ -4,13 +4,13 @@ use super::feed::Feed;
 use super::flat::{Named, flatten};
 use super::zip::{Archive, Sink};
 use super::{Input, Output, Warnings, put, refusal};
-use crate::error::Result;
 use crate::formats::nodes::integers;
 use crate::formats::numpy::MAGIC;
 use crate::formats::numpy::descr::CODES;
 use crate::formats::numpy::literal::spell;
 use crate::formats::numpy::stored::descr_of;
 use crate::tree::{Dtype, Value};
+use crate::util::error::Result;
 
 const ALIGNMENT: usize = 64;
 

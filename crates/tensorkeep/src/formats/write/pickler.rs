@@ -1,8 +1,8 @@
 //! Writes pickle instructions: only those of protocol 2 that `torch.load(weights_only=True)` accepts.
 
 use super::refusal;
-use crate::error::Result;
 use crate::formats::pickle::opcodes::*;
+use crate::util::error::Result;
 
 pub(super) struct Pickler {
     pub bytes: Vec<u8>,

@@ -8,10 +8,10 @@ use serde_json::{Map, json};
 use super::feed::Feed;
 use super::flat::{Named, flatten};
 use super::{Input, Warnings, put, refusal};
-use crate::error::Result;
 use crate::formats::limits;
 use crate::formats::safetensors::{DTYPES, METADATA};
 use crate::tree::{Tensor, Value};
+use crate::util::error::Result;
 
 pub(super) fn write(input: Input, tree: &Value, out: &mut impl Write, warnings: &mut Warnings) -> Result<()> {
     let mut named = flatten(tree, ".safetensors", warnings)?;

@@ -4,8 +4,8 @@ use super::feed::Feed;
 use super::torch_values::Encoder;
 use super::zip::Archive;
 use super::{Input, Output, Warnings};
-use crate::error::Result;
 use crate::tree::Value;
+use crate::util::error::Result;
 
 pub(super) fn write(input: Input, tree: &Value, out: &mut Output, warnings: &mut Warnings) -> Result<()> {
     let (pickle, storages) = Encoder::encode(input, tree, warnings)?;

@@ -1,12 +1,12 @@
 //! Pickles torch's own objects: tensors of every layout, dtypes, sizes and devices.
 
 use super::torch_values::{Encoder, attr, malformed};
-use crate::error::Result;
 use crate::formats::contents::row_major_strides;
 use crate::formats::numpy::descr::shape_of;
 use crate::formats::pickle::opcodes::*;
 use crate::formats::torch::storage::{CLASSES, QSCHEMES, held_as};
 use crate::tree::{Tagged, Value};
+use crate::util::error::Result;
 
 /// Dtypes of `ml_dtypes` that torch lacks. Each takes one byte.
 const FOREIGN: [&str; 6] =

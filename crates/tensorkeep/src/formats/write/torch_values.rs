@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use super::pickler::Pickler;
 use super::{Input, Warnings, refusal};
-use crate::error::{Error, Result};
 use crate::formats::bytes::{little_endian, zeroed};
 use crate::formats::limits;
 use crate::formats::nodes::UNKNOWN;
 use crate::formats::pickle::integer;
 use crate::formats::pickle::opcodes::*;
 use crate::tree::{Tagged, Target, Value};
+use crate::util::error::{Error, Result};
 
 /// Tags that only say how a `Checkpointer` puts their contents back.
 const TRANSPARENT: [&str; 2] = ["state", "shared"];

@@ -5,9 +5,9 @@ use std::io::Write;
 use crc32fast::Hasher;
 
 use super::{Output, put, refusal, write_failure};
-use crate::error::Result;
 use crate::formats::zip::{CENTRAL, END, END64, END64_LOCATOR, IN_ZIP64, LOCAL, LOCAL_SIZE, ZIP64_FIELD};
-use crate::system::FileExt;
+use crate::util::error::Result;
+use crate::util::system::FileExt;
 
 /// torch maps storages from the file, and wants them aligned like this.
 const ALIGNMENT: u64 = 64;

@@ -2,7 +2,7 @@
 
 use object_store::path::Path;
 
-use crate::error::{Error, Result};
+use crate::util::error::{Error, Result};
 
 pub(super) struct Address {
     pub bucket: String,

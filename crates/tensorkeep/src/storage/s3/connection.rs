@@ -10,10 +10,10 @@ use super::address::Address;
 use super::failure::Failure;
 use super::patience::Patience;
 use super::settings::{Client, Settings};
-use crate::error::{Error, Result};
-use crate::process::{PerProcess, lock};
-use crate::waiting;
-use crate::watch::Watcher;
+use crate::util::error::{Error, Result};
+use crate::util::process::{PerProcess, lock};
+use crate::util::watch::Watcher;
+use crate::util::{retry, waiting};
 
 /// A request is sent at least this often, and then until the timeout has passed.
 const LEAST_SENDS: u32 = 3;
@@ -70,7 +70,8 @@ impl Connection {
         (action, key): (&str, &str),
         request: impl FnOnce(AmazonS3) -> F + Clone + Send + 'static,
     ) -> Result<Result<T, Box<Failed>>> {
-        let (started, mut sends, mut pause, mut has_renewed) = (Instant::now(), 0, FIRST_PAUSE, false);
+        let (started, mut sends, mut has_renewed) = (Instant::now(), 0, false);
+        let mut pauses = retry::pauses(FIRST_PAUSE, LONGEST_PAUSE);
         loop {
             let client = self.client()?;
             let (bucket, request) = (client.bucket.clone(), request.clone());
@@ -98,10 +99,7 @@ impl Connection {
                     || (is_worth_waiting && waited < timeout)
                     || (self.has_answered.load(Relaxed) && patience.lasts(watcher, waited, timeout, &error))
                 {
-                    // At random, so that ranks that were turned away together do not come back together.
-                    let share = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
-                    waiting::sleep(watcher, pause.mul_f64(0.5 + share / 2.0))?;
-                    pause = LONGEST_PAUSE.min(2 * pause);
+                    waiting::sleep(watcher, pauses.next().unwrap_or_default())?;
                     continue;
                 }
                 self.was_there.store(false, Relaxed);

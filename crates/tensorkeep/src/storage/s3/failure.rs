@@ -4,11 +4,12 @@
 
 use std::io::{self, ErrorKind as Cause};
 
+use quick_xml::events::Event;
 use ureq::http::{StatusCode, response::Parts};
 
 use super::settings::Client;
-use crate::error::{Error, ErrorKind};
-use crate::system::errno_of;
+use crate::util::error::{Error, ErrorKind};
+use crate::util::system::errno_of;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub(super) enum Failure {
@@ -54,8 +55,7 @@ impl Failure {
             let is_word = text.len() <= 64 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
             is_word.then(|| text.to_owned())
         };
-        let body = String::from_utf8_lossy(body);
-        let element = |name: &str| word(body.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+        let element = |name: &str| word(&text_of_element(body, name)?);
         // The answer to a HEAD has no body to say what is missing.
         let implied = (is_head && head.status == StatusCode::NOT_FOUND).then(|| "NoSuchKey".into());
         let region = head.headers.get("x-amz-bucket-region").and_then(|value| word(value.to_str().ok()?));
@@ -159,6 +159,19 @@ impl Failure {
             }
             _ if self.may_pass() => error(None, format!("{self}, again and again")).hint("try again later"),
             _ => error(None, self.to_string()).hint(format!("check that {endpoint} is the S3 endpoint")),
+        }
+    }
+}
+
+fn text_of_element(xml: &[u8], name: &str) -> Option<String> {
+    let mut reader = quick_xml::Reader::from_reader(xml);
+    loop {
+        match reader.read_event().ok()? {
+            Event::Start(start) if start.name().as_ref() == name.as_bytes() => {
+                return Some(reader.read_text(start.name()).ok()?.decode().ok()?.into_owned());
+            }
+            Event::Eof => return None,
+            _ => {}
         }
     }
 }

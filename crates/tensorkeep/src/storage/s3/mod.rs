@@ -23,10 +23,10 @@ use patience::Patience;
 use upload::{Buffers, NewObject};
 
 use super::{Creation, Stat, Storage, Sweep, Upload};
-use crate::error::{Error, ErrorKind, Result};
-use crate::process::PerProcess;
-use crate::waiting;
-use crate::watch::{Unwatched, Watcher};
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::process::PerProcess;
+use crate::util::waiting;
+use crate::util::watch::{Unwatched, Watcher};
 
 /// An upload is visible at once and does not tell whose it is, so one this young may belong to a save in progress.
 const GRACE: Duration = Duration::from_secs(3600);

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::error::Error;
-use crate::watch::Watcher;
+use crate::util::error::Error;
+use crate::util::watch::Watcher;
 
 /// Work in the background waits for this many timeouts: half an hour, by default.
 const TIMEOUTS_IN_BACKGROUND: u32 = 60;

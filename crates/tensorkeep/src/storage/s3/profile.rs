@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use crate::environment::{expand_home, variable};
-use crate::error::{Error, Result};
-use crate::files::file_error;
+use crate::util::environment::{expand_home, variable};
+use crate::util::error::{Error, Result, file_error};
 
 /// Which profile, and in which files.
 pub(super) struct Profile {
@@ -61,7 +60,7 @@ impl Profile {
 
 fn read_section(path: &Path, title: &str) -> Result<Option<Vec<(String, String)>>> {
     match std::fs::read(path) {
-        Ok(text) => Ok(section(&String::from_utf8_lossy(&text), title)),
+        Ok(text) => Ok(section(&encoding_rs::UTF_8.decode(&text).0, title)),
         Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
         Err(cause) => Err(file_error("read", path, &cause)),
     }
@@ -71,7 +70,7 @@ fn read_section(path: &Path, title: &str) -> Result<Option<Vec<(String, String)>
 fn section(text: &str, title: &str) -> Option<Vec<(String, String)>> {
     let (mut settings, mut is_inside, mut depth) = (None::<Vec<_>>, false, usize::MAX);
     let mut outer = String::new();
-    for line in text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
+    for line in text.lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
         let indent = line.len() - line.trim_start().len();
         if let Some((found, _)) = line.trim_start().strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             (is_inside, depth) = (found.replace('"', "").split_whitespace().eq(title.split_whitespace()), usize::MAX);

@@ -12,8 +12,8 @@ use ureq::http::Uri;
 use super::address::Address;
 use super::profile::Profile;
 use super::transport::Transport;
-use crate::environment::variable;
-use crate::error::{Error, ErrorKind, Result};
+use crate::util::environment::variable;
+use crate::util::error::{Error, ErrorKind, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const ROLE_SWITCH: &str = "TENSORKEEP_AWS_INSTANCE_ROLE";

@@ -13,9 +13,9 @@ use ureq::Agent;
 use ureq::http::{Method, Request, Response, request::Parts};
 
 use super::failure::Failure;
-use crate::error::Result;
-use crate::tls;
-use crate::waiting::READS_IN_FLIGHT;
+use crate::util::error::Result;
+use crate::util::tls;
+use crate::util::waiting::READS_IN_FLIGHT;
 
 const BUNDLES: [&str; 2] = ["AWS_CA_BUNDLE", "SSL_CERT_FILE"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, Weak};
 use bytes::Bytes;
 
 use super::S3;
-use crate::error::Result;
-use crate::process::lock;
 use crate::storage::Upload;
+use crate::util::error::Result;
+use crate::util::process::lock;
 
 type Spares = Mutex<Vec<Vec<u8>>>;
 
@@ -57,7 +57,7 @@ impl NewObject {
 
 impl Upload for NewObject {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        crate::headroom::reserve(&mut self.buffer.bytes, bytes.len())?;
+        crate::util::headroom::reserve(&mut self.buffer.bytes, bytes.len())?;
         self.buffer.bytes.extend_from_slice(bytes);
         Ok(())
     }

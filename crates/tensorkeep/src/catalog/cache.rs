@@ -1,0 +1,266 @@
+//! Keeps a catalog up with the log, and adds entries that were decided on the very latest one.
+
+use super::{Catalog, LEAST_FOR_NARROW, Narrow};
+use crate::schema::envelope::FORMAT_VERSION;
+use crate::schema::layout::{self, Found, LOG, manifest_key};
+use crate::schema::log::{self, Change, Entry, Step};
+use crate::schema::{purge, summary};
+use crate::storage::Storage;
+use crate::util::error::{Error, Result, split_damage};
+use crate::util::id::Id;
+
+/// A summary is written after this many entries at the least.
+const SUMMARY_INTERVAL: u64 = 100;
+/// Where each entry since then costs a request.
+const REMOTE_SUMMARY_INTERVAL: u64 = 8;
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    pub catalog: Catalog,
+    /// For the caller to pass on once it holds no lock.
+    pub warnings: Vec<String>,
+    found: Option<Found>,
+    /// How many entries the newest known summary covers.
+    summarised: u64,
+    /// The same for narrow catalogs.
+    narrowed: u64,
+    /// The one run that the catalog is about, while it is a narrow one. Once whole, it stays so.
+    pub narrow: Option<String>,
+    /// The last entry that this has written, and so knows to be durable.
+    own_entry: Option<Id>,
+    /// The newest summary, if its last entry was not found, until the log has been read to its end.
+    unconfirmed: Option<Catalog>,
+    /// Whether this has marked the log as empty, and written no entry since.
+    has_marked_empty: bool,
+}
+
+impl Ledger {
+    /// Whether there was a store at the last catch-up.
+    pub fn has_store(&self) -> bool {
+        matches!(self.found, Some(Found::Store | Found::UnmarkedStore))
+    }
+
+    /// Makes the store ready for packs and manifests, as far as the last catch-up showed a need for that.
+    pub fn ensure_store(&mut self, storage: &dyn Storage, focus: Option<&str>) -> Result<()> {
+        if self.found != Some(Found::Store) {
+            layout::ensure(storage)?;
+            self.catch_up(storage, focus)?;
+        }
+        if self.catalog.next == 0 {
+            log::mark_empty(storage)?;
+            self.has_marked_empty = true;
+        }
+        Ok(())
+    }
+
+    /// With a `focus`, the catalog may be a narrow one of that run.
+    pub fn catch_up(&mut self, storage: &dyn Storage, focus: Option<&str>) -> Result<()> {
+        let found = layout::look(storage)?;
+        if found == Found::UnmarkedStore && self.found != Some(found) {
+            self.warnings.push(layout::damaged_marker(storage));
+        }
+        let is_first_look = self.found.is_none();
+        if is_first_look && found == Found::Store {
+            focus.inspect(|run| self.start_narrow(storage, run));
+        }
+        if self.narrow.is_some() {
+            self.found = Some(found);
+            if self.narrow.as_deref() == focus && self.catch_up_narrow(storage)? {
+                return Ok(());
+            }
+        }
+        let was_narrow = self.narrow.take().is_some();
+        if is_first_look || was_narrow || !continues(storage, &self.catalog)? || is_mended(storage, &self.catalog)? {
+            self.start_afresh(storage);
+        }
+        self.found = Some(found);
+        if found == Found::NoStore {
+            return Ok(());
+        }
+        let was_complete = self.catalog.check_complete().is_ok();
+        let walked = log::walk(storage, self.catalog.next, |step| {
+            match step {
+                Step::Entry(entry) => self.catalog.apply(entry.body, entry.writer),
+                Step::Lost { last, cause } => self.catalog.lose(last, cause),
+            }
+            Ok(())
+        });
+        if let Some(summary) = self.unconfirmed.take_if(|_| walked.is_ok()) {
+            self.catalog.lose_up_to(&summary);
+        }
+        if walked.is_ok()
+            && self.catalog.last_entry.is_none()
+            && self.catalog.lost.is_none()
+            && log::is_missing(storage)?
+        {
+            let cause =
+                Error::damaged(format!("{LOG}/ is missing or empty, although the store has packs or manifests"));
+            self.catalog.lose(log::AFTER_MISSING - 1, cause);
+        }
+        if let (true, Err(error)) = (was_complete, self.catalog.check_complete()) {
+            self.warnings
+                .push(error.context(format!("part of the log in {} is unreadable", storage.location())).to_string());
+        }
+        walked
+    }
+
+    fn start_narrow(&mut self, storage: &dyn Storage, run: &str) {
+        if let Some(catalog) = summary::NARROW.newest(storage, Some).and_then(|all: Narrow| all.open(run)) {
+            (self.narrowed, self.narrow) = (catalog.next, Some(run.into()));
+            self.catalog = catalog;
+            self.catalog.retired_since = self.narrowed;
+        }
+    }
+
+    /// Returns `false` if the whole catalog is needed after all. That is also so once new narrow ones are due.
+    fn catch_up_narrow(&mut self, storage: &dyn Storage) -> Result<bool> {
+        let mut suits =
+            self.catalog.next < self.narrowed + least_interval(storage) && continues(storage, &self.catalog)?;
+        let walked = suits.then(|| {
+            log::walk(storage, self.catalog.next, |step| {
+                match step {
+                    Step::Entry(entry) if suits && entry.body.changes.iter().all(Change::suits_narrow) => {
+                        self.catalog.apply(entry.body, entry.writer);
+                    }
+                    _ => suits = false,
+                }
+                Ok(())
+            })
+        });
+        walked.transpose()?;
+        let is_recent = self.catalog.next < self.narrowed + least_interval(storage);
+        Ok(suits && is_recent && self.narrow.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
+    }
+
+    /// For a first look, and for a store that was replaced or mended under us.
+    fn start_afresh(&mut self, storage: &dyn Storage) {
+        let doubts = self.catalog.doubts + 1;
+        self.unconfirmed = None;
+        self.catalog = believed_summary(storage, &mut self.unconfirmed).unwrap_or_default();
+        self.catalog.doubts = doubts;
+        self.catalog.retired_since = self.catalog.next;
+        self.summarised = self.catalog.next;
+    }
+
+    /// Appends the changes that `decide` returns, if any. After a lost race it is asked again.
+    pub fn transact<T>(
+        &mut self,
+        storage: &dyn Storage,
+        focus: Option<&str>,
+        mut decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)>,
+    ) -> Result<T> {
+        loop {
+            self.catch_up(storage, focus)?;
+            if !self.has_store() {
+                return Err(layout::no_store(storage));
+            }
+            let log_is_old = self.relies_on_old_entries(storage).unwrap_or(false);
+            if log_is_old && self.narrow.is_some() {
+                self.catch_up(storage, None)?;
+            }
+            let (changes, outcome) = decide(&self.catalog)?;
+            if changes.is_empty() {
+                return Ok(outcome);
+            }
+            self.catalog.check_writable()?;
+            // Its writer may have died before syncing it, and a power cut must leave no gap before ours.
+            if let Some((before, _)) = self.catalog.last_entry.filter(|(_, id)| Some(*id) != self.own_entry) {
+                log::sync(storage, before)?;
+            }
+            let entry = Entry { number: self.catalog.next, id: Id::random()?, changes };
+            if log::append(storage, &entry, &mut self.warnings)? {
+                self.own_entry = Some(entry.id);
+                if std::mem::take(&mut self.has_marked_empty) || entry.number == 0 {
+                    log::unmark_empty(storage);
+                }
+                self.catalog.apply(entry, FORMAT_VERSION);
+                self.summarise(storage, log_is_old);
+                // The log alone marks a store well enough, and the next entry tries again.
+                let _ = layout::renew_if_old(storage);
+                return Ok(outcome);
+            }
+        }
+    }
+
+    /// Whether opening the store takes an entry that a purge may soon delete.
+    fn relies_on_old_entries(&self, storage: &dyn Storage) -> Result<bool> {
+        if !storage.may_be_purged() || self.catalog.next == 0 {
+            return Ok(false);
+        }
+        let reach = summary::CATALOG.reach(storage).unwrap_or(0);
+        // A summary that this has neither read nor written may be damaged.
+        let covered = if self.narrow.is_some() { reach } else { reach.min(self.summarised) };
+        purge::is_old_or_gone(storage, &log::entry_key(covered.saturating_sub(1)))
+    }
+
+    fn summarise(&mut self, storage: &dyn Storage, log_is_old: bool) {
+        let (next, count, least) = (self.catalog.next, self.catalog.checkpoints.len(), least_interval(storage));
+        if self.narrow.is_some() || self.catalog.check_complete().is_err() {
+            return;
+        }
+        // The interval grows with the catalog, so that summaries cost each entry about the same.
+        let interval = least.max(count as u64 / if storage.is_remote() { 512 } else { 16 });
+        if log_is_old || next >= self.summarised + interval {
+            self.summarised = next;
+            if let (Err(error), true) = (summary::CATALOG.replace(storage, next, &self.catalog), log_is_old) {
+                self.warnings
+                    .push(error.context("the store still needs log entries that are over 9 days old").to_string());
+            }
+        }
+        if count >= LEAST_FOR_NARROW && next >= self.narrowed + least {
+            self.narrowed = summary::NARROW.reach(storage).filter(|&reach| reach <= next).unwrap_or(0);
+            if next >= self.narrowed + least {
+                self.narrowed = next;
+                let _ = Narrow::of(&self.catalog).and_then(|narrow| summary::NARROW.replace(storage, next, &narrow));
+            }
+        }
+    }
+}
+
+fn least_interval(storage: &dyn Storage) -> u64 {
+    if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL }
+}
+
+/// The newest catalog summary that is of this store's log. The newest of the others is left in `unconfirmed`.
+pub(crate) fn believed_summary(storage: &dyn Storage, unconfirmed: &mut Option<Catalog>) -> Option<Catalog> {
+    summary::CATALOG.newest(storage, |mut catalog: Catalog| {
+        if continues(storage, &catalog).unwrap_or(false) {
+            return Some(catalog);
+        }
+        if outlives_its_entries(storage, &catalog).unwrap_or(false) {
+            catalog.last_entry = None;
+            return Some(catalog);
+        }
+        unconfirmed.get_or_insert(catalog);
+        None
+    })
+}
+
+/// Whether every entry that `summary` covers is gone, and either the next entry or a manifest ties it to this store.
+fn outlives_its_entries(storage: &dyn Storage, summary: &Catalog) -> Result<bool> {
+    if let Some(first) = log::first(storage)?.filter(|&first| first <= summary.next) {
+        return Ok(first == summary.next);
+    }
+    for &name in summary.manifests.keys() {
+        if storage.stat(&manifest_key(name))?.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Whether the store's log is still the one that `catalog` was folded from.
+fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
+    let Some((number, id)) = catalog.last_entry else { return Ok(true) };
+    let entry = split_damage(log::read(storage, number))?;
+    Ok(matches!(entry, Ok(Some(entry)) if entry.body.id == id))
+}
+
+/// Whether the last entry that `catalog` had to step over can be read now.
+fn is_mended(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
+    let Some((number, _)) = catalog.lost else { return Ok(false) };
+    if catalog.has_lost_its_log() && catalog.next == log::AFTER_MISSING && catalog.last_entry.is_none() {
+        return log::exists(storage);
+    }
+    Ok(matches!(split_damage(log::read(storage, number))?, Ok(Some(_))))
+}

@@ -1,0 +1,356 @@
+//! Loading: checked, parallel reads straight into the caller's memory.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use crate::catalog::Checkpoint;
+use crate::chunks::Context;
+use crate::chunks::decode::Unpacker;
+use crate::chunks::locate::{self, Copies, in_no_pack};
+use crate::chunks::pack_cache::OpenPack;
+use crate::chunks::slices::{Cut, cuts};
+use crate::codec::{self, Use, grow};
+use crate::schema::layout::pack_key;
+use crate::schema::manifest::{Contents, Manifest, PER_TENSOR};
+use crate::schema::pack::{self, StoredChunk};
+use crate::storage::Scratch;
+use crate::storage::cache::ranges::{WINDOW, Windows};
+use crate::tree::{Extent, Portion, State, Target};
+use crate::util::error::{Error, Result, split_damage};
+use crate::util::headroom;
+use crate::util::id::{Digest, Id};
+use crate::util::parallel::{Task, threads_for, threads_with_disk};
+use crate::util::process::lock;
+use crate::util::watch::Watcher;
+
+const BYTES_PER_WORKER: u64 = 2 << 20;
+
+/// Small chunks that lie side by side are fetched together, up to this many bytes.
+const READ_SIZE: u64 = 1 << 20;
+
+/// From a remote store, fetching this many unwanted bytes between two chunks costs less than another request.
+const REMOTE_GAP: u64 = 256 << 10;
+
+/// The tensors of a checkpoint's manifest, read on request. Those of a files checkpoint are the segments of its files.
+#[derive(Clone)]
+pub(crate) struct Stored {
+    context: Context,
+    opened: Arc<Opened>,
+    may_use_cache: bool,
+}
+
+struct Opened {
+    checkpoint: Checkpoint,
+    contents: Contents,
+    packs: Vec<Id>,
+    /// Those of the packs that the manifest does not mention: chunks have moved there since the save.
+    later_packs: Vec<Id>,
+    copies: OnceLock<Copies>,
+}
+
+/// One chunk to read.
+struct Want<'a> {
+    tensor: usize,
+    /// Its position among the tensor's chunks.
+    number: usize,
+    hash: Digest,
+    size: usize,
+    /// How many of its bytes to skip, and where the next go. With none of these it is only checked.
+    into: Vec<(usize, &'a mut [u8])>,
+    failure: Option<Error>,
+}
+
+/// One request to the storage.
+struct Span<'a, 'b> {
+    pack: &'b OpenPack,
+    chunks: Vec<(StoredChunk, Want<'a>)>,
+}
+
+#[derive(Default)]
+struct Worker {
+    unpacker: Unpacker,
+    stored: Scratch,
+    raw: Vec<u8>,
+}
+
+impl Stored {
+    pub fn open(context: &Context, reference: &str) -> Result<Self> {
+        loop {
+            let (checkpoint, content) = context.read(|catalog| {
+                let saved = catalog.resolve(reference)?;
+                Ok((catalog.view(saved), saved.held_content()?.clone()))
+            })?;
+            let contents = match content.manifests[..] {
+                [manifest] => Manifest::read(&*context.storage, &manifest).and_then(Manifest::into_contents),
+                _ => Err(Error::too_new("it has several manifests, which this version cannot load")),
+            };
+            let is_held =
+                || context.read(|catalog| Ok(catalog.checkpoints.get(&checkpoint.id).is_some_and(|saved| saved.held)));
+            match contents {
+                Ok(contents) => {
+                    let (packs, copies) = (content.packs.iter().copied().collect(), OnceLock::new());
+                    let first: HashSet<_> = contents.first_packs.iter().collect();
+                    let later_packs = content.packs.iter().filter(|pack| !first.contains(pack)).copied().collect();
+                    return Ok(Self {
+                        context: context.clone(),
+                        opened: Arc::new(Opened { checkpoint, contents, packs, later_packs, copies }),
+                        may_use_cache: context.storage.is_remote(),
+                    });
+                }
+                // It was dropped just now, so the ref names another or none.
+                Err(error) if error.is_damage() && !is_held()? => {}
+                Err(error) => return Err(explain(error, &checkpoint.label())),
+            }
+        }
+    }
+
+    /// The same checkpoint, reporting to `watcher`.
+    #[must_use]
+    pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
+        Self { context: self.context.watched(watcher), ..self.clone() }
+    }
+
+    /// The same checkpoint, for those who ask what the store itself holds.
+    #[must_use]
+    pub fn uncached(self) -> Self {
+        Self { may_use_cache: false, ..self }
+    }
+
+    /// Its record.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.opened.checkpoint
+    }
+
+    /// Its tree, and its tensors' dtypes and shapes.
+    pub fn state(&self) -> &State {
+        &self.opened.contents.state
+    }
+
+    pub fn contents(&self) -> &Contents {
+        &self.opened.contents
+    }
+
+    /// Fills the `targets`, and reads nothing else. After an error some are filled and some are not.
+    pub fn read(&self, targets: Vec<Target>) -> Result<()> {
+        let portion = |Target { tensor, offset, bytes }| {
+            let extent = Extent::Bytes(offset..offset.saturating_add(bytes.len() as u64));
+            (Portion { tensor, extent }, Some(bytes))
+        };
+        self.fetch("loading", self.wants(targets.into_iter().map(portion))?)
+    }
+
+    /// Fails if reading these tensors would, and needs no memory for them.
+    pub fn check(&self, tensors: &[usize]) -> Result<()> {
+        let whole = |&tensor: &usize| {
+            let size = self.state().tensors.get(tensor).map_or(0, |tensor| tensor.size());
+            (Portion { tensor, extent: Extent::Bytes(0..size) }, None)
+        };
+        self.fetch("checking", self.wants(tensors.iter().map(whole))?)
+    }
+
+    /// Reads the portions that come with memory, and checks the others.
+    pub fn read_portions(&self, portions: Vec<(Portion, Option<&mut [u8]>)>) -> Result<()> {
+        self.fetch("loading", self.wants(portions.into_iter())?)
+    }
+
+    /// Each chunk is wanted once, however many pieces of it are.
+    fn wants<'a>(&self, portions: impl Iterator<Item = (Portion, Option<&'a mut [u8]>)>) -> Result<Vec<Want<'a>>> {
+        let contents = self.contents();
+        headroom::count(portions.size_hint().0 * PER_TENSOR)?;
+        let (mut wants, mut positions) = (Vec::new(), HashMap::new());
+        for (portion, mut bytes) in portions {
+            portion.check(&contents.state.tensors, bytes.as_deref())?;
+            for Cut { number, chunk_size: size, skip, length, .. } in cuts(contents, &portion) {
+                let tensor = portion.tensor;
+                let position = *positions.entry((tensor, number)).or_insert_with(|| {
+                    let hash = contents.chunks[tensor][number];
+                    wants.push(Want { tensor, number, hash, size, into: Vec::new(), failure: None });
+                    wants.len() - 1
+                });
+                let piece = bytes.as_mut().and_then(|rest| rest.split_off_mut(..length));
+                wants[position].into.extend(piece.map(|piece| (skip, piece)));
+            }
+        }
+        Ok(wants)
+    }
+
+    /// The few packs that should hold `wants`, if the manifest tells and most chunks have not moved since.
+    fn likely_packs(&self, wants: &[Want]) -> Option<Vec<Id>> {
+        let Opened { contents, packs, later_packs, .. } = &*self.opened;
+        if later_packs.len() > packs.len() / 2 {
+            return None;
+        }
+        let homes = wants.iter().map(|want| contents.home_of(want.tensor, want.number));
+        let homes = homes.collect::<Option<HashSet<Id>>>()?;
+        let mut likely: Vec<Id> = homes.iter().copied().filter(|home| packs.binary_search(home).is_ok()).collect();
+        if likely.len() < homes.len() {
+            likely.extend(later_packs);
+        }
+        Some(likely)
+    }
+
+    /// Tries the packs that the checkpoint had when it was opened, then those it has now, then all that there are.
+    fn fetch(&self, task: &'static str, mut wants: Vec<Want>) -> Result<()> {
+        if wants.is_empty() {
+            return Ok(());
+        }
+        headroom::count(wants.len() * PER_TENSOR)?;
+        let total = wants.iter().map(|want| want.size as u64).sum();
+        let task = Task::new(&*self.context.watcher, task, total);
+        if let Some(likely) = self.likely_packs(&wants) {
+            wants = self.fetch_from(&task, &Copies::in_packs(&self.context, &likely)?, wants)?;
+            if wants.is_empty() {
+                return Ok(());
+            }
+        }
+        let copies = match self.opened.copies.get() {
+            Some(copies) => copies,
+            None => Copies::in_packs(&self.context, &self.opened.packs)
+                .map(|copies| self.opened.copies.get_or_init(|| copies))?,
+        };
+        wants = self.fetch_from(&task, copies, wants)?;
+        if wants.is_empty() {
+            return Ok(());
+        }
+        locate::search(&self.context, self.checkpoint().id, |copies| {
+            wants = self.fetch_from(&task, copies, std::mem::take(&mut wants))?;
+            Ok(wants.iter().map(|want| want.hash).collect())
+        })?;
+        let Some(first) = wants.into_iter().next() else { return Ok(()) };
+        let path = self.opened.contents.path_of(first.tensor);
+        Err(explain(first.failure.unwrap_or_else(in_no_pack), &format!("{path} from {}", self.checkpoint().label())))
+    }
+
+    /// Tries each copy of each chunk in turn. Returns the wants that none satisfied.
+    fn fetch_from<'a>(&self, task: &Task, copies: &Copies, mut wants: Vec<Want<'a>>) -> Result<Vec<Want<'a>>> {
+        let mut unsatisfied = Vec::new();
+        for choice in 0.. {
+            let mut found = Vec::new();
+            for mut want in wants {
+                match copies.of(want.hash).nth(choice) {
+                    Some((pack, chunk)) => found.push((&**pack, chunk, want)),
+                    None => {
+                        want.failure = want.failure.or_else(|| copies.unreadable.clone());
+                        unsatisfied.push(want);
+                    }
+                }
+            }
+            if found.is_empty() {
+                break;
+            }
+            let bytes = found.iter().map(|(_, _, want)| want.size as u64).sum();
+            let cache = if self.may_use_cache { Windows::open(bytes)? } else { None };
+            let spans = spans(found, self.context.storage.is_remote());
+            let threads = threads_with_disk(bytes, threads_for(bytes, BYTES_PER_WORKER));
+            let threads = headroom::threads(self.context.readers(threads).min(spans.len()));
+            let mut workers: Vec<_> = (0..threads).map(|_| Worker::default()).collect();
+            let failed = Mutex::new(Vec::new());
+            task.run(&mut workers, spans.into_iter(), |worker, span| {
+                self.read_span(worker, span, copies, cache.as_ref(), &failed)
+            })?;
+            wants = std::mem::take(&mut lock(&failed));
+        }
+        Ok(unsatisfied)
+    }
+
+    /// Fills `buffer` from the first of `chunks` on. Returns whether that came from the store itself.
+    fn fill(&self, name: Id, chunks: &[StoredChunk], buffer: &mut [u8], cache: Option<&Windows>) -> Result<bool> {
+        let start = chunks.first().map_or(0, |chunk| chunk.offset);
+        let window = cache.map(|cache| cache.claim(name, start, &*self.context.watcher)).transpose()?.flatten();
+        let is_sound = |buffer: &[u8]| {
+            chunks.iter().all(|chunk| {
+                chunk.check(name, &buffer[(chunk.offset - start) as usize..][..chunk.length as usize]).is_ok()
+            })
+        };
+        if window.as_ref().is_some_and(|window| window.read(start, buffer)) && is_sound(buffer) {
+            return Ok(false);
+        }
+        pack::read_exactly(&*self.context.storage, name, start, buffer)?;
+        window.inspect(|window| window.write(start, buffer));
+        Ok(true)
+    }
+
+    fn read_span<'a>(
+        &self,
+        worker: &mut Worker,
+        span: Span<'a, '_>,
+        copies: &Copies,
+        cache: Option<&Windows>,
+        failed: &Mutex<Vec<Want<'a>>>,
+    ) -> Result<u64> {
+        let start = span.chunks.first().map_or(0, |(chunk, _)| chunk.offset);
+        let end = span.chunks.iter().map(|(chunk, _)| chunk.end()).max().unwrap_or(0);
+        let (Span { pack, chunks }, length) = (span, (end - start) as usize);
+        worker.stored.reserve(length)?;
+        if self.context.storage.is_remote() {
+            // The answer is gathered in memory of its own first.
+            headroom::count(length)?;
+        }
+        // Where the bytes begin, and whether they came from the store itself.
+        let read = split_damage(if cache.is_some() {
+            let rows: Vec<_> = chunks.iter().map(|(chunk, _)| *chunk).collect();
+            self.fill(pack.name, &rows, worker.stored.first(length), cache).map(|is_fresh| (0, is_fresh))
+        } else {
+            let place = self.context.storage.read_bulk(&pack_key(pack.name), start, length, &mut worker.stored);
+            place.and_then(|place| Ok((place.ok_or_else(|| pack::missing(pack.name))?.start, true)))
+        })?;
+        let first = read.as_ref().map_or(0, |(first, _)| *first);
+        let buffer = &worker.stored.first(first + length)[first..];
+        let mut done = 0;
+        for (chunk, mut want) in chunks {
+            let stored = &buffer[(chunk.offset - start) as usize..][..chunk.length as usize];
+            let checked = read.clone().and_then(|_| chunk.check(pack.name, stored)).and_then(|()| {
+                let Some(base) = chunk.base else { return Ok(()) };
+                let fetch =
+                    |pack, base: &StoredChunk, buffer: &mut [u8]| self.fill(pack, &[*base], buffer, cache).map(drop);
+                worker.unpacker.fetch_base(base.hash, copies.bases_of(&chunk), fetch).map(drop)
+            });
+            let outcome = checked.and_then(|()| match &mut want.into[..] {
+                [] if codec::is_known(chunk.codec) => Ok(()),
+                [] => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
+                [(_, into)] if into.len() == want.size => worker.unpacker.decode(&chunk, stored, into, Use::Later),
+                pieces => {
+                    let raw = grow(&mut worker.raw, want.size)?;
+                    worker.unpacker.decode(&chunk, stored, raw, Use::AtOnce)?;
+                    pieces.iter_mut().for_each(|(skip, into)| into.copy_from_slice(&raw[*skip..][..into.len()]));
+                    Ok(())
+                }
+            });
+            // The cache says nothing of the copy that a save would share.
+            if !matches!(read, Ok((_, false))) {
+                pack.note(chunk.hash, outcome.is_ok());
+            }
+            match split_damage(outcome)? {
+                Ok(()) => done += want.size as u64,
+                Err(damage) => lock(failed).push(Want { failure: Some(damage), ..want }),
+            }
+        }
+        Ok(done)
+    }
+}
+
+/// Orders reads as the chunks lie, and joins those of neighbours.
+fn spans<'a, 'b>(mut found: Vec<(&'b OpenPack, StoredChunk, Want<'a>)>, is_remote: bool) -> Vec<Span<'a, 'b>> {
+    found.sort_by_key(|(pack, chunk, _)| (pack.name, chunk.offset));
+    let mut spans: Vec<Span> = Vec::new();
+    for (pack, chunk, want) in found {
+        let continues = |span: &&mut Span| {
+            let (first, last) = (&span.chunks[0].0, &span.chunks[span.chunks.len() - 1].0);
+            let is_near = match is_remote {
+                true => chunk.offset <= last.end() + REMOTE_GAP && chunk.offset / WINDOW == first.offset / WINDOW,
+                false => last.end() == chunk.offset && chunk.end() - first.offset <= READ_SIZE,
+            };
+            span.pack.name == pack.name && is_near
+        };
+        match spans.last_mut().filter(continues) {
+            Some(span) => span.chunks.push((chunk, want)),
+            None => spans.push(Span { pack, chunks: vec![(chunk, want)] }),
+        }
+    }
+    spans
+}
+
+fn explain(error: Error, what: &str) -> Error {
+    let error = error.context(format!("cannot read {what}"));
+    if error.is_damage() { error.hint("`tensorkeep verify` shows which checkpoints are intact") } else { error }
+}

@@ -1,0 +1,110 @@
+//! One rank's work in a save: it gets its portions into durable packs, and reports where they are.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Share;
+use super::replicas::Checksum;
+use crate::checkpoint::save::{Source, TensorWriter};
+use crate::chunks::{Context, until_committed};
+use crate::schema::pack::PackRef;
+use crate::tree::{Dtype, Portion, Tensor, Value};
+use crate::util::error::Result;
+use crate::util::id::{Digest, Id};
+
+/// A rank opens the packs of others, to share their chunks, only if they are this few. Else each would open all.
+const FOREIGN_PACKS: usize = 256;
+
+/// What one rank has written of a checkpoint. It is never stored: it travels to the rank that commits.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Part {
+    pub(super) tree: Value,
+    pub(super) resume: Value,
+    pub(super) tensors: Vec<(Dtype, Vec<u64>)>,
+    pub(super) is_partial: bool,
+    pub(super) blocks: Vec<Block>,
+    pub(super) checksums: Vec<Checksum>,
+    /// The packs that the blocks need, each with whether this rank wrote it.
+    pub(super) packs: Vec<(PackRef, bool)>,
+    /// So many entries of the log are known not to retire any of the packs.
+    pub(super) entries: u64,
+}
+
+/// A portion that is stored.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Block {
+    pub portion: Portion,
+    /// Each chunk, and the name of its pack.
+    pub chunks: Vec<(Digest, Id)>,
+    pub has_nan: bool,
+}
+
+impl Part {
+    /// The form in which it travels, between processes that run one version of tensorkeep.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        super::peers::pack(self)
+    }
+
+    /// Undoes [`to_bytes`](Self::to_bytes).
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        super::peers::unpack(bytes)
+    }
+}
+
+/// Writes one rank's share. Keep it until the commit, so that clean-up can tell its packs from those of a dead save.
+pub struct PartWriter {
+    share: Share,
+    blocks: Vec<Tensor>,
+    writer: TensorWriter,
+}
+
+impl PartWriter {
+    pub(crate) fn in_context(context: &Context, share: Share) -> Result<Self> {
+        let blocks = share.blocks()?;
+        Ok(Self { writer: TensorWriter::new(context, &blocks, FOREIGN_PACKS), share, blocks })
+    }
+
+    /// Returns once the share is durable. `source` lends its [`blocks`](Share::blocks).
+    ///
+    /// A later call writes only what clean-up has retired since.
+    pub fn write(&mut self, source: &mut dyn Source) -> Result<Part> {
+        let Self { blocks, writer, .. } = self;
+        let entries = until_committed(|| {
+            writer.context.read_or_empty(|catalog| catalog.check_writable())?;
+            let entries = writer.write(blocks, source)?;
+            Ok(writer.publish()?.then_some(entries))
+        })?;
+        self.report(entries)
+    }
+
+    fn report(&self, entries: u64) -> Result<Part> {
+        let TensorWriter { table, written, .. } = &self.writer;
+        let written: HashSet<Id> = written.iter().map(|written| written.pack.name).collect();
+        let (mut blocks, mut packs, mut named) = (Vec::new(), Vec::new(), HashSet::new());
+        for ((portion, hashes), &has_nan) in self.share.portions.iter().zip(&table.hashes).zip(&table.has_nan) {
+            let mut chunks = Vec::new();
+            for hash in hashes {
+                let pack = table.location(hash)?;
+                if named.insert(pack.name) {
+                    packs.push((pack, written.contains(&pack.name)));
+                }
+                chunks.push((*hash, pack.name));
+            }
+            blocks.push(Block { portion: portion.clone(), chunks, has_nan });
+        }
+        let Share { state, is_partial, checksums, .. } = &self.share;
+        let tensors = state.tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape().to_vec())).collect();
+        let (tree, resume) = (state.tree.clone(), state.resume.clone());
+        Ok(Part {
+            tree,
+            resume,
+            tensors,
+            is_partial: *is_partial,
+            blocks,
+            checksums: checksums.clone(),
+            packs,
+            entries,
+        })
+    }
+}

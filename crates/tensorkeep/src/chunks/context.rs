@@ -1,0 +1,236 @@
+//! What every operation works with: the storage, this process's view of it, and whoever is watching.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+
+use super::WrittenPack;
+use super::index::ChunkIndex;
+use super::pack_cache::PackCache;
+use crate::catalog::Catalog;
+use crate::catalog::cache::{Ledger, believed_summary};
+use crate::schema::layout;
+use crate::schema::log::{self, Audit, Change};
+use crate::storage::{self, Storage};
+use crate::util::error::{Error, Result};
+use crate::util::id::Id;
+use crate::util::parallel::POLL;
+use crate::util::process::{PerProcess, lock};
+use crate::util::waiting;
+use crate::util::watch::{Unwatched, Watcher};
+
+#[derive(Default)]
+struct Caches {
+    ledger: Mutex<Ledger>,
+    index: Mutex<ChunkIndex>,
+    packs: PackCache,
+    warned_of: Mutex<HashSet<String>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Context {
+    pub storage: Arc<dyn Storage>,
+    pub watcher: Arc<dyn Watcher>,
+    caches: Arc<PerProcess<Caches>>,
+    focus: Option<Arc<str>>,
+}
+
+impl Context {
+    pub fn open(location: &Path) -> Result<Self> {
+        Self::new(storage::open(location)?)
+    }
+
+    pub fn new(storage: Arc<dyn Storage>) -> Result<Self> {
+        // Nobody is watching yet, so a wait for the network could not be interrupted.
+        if !storage.is_remote() {
+            layout::look(&*storage)?;
+        }
+        Ok(Self { storage, watcher: Arc::new(Unwatched), caches: Arc::default(), focus: None })
+    }
+
+    pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
+        let storage = self.storage.watched(&watcher).unwrap_or_else(|| self.storage.clone());
+        Self { storage, watcher, ..self.clone() }
+    }
+
+    /// For work that asks only for this run's latest checkpoint, its attempts or its next place, and for packs to share.
+    ///
+    /// It may be shown a narrow catalog. Reading through any other context makes that whole.
+    pub fn focused(&self, run: &str) -> Self {
+        Self { focus: Some(run.into()), ..self.clone() }
+    }
+
+    /// [`focused`](Self::focused), if the ref can only be that of a run's latest.
+    pub fn focused_on_ref(&self, reference: &str) -> Self {
+        let run = reference.strip_suffix("@latest").or(Some(reference).filter(|word| Id::parse(word).is_none()));
+        run.filter(|run| !run.contains(['/', '@', ':'])).map_or_else(|| self.clone(), |run| self.focused(run))
+    }
+
+    fn is_narrow(&self) -> bool {
+        lock(&self.caches.get().ledger).narrow.is_some()
+    }
+
+    /// Does `work`, which uses the storage, under a lock. The watcher can end a wait for the network, or for the lock.
+    fn locked<S: Send, T: Send>(&self, state: &Mutex<S>, work: impl FnOnce(&mut S) -> Result<T> + Send) -> Result<T> {
+        if !self.storage.is_remote() {
+            return work(&mut lock(state));
+        }
+        waiting::aside(&*self.watcher, || {
+            loop {
+                match state.try_lock() {
+                    Ok(mut state) => return work(&mut state),
+                    Err(TryLockError::Poisoned(state)) => return work(&mut state.into_inner()),
+                    Err(TryLockError::WouldBlock) => waiting::sleep(&*self.watcher, POLL / 25)?,
+                }
+            }
+        })
+    }
+
+    /// Does `work`, which uses the storage, on each item: on several at once if that is remote.
+    pub fn each<I: Sync, T: Send>(&self, items: &[I], work: impl Fn(&I) -> Result<T> + Sync) -> Result<Vec<T>> {
+        if self.storage.is_remote() {
+            return waiting::at_once(&*self.watcher, items, work);
+        }
+        let in_turn = |(count, item): (usize, &I)| {
+            if count % 64 == 63 {
+                self.check_interrupt()?;
+            }
+            work(item)
+        };
+        items.iter().enumerate().map(in_turn).collect()
+    }
+
+    /// How many threads should read and decode, if `for_the_cores` would keep the processor busy.
+    pub fn readers(&self, for_the_cores: usize) -> usize {
+        if self.storage.is_remote() { waiting::READS_IN_FLIGHT } else { for_the_cores }
+    }
+
+    fn with_ledger<T: Send>(&self, work: impl FnOnce(&mut Ledger) -> Result<T> + Send) -> Result<T> {
+        let (outcome, warnings) =
+            self.locked(&self.caches.get().ledger, |ledger| Ok((work(ledger), std::mem::take(&mut ledger.warnings))))?;
+        warnings.iter().for_each(|warning| self.watcher.warning(warning));
+        outcome
+    }
+
+    /// Looks at the catalog as of now. Fails where there is no store.
+    pub fn read<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
+        self.with_ledger(|ledger| {
+            ledger.catch_up(&*self.storage, self.focus.as_deref())?;
+            if ledger.has_store() { look(&ledger.catalog) } else { Err(layout::no_store(&*self.storage)) }
+        })
+    }
+
+    /// Like [`read`](Self::read), but a store that is yet to be made counts as empty.
+    pub fn read_or_empty<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
+        self.with_ledger(|ledger| {
+            ledger.catch_up(&*self.storage, self.focus.as_deref()).and_then(|()| look(&ledger.catalog))
+        })
+    }
+
+    /// Looks at the catalog as it was last seen, without touching the storage. It is whole after a read without a focus.
+    pub fn peek<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
+        look(&lock(&self.caches.get().ledger).catalog)
+    }
+
+    /// [`peek`](Self::peek) for a context without a focus that may not have read yet.
+    pub fn peek_whole<T: Send>(&self, look: impl FnOnce(&Catalog) -> T + Send) -> Result<T> {
+        if self.is_narrow() { self.read_or_empty(|catalog| Ok(look(catalog))) } else { Ok(self.peek(look)) }
+    }
+
+    /// See [`Ledger::transact`].
+    pub fn transact<T: Send>(&self, decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)> + Send) -> Result<T> {
+        self.with_ledger(|ledger| ledger.transact(&*self.storage, self.focus.as_deref(), decide))
+    }
+
+    /// See [`Ledger::ensure_store`].
+    pub fn ensure_store(&self) -> Result<()> {
+        self.with_ledger(|ledger| ledger.ensure_store(&*self.storage, self.focus.as_deref()))
+    }
+
+    /// Reads every entry afresh.
+    pub fn audit_log(&self) -> Result<Audit> {
+        let summarised = || believed_summary(&*self.storage, &mut None).map_or(0, |summary| summary.next);
+        log::audit(&*self.storage, summarised, || self.check_interrupt())
+    }
+
+    /// For a warning that is given once: whether this `subject` has not come up before.
+    pub fn is_first_time(&self, subject: String) -> bool {
+        lock(&self.caches.get().warned_of).insert(subject)
+    }
+
+    pub fn packs(&self) -> &PackCache {
+        &self.caches.get().packs
+    }
+
+    pub fn index(&self) -> MutexGuard<'_, ChunkIndex> {
+        lock(&self.caches.get().index)
+    }
+
+    /// Brings the chunk index and the pack cache up to the `live` packs.
+    pub fn update_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
+        self.packs().retain(|pack| live.contains_key(&pack));
+        self.begin_index(live)?;
+        self.read_indexes(live).map(|()| self.index().prune(live))
+    }
+
+    /// Like [`update_index`](Self::update_index) for the packs that may be shared, at a cost that goes by how many are new.
+    ///
+    /// If more than `most` would have to be opened, none of those is.
+    pub fn index_reusable(&self, most: usize) -> Result<()> {
+        let live = self.peek(|catalog| catalog.packs.len());
+        let seen = Some(self.index()).filter(|index| !index.is_bloated(live)).and_then(|index| index.seen);
+        let (now, mut packs, are_all) = self.peek(|catalog| {
+            let now = (catalog.doubts, catalog.arrivals.len());
+            let new = seen.filter(|(doubts, _)| *doubts == now.0).and_then(|(_, count)| catalog.arrivals.get(count..));
+            let Some(new) = new else { return (now, catalog.reusable_packs(), true) };
+            let new = new.iter().filter_map(|&name| catalog.reusable(name));
+            (now, new.map(|pack| (pack.name, pack.size)).collect(), false)
+        });
+        self.begin_index(&packs)?;
+        self.index().limit(&mut packs, most);
+        if are_all {
+            self.update_index(&packs)?;
+        } else {
+            self.packs().retain(|_| true);
+            self.read_indexes(&packs)?;
+        }
+        self.index().seen = Some(now);
+        Ok(())
+    }
+
+    /// The summary is of no use beside a narrow catalog, which knows few of its packs.
+    fn begin_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
+        if live.is_empty() || self.is_narrow() {
+            return Ok(());
+        }
+        self.locked(&self.caches.get().index, |index| {
+            index.begin_with_summary(&*self.storage);
+            Ok(())
+        })
+    }
+
+    fn read_indexes(&self, packs: &HashMap<Id, u64>) -> Result<()> {
+        while !self.locked(&self.caches.get().index, |index| index.update(&*self.storage, packs))? {
+            self.check_interrupt()?;
+        }
+        Ok(())
+    }
+
+    /// Spares reading the indexes of packs whose chunks are known.
+    pub fn add_to_index(&self, packs: &[WrittenPack]) {
+        let mut index = self.index();
+        for WrittenPack { pack, hashes } in packs {
+            index.add(pack.name, hashes.iter());
+        }
+    }
+
+    /// Writes a summary of the chunk index if one is due. A failure costs only time.
+    pub fn summarise_index(&self) {
+        let entries = self.peek(|catalog| catalog.next);
+        let _ = self.locked(&self.caches.get().index, |index| index.summarise(&*self.storage, entries));
+    }
+
+    pub fn check_interrupt(&self) -> Result<()> {
+        if self.watcher.interrupted() { Err(Error::interrupted()) } else { Ok(()) }
+    }
+}

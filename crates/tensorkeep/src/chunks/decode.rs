@@ -1,0 +1,145 @@
+//! Gets the raw bytes of a stored chunk, be it self-contained or a difference from a base.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Context;
+use super::pack_cache::OpenPack;
+use crate::codec::{Decoder, Differ, Encoder, Use, dtypes_of, grow};
+use crate::schema::layout::pack_key;
+use crate::schema::pack::{self, StoredChunk};
+use crate::storage::Storage;
+use crate::tree::Dtype;
+use crate::util::error::{Error, Result, split_damage};
+use crate::util::id::{Digest, Id};
+
+/// Deals with chunks one after another, reusing its memory.
+#[derive(Default)]
+pub(crate) struct Unpacker {
+    decoder: Decoder,
+    differ: Differ,
+    stored: Vec<u8>,
+    raw: Vec<u8>,
+    base: Vec<u8>,
+    /// The hash and size of the chunk that `base` begins with.
+    base_is: Option<(Digest, usize)>,
+}
+
+/// Those of `packs` that can be opened. They are opened only as they are asked for.
+pub(crate) fn opened(
+    context: &Context,
+    packs: impl IntoIterator<Item = Id>,
+) -> impl Iterator<Item = Result<Arc<OpenPack>>> {
+    let open = |name| context.packs().open(&*context.storage, name);
+    packs.into_iter().map(open).filter(|pack| !pack.as_ref().is_err_and(Error::is_damage))
+}
+
+/// Those of the `live` packs that may hold a chunk, as far as the chunk index knows.
+pub(crate) fn hinted<T>(context: &Context, live: &HashMap<Id, T>, hash: Digest) -> Vec<Id> {
+    context.index().packs_with(hash).filter(|name| live.contains_key(name)).collect()
+}
+
+impl Unpacker {
+    /// Takes the first sound, self-contained copy of a chunk in `packs` for the base. Returns the pack that has it.
+    pub fn read_base(
+        &mut self,
+        storage: &dyn Storage,
+        hash: Digest,
+        packs: impl IntoIterator<Item = Result<Arc<OpenPack>>>,
+    ) -> Result<Id> {
+        self.fetch_base(hash, packs, |pack, chunk, stored| pack::read_exactly(storage, pack, chunk.offset, stored))
+    }
+
+    /// [`read_base`](Self::read_base) for a caller that has its own way to `fetch` stored bytes.
+    pub fn fetch_base(
+        &mut self,
+        hash: Digest,
+        packs: impl IntoIterator<Item = Result<Arc<OpenPack>>>,
+        fetch: impl Fn(Id, &StoredChunk, &mut [u8]) -> Result<()>,
+    ) -> Result<Id> {
+        let mut failure = None;
+        self.base_is = None;
+        for pack in packs {
+            let pack = pack?;
+            let Some(chunk) = pack.index.self_contained(hash) else { continue };
+            let base = grow(&mut self.base, chunk.size as usize)?;
+            let stored = grow(&mut self.stored, chunk.length as usize)?;
+            let checked = fetch(pack.name, chunk, stored).and_then(|()| chunk.check(pack.name, stored));
+            match split_damage(checked.and_then(|()| self.decoder.decode(chunk.codec, stored, base, Use::AtOnce)))? {
+                Ok(()) => {
+                    self.base_is = Some((hash, base.len()));
+                    return Ok(pack.name);
+                }
+                Err(damage) => {
+                    pack.note(hash, false);
+                    failure.get_or_insert(damage);
+                }
+            }
+        }
+        Err(failure.unwrap_or_else(|| Error::damaged("the base of a difference is in no pack")))
+    }
+
+    /// Fills `raw`. The base of a difference must have been [read](Self::read_base).
+    pub fn decode(&mut self, chunk: &StoredChunk, stored: &[u8], raw: &mut [u8], when: Use) -> Result<()> {
+        match (chunk.base, self.base_is) {
+            (Some(base), Some((hash, size))) if base.hash == hash && chunk.codec == crate::codec::DIFFERENCE => {
+                self.differ.decode(&mut self.decoder, stored, &self.base[..size], raw, when)
+            }
+            _ => self.decoder.decode(chunk.codec, stored, raw, when),
+        }
+    }
+
+    /// Decodes a chunk of `pack`, and unlike a load checks its hash, which would show a fault in its writer's memory.
+    pub fn prove(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
+        let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
+        let mut buffer = std::mem::take(&mut self.raw);
+        let raw = grow(&mut buffer, chunk.size as usize)?;
+        let hash = self.decode(chunk, stored, raw, Use::AtOnce).map(|()| Digest::of(raw));
+        self.raw = buffer;
+        match hash.map_err(|error| error.context(place()))? == chunk.hash {
+            true => Ok(()),
+            false => Err(Error::damaged(format!("{} does not match its hash", place()))),
+        }
+    }
+
+    /// Proves a chunk that is to be copied. If it is a difference from one in `bases`, returns its self-contained form.
+    pub fn detach(
+        &mut self,
+        storage: &dyn Storage,
+        (pack, chunk, stored): (Id, &StoredChunk, &[u8]),
+        bases: impl IntoIterator<Item = Result<Arc<OpenPack>>>,
+    ) -> Result<Option<(StoredChunk, Vec<u8>)>> {
+        chunk.base.map(|base| self.read_base(storage, base.hash, bases)).transpose()?;
+        self.prove(pack, chunk, stored)?;
+        chunk.base.map(|_| self.expand(chunk, stored)).transpose()
+    }
+
+    fn expand(&mut self, chunk: &StoredChunk, stored: &[u8]) -> Result<(StoredChunk, Vec<u8>)> {
+        let (raw, mut encoder) = (&self.raw[..chunk.size as usize], Encoder::new()?);
+        let mut best = (crate::codec::RAW, raw.to_vec());
+        for dtype in dtypes_of(stored) {
+            let (codec, encoded) = encoder.encode(dtype, raw)?;
+            if encoded.len() < best.1.len() {
+                best = (codec, encoded.to_vec());
+            }
+        }
+        Ok((StoredChunk::new(chunk.hash, raw.len(), best.0, &best.1), best.1))
+    }
+
+    /// Puts into `out` how the chunk that has just been [proved](Self::prove) differs from the base that was read.
+    ///
+    /// The base's hash is checked too: a copy with other bytes than its hash says may one day give way to a true one.
+    pub fn subtract(
+        &mut self,
+        encoder: &mut Encoder,
+        dtype: Dtype,
+        chunk: &StoredChunk,
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        let base = self.base_is.map(|(hash, size)| (hash, &self.base[..size]));
+        let Some((_, base)) = base.filter(|(hash, base)| Digest::of(base) == *hash) else {
+            return Err(Error::damaged("a base does not match its hash"));
+        };
+        self.differ.encode(encoder, dtype, &mut self.raw[..chunk.size as usize], base, out)
+    }
+}

@@ -1,0 +1,129 @@
+//! Which live packs may hold a chunk, or a difference from it. These are hints: only a pack's own index is believed.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::schema::pack::PackIndex;
+use crate::schema::summary;
+use crate::storage::Storage;
+use crate::util::error::{ErrorKind, Result};
+use crate::util::id::{Digest, Id};
+use crate::util::parallel::POLL;
+use crate::util::waiting::{self, READS_IN_FLIGHT};
+use crate::util::watch::Unwatched;
+
+/// A summary is written once this many live packs, at the least, are in none.
+const SUMMARY_INTERVAL: usize = 256;
+/// Where each of those costs a request.
+const REMOTE_SUMMARY_INTERVAL: usize = 16;
+
+/// For each pack, the first 8 bytes of each hash that its index mentions.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    packs: BTreeMap<Id, ByteBuf>,
+}
+
+#[derive(Default)]
+pub(crate) struct ChunkIndex {
+    hints: BTreeSet<(u64, Id)>,
+    indexed: HashSet<Id>,
+    unsummarised: HashSet<Id>,
+    has_begun: bool,
+    /// The catalog's doubts, and how many of its arrivals there were, when a save last brought this up to date.
+    pub seen: Option<(u64, usize)>,
+}
+
+impl ChunkIndex {
+    /// Adds these `live` packs, given with their sizes. Returns `false` if it stopped half-way,
+    /// so that the caller can look for an interruption.
+    pub fn update(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) -> Result<bool> {
+        let started = Instant::now();
+        let unindexed: Vec<_> = live.iter().filter(|(pack, _)| !self.indexed.contains(pack)).collect();
+        let read = |&(&pack, &size): &(&Id, &u64)| match PackIndex::read(storage, pack, size) {
+            Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
+            // A network that is down would be waited for again at each pack.
+            Err(error) if storage.is_remote() && error.is_outage() => Err(error),
+            // Whatever is wrong with one old pack must not stop a save.
+            other => Ok((pack, other.ok())),
+        };
+        for batch in unindexed.chunks(if storage.is_remote() { 4 * READS_IN_FLIGHT } else { 1 }) {
+            let found = match batch {
+                [one] => vec![read(one)?],
+                _ => waiting::at_once(&Unwatched, batch, read)?,
+            };
+            let known = self.indexed.len();
+            for (pack, index) in found {
+                index.inspect(|index| self.add(pack, index.mentioned()));
+            }
+            if self.indexed.len() > known && started.elapsed() > 4 * POLL {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Whether much of it is about other packs than the `live` ones that there are.
+    pub fn is_bloated(&self, live: usize) -> bool {
+        self.indexed.len() > live + live / 4 + 64
+    }
+
+    /// `live` are all that there are.
+    pub fn prune(&mut self, live: &HashMap<Id, u64>) {
+        self.unsummarised.retain(|pack| live.contains_key(pack));
+        if self.is_bloated(live.len()) {
+            self.hints.retain(|(_, pack)| live.contains_key(pack));
+            self.indexed.retain(|pack| live.contains_key(pack));
+            self.seen = None;
+        }
+    }
+
+    pub fn begin_with_summary(&mut self, storage: &dyn Storage) {
+        if std::mem::replace(&mut self.has_begun, true) {
+            return;
+        }
+        let Some(Stored { packs }) = summary::CHUNKS.newest(storage, Some) else { return };
+        let hints = packs.iter().flat_map(|(pack, prefixes)| {
+            prefixes.as_chunks().0.iter().map(|prefix| (u64::from_be_bytes(*prefix), *pack))
+        });
+        self.hints.append(&mut hints.collect());
+        self.indexed.extend(packs.keys());
+    }
+
+    /// Leaves in `live` only the packs that are indexed already, if more than `most` are not.
+    pub fn limit(&self, live: &mut HashMap<Id, u64>, most: usize) {
+        if live.len() > most && live.keys().filter(|pack| !self.indexed.contains(pack)).count() > most {
+            live.retain(|pack, _| self.indexed.contains(pack));
+        }
+    }
+
+    pub fn add<'a>(&mut self, pack: Id, hashes: impl Iterator<Item = &'a Digest>) {
+        self.hints.extend(hashes.map(|hash| (hash.prefix(), pack)));
+        self.indexed.insert(pack);
+        self.unsummarised.insert(pack);
+    }
+
+    /// If not, nothing is known of the pack: it could not be read, or another thread no longer takes it for live.
+    pub fn covers(&self, pack: &Id) -> bool {
+        self.indexed.contains(pack)
+    }
+
+    /// May include packs that are no longer live.
+    pub fn packs_with(&self, hash: Digest) -> impl Iterator<Item = Id> {
+        self.hints.range((hash.prefix(), Id::MIN)..=(hash.prefix(), Id::MAX)).map(|(_, pack)| *pack)
+    }
+
+    /// Writes a summary if that would spare the next process many reads.
+    pub fn summarise(&mut self, storage: &dyn Storage, entries: u64) -> Result<()> {
+        let interval = if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL };
+        if self.has_begun && self.unsummarised.len() >= interval.max(self.indexed.len() / 64) {
+            self.unsummarised.clear();
+            let mut packs: BTreeMap<Id, ByteBuf> = BTreeMap::new();
+            self.hints.iter().for_each(|(prefix, pack)| packs.entry(*pack).or_default().extend(prefix.to_be_bytes()));
+            summary::CHUNKS.replace(storage, entries, &Stored { packs })?;
+        }
+        Ok(())
+    }
+}

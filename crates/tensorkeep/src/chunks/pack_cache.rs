@@ -1,0 +1,117 @@
+//! The indexes of packs that this process has read lately, and which of their chunks it has found sound.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::schema::layout::pack_key;
+use crate::schema::pack::{self, PackIndex, ReadAhead, StoredChunk};
+use crate::storage::{Stat, Storage};
+use crate::util::error::{Result, split_damage};
+use crate::util::id::{Digest, Id};
+use crate::util::process::lock;
+
+/// A month-long run shares the same frozen chunks again and again, and should notice if they rot meanwhile.
+const TRUSTED_FOR: Duration = Duration::from_secs(3600);
+
+/// A pack whose index has been read.
+pub(crate) struct OpenPack {
+    pub name: Id,
+    pub index: PackIndex,
+    pub stat: Stat,
+    opened: Instant,
+    sound: Mutex<HashSet<Digest>>,
+    /// How many bytes were fetched only to check them. Held while more are.
+    fetched: Mutex<u64>,
+}
+
+impl OpenPack {
+    /// Reads the index afresh.
+    pub fn read(storage: &dyn Storage, name: Id) -> Result<Self> {
+        Self::read_with(storage, name, stat(storage, name)?)
+    }
+
+    fn read_with(storage: &dyn Storage, name: Id, stat: Stat) -> Result<Self> {
+        let index = PackIndex::read(storage, name, stat.size)?;
+        Ok(Self { name, index, stat, opened: Instant::now(), sound: Mutex::default(), fetched: Mutex::default() })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.stat.size
+    }
+
+    /// Remembers how a check of a chunk's stored bytes came out.
+    pub fn note(&self, hash: Digest, sound: bool) {
+        let mut known = lock(&self.sound);
+        if sound {
+            known.insert(hash)
+        } else {
+            known.remove(&hash)
+        };
+    }
+
+    /// Checks a chunk unless that was done lately.
+    pub fn check_once(&self, storage: &dyn Storage, chunk: &StoredChunk, buffer: &mut Vec<u8>) -> Result<()> {
+        if storage.is_remote() {
+            self.check_ahead(storage, chunk)?;
+        }
+        if !self.is_sound(chunk) {
+            chunk.read(storage, self.name, buffer)?;
+            self.note(chunk.hash, true);
+        }
+        Ok(())
+    }
+
+    fn is_sound(&self, chunk: &StoredChunk) -> bool {
+        lock(&self.sound).contains(&chunk.hash)
+    }
+
+    /// Checks `chunk` and those after it in one request. The more of a pack has been wanted, the further this goes.
+    fn check_ahead(&self, storage: &dyn Storage, chunk: &StoredChunk) -> Result<()> {
+        let mut fetched = lock(&self.fetched);
+        if self.is_sound(chunk) {
+            return Ok(());
+        }
+        let is_near = |next: &StoredChunk| next.offset >= chunk.offset && next.end() <= chunk.end() + 16 * *fetched;
+        let mut chunks = self.index.in_order();
+        chunks.retain(|next| is_near(next) && !self.is_sound(next));
+        let mut ahead = ReadAhead::new(storage, self.name);
+        for (number, next) in chunks.iter().enumerate() {
+            let outcome = split_damage(ahead.first_of(&chunks[number..]))?;
+            self.note(next.hash, outcome.is_ok());
+            *fetched += u64::from(next.length);
+        }
+        Ok(())
+    }
+}
+
+fn stat(storage: &dyn Storage, name: Id) -> Result<Stat> {
+    storage.stat(&pack_key(name))?.ok_or_else(|| pack::missing(name))
+}
+
+#[derive(Default)]
+pub(crate) struct PackCache {
+    packs: Mutex<HashMap<Id, Arc<OpenPack>>>,
+}
+
+impl PackCache {
+    /// What is known of a pack counts only while its size and time stamp stay the same.
+    pub fn open(&self, storage: &dyn Storage, name: Id) -> Result<Arc<OpenPack>> {
+        let stat = stat(storage, name)?;
+        let known = lock(&self.packs).get(&name).cloned();
+        if let Some(pack) = known.filter(|pack| pack.stat == stat && pack.opened.elapsed() < TRUSTED_FOR) {
+            return Ok(pack);
+        }
+        let pack = Arc::new(OpenPack::read_with(storage, name, stat)?);
+        lock(&self.packs).insert(name, pack.clone());
+        Ok(pack)
+    }
+
+    pub fn forget(&self, name: Id) {
+        lock(&self.packs).remove(&name);
+    }
+
+    pub fn retain(&self, is_wanted: impl Fn(Id) -> bool) {
+        lock(&self.packs).retain(|&name, pack| is_wanted(name) && pack.opened.elapsed() < TRUSTED_FOR);
+    }
+}

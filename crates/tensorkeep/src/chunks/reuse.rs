@@ -1,0 +1,66 @@
+//! Finds a stored copy of a chunk that is sound and not old, so that a save need not write another.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use super::Context;
+use super::pack_cache::OpenPack;
+use crate::schema::pack::PackRef;
+use crate::schema::purge;
+use crate::util::id::{Digest, Id};
+use crate::util::process::lock;
+
+pub(crate) struct Reuse<'a> {
+    context: &'a Context,
+    opened: Mutex<HashMap<Id, Option<Arc<OpenPack>>>>,
+    damage: Mutex<Option<String>>,
+}
+
+impl<'a> Reuse<'a> {
+    pub fn new(context: &'a Context) -> Self {
+        Self { context, opened: Mutex::default(), damage: Mutex::default() }
+    }
+
+    /// A copy that cannot be read, for whatever reason, is no copy: writing the chunk again is always right.
+    pub fn find(&self, hash: Digest, buffer: &mut Vec<u8>) -> Option<PackRef> {
+        let hinted: Vec<Id> = self.context.index().packs_with(hash).collect();
+        let mut damage = None;
+        let found = hinted.into_iter().find_map(|name| {
+            let live = self.context.peek(|catalog| catalog.reusable(name))?;
+            let pack = self.open(name).filter(|pack| purge::age_if_old(&*self.context.storage, pack.stat).is_none())?;
+            let chunk = pack.index.self_contained(hash)?;
+            match pack.check_once(&*self.context.storage, chunk, buffer) {
+                Ok(()) => Some(live),
+                // A network that is down would be waited for again at each chunk.
+                Err(error) if self.context.storage.is_remote() && !error.is_damage() => {
+                    lock(&self.opened).insert(name, None);
+                    None
+                }
+                Err(error) => {
+                    // A pack that vanished was most likely just cleaned up.
+                    if self.context.packs().open(&*self.context.storage, name).is_ok() {
+                        damage = Some(error.message().to_owned());
+                    }
+                    None
+                }
+            }
+        });
+        if let (None, Some(damage)) = (found, damage) {
+            lock(&self.damage).get_or_insert(damage);
+        }
+        found
+    }
+
+    /// The first damage that was met in a chunk with no valid copy.
+    pub fn into_damage(self) -> Option<String> {
+        lock(&self.damage).take()
+    }
+
+    fn open(&self, name: Id) -> Option<Arc<OpenPack>> {
+        let known = lock(&self.opened).get(&name).cloned();
+        known.unwrap_or_else(|| {
+            let pack = self.context.packs().open(&*self.context.storage, name).ok();
+            lock(&self.opened).entry(name).or_insert(pack).clone()
+        })
+    }
+}

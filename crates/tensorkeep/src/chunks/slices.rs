@@ -1,0 +1,61 @@
+//! Which chunks hold a portion of a tensor, be that tensor stored whole or in shards.
+
+use crate::schema::manifest::Contents;
+use crate::tree::{Extent, Portion, Region, Run};
+
+/// Bytes of one chunk that lie together in a portion.
+pub(crate) struct Cut {
+    /// The chunk's position among those of the tensor.
+    pub number: usize,
+    /// The raw bytes of the whole chunk.
+    pub chunk_size: usize,
+    /// Where in the chunk the bytes begin.
+    pub skip: usize,
+    /// Where in the portion they begin.
+    target: u64,
+    pub length: usize,
+}
+
+/// The cuts that make up `portion`, one after another. It must lie within its tensor.
+pub(crate) fn cuts(contents: &Contents, portion: &Portion) -> Vec<Cut> {
+    let (tensor, chunk_size) = (&contents.state.tensors[portion.tensor], contents.chunk_size as u64);
+    let mut cuts = Vec::new();
+    let mut cut = |first_chunk: u64, shard_size: u64, Run { mut source, mut target, length }| {
+        let end = source + length;
+        while source < end {
+            let (number, skip) = (source / chunk_size, source % chunk_size);
+            let length = (end - source).min(chunk_size - skip);
+            cuts.push(Cut {
+                number: (first_chunk + number) as usize,
+                chunk_size: (shard_size - number * chunk_size).min(chunk_size) as usize,
+                skip: skip as usize,
+                target,
+                length: length as usize,
+            });
+            (source, target) = (source + length, target + length);
+        }
+    };
+    let shards = match (&contents.shards[portion.tensor][..], &portion.extent) {
+        ([], Extent::Bytes(range)) => {
+            cut(0, tensor.size(), Run { source: range.start, target: 0, length: range.end - range.start });
+            return cuts;
+        }
+        ([], _) => &[Region::whole(tensor)][..],
+        (shards, _) => shards,
+    };
+    let mut before = 0;
+    for wanted in portion.extent.boxes(tensor) {
+        let mut first_chunk = 0;
+        for shard in shards {
+            let size = shard.size_in(tensor);
+            if shard.meets(&wanted) {
+                let visit = |run: Run| cut(first_chunk, size, Run { target: before + run.target, ..run });
+                wanted.runs_from(&shard.in_bytes(tensor), visit);
+            }
+            first_chunk += size.div_ceil(chunk_size);
+        }
+        before += wanted.elements();
+    }
+    cuts.sort_by_key(|cut| cut.target);
+    cuts
+}

@@ -1,0 +1,172 @@
+//! Fetches a URL into a partial file, going on from where an earlier try stopped.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use ureq::http::{Response, StatusCode};
+use ureq::{Agent, Body};
+
+use super::Url;
+use crate::storage::cache::Slot;
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::watch::Watcher;
+use crate::util::{retry, tls, waiting};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+/// A machine with no network must soon go on with what it has cached.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
+/// How many tries in a row may get no further.
+const TRIES: usize = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(300);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const BUFFER_SIZE: usize = 1 << 20;
+
+/// Why a try ended early.
+enum Failure {
+    Passing(Error),
+    Lasting(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Lasting(error)
+    }
+}
+
+struct Transfer<'a> {
+    agent: Agent,
+    url: &'a Url,
+    slot: &'a Slot,
+    partial: File,
+    watcher: &'a dyn Watcher,
+}
+
+/// Returns once the slot's partial file is whole and durable.
+pub(super) fn run(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> Result<()> {
+    let transfer = Transfer { agent: agent()?, url, slot, partial: slot.open_partial()?, watcher };
+    let (mut furthest, mut fruitless) = (transfer.held()?, 0);
+    loop {
+        let error = match transfer.try_once() {
+            Ok(()) => return transfer.partial.sync_all().map_err(|cause| slot.failure(&cause)),
+            Err(Failure::Lasting(error)) => return Err(error),
+            Err(Failure::Passing(error)) => error,
+        };
+        let held = transfer.held()?;
+        (fruitless, furthest) = (if held > furthest { 0 } else { fruitless + 1 }, furthest.max(held));
+        waiting::check(watcher)?;
+        if fruitless == TRIES {
+            return Err(error);
+        }
+        let pause = retry::pauses(FIRST_PAUSE, LONGEST_PAUSE).take(fruitless).last();
+        waiting::sleep(watcher, pause.unwrap_or_default())?;
+    }
+}
+
+/// The validator of what the URL leads to now, if the server can be reached and tells it.
+pub(super) fn current_version(url: &Url) -> Option<String> {
+    let request = agent().ok()?.head(&url.request).config().timeout_global(Some(CHECK_TIMEOUT)).build();
+    let response = request.call().ok().filter(|response| response.status() == StatusCode::OK)?;
+    validator(&response).map(Into::into)
+}
+
+fn agent() -> Result<Agent> {
+    let config = tls::client(&["SSL_CERT_FILE"])?.timeout_connect(Some(PATIENCE)).timeout_per_read(Some(PATIENCE));
+    Ok(config.build().new_agent())
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// What `If-Range` may be given, which a weak tag may not.
+fn validator(response: &Response<Body>) -> Option<&str> {
+    header(response, "etag").filter(|tag| !tag.starts_with("W/")).or_else(|| header(response, "last-modified"))
+}
+
+/// The first byte and the size of the whole, from `bytes 100-199/200`.
+fn content_range(response: &Response<Body>) -> Option<(u64, u64)> {
+    let (range, total) = header(response, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+    Some((range.split_once('-')?.0.parse().ok()?, total.parse().ok()?))
+}
+
+impl Transfer<'_> {
+    fn held(&self) -> Result<u64> {
+        Ok(self.partial.metadata().map_err(|cause| self.slot.failure(&cause))?.len())
+    }
+
+    fn try_once(&self) -> Result<(), Failure> {
+        let (held, version) = (self.held()?, self.slot.validator());
+        let mut request = self.agent.get(&self.url.request);
+        // Without a way to tell that the file is still the same, two versions could be joined.
+        if let Some(version) = version.as_ref().filter(|_| held > 0) {
+            request = request.header("range", format!("bytes={held}-")).header("if-range", version);
+        }
+        let mut response = request.call().map_err(|cause| self.explain(&cause))?;
+        if header(&response, "content-encoding").is_some_and(|encoding| encoding != "identity") {
+            return Err(self.failure("the server sent it compressed, though asked not to").into());
+        }
+        let is_same_version = validator(&response).is_none_or(|now| Some(now) == version.as_deref());
+        let (start, total) = match (response.status(), content_range(&response)) {
+            (StatusCode::OK, _) => {
+                self.slot.restart(&self.partial, validator(&response).unwrap_or_default())?;
+                (0, response.body().content_length())
+            }
+            (StatusCode::PARTIAL_CONTENT, Some((start, total))) if start == held && is_same_version => {
+                (held, Some(total))
+            }
+            (StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE, _) => {
+                self.slot.restart(&self.partial, "")?;
+                return Err(Failure::Passing(self.failure("the server sent another part than was asked for")));
+            }
+            (status, _) => return Err(self.refusal(status)),
+        };
+        self.receive(response.body_mut().as_reader(), start, total)
+    }
+
+    fn receive(&self, mut body: impl Read, mut done: u64, total: Option<u64>) -> Result<(), Failure> {
+        let mut buffer = vec![0; BUFFER_SIZE];
+        loop {
+            let length = match body.read(&mut buffer) {
+                Ok(0) if total.is_none_or(|total| total == done) => return Ok(()),
+                Ok(0) => return Err(Failure::Passing(self.failure("the connection ended early"))),
+                Ok(length) => length,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => 0,
+                Err(cause) => return Err(Failure::Passing(self.failure(&cause.to_string()))),
+            };
+            (&self.partial).write_all(&buffer[..length]).map_err(|cause| self.slot.failure(&cause))?;
+            done += length as u64;
+            self.watcher.progress("downloading", done, total.unwrap_or(done));
+            if self.watcher.interrupted() {
+                return Err(Error::interrupted().into());
+            }
+        }
+    }
+
+    fn refusal(&self, status: StatusCode) -> Failure {
+        let error = self.failure(&format!("the server answered {status}"));
+        match status.as_u16() {
+            404 | 410 => Error::not_found(error.message()).hint("check the URL").into(),
+            401 | 403 => error.hint("it needs a login, or the link has expired").into(),
+            408 | 429 | 500.. => Failure::Passing(error),
+            _ => error.into(),
+        }
+    }
+
+    /// Only causes that cannot quote a URL are passed on as they are.
+    fn explain(&self, cause: &ureq::Error) -> Failure {
+        use ureq::Error::*;
+        match cause {
+            Io(_) | Timeout(_) | ConnectionFailed | HostNotFound => Failure::Passing(self.failure(&cause.to_string())),
+            TooManyRedirects | Tls(_) | Rustls(_) | InvalidProxyUrl => self.failure(&cause.to_string()).into(),
+            ConnectProxyFailed(_) => self.failure("the proxy refused").into(),
+            _ => self.failure("the server's answer or redirect makes no sense").into(),
+        }
+    }
+
+    fn failure(&self, cause: &str) -> Error {
+        let kind = ErrorKind::Storage { errno: None, path: self.url.shown.clone().into() };
+        Error::new(kind, format!("cannot download {}: {cause}", self.url.shown))
+            .hint("check the URL and the network, and try again")
+    }
+}

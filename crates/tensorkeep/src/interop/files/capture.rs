@@ -1,0 +1,145 @@
+//! Saves files as a checkpoint: cut at their tensors' boundaries, and read once, a window at a time.
+
+use std::sync::OnceLock;
+use std::thread;
+
+use crossbeam_channel::{Receiver, Sender};
+
+use super::{Files, hash_cache};
+use crate::catalog::Checkpoint;
+use crate::checkpoint::save::{Piece, Save, SavedFiles, Source};
+use crate::chunks::Context;
+use crate::schema::manifest::{CHUNK_SIZE, Listing, StoredFile};
+use crate::schema::record::{Details, Identity, Tracked};
+use crate::tree::{Dtype, State};
+use crate::util::error::{Error, Result, catch_panic};
+use crate::util::id::Digest;
+use crate::util::parallel::{new_thread, no_thread};
+
+/// One window is filled while another is stored.
+const WINDOWS: usize = 2;
+const WINDOW_SIZE: usize = 32 << 20;
+
+pub(crate) fn save_files(
+    context: &Context,
+    run: &str,
+    files: &Files,
+    details: Details,
+    tracked: Option<&Tracked>,
+) -> Result<Checkpoint> {
+    let mut cut = Cut::default();
+    cut.listing.directory = files.is_directory;
+    (0..files.entries.len()).try_for_each(|file| context.check_interrupt().and_then(|()| cut.add(files, file)))?;
+    let identity = OnceLock::new();
+    let save = Save { context, run, attempt: None, state: &cut.state, details };
+    let saved = SavedFiles { listing: &cut.listing, path: &files.place, identity: &identity, tracked };
+    Ok(save.run_for(&mut Lender { files, cut: &cut, identity: &identity }, Some(saved))?.checkpoint)
+}
+
+/// Files as tensors, which are in the order of their bytes.
+#[derive(Default)]
+struct Cut {
+    state: State,
+    listing: Listing,
+    /// The file and the offset of each tensor.
+    places: Vec<(usize, u64)>,
+}
+
+impl Cut {
+    fn add(&mut self, files: &Files, file: usize) -> Result<()> {
+        let entry = &files.entries[file];
+        // What cannot be parsed is stored all the same. If it cannot be read either, the save says so.
+        let mut known = files.parse(entry).ok().flatten().map(|parsed| parsed.segments()).unwrap_or_default();
+        known.sort_by_key(|segment| segment.offset);
+        let (first, mut position) = (self.places.len(), 0);
+        for segment in known {
+            let end = segment.offset.saturating_add(segment.length);
+            if segment.offset >= position && end <= entry.size && segment.length % segment.dtype.size() as u64 == 0 {
+                self.add_segment(file, position, segment.offset, Dtype::UINT8)?;
+                self.add_segment(file, segment.offset, end, segment.dtype)?;
+                position = end;
+            }
+        }
+        self.add_segment(file, position, entry.size, Dtype::UINT8)?;
+        let segments = (first..self.places.len()).collect();
+        self.listing.files.push(StoredFile { path: entry.path.clone(), executable: entry.executable, segments });
+        Ok(())
+    }
+
+    fn add_segment(&mut self, file: usize, start: u64, end: u64, dtype: Dtype) -> Result<()> {
+        if start < end {
+            self.state.add_tensor(dtype, &[(end - start) / dtype.size() as u64])?;
+            self.places.push((file, start));
+        }
+        Ok(())
+    }
+}
+
+struct Lender<'a> {
+    files: &'a Files,
+    cut: &'a Cut,
+    identity: &'a OnceLock<Identity>,
+}
+
+struct Window {
+    bytes: Vec<u8>,
+    /// The tensor, start and end of each piece in `bytes`.
+    pieces: Vec<(usize, usize, usize)>,
+}
+
+impl Source for Lender<'_> {
+    fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
+        let lender = &*self;
+        thread::scope(|scope| {
+            let ((to_fill, empty), (to_store, filled)) =
+                (crossbeam_channel::unbounded(), crossbeam_channel::unbounded());
+            let size = self.files.size().min(WINDOW_SIZE as u64) as usize;
+            (0..WINDOWS).for_each(|_| _ = to_fill.send(Window { bytes: vec![0; size], pieces: Vec::new() }));
+            let fill = move || catch_panic(|| lender.fill(wanted, &empty, &to_store));
+            let thread = new_thread("tensorkeep-read")?;
+            let filler = thread.spawn_scoped(scope, fill).map_err(no_thread)?;
+            for mut window in filled {
+                let piece = |(tensor, start, end)| Piece { tensor, bytes: &window.bytes[start..end] };
+                take(&window.pieces.drain(..).map(piece).collect::<Vec<_>>())?;
+                let _ = to_fill.send(window);
+            }
+            filler.join().map_err(|_| Error::internal("a thread was lost"))?
+        })
+    }
+}
+
+impl Lender<'_> {
+    /// Stops early if nobody takes the windows any more.
+    fn fill(&self, wanted: &[usize], empty: &Receiver<Window>, filled: &Sender<Window>) -> Result<()> {
+        let Cut { state, places, .. } = self.cut;
+        let is_whole = wanted.iter().copied().eq(0..places.len());
+        let mut digests = vec![Digest::of(&[]); self.files.entries.len()];
+        let mut hasher = blake3::Hasher::new();
+        let (mut window, mut used) = (empty.recv().map_err(|_| Error::interrupted())?, 0);
+        for &tensor in wanted {
+            let ((file, start), size) = (places[tensor], state.tensors[tensor].size());
+            let entry = &self.files.entries[file];
+            for offset in (0..size).step_by(CHUNK_SIZE) {
+                let length = (size - offset).min(CHUNK_SIZE as u64) as usize;
+                if used + length > window.bytes.len() {
+                    let _ = filled.send(window);
+                    (window, used) = (empty.recv().map_err(|_| Error::interrupted())?, 0);
+                }
+                let bytes = &mut window.bytes[used..used + length];
+                entry.bytes.read(vec![(start + offset, &mut *bytes)])?;
+                hasher.update(bytes);
+                window.pieces.push((tensor, used, used + length));
+                used += length;
+            }
+            if start + size == entry.size {
+                digests[file] = Digest(std::mem::take(&mut hasher).finalize().into());
+            }
+        }
+        let _ = filled.send(window);
+        if is_whole {
+            self.files.entries.iter().zip(&digests).for_each(|(entry, digest)| hash_cache::remember(entry, *digest));
+            let _ = self.identity.set(self.files.identity_from(&digests));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! Tells truncated and corrupt files from sound ones, before they are relied on.
+
+use std::sync::Arc;
+
+use crate::formats::explain_unknown;
+use crate::interop::files::{FileEntry, Files};
+use crate::interop::reader::{Reader, shards, weights};
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::file_names;
+use crate::util::watch::Watcher;
+
+/// Checks every file that is named like a model's, and returns the state of all if they have one.
+///
+/// Damage to a file by itself, or to a directory's weights, is an error. Any other goes to `on_damage`.
+pub(crate) fn examine(
+    files: &Files,
+    watcher: &Arc<dyn Watcher>,
+    on_damage: impl Fn(Error) -> Result<()>,
+) -> Result<Option<Reader>> {
+    files.refuse_pointer()?;
+    let chosen = weights::choose(files).map_or("", |entry| &entry.path);
+    for entry in files.entries().iter().filter(|entry| file_names::has_model_suffix(&entry.path)) {
+        match check(files, entry, &**watcher) {
+            Err(error) if error.is_damage() && entry.path != chosen && !shards::is_shard(&entry.path) => {
+                on_damage(error)?
+            }
+            // What is sound but cannot be read as state can still be kept as bytes.
+            Err(error) if *error.kind() == ErrorKind::Unsupported => {}
+            other => other?,
+        }
+    }
+    match Reader::of_files(files, watcher) {
+        Err(error) if *error.kind() == ErrorKind::Unsupported => Ok(None),
+        // One file has been judged above, by rules that leave room for other formats.
+        Err(error) if error.is_damage() && !shards::is_index(chosen) && !shards::is_shard(chosen) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn check(files: &Files, entry: &FileEntry, watcher: &dyn Watcher) -> Result<()> {
+    match files.parse(entry)? {
+        Some(parsed) => parsed.check(watcher),
+        None if may_be_raw_data(entry)? => Ok(()),
+        None => Err(explain_unknown(&*entry.bytes, &files.label_of(entry))),
+    }
+}
+
+/// A few bytes, or zeros, are a wreck under the name of a tensor format, but may be sound under one that says less.
+fn may_be_raw_data(entry: &FileEntry) -> Result<bool> {
+    if entry.size == 0 || (file_names::has_tensor_suffix(&entry.path) && !entry.path.ends_with(".bin")) {
+        return Ok(false);
+    }
+    let mut first = [0];
+    entry.bytes.read(vec![(0, &mut first)])?;
+    Ok(entry.size < 16 || first == [0])
+}

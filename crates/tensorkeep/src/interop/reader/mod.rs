@@ -1,0 +1,203 @@
+//! The one way to read state, from a checkpoint or from files in a tensor format.
+
+pub(crate) mod shards;
+pub(crate) mod weights;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use weights::Weights;
+
+use super::files::{FileEntry, Files};
+use crate::catalog::Checkpoint;
+use crate::checkpoint::load::Stored;
+use crate::chunks::Context;
+use crate::formats::Format;
+use crate::tree::{Portion, Region, State, Target, Value};
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::id::Digest;
+use crate::util::watch::Watcher;
+
+/// The entries that training scripts keep their step in.
+const STEP_ENTRIES: [&str; 3] = ["step", "global_step", "iteration"];
+
+/// Opened state. Its tree is at hand, and its tensors are read on request.
+#[derive(Clone)]
+pub struct Reader {
+    checkpoint: Option<Arc<Checkpoint>>,
+    label: String,
+    tensors: Tensors,
+}
+
+#[derive(Clone)]
+enum Tensors {
+    Stored(Stored),
+    InFiles(Arc<Weights>, Arc<dyn Watcher>),
+}
+
+impl Reader {
+    pub(crate) fn open(context: &Context, reference: &str) -> Result<Self> {
+        Self::of_checkpoint(Stored::open(context, reference)?, &context.watcher)
+    }
+
+    pub(crate) fn of_checkpoint(stored: Stored, watcher: &Arc<dyn Watcher>) -> Result<Self> {
+        let (checkpoint, label) = (Some(Arc::new(stored.checkpoint().clone())), stored.checkpoint().label());
+        Ok(match Files::in_checkpoint(&stored) {
+            Some(files) => {
+                Self { checkpoint, ..Self::of_files(&files, watcher).map_err(|error| point_to_export(error, &files))? }
+            }
+            None => Self { checkpoint, label, tensors: Tensors::Stored(stored) },
+        })
+    }
+
+    /// The state in a tensor file, in shards with their index, or in the one obvious weights file of a directory.
+    pub fn of_files(files: &Files, watcher: &Arc<dyn Watcher>) -> Result<Self> {
+        let tensors = Tensors::InFiles(Arc::new(Weights::open(files)?), watcher.clone());
+        Ok(Self { checkpoint: None, label: files.place().into(), tensors })
+    }
+
+    /// The same state, reporting to `watcher`.
+    #[must_use]
+    pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
+        let tensors = match &self.tensors {
+            Tensors::Stored(stored) => Tensors::Stored(stored.watched(watcher)),
+            Tensors::InFiles(weights, _) => Tensors::InFiles(weights.clone(), watcher),
+        };
+        Self { tensors, ..self.clone() }
+    }
+
+    /// Its record. Files outside a store have none.
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.checkpoint.as_deref()
+    }
+
+    /// A name for messages.
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+
+    /// The format of the files that it is read from, if it is.
+    pub fn format(&self) -> Option<Format> {
+        match &self.tensors {
+            Tensors::Stored(_) => None,
+            Tensors::InFiles(weights, _) => weights.format(),
+        }
+    }
+
+    /// Its tree, and its tensors' dtypes and shapes.
+    pub fn state(&self) -> &State {
+        match &self.tensors {
+            Tensors::Stored(stored) => stored.state(),
+            Tensors::InFiles(weights, _) => weights.state(),
+        }
+    }
+
+    /// The bytes of one tensor.
+    pub fn tensor(&self, tensor: usize) -> Result<Vec<u8>> {
+        // The read refuses a tensor that is not there.
+        let size = self.state().tensors.get(tensor).map_or(0, |tensor| tensor.size() as usize);
+        let mut bytes = Vec::new();
+        let no_memory = |_| Error::new(ErrorKind::OutOfMemory, format!("no memory for a tensor of {size} bytes"));
+        bytes.try_reserve_exact(size).map_err(no_memory)?;
+        bytes.resize(size, 0);
+        self.read(vec![Target { tensor, offset: 0, bytes: &mut bytes }])?;
+        Ok(bytes)
+    }
+
+    /// Fills the `targets`. After an error some are filled and some are not.
+    pub fn read(&self, targets: Vec<Target>) -> Result<()> {
+        match &self.tensors {
+            Tensors::Stored(stored) => stored.read(targets),
+            Tensors::InFiles(weights, watcher) => weights.read(targets, &**watcher),
+        }
+    }
+
+    /// Fails if reading these tensors would, and needs no memory for them.
+    pub fn check(&self, tensors: &[usize]) -> Result<()> {
+        match &self.tensors {
+            Tensors::Stored(stored) => stored.check(tensors),
+            Tensors::InFiles(weights, watcher) => weights.check(tensors, self.checkpoint.is_some(), &**watcher),
+        }
+    }
+
+    /// Fills memory with each portion that comes with some, and only checks the others. Reads no chunk outside them.
+    pub fn read_portions(&self, portions: Vec<(Portion, Option<&mut [u8]>)>) -> Result<()> {
+        if let Tensors::Stored(stored) = &self.tensors {
+            return stored.read_portions(portions);
+        }
+        let (tensors, mut targets, mut checked) = (&self.state().tensors, Vec::new(), Vec::new());
+        for (portion, memory) in portions {
+            portion.check(tensors, memory.as_deref())?;
+            let Some(mut rest) = memory else {
+                checked.push(portion.tensor);
+                continue;
+            };
+            let (tensor, whole) = (portion.tensor, &tensors[portion.tensor]);
+            for wanted in portion.extent.boxes(whole) {
+                wanted.runs_from(&Region::whole(whole).in_bytes(whole), |run| {
+                    let bytes = rest.split_off_mut(..run.length as usize);
+                    targets.extend(bytes.map(|bytes| Target { tensor, offset: run.source, bytes }));
+                });
+            }
+        }
+        checked.dedup();
+        self.check(&checked).and_then(|()| self.read(targets))
+    }
+
+    /// Where these are equal, so are two tensors' bytes.
+    pub(crate) fn chunks(&self, tensor: usize) -> Option<&[Digest]> {
+        match &self.tensors {
+            Tensors::Stored(stored) if stored.contents().shards[tensor].is_empty() => {
+                Some(&stored.contents().chunks[tensor])
+            }
+            _ => None,
+        }
+    }
+
+    /// What its files hold that its state does not, in words.
+    pub(crate) fn unread(&self) -> BTreeSet<&'static str> {
+        match &self.tensors {
+            Tensors::Stored(_) => BTreeSet::new(),
+            Tensors::InFiles(weights, _) => weights.unread(),
+        }
+    }
+
+    /// Some savers count iterations from 0, and a run that takes their number for its step does the last one twice.
+    pub(crate) fn warn_if_counted_from_zero(&self, step: Option<u64>, watcher: &dyn Watcher) {
+        let Some(step) = step.filter(|step| Some(*step) == number(&self.state().tree, "iteration")) else { return };
+        // A scheduler has counted the finished steps. Without one, the sign is a save just short of a round number.
+        let entries = self.state().tree.children();
+        let counted: Vec<_> = entries.iter().filter_map(|(_, entry)| number(entry, "last_epoch")).collect();
+        if counted.contains(&(step + 1)) || (step % 100 == 99 && !counted.contains(&step)) {
+            watcher.warning(&format!(
+                "{} seems to count iterations from 0, so a run that goes on from its step {step} repeats one\n\
+                 hint: import that file by itself with the step {}, and resume from there",
+                self.label,
+                step + 1
+            ));
+        }
+    }
+
+    pub(crate) fn step_entry(&self) -> Option<u64> {
+        STEP_ENTRIES.iter().find_map(|name| number(&self.state().tree, name))
+    }
+}
+
+fn number(tree: &Value, key: &str) -> Option<u64> {
+    match tree.get(key)?.plain() {
+        Value::Int(number) => u64::try_from(*number).ok(),
+        _ => None,
+    }
+}
+
+/// Stored bytes in no tensor format are not damaged, however much they may look like a failed download.
+fn point_to_export(error: Error, files: &Files) -> Error {
+    let is_other_format = |entry: &FileEntry| !shards::is_index(&entry.path) && matches!(files.parse(entry), Ok(None));
+    if *error.kind() == ErrorKind::Unsupported
+        || (error.is_damage() && weights::choose(files).is_ok_and(is_other_format))
+    {
+        return Error::new(ErrorKind::Unsupported, error.message())
+            .hint("`export` gives back its files, byte for byte");
+    }
+    error
+}

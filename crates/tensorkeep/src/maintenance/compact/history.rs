@@ -1,0 +1,107 @@
+//! Lines up the chunks of a run's checkpoints, so that each can be compared with what was in its place before and after.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::choice::Choice;
+use crate::catalog::{Catalog, Content, Saved};
+use crate::chunks::Context;
+use crate::schema::manifest::{Contents, Manifest};
+use crate::tree::Dtype;
+use crate::util::error::{Result, split_damage};
+use crate::util::id::{Digest, Id};
+
+/// What makes tensors of two checkpoints versions of one: path, dtype, shape, and which of several such it is.
+type Key = (String, &'static str, Vec<u64>, usize);
+
+pub(super) struct History {
+    /// Those that a run resumes from.
+    newest: Vec<Arc<Content>>,
+    /// Parents come before their children.
+    lines: Vec<Line>,
+}
+
+/// The held checkpoints of a run before or since its last restart, oldest first.
+struct Line {
+    checkpoints: Vec<Arc<Content>>,
+    /// The held ones of other runs that they came from.
+    parents: BTreeMap<Id, Arc<Content>>,
+}
+
+impl History {
+    pub fn of(catalog: &Catalog) -> Self {
+        let content = |saved: &Saved| saved.held_content().ok().cloned();
+        let (mut newest, mut lines) = (Vec::new(), Vec::new());
+        let mut runs: Vec<_> = catalog.runs.iter().collect();
+        runs.sort_by_key(|(_, run)| run.created);
+        for (name, run) in runs {
+            let held: Vec<&Saved> = run.held.iter().filter_map(|(_, id)| catalog.checkpoints.get(id)).collect();
+            newest.extend(
+                held.last().copied().into_iter().chain(catalog.resumable(name).next_back()).filter_map(content),
+            );
+            let (earlier, current) = held.split_at(held.partition_point(|saved| saved.record.place < run.first_place));
+            for line in [earlier, current].into_iter().filter(|line| line.len() > 1) {
+                let parents = line.iter().flat_map(|saved| &saved.record.details.parents);
+                let parents =
+                    parents.filter_map(|id| catalog.checkpoints.get(id)).filter(|one| one.record.run != *name);
+                lines.push(Line {
+                    checkpoints: line.iter().copied().filter_map(content).collect(),
+                    parents: parents.filter_map(|parent| Some((parent.record.id, content(parent)?))).collect(),
+                });
+            }
+        }
+        newest.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        Self { newest, lines }
+    }
+
+    pub fn choose(&self, context: &Context, choice: &mut Choice) -> Result<()> {
+        for content in &self.newest {
+            tensors_of(context, content)?.into_iter().flat_map(|(.., chunks)| chunks).for_each(|hash| choice.fix(hash));
+        }
+        for line in &self.lines {
+            let mut inherited = HashMap::new();
+            for parent in line.parents.values() {
+                inherited.extend(tensors_of(context, parent)?.into_iter().map(|(key, _, chunks)| (key, chunks)));
+            }
+            let mut places: BTreeMap<Key, (Dtype, Vec<Vec<Digest>>)> = BTreeMap::new();
+            for content in &line.checkpoints {
+                for (key, dtype, chunks) in tensors_of(context, content)? {
+                    let (_, places) = places.entry(key).or_insert((dtype, Vec::new()));
+                    places.resize(places.len().max(chunks.len()), Vec::new());
+                    for (versions, hash) in places.iter_mut().zip(chunks) {
+                        versions.extend((versions.last() != Some(&hash)).then_some(hash));
+                    }
+                }
+            }
+            for (key, (dtype, places)) in places {
+                for (number, versions) in places.iter().enumerate() {
+                    choice.decide(dtype, inherited.get(&key).and_then(|chunks| chunks.get(number)).copied(), versions);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A checkpoint that is damaged, or was dropped just now, has none.
+fn tensors_of(context: &Context, content: &Content) -> Result<Vec<(Key, Dtype, Vec<Digest>)>> {
+    context.check_interrupt()?;
+    let (mut tensors, mut seen) = (Vec::new(), HashMap::new());
+    for manifest in &content.manifests {
+        let contents = Manifest::read(&*context.storage, manifest).and_then(Manifest::into_contents);
+        let Ok(Contents { state, chunks, listing, .. }) = split_damage(contents)? else { continue };
+        let mut paths = state.tensor_paths();
+        for file in &listing.files {
+            // The names of a run's files usually differ in nothing but the step.
+            let path = file.path.replace(|character: char| character.is_ascii_digit(), "");
+            file.segments.iter().for_each(|&segment| paths[segment].clone_from(&path));
+        }
+        for ((tensor, path), chunks) in state.tensors.iter().zip(paths).zip(chunks) {
+            let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+            let count = seen.entry((path.clone(), dtype.name(), shape.clone())).or_insert(0);
+            *count += 1;
+            tensors.push(((path, dtype.name(), shape, *count), dtype, chunks));
+        }
+    }
+    Ok(tensors)
+}

@@ -1,0 +1,83 @@
+//! Repair: writes off lost log entries, and gives checkpoints back the objects that they need. It only ever adds.
+
+mod entry;
+mod plan;
+mod rescue;
+
+use plan::{Findings, Plan};
+use serde::Serialize;
+
+use crate::catalog::Checkpoint;
+use crate::chunks::{Context, Uploads};
+use crate::schema::layout::{self, Found, MARKER, PACKS, SUMMARIES};
+use crate::schema::log::Overwritten;
+use crate::util::error::{Error, Result};
+use crate::util::id::Id;
+
+/// How often a repair starts over because clean-up or another repair got in its way.
+const ROUNDS: usize = 10;
+
+/// What a repair did, or in a dry run would do.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Repaired {
+    /// Whether every held checkpoint can be read afterwards.
+    pub ok: bool,
+    /// What was put right in the marker and the log at no cost, one line for each.
+    pub fixed: Vec<String>,
+    /// What is gone, one line for each.
+    pub lost: Vec<String>,
+    /// Checkpoints that had a bad or missing part, and are whole again.
+    pub healed: Vec<Checkpoint>,
+    /// Content that no entry named. It is in a new run, such as `recovered`, unless the mirror had its record.
+    pub recovered: Vec<Checkpoint>,
+    /// Checkpoints that are pinned now, since a lost entry may have exempted them from retention.
+    pub pinned: Vec<Checkpoint>,
+    /// Checkpoints that still cannot be read in full. What is left of them stays until they are removed.
+    pub damaged: Vec<Checkpoint>,
+}
+
+pub(crate) fn repair(context: &Context, mirror: Option<&Context>, dry_run: bool) -> Result<Repaired> {
+    let overwritten = Overwritten::find(&*context.storage)?;
+    for _ in 0..ROUNDS {
+        let findings = Findings::gather(context)?;
+        let mut uploads = Uploads::new(context);
+        let plan = Plan::make(context, &findings, mirror, Some(&uploads).filter(|_| !dry_run))?;
+        if !dry_run {
+            // The writer of a pack that is adopted may have died before syncing its name.
+            context.storage.sync(PACKS)?;
+            if !uploads.publish()?.is_empty() {
+                continue;
+            }
+        }
+        let decide = |catalog: &_| entry::decide(catalog, &findings, &plan);
+        let repaired = if dry_run { context.read(decide)?.1 } else { context.transact(decide)? };
+        if let Some(mut repaired) = repaired {
+            repaired.fixed.extend(mend_marker(context, dry_run)?);
+            for entry in &overwritten {
+                repaired.lost.push(entry.damage().message().to_owned());
+                if !dry_run {
+                    entry.write_off(&*context.storage)?;
+                }
+            }
+            return Ok(repaired);
+        }
+    }
+    Err(Error::conflict("clean-up kept getting in the way of this repair").hint("stop other writers, and try again"))
+}
+
+/// Comes last: the log is then known to be of this version, and it marks the store while there is no marker.
+fn mend_marker(context: &Context, dry_run: bool) -> Result<Option<String>> {
+    let storage = &*context.storage;
+    if layout::look(storage)? != Found::UnmarkedStore {
+        return Ok(None);
+    }
+    if !dry_run {
+        if let Some(damaged) = storage.read(MARKER)? {
+            storage.create(&format!("{SUMMARIES}/damaged-marker-{}", Id::random()?), &damaged)?;
+            storage.delete(MARKER)?;
+        }
+        layout::ensure(storage)?;
+    }
+    Ok(Some(format!("{MARKER} is damaged or missing, and held nothing that is needed")))
+}

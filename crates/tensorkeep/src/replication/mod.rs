@@ -1,0 +1,74 @@
+//! Copies checkpoints between stores. At the destination a copy is a save, and keeps all the rules of one.
+
+pub(crate) mod agree;
+mod annotations;
+mod cargo;
+pub(crate) mod fetch;
+pub(crate) mod line;
+mod mirror;
+mod origin;
+mod protection;
+pub(crate) mod records;
+pub(crate) mod transfer;
+pub(crate) mod update;
+
+pub(crate) use fetch::{Fetch, holds};
+use line::Line;
+pub use mirror::Mirror;
+use protection::NamedVersion;
+use serde::Serialize;
+use transfer::Transfer;
+
+use crate::catalog::{Catalog, Checkpoint};
+use crate::chunks::Context;
+use crate::util::error::Result;
+
+/// What a push or a pull did.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Transferred {
+    /// The checkpoint, as the destination has it.
+    pub checkpoint: Checkpoint,
+    /// The bytes that the destination gained: 0 if it held the checkpoint already.
+    pub sent: u64,
+}
+
+pub(crate) fn copy(from: &Context, to: &Context, reference: &str) -> Result<Transferred> {
+    let (id, run, source, named) = from.read(|catalog| {
+        let saved = catalog.resolve(reference)?;
+        saved.held_content()?;
+        let run = &saved.record.run;
+        Ok((saved.record.id, run.clone(), Line::of(catalog, run), NamedVersion::of(catalog, reference)))
+    })?;
+    let before = to.read_or_empty(|catalog| Ok(Line::of(catalog, &run)))?;
+    let arrange = |catalog: &Catalog| {
+        if let Some(named) = &named {
+            named.check(catalog, id)?;
+        }
+        Ok(source.arrival_in(&Line::of(catalog, &run), id))
+    };
+    let sent = Transfer { from, to, id, named: named.as_ref() }.run(&arrange)?;
+
+    let (checkpoint, after) =
+        to.read(|catalog| Ok((catalog.view(catalog.resolve(&id.to_string())?), Line::of(catalog, &run))))?;
+    if let Some(latest) = after.head().filter(|_| source.would_surprise(&before, &after, id)) {
+        let (label, location) = (checkpoint.label(), to.storage.location());
+        let instead = before.head().filter(|_| latest.id == id).map_or(&label, |before| &before.label);
+        to.watcher.warning(&format!(
+            "run {run:?} has another history in {location}: its latest there is {}, not {instead}\n\
+             hint: both are held; `tensorkeep rewind ID` in that store chooses",
+            latest.label
+        ));
+    }
+    // Archiving does not travel, and an archived version does not come back.
+    let was_registered = from.peek(|catalog| catalog.checkpoints.get(&id).is_some_and(|it| !it.versions.is_empty()));
+    if (was_registered || named.is_some()) && checkpoint.versions.is_empty() && !checkpoint.pinned {
+        to.watcher.warning(&format!(
+            "nothing protects {} in {}: its version is archived in one of the two stores\n\
+             hint: pin or register it there to keep it",
+            checkpoint.label(),
+            to.storage.location()
+        ));
+    }
+    Ok(Transferred { checkpoint, sent })
+}

@@ -1,0 +1,128 @@
+//! Reads a checkpoint's manifests and chunks at the source, as they are stored, and checks every byte.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::catalog::Content;
+use crate::chunks::Context;
+use crate::chunks::decode::{Unpacker, opened};
+use crate::chunks::locate::{self, in_no_pack};
+use crate::chunks::pack_cache::OpenPack;
+use crate::codec::grow;
+use crate::schema::manifest::Manifest;
+use crate::schema::pack::{self, StoredChunk};
+use crate::util::error::{Result, split_damage};
+use crate::util::id::{Digest, Id};
+use crate::util::watch::Unwatched;
+
+/// Chunks that lie side by side are fetched together, up to this many bytes.
+const READ_SIZE: u64 = 8 << 20;
+
+pub(crate) struct Origin {
+    context: Context,
+    id: Id,
+    /// In their stored form.
+    pub manifests: Vec<Vec<u8>>,
+    pub chunks: HashSet<Digest>,
+}
+
+/// One stored copy of a chunk.
+#[derive(Clone, Copy)]
+pub(crate) struct Located {
+    pub pack: Id,
+    pub chunk: StoredChunk,
+    /// If it is a difference, a pack with its base.
+    base_in: Option<Id>,
+}
+
+#[derive(Default)]
+pub(crate) struct Scratch {
+    unpacker: Unpacker,
+    stored: Vec<u8>,
+}
+
+impl Origin {
+    pub fn open(context: &Context, id: Id) -> Result<Self> {
+        // Workers read too, and a watcher is only for the calling thread.
+        let context = context.watched(Arc::new(Unwatched));
+        let mut origin = Self { context, id, manifests: Vec::new(), chunks: HashSet::new() };
+        for manifest in &origin.content()?.manifests {
+            // It is no damage if the checkpoint was dropped just now.
+            let (manifest, sealed) = Manifest::read_sealed(&*origin.context.storage, manifest)
+                .or_else(|error| origin.content().and(Err(error)))?;
+            origin.chunks.extend(manifest.chunks().map(|(_, hash)| hash));
+            origin.manifests.push(sealed);
+        }
+        Ok(origin)
+    }
+
+    fn content(&self) -> Result<Arc<Content>> {
+        self.context.read(|catalog| catalog.resolve(&self.id.to_string())?.held_content().cloned())
+    }
+
+    /// A copy of each of the `wanted` chunks, in the order in which they are stored.
+    pub fn locate(&self, mut wanted: HashSet<Digest>) -> Result<Vec<Located>> {
+        let (mut found, mut damage) = (Vec::new(), None);
+        let is_complete = locate::search(&self.context, self.id, |copies| {
+            let with_base = |(pack, chunk): (&Arc<OpenPack>, StoredChunk)| {
+                let base_in = match chunk.base {
+                    Some(base) => Some(copies.of(base.hash).find(|(_, base)| base.base.is_none())?.0.name),
+                    None => None,
+                };
+                Some(Located { pack: pack.name, chunk, base_in })
+            };
+            wanted.retain(|&hash| copies.of(hash).find_map(with_base).map(|copy| found.push(copy)).is_none());
+            damage = damage.take().or_else(|| copies.unreadable.clone());
+            Ok(wanted.clone())
+        })?;
+        if !is_complete {
+            return Err(damage.unwrap_or_else(in_no_pack));
+        }
+        found.sort_by_key(|copy| (copy.pack, copy.chunk.offset));
+        Ok(found)
+    }
+
+    /// Passes each chunk to `take` in a sound, self-contained stored form. All that leaves a store goes through here.
+    pub fn read(
+        &self,
+        mut chunks: &[Located],
+        scratch: &mut Scratch,
+        mut take: impl FnMut(StoredChunk, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (storage, Scratch { unpacker, stored }) = (&*self.context.storage, scratch);
+        while let Some(first) = chunks.first() {
+            let start = first.chunk.offset;
+            let continues = |pair: &&[Located]| {
+                let (before, Located { pack, chunk, .. }) = (pair[0].chunk, pair[1]);
+                pack == first.pack && before.end() == chunk.offset && chunk.end() - start <= READ_SIZE
+            };
+            let span;
+            (span, chunks) = chunks.split_at(1 + chunks.windows(2).take_while(continues).count());
+            let bytes = grow(stored, span.iter().map(|copy| copy.chunk.length as usize).sum())?;
+            let read = split_damage(pack::read_exactly(storage, first.pack, start, bytes))?;
+            for Located { pack, chunk, base_in } in span {
+                let bytes = &bytes[(chunk.offset - start) as usize..][..chunk.length as usize];
+                let checked = read
+                    .clone()
+                    .and_then(|()| chunk.check(*pack, bytes))
+                    .and_then(|()| unpacker.detach(storage, (*pack, chunk, bytes), opened(&self.context, *base_in)));
+                let damage = match split_damage(checked)? {
+                    Ok(whole) => {
+                        let (chunk, bytes) = whole.as_ref().map_or((chunk, bytes), |(chunk, bytes)| (chunk, bytes));
+                        take(*chunk, bytes)?;
+                        continue;
+                    }
+                    Err(damage) => damage,
+                };
+                let mut other = None;
+                locate::search(&self.context, self.id, |copies| {
+                    other = copies.read_valid(&self.context, chunk.hash, unpacker)?;
+                    Ok(if other.is_some() { HashSet::new() } else { HashSet::from([chunk.hash]) })
+                })?;
+                let (chunk, bytes) = other.ok_or(damage)?;
+                take(chunk, &bytes)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! What travels besides content: the records of checkpoints and their ancestors, and the attempts that made them.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::annotations::Annotations;
+use super::update::Update;
+use crate::catalog::{Catalog, Saved};
+use crate::schema::log::{Change, Commit, CopiedAttempt, CopiedCheckpoint};
+use crate::schema::manifest::ManifestRef;
+use crate::schema::pack::PackRef;
+use crate::util::id::Id;
+
+/// Taken from the source's catalog, so that no lock on it is held while the destination is slow.
+#[derive(Default)]
+pub(crate) struct Records {
+    /// In the source's order.
+    checkpoints: Vec<CopiedCheckpoint>,
+    annotations: Vec<Annotations>,
+    attempts: Vec<CopiedAttempt>,
+}
+
+/// Where the content of one checkpoint is at the destination.
+pub(crate) struct Delivered<'a> {
+    pub id: Id,
+    pub place: Option<u64>,
+    pub manifests: &'a [ManifestRef],
+    pub packs: &'a [PackRef],
+}
+
+impl Records {
+    pub fn of(catalog: &Catalog, checkpoints: &[Id]) -> Self {
+        let (mut found, mut unvisited) = (BTreeMap::new(), checkpoints.to_vec());
+        while let Some(id) = unvisited.pop() {
+            if let Some(saved) = catalog.checkpoints.get(&id)
+                && found.insert((saved.entry, saved.record.place, id), saved).is_none()
+            {
+                unvisited.extend(&saved.record.details.parents);
+            }
+        }
+        let (mut records, mut seen) = (Self::default(), HashSet::new());
+        for saved @ Saved { record, settings, copied, tags, note, pinned, rewound, .. } in found.into_values() {
+            records.annotations.push(Annotations::of(saved));
+            let attempt = settings.and_then(|position| catalog.runs.get(&record.run)?.attempts.get(position));
+            records.attempts.extend(attempt.filter(|attempt| seen.insert(attempt.id)).map(|attempt| CopiedAttempt {
+                start: attempt.as_start(&record.run),
+                status: attempt.status,
+                ended: attempt.ended,
+            }));
+            records.checkpoints.push(CopiedCheckpoint {
+                commit: Commit { record: record.clone(), manifests: Vec::new(), packs: Vec::new() },
+                copied: *copied,
+                settings: attempt.map(|attempt| attempt.id),
+                tags: tags.clone(),
+                note: note.clone(),
+                pinned: *pinned,
+                rewound: *rewound,
+            });
+        }
+        records
+    }
+
+    /// What `catalog` lacks of these.
+    pub fn update_for(&self, catalog: &Catalog, delivered: Option<Delivered>) -> Update {
+        let attempt = |copy @ CopiedAttempt { start, status, ended }: &CopiedAttempt| {
+            let run = catalog.runs.get(&start.run);
+            match run.and_then(|run| run.attempts.get(run.position(start.id)?)) {
+                None => Some(Change::CopyAttempt(Box::new(copy.clone()))),
+                Some(known) if known.ended.is_none() => {
+                    ended.map(|ended| Change::End { run: start.run.clone(), attempt: start.id, status: *status, ended })
+                }
+                Some(_) => None,
+            }
+        };
+        let checkpoint = |copy: &CopiedCheckpoint| {
+            let known = catalog.checkpoints.get(&copy.commit.record.id);
+            let Some(delivered) = delivered.as_ref().filter(|delivered| delivered.id == copy.commit.record.id) else {
+                return known.is_none().then(|| Change::Copy(Box::new(copy.clone())));
+            };
+            let mut record = copy.commit.record.clone();
+            record.place = delivered.place.unwrap_or(record.place).max(known.map_or(0, |known| known.record.place));
+            let commit = Commit { record, manifests: delivered.manifests.to_vec(), packs: delivered.packs.to_vec() };
+            let mut copy = CopiedCheckpoint { commit, ..copy.clone() };
+            // A copy would replace the annotations of a dropped checkpoint, which may be the newer ones.
+            if let Some(known) = known {
+                copy.commit.record.details.metrics = known.record.details.metrics.clone();
+                (copy.tags, copy.note) = (known.tags.clone(), known.note.clone());
+            }
+            Some(Change::Copy(Box::new(copy)))
+        };
+        let replaced = delivered.as_ref().and_then(|new| catalog.checkpoints.get(&new.id)?.content.as_ref());
+        let retirement = replaced.map(|old| Change::retiring(old.manifests.iter().map(|manifest| manifest.name)));
+        let copies = self.attempts.iter().filter_map(attempt).chain(self.checkpoints.iter().filter_map(checkpoint));
+        let mut update = Update::default();
+        update.changes.extend(copies.chain(retirement));
+        for annotations in &self.annotations {
+            annotations.merge_into(catalog, &mut update);
+        }
+        update
+    }
+}

@@ -1,0 +1,97 @@
+//! Copies one checkpoint: its chunks, its manifests, and then the log entry that makes it exist there.
+
+use super::cargo::Cargo;
+use super::line::Arrival;
+use super::origin::Origin;
+use super::protection::{NamedVersion, Protection};
+use super::records::{Delivered, Records};
+use crate::catalog::Catalog;
+use crate::checkpoint::load::Stored;
+use crate::chunks::{Context, prepare_store, until_committed};
+use crate::schema::log::{self, Change};
+use crate::util::error::{ErrorKind, Result};
+use crate::util::id::Id;
+
+/// Is asked with the destination's catalog, and may refuse.
+type Arrange<'a> = dyn Fn(&Catalog) -> Result<Arrival> + Sync + 'a;
+
+pub(crate) struct Transfer<'a> {
+    pub from: &'a Context,
+    pub to: &'a Context,
+    pub id: Id,
+    /// If the ref named an alias, that one moves.
+    pub named: Option<&'a NamedVersion>,
+}
+
+impl Transfer<'_> {
+    /// Returns the bytes written.
+    pub fn run(&self, arrange: &Arrange) -> Result<u64> {
+        let (label, records, protection) = self.from.read(|catalog| {
+            let saved = catalog.resolve(&self.id.to_string())?;
+            Ok((saved.record.label(), Records::of(catalog, &[self.id]), Protection::of(catalog, saved)))
+        })?;
+        self.copy(&records, &protection, arrange).map_err(|error| {
+            let (from, to) = (self.from.storage.location(), self.to.storage.location());
+            let error = error.context(format!("cannot copy {label} from {from} to {to}"));
+            match error.is_damage() {
+                true => error.hint("`tensorkeep verify` shows which checkpoints of the source are intact"),
+                false => error,
+            }
+        })
+    }
+
+    fn copy(&self, records: &Records, protection: &Protection, arrange: &Arrange) -> Result<u64> {
+        let origin = Origin::open(self.from, self.id)?;
+        let (storage, cargo) = (&*self.to.storage, Cargo::new(self.to, &origin));
+        until_committed(|| {
+            self.to.read_or_empty(|catalog| catalog.check_writable().and_then(|()| arrange(catalog)))?;
+            prepare_store(self.to)?;
+            let is_there = cargo.sent() == 0 && self.is_whole_there()?;
+            let Some(packs) = (if is_there { Some(Vec::new()) } else { cargo.send_chunks()? }) else { return Ok(None) };
+            let manifests = if is_there { Some(Vec::new()) } else { cargo.send_manifests()? };
+            let Some(manifests) = manifests else { return Ok(None) };
+
+            let done = self.to.transact(|catalog| {
+                let Arrival { place, changes: arrangement } = arrange(catalog)?;
+                let mut names = packs.iter().map(|pack| pack.name).chain(manifests.iter().map(|one| one.name));
+                if !names.all(|name| cargo.is_unretired(catalog, name)) {
+                    return Ok((Vec::new(), None));
+                }
+                let delivered = Delivered { id: self.id, place, manifests: &manifests, packs: &packs };
+                let mut update = records.update_for(catalog, (!is_there).then_some(delivered));
+                // In the same entry, so that retention there never sees the checkpoint unprotected.
+                protection.merge_into(catalog, self.named, &mut update);
+                let mut changes = std::mem::take(&mut update.changes);
+                match catalog.checkpoints.get(&self.id).filter(|saved| saved.held) {
+                    None if is_there => return Ok((Vec::new(), None)),
+                    Some(saved) if is_there && saved.damaged => {
+                        changes.push(Change::Mark { checkpoint: self.id, damaged: false });
+                    }
+                    _ => {}
+                }
+                changes.extend(arrangement);
+                Ok((changes, Some(update)))
+            })?;
+            let Some(update) = done else { return Ok(None) };
+            update.report(self.to);
+            // If another's entry made it exist, that may not be durable yet.
+            if is_there {
+                log::sync(storage, self.to.peek(|catalog| catalog.next).saturating_sub(1))?;
+            }
+            self.to.summarise_index();
+            Ok(Some(cargo.sent()))
+        })
+    }
+
+    /// In whatever form: sending it again would undo a compaction.
+    fn is_whole_there(&self) -> Result<bool> {
+        if !self.to.peek(|catalog| super::holds(catalog, self.id)) {
+            return Ok(false);
+        }
+        let check = |stored: Stored| stored.check(&Vec::from_iter(0..stored.state().tensors.len()));
+        match Stored::open(self.to, &self.id.to_string()).map(Stored::uncached).and_then(check) {
+            Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => Ok(false),
+            checked => checked.map(|()| true),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The rules that say which checkpoints of a run stay.
+
+use std::cmp::Ordering;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::record::{Metrics, check_text};
+use crate::util::error::{Error, Result};
+use crate::util::period::Period;
+
+/// A checkpoint stays if any rule keeps it.
+///
+/// Whatever the rules, these stay: the newest, the newest without NaN, the newest of each name, and pinned or
+/// registered ones.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Keep {
+    /// The newest so many.
+    pub last: Option<u64>,
+    /// The last one of each period, by recorded time.
+    pub every: Option<Period>,
+    /// The furthest one of each stretch of so many steps: the multiple itself, if it was saved.
+    pub every_steps: Option<u64>,
+    /// The best few by a metric.
+    pub best: Option<Best>,
+}
+
+/// Keeps the best few checkpoints by a metric.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Best {
+    /// How many.
+    pub count: u64,
+    /// The metric's name.
+    pub by: String,
+    /// Which way is better.
+    pub mode: Mode,
+}
+
+/// Which way a metric is better.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Lower, as for a loss.
+    Min,
+    /// Higher, as for an accuracy.
+    Max,
+}
+
+impl FromStr for Mode {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_lowercase().as_str() {
+            "min" => Ok(Self::Min),
+            "max" => Ok(Self::Max),
+            _ => {
+                Err(Error::invalid(format!("{text:?} is not a mode"))
+                    .hint(r#"use "min" for a loss, "max" for a score"#))
+            }
+        }
+    }
+}
+
+impl Keep {
+    /// Keeps the newest `count`.
+    pub fn last(count: u64) -> Self {
+        Self { last: Some(count), ..Self::default() }
+    }
+
+    /// Fails if the rules make no sense.
+    pub fn check(&self) -> Result<()> {
+        if *self == Self::default() {
+            return Err(Error::invalid("Keep has no rule").hint(r#"give one, such as last=2, or use keep="all""#));
+        }
+        let counts = [
+            ("last", self.last),
+            ("every_steps", self.every_steps),
+            ("best", self.best.as_ref().map(|best| best.count)),
+        ];
+        if let Some((rule, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
+            return Err(Error::invalid(format!("{rule}=0 would keep nothing")).hint("give 1 or more, or leave it out"));
+        }
+        self.best.as_ref().map_or(Ok(()), |best| check_text("metric name", &best.by))
+    }
+}
+
+impl Best {
+    /// The rule made of three optional arguments, which must be given together or not at all.
+    pub fn from_parts(count: Option<u64>, by: Option<String>, mode: Option<&str>) -> Result<Option<Self>> {
+        let lacking = [("best", count.is_none()), ("by", by.is_none()), ("mode", mode.is_none())];
+        match (count, by, mode) {
+            (None, None, None) => Ok(None),
+            (Some(count), Some(by), Some(mode)) => Ok(Some(Self { count, by, mode: mode.parse()? })),
+            _ => {
+                let names: Vec<_> = lacking.iter().filter(|(_, lacks)| *lacks).map(|(name, _)| *name).collect();
+                Err(Error::invalid(format!("keeping the best needs {} too", names.join(" and ")))
+                    .hint(r#"give all three, as in Keep(best=1, by="val_loss", mode="min")"#))
+            }
+        }
+    }
+
+    /// The metric, unless it is missing or NaN: those are never best.
+    pub(crate) fn score(&self, metrics: &Metrics) -> Option<f64> {
+        metrics.get(&self.by).copied().filter(|score| !score.is_nan())
+    }
+
+    /// Puts the better score first.
+    pub(crate) fn order(&self, a: f64, b: f64) -> Ordering {
+        let ascending = a.partial_cmp(&b).unwrap_or(Ordering::Equal);
+        if self.mode == Mode::Min { ascending } else { ascending.reverse() }
+    }
+
+    /// The best of `items`, which come oldest first, the very best first. A tie keeps the earlier.
+    pub(crate) fn rank<'a, T>(&self, items: impl Iterator<Item = (T, &'a Metrics)>) -> Vec<(T, f64)> {
+        let mut scored: Vec<_> = items.filter_map(|(item, metrics)| Some((item, self.score(metrics)?))).collect();
+        scored.sort_by(|a, b| self.order(a.1, b.1));
+        scored.truncate(self.count as usize);
+        scored
+    }
+}

@@ -1,0 +1,188 @@
+//! The changes that a log entry can record.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::schema::layout::{manifest_key, pack_key};
+use crate::schema::manifest::ManifestRef;
+use crate::schema::pack::PackRef;
+use crate::schema::record::{Annotation, Record, Start, Status};
+use crate::util::id::Id;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Change {
+    Start(Box<Start>),
+    End {
+        run: String,
+        attempt: Id,
+        status: Status,
+        #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
+        ended: Timestamp,
+    },
+    Commit(Box<Commit>),
+    /// Gives up the content of these checkpoints. Their records stay.
+    Drop {
+        checkpoints: Vec<Id>,
+    },
+    Retire(Retirement),
+    Pin {
+        checkpoint: Id,
+        pinned: bool,
+    },
+    /// Moves a checkpoint to a new place, after all others of its run.
+    Rewind {
+        checkpoint: Id,
+        place: u64,
+        /// When a user asked for it.
+        #[serde(default, with = "jiff::fmt::serde::timestamp::microsecond::optional")]
+        time: Option<Timestamp>,
+    },
+    Copy(Box<CopiedCheckpoint>),
+    CopyAttempt(Box<CopiedAttempt>),
+    /// The run began anew in another store, and its checkpoints before `place` no longer count.
+    CopyRestart {
+        run: String,
+        place: u64,
+        #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
+        time: Option<Timestamp>,
+    },
+    /// Makes the packs of an unfinished transfer or save live, so that clean-up spares them and another try shares them.
+    Deliver {
+        packs: Vec<PackRef>,
+        #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
+        time: Timestamp,
+    },
+    Annotate {
+        checkpoint: Id,
+        annotation: Annotation,
+        /// When each part was edited. `Saved::annotating` fills this in.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        edited: BTreeMap<String, i64>,
+    },
+    /// An attempt loaded this checkpoint.
+    Input {
+        run: String,
+        attempt: Id,
+        checkpoint: Id,
+    },
+    /// The script renamed the files of a tracked checkpoint.
+    Rename {
+        checkpoint: Id,
+        path: String,
+        name: Option<String>,
+        step: Option<u64>,
+    },
+    /// What the latest check of a checkpoint found.
+    Mark {
+        checkpoint: Id,
+        damaged: bool,
+    },
+    Register {
+        model: String,
+        version: u64,
+        checkpoint: Id,
+        #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
+        created: Timestamp,
+    },
+    /// Points an alias at a version, or with none removes it.
+    Alias {
+        model: String,
+        alias: String,
+        version: Option<u64>,
+    },
+    Publish {
+        model: String,
+        version: u64,
+    },
+    Archive {
+        model: String,
+        version: u64,
+    },
+    Repair(Box<Repair>),
+    /// A kind that a later version added.
+    #[serde(untagged, skip_serializing)]
+    Unknown(IgnoredAny),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Commit {
+    pub record: Record,
+    /// The first holds the tree; any others hold the shards of further ranks.
+    pub manifests: Vec<ManifestRef>,
+    /// Together these hold every chunk that the manifests name.
+    pub packs: Vec<PackRef>,
+}
+
+/// A checkpoint from another store, with all that was said of it there. With no manifests it is only the record.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CopiedCheckpoint {
+    pub commit: Commit,
+    /// Whether it ever had content.
+    pub copied: bool,
+    /// The attempt whose config and labels it has.
+    pub settings: Option<Id>,
+    pub tags: Vec<String>,
+    pub note: Option<String>,
+    pub pinned: bool,
+    #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
+    pub rewound: Option<Timestamp>,
+}
+
+/// An attempt from another store. Its `start` has the config, labels and tags in full.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CopiedAttempt {
+    pub start: Start,
+    pub status: Status,
+    #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
+    pub ended: Option<Timestamp>,
+}
+
+/// What a repair changes, besides what other kinds of change can say.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Repair {
+    /// A catalog summary that takes the place of all entries before, the lost ones among them.
+    pub catalog: Option<ByteBuf>,
+    /// Packs that a lost entry may have retired. They are live, but nothing new may come to rely on them.
+    pub doubtful: Vec<PackRef>,
+    pub mended: Vec<Mended>,
+}
+
+/// The objects that hold a checkpoint from now on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Mended {
+    pub checkpoint: Id,
+    pub manifests: Vec<ManifestRef>,
+    pub packs: Vec<PackRef>,
+}
+
+/// Names objects that nobody may use again, and that may therefore be deleted.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Retirement {
+    pub packs: Vec<Id>,
+    pub manifests: Vec<Id>,
+    pub moves: Vec<Move>,
+}
+
+impl Retirement {
+    pub fn keys(self) -> impl Iterator<Item = String> {
+        self.packs.into_iter().map(pack_key).chain(self.manifests.into_iter().map(manifest_key))
+    }
+}
+
+/// Says which packs now hold the chunks of a retired one that are still needed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Move {
+    pub from: Id,
+    pub to: Vec<PackRef>,
+}
+
+impl Change {
+    pub fn retiring(manifests: impl IntoIterator<Item = Id>) -> Self {
+        Self::Retire(Retirement { manifests: manifests.into_iter().collect(), ..Retirement::default() })
+    }
+}

@@ -1,0 +1,34 @@
+//! Tells a log that has gone missing from one that has no entry yet.
+
+use super::exists;
+use crate::schema::layout::{self, LOG, MANIFESTS, PACKS};
+use crate::storage::{Creation, Storage};
+use crate::util::error::Result;
+
+/// Where a missing log goes on. It is past any real entry, so that the old ones can still be put back.
+pub(crate) const AFTER_MISSING: u64 = 1_000_000_000;
+
+/// It lies in the log's directory, and so is lost along with the log.
+fn empty_key() -> String {
+    format!("{LOG}/empty")
+}
+
+/// Must come before the packs and manifests of a store whose log has no entry.
+pub(crate) fn mark_empty(storage: &dyn Storage) -> Result<()> {
+    match storage.create(&empty_key(), b"This store's first save has begun.\n")? {
+        Creation::Unknown(error) if storage.stat(&empty_key())?.is_none() => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// A mark that stays does no harm while there are entries.
+pub(crate) fn unmark_empty(storage: &dyn Storage) {
+    let _ = storage.delete(&empty_key());
+}
+
+/// Whether the store has packs or manifests, and no log to say what they are.
+pub(crate) fn is_missing(storage: &dyn Storage) -> Result<bool> {
+    // In this order, a first save that goes on meanwhile always shows either its mark or its entry.
+    let is_bare = layout::list_ids(storage, MANIFESTS)?.is_empty() && layout::list_ids(storage, PACKS)?.is_empty();
+    Ok(!is_bare && storage.stat(&empty_key())?.is_none() && !exists(storage)?)
+}

@@ -1,0 +1,13 @@
+//! The objects in a store, with their names and their bytes: packs, manifests, log entries and summaries.
+//!
+//! Each module reads and writes one kind of object, as `docs/format.md` describes it. None knows what the log adds up to.
+
+pub(crate) mod envelope;
+pub(crate) mod keep;
+pub(crate) mod layout;
+pub(crate) mod log;
+pub(crate) mod manifest;
+pub(crate) mod pack;
+pub(crate) mod purge;
+pub(crate) mod record;
+pub(crate) mod summary;

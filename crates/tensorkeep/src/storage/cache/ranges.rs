@@ -1,0 +1,83 @@
+//! Keeps what loads fetch from remote packs, among the downloads. A pack never changes, and no name is used twice.
+//!
+//! A file holds the chunks that start in one window of a pack, each at its place, with holes for those not yet fetched.
+//! Nothing is synced or believed: a hole or a torn write fails the chunk's checksum, and is fetched again.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::{Cache, Slot};
+use crate::util::environment::cache_root;
+use crate::util::error::Result;
+use crate::util::id::{Digest, Id};
+use crate::util::parallel::POLL;
+use crate::util::system::FileExt;
+use crate::util::waiting;
+use crate::util::watch::Watcher;
+
+/// A load fetches at most the chunks that start in one such stretch of a pack in one request.
+pub(crate) const WINDOW: u64 = 8 << 20;
+
+/// How long to wait for another process that is fetching the same window, and may be suspended.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Windows {
+    cache: Cache,
+    may_add: bool,
+    untrimmed: AtomicU64,
+}
+
+/// One window, which no other process fetches until this is dropped.
+pub(crate) struct Window<'a> {
+    windows: &'a Windows,
+    slot: Slot,
+}
+
+impl Windows {
+    /// For a load of `bytes`. One that cannot fit adds nothing, since it would push out all else and then itself.
+    pub fn open(bytes: u64) -> Result<Option<Self>> {
+        let cache = cache_root().map(|_| Cache::from_environment()).transpose()?;
+        let usable = cache.filter(|cache| cache.limit > 0 && cache.make().is_ok());
+        Ok(usable.map(|cache| Self { may_add: bytes <= cache.limit, cache, untrimmed: 0.into() }))
+    }
+
+    /// `None` if the cache cannot be had, which only costs time.
+    pub fn claim(&self, pack: Id, offset: u64, watcher: &dyn Watcher) -> Result<Option<Window<'_>>> {
+        let key = Digest::of(format!("pack {pack} {}", offset / WINDOW).as_bytes()).to_string();
+        let started = Instant::now();
+        loop {
+            match self.cache.try_claim(&key) {
+                Ok(Some(slot)) => {
+                    slot.mark_used();
+                    return Ok(Some(Window { windows: self, slot }));
+                }
+                Ok(None) if started.elapsed() < PATIENCE => waiting::sleep(watcher, POLL / 5)?,
+                _ => return Ok(None),
+            }
+        }
+    }
+}
+
+impl Drop for Windows {
+    fn drop(&mut self) {
+        if !self.may_add || *self.untrimmed.get_mut() > 0 {
+            self.cache.trim();
+        }
+    }
+}
+
+impl Window<'_> {
+    /// Whether `buffer` was filled, with bytes that are yet to be checked. `offset` is in the pack.
+    pub fn read(&self, offset: u64, buffer: &mut [u8]) -> bool {
+        self.slot.open_complete().is_some_and(|file| file.read_exact_at(buffer, offset % WINDOW).is_ok())
+    }
+
+    pub fn write(&self, offset: u64, bytes: &[u8]) {
+        let Windows { cache, may_add: true, untrimmed } = self.windows else { return };
+        let _ = self.slot.open_to_patch().and_then(|file| file.write_all_at(bytes, offset % WINDOW));
+        if untrimmed.fetch_add(bytes.len() as u64, Relaxed) > cache.limit / 16 {
+            untrimmed.store(1, Relaxed);
+            cache.trim();
+        }
+    }
+}

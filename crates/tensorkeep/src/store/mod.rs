@@ -1,0 +1,227 @@
+//! The public door to a store.
+
+mod annotate;
+pub mod display;
+mod files;
+pub(crate) mod lineage;
+mod maintenance;
+pub(crate) mod overview;
+mod ranks;
+mod registry;
+pub(crate) mod savings;
+mod transfers;
+pub(crate) mod usage;
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::catalog::{Catalog, Checkpoint, Filter, Run, Saved, Standing};
+use crate::checkpoint::save::{Save, Source};
+use crate::chunks::Context;
+use crate::interop::reader::Reader;
+use crate::maintenance::full_disk;
+use crate::schema::layout::{self, Found};
+use crate::schema::log::Change;
+use crate::schema::record::Details;
+use crate::storage::Storage;
+use crate::store::usage::Usage;
+use crate::tree::State;
+use crate::util::error::{Error, Result};
+use crate::util::id::Id;
+use crate::util::watch::Watcher;
+
+/// A larger save is worth reading the whole catalog for, so that it can share chunks with any checkpoint.
+const MOST_FOR_FOCUS: u64 = 16 << 20;
+
+/// A place that holds checkpoints. It is made by the first write.
+///
+/// Any number of threads and processes may use one at once, and a forked child may go on using its parent's.
+/// Clones are cheap, and share what they have read. Each call sees all that was committed before it.
+///
+/// A *ref* is `RUN` or `RUN@latest`, `RUN@best`, `RUN@STEP`, `RUN/NAME`, `MODEL:NUMBER`, `MODEL:ALIAS`, or 8 or more
+/// digits of an id.
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) context: Context,
+}
+
+impl Store {
+    /// `$TENSORKEEP_STORE`, or else `.tensorkeep`.
+    pub fn default_location() -> PathBuf {
+        std::env::var_os("TENSORKEEP_STORE")
+            .filter(|location| !location.is_empty())
+            .unwrap_or(".tensorkeep".into())
+            .into()
+    }
+
+    /// The store in a directory or at `s3://bucket/prefix`, which need not exist. Writes nothing.
+    pub fn open(location: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { context: Context::open(location.as_ref())? })
+    }
+
+    /// The store in any storage. Fails at once if a newer version made it, unless it is remote.
+    pub fn with_storage(storage: Arc<dyn Storage>) -> Result<Self> {
+        Ok(Self { context: Context::new(storage)? })
+    }
+
+    /// The same store, reporting to `watcher`.
+    #[must_use]
+    pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
+        Self { context: self.context.watched(watcher) }
+    }
+
+    /// Where it is.
+    pub fn location(&self) -> OsString {
+        self.context.storage.exact_location()
+    }
+
+    /// Fails unless it has been made.
+    pub fn check_exists(&self) -> Result<()> {
+        self.context.read(|_| Ok(()))
+    }
+
+    /// Saves `state`, whose tensors' bytes come from `source`, and returns once that is durable. Drops nothing.
+    pub fn save(&self, run: &str, state: &State, source: &mut dyn Source, details: Details) -> Result<Checkpoint> {
+        let context = &if state.size() <= MOST_FOR_FOCUS { self.context.focused(run) } else { self.context.clone() };
+        Ok(Save { context, run, attempt: None, state, details }.run(source)?.checkpoint)
+    }
+
+    /// Opens a checkpoint for reading as state. [`open_source`](Self::open_source) also takes files and URLs.
+    pub fn reader(&self, reference: &str) -> Result<Reader> {
+        Reader::open(&self.context.focused_on_ref(reference), reference)
+    }
+
+    /// The record of a checkpoint, which may have been dropped.
+    pub fn get(&self, reference: &str) -> Result<Checkpoint> {
+        self.context.read(|catalog| Ok(catalog.view(catalog.resolve(reference)?)))
+    }
+
+    /// Like [`get`](Self::get), but fails unless its content is present.
+    pub fn get_held(&self, reference: &str) -> Result<Checkpoint> {
+        self.context.read(|catalog| {
+            catalog.resolve(reference).and_then(|saved| saved.held_content().map(|_| catalog.view(saved)))
+        })
+    }
+
+    /// The checkpoints that pass `filter`, newest first.
+    pub fn checkpoints(&self, filter: &Filter) -> Result<Vec<Checkpoint>> {
+        self.list(|catalog| catalog.list(filter))
+    }
+
+    /// The checkpoints that `run` could resume from, newest first: the held ones since it last began anew.
+    pub fn resumable(&self, run: &str) -> Result<Vec<Checkpoint>> {
+        self.context
+            .read_or_empty(|catalog| Ok(catalog.resumable(run).rev().map(|saved| catalog.view(saved)).collect()))
+    }
+
+    /// The most recent `best` rule of `run`, for the trainers' integrations.
+    #[doc(hidden)]
+    pub fn best_rule(&self, run: &str) -> Result<Option<crate::schema::keep::Best>> {
+        self.context.read_or_empty(|catalog| Ok(catalog.best_rule(run).cloned()))
+    }
+
+    /// All runs, by name.
+    pub fn runs(&self) -> Result<Vec<Run>> {
+        self.list(|catalog| catalog.view_runs(|_| true))
+    }
+
+    /// A store that is yet to be made lists as empty. A directory with other things in it is more likely a mistake.
+    pub(crate) fn list<T: Send>(&self, look: impl FnOnce(&Catalog) -> T + Send) -> Result<T> {
+        let storage = &*self.context.storage;
+        let is_occupied = || Ok::<_, Error>(storage.list("")?.iter().any(|name| !name.starts_with(layout::MARKER)));
+        // Looks again, since another process may be making the store just now.
+        if layout::look(storage)? == Found::NoStore && is_occupied()? && layout::look(storage)? == Found::NoStore {
+            return Err(layout::no_store(storage));
+        }
+        self.context.read_or_empty(|catalog| Ok(look(catalog)))
+    }
+
+    /// One run.
+    pub fn run(&self, name: &str) -> Result<Run> {
+        self.context.read(|catalog| {
+            catalog.run(name)?;
+            catalog.view_runs(|run| run == name).pop().ok_or_else(|| Error::internal("a run has no view"))
+        })
+    }
+
+    /// Which of a run's held checkpoints are latest and best, and why each is kept.
+    pub fn standings(&self, run: &str) -> Result<HashMap<Id, Standing>> {
+        self.context.read(|catalog| catalog.standings(run))
+    }
+
+    /// Exempts a checkpoint from retention and removal, or ends that.
+    pub fn pin(&self, reference: &str, pinned: bool) -> Result<Checkpoint> {
+        self.change(reference, |_, saved| {
+            saved.held_content()?;
+            Ok((saved.pinned != pinned).then_some(Change::Pin { checkpoint: saved.record.id, pinned }))
+        })
+    }
+
+    /// Makes a checkpoint its run's latest, so that the run resumes from it.
+    pub fn rewind(&self, reference: &str) -> Result<Checkpoint> {
+        self.change(reference, |catalog, saved| catalog.rewinding(saved).map(Some))
+    }
+
+    fn change(
+        &self,
+        reference: &str,
+        decide: impl Fn(&Catalog, &Saved) -> Result<Option<Change>> + Sync,
+    ) -> Result<Checkpoint> {
+        let id = self.context.transact(|catalog| {
+            let saved = catalog.resolve(reference)?;
+            Ok((Vec::from_iter(decide(catalog, saved)?), saved.record.id))
+        })?;
+        self.get(&id.to_string())
+    }
+
+    /// Drops all of these checkpoints, or none. Their records stay, and the next clean-up frees their space.
+    pub fn remove(&self, references: &[impl AsRef<str>]) -> Result<Vec<Checkpoint>> {
+        let references: Vec<&str> = references.iter().map(AsRef::as_ref).collect();
+        let choose = |catalog: &Catalog| {
+            let removed = removal(catalog, &references)?;
+            Ok((Vec::from_iter(removed.iter().map(|checkpoint| checkpoint.id)), removed))
+        };
+        let removed = self.context.transact(|catalog| {
+            let (checkpoints, removed) = choose(catalog)?;
+            Ok((Vec::from_iter((!checkpoints.is_empty()).then_some(Change::Drop { checkpoints })), removed))
+        });
+        match removed {
+            Err(error) if error.is_out_of_space() && !self.context.storage.is_remote() => {
+                full_disk::remove(&self.context, choose)
+            }
+            other => other,
+        }
+    }
+
+    /// What [`remove`](Self::remove) would return, or how it would fail. Writes nothing.
+    pub fn remove_dry_run(&self, references: &[impl AsRef<str>]) -> Result<Vec<Checkpoint>> {
+        let references: Vec<&str> = references.iter().map(AsRef::as_ref).collect();
+        self.context.read(|catalog| removal(catalog, &references))
+    }
+
+    /// Where the space goes.
+    pub fn usage(&self) -> Result<Usage> {
+        usage::usage(&self.context)
+    }
+}
+
+fn removal(catalog: &Catalog, references: &[&str]) -> Result<Vec<Checkpoint>> {
+    // An entry that cannot be understood may be the one that protects them.
+    catalog.check_complete().map_err(|error| error.context("cannot remove checkpoints"))?;
+    let (mut removed, mut seen) = (Vec::new(), HashSet::new());
+    for reference in references {
+        let saved = catalog.resolve(reference)?;
+        saved.held_content()?;
+        catalog.check_removable(saved)?;
+        if saved.pinned {
+            let label = saved.record.label();
+            return Err(Error::conflict(format!("cannot remove {label}: it is pinned")).hint("unpin it first"));
+        }
+        if seen.insert(saved.record.id) {
+            removed.push(Checkpoint { held: false, ..catalog.view(saved) });
+        }
+    }
+    Ok(removed)
+}

@@ -1,0 +1,28 @@
+//! Copying checkpoints between stores.
+
+use super::Store;
+use crate::replication::{self, Mirror, Transferred};
+use crate::util::error::Result;
+
+impl Store {
+    /// Copies a checkpoint to another store, with its id, its place in its run and the records of its ancestors.
+    ///
+    /// Its pin, its versions and its newer annotations arrive with it. An alias that exists there moves only if the
+    /// ref names it. A ref that names a version fails if its number is another checkpoint's there.
+    ///
+    /// Only chunks that are missing or damaged there travel, and an interrupted push continues where it stopped.
+    pub fn push(&self, reference: &str, to: &Store) -> Result<Transferred> {
+        replication::copy(&self.context, &to.context.watched(self.context.watcher.clone()), reference)
+    }
+
+    /// Like [`push`](Self::push), the other way. The ref is one of `source`.
+    pub fn pull(&self, reference: &str, source: &Store) -> Result<Transferred> {
+        replication::copy(&source.context.watched(self.context.watcher.clone()), &self.context, reference)
+    }
+}
+
+impl From<Store> for Mirror {
+    fn from(store: Store) -> Self {
+        Self::of(store.context)
+    }
+}

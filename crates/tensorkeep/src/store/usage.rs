@@ -1,0 +1,81 @@
+//! Where a store's space goes.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde::Serialize;
+
+use crate::chunks::Context;
+use crate::schema::layout::{GITIGNORE, LOG, MANIFESTS, PACKS, SUMMARIES};
+use crate::schema::log;
+use crate::util::error::Result;
+use crate::util::id::Id;
+
+/// The space that a store takes, in bytes.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// All its files.
+    pub stored: u64,
+    /// The raw size of all held checkpoints.
+    pub size: u64,
+    /// Files that no held checkpoint names. Clean-up frees these, and may free parts of others.
+    pub unused: u64,
+    /// The log and its summaries.
+    pub log: u64,
+    /// By name.
+    pub runs: Vec<RunUsage>,
+}
+
+/// The space that a run's held checkpoints take, in bytes.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RunUsage {
+    /// The run's name.
+    pub run: String,
+    /// How many there are.
+    pub checkpoints: u64,
+    /// Their raw size.
+    pub size: u64,
+    /// The files that they name.
+    pub stored: u64,
+    /// The part of `stored` that other runs name too.
+    pub shared: u64,
+}
+
+pub(crate) fn usage(context: &Context) -> Result<Usage> {
+    let mut runs: BTreeMap<String, (RunUsage, HashSet<Id>)> = BTreeMap::new();
+    context.read(|catalog| {
+        for (saved, content) in catalog.held() {
+            let (usage, objects) = runs.entry(saved.record.run.clone()).or_default();
+            usage.checkpoints += 1;
+            usage.size += saved.record.size;
+            objects.extend(content.manifests.iter().map(|manifest| manifest.name).chain(content.packs.iter().copied()));
+        }
+        Ok(())
+    })?;
+    let mut users: HashMap<Id, usize> = HashMap::new();
+    runs.values().flat_map(|(_, objects)| objects).for_each(|object| *users.entry(*object).or_default() += 1);
+
+    let storage = &*context.storage;
+    let (mut total, mut sizes) = (Usage::default(), HashMap::new());
+    for directory in log::directories(storage)?.iter().map(String::as_str).chain([SUMMARIES, MANIFESTS, PACKS]) {
+        context.check_interrupt()?;
+        for (name, size) in storage.sizes(directory)? {
+            total.stored += size;
+            match Id::parse(&name).filter(|object| users.contains_key(object)) {
+                _ if directory == SUMMARIES || directory.starts_with(LOG) => total.log += size,
+                Some(object) => _ = sizes.insert(object, size),
+                None if name == GITIGNORE => {}
+                None => total.unused += size,
+            }
+        }
+    }
+    for (run, (usage, objects)) in runs {
+        let size_of = |object: &Id| sizes.get(object).copied().unwrap_or(0);
+        let stored = objects.iter().map(size_of).sum();
+        let shared = objects.iter().filter(|object| users[*object] > 1).map(size_of).sum();
+        total.size += usage.size;
+        total.runs.push(RunUsage { run, stored, shared, ..usage });
+    }
+    Ok(total)
+}

@@ -1,0 +1,60 @@
+//! Follows the metric of a `Keep`, to tell at once whether a new score is among the best.
+
+use crate::schema::keep::Best;
+use crate::schema::record::Metrics;
+
+pub(super) struct Contest {
+    rule: Best,
+    /// The best scores that are saved or being saved, the very best first. `None` until they are looked up.
+    pub scores: Option<Vec<f64>>,
+    reported: bool,
+    warned: bool,
+}
+
+impl Contest {
+    pub fn new(rule: Best) -> Self {
+        Self { rule, scores: None, reported: false, warned: false }
+    }
+
+    pub fn rule(&self) -> &Best {
+        &self.rule
+    }
+
+    /// Returns a warning if one of the names looks like a misspelling of the metric.
+    pub fn hear(&mut self, metrics: &Metrics) -> Option<String> {
+        self.reported |= metrics.contains_key(&self.rule.by);
+        if self.reported || self.warned {
+            return None;
+        }
+        let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+        let similar = metrics.keys().find(|name| letters(name) == letters(&self.rule.by))?;
+        self.warned = true;
+        Some(format!(
+            "Keep ranks by {:?}, but the metric reported is {similar:?}\nhint: spell them alike",
+            self.rule.by
+        ))
+    }
+
+    /// The warning for a loop that is ending.
+    pub fn never_reported(&self) -> Option<String> {
+        let by = &self.rule.by;
+        let is_unknown = !self.reported && !self.warned && self.scores.as_ref().is_none_or(Vec::is_empty);
+        is_unknown.then(|| {
+            format!("Keep ranks by {by:?}, which was never reported, so no best checkpoint was kept\nhint: pass {{{by:?}: value}} to tick or save")
+        })
+    }
+
+    /// The rank that `metrics` would take, if they are among the best. A tie goes to the earlier.
+    pub fn rank(&self, metrics: &Metrics) -> Option<(usize, f64)> {
+        let score = self.rule.score(metrics)?;
+        let rank = self.scores.as_deref()?.partition_point(|&other| self.rule.order(other, score).is_le());
+        ((rank as u64) < self.rule.count).then_some((rank, score))
+    }
+
+    pub fn enter(&mut self, metrics: &Metrics) {
+        if let (Some((rank, score)), Some(scores)) = (self.rank(metrics), &mut self.scores) {
+            scores.insert(rank, score);
+            scores.truncate(self.rule.count as usize);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Describes where and how a process was started.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::schema::record::Environment;
+
+const SECRETS: &[&str] =
+    &["token", "secret", "password", "passwd", "apikey", "credentials", "auth", "authorization", "cookie"];
+const HIDDEN: &str = "***";
+
+impl Environment {
+    /// This machine, and the git commit that `directory` is at. What looks like a secret in `command` is left out.
+    pub fn describe(command: &[String], directory: &Path, mut versions: BTreeMap<String, String>) -> Self {
+        versions.insert("tensorkeep".into(), env!("CARGO_PKG_VERSION").into());
+        let host = crate::util::system::host_name();
+        Self { command: without_secrets(command), host, git_commit: git_commit(directory), versions }
+    }
+}
+
+fn git_commit(directory: &Path) -> Option<String> {
+    let mut git = Command::new("git");
+    let output = git.args(["rev-parse", "HEAD"]).current_dir(directory).stdin(Stdio::null()).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+/// Judged by its last words, so that `--hf-token` is a secret, and `--tokenizer` and `--max-tokens` are not.
+fn is_secret(option: &str) -> bool {
+    let option = option.to_lowercase();
+    let words: Vec<_> = option.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    match words[..] {
+        [.., "api" | "access" | "secret" | "private" | "wandb", "key"] => true,
+        [.., last] => SECRETS.contains(&last),
+        [] => false,
+    }
+}
+
+fn without_secrets(command: &[String]) -> Vec<String> {
+    let hide = |(index, word): (usize, &String)| {
+        let before = index.checked_sub(1).map_or("", |before| &command[before]);
+        if before.starts_with('-') && !before.contains('=') && is_secret(before) && !word.starts_with("--") {
+            HIDDEN.into()
+        } else if word.contains(char::is_whitespace) {
+            up_to_first_secret(word)
+        } else {
+            without_value(without_query(without_login(word)))
+        }
+    };
+    command.iter().enumerate().map(hide).collect()
+}
+
+/// For a command within a word, as after `sh -c`. Where a secret ends depends on its quoting, so the rest goes too.
+fn up_to_first_secret(text: &str) -> String {
+    let words: Vec<_> = text.split_whitespace().map(String::from).collect();
+    let hidden = without_secrets(&words);
+    let first = words.iter().zip(&hidden).position(|(word, hidden)| word != hidden);
+    first.map_or_else(|| text.into(), |first| hidden[..=first].join(" "))
+}
+
+/// The name may itself be a value, as in `--env=HF_TOKEN=abc`, or be that of a header or of a field in JSON.
+fn without_value(word: String) -> String {
+    let mut names = word.match_indices(['=', ':']).map(|(end, sign)| (&word[..end], sign));
+    names.find(|(name, _)| is_secret(name)).map_or(word.clone(), |(name, sign)| format!("{name}{sign}{HIDDEN}"))
+}
+
+fn without_login(word: &str) -> String {
+    let login = word.split_once("://").and_then(|(scheme, rest)| {
+        let host = rest.find('/').unwrap_or(rest.len());
+        Some(format!("{scheme}://{HIDDEN}{}", &rest[rest[..host].rfind('@')?..]))
+    });
+    login.unwrap_or_else(|| word.into())
+}
+
+/// Signed links carry their secret there.
+fn without_query(word: String) -> String {
+    word.split_once('?')
+        .filter(|(url, _)| url.contains("://"))
+        .map_or(word.clone(), |(url, _)| format!("{url}?{HIDDEN}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_are_left_out_and_the_rest_stays() {
+        let given = "train.py --hf-token abc --API_KEY=abc db.password=abc --data https://me:abc@host/a@b?sig=abc --tokenizer gpt2 --max-tokens=9";
+        let kept = "train.py --hf-token *** --API_KEY=*** db.password=*** --data https://***@host/a@b?*** --tokenizer gpt2 --max-tokens=9";
+        assert_eq!(without_secrets(&given.split(' ').map(String::from).collect::<Vec<_>>()).join(" "), kept);
+    }
+
+    #[test]
+    fn secrets_within_a_word_are_left_out() {
+        let cases = [
+            ("python  train.py --password 'a b c' --lr 1", "python train.py --password ***"),
+            ("python  train.py --lr 1", "python  train.py --lr 1"),
+            (r#"{"lr": 1, "password": "abc"}"#, r#"{"lr": 1, "password":***"#),
+            ("Authorization: Bearer abc", "Authorization:***"),
+            ("--env=TOKEN=abc", "--env=TOKEN=***"),
+            ("https://me:abc@host/a?my_token=abc", "https://***@host/a?***"),
+        ];
+        for (given, kept) in cases {
+            assert_eq!(without_secrets(&[given.into()]), [kept]);
+        }
+    }
+}

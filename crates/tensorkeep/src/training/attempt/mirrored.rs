@@ -1,0 +1,120 @@
+//! What a mirror adds to restoring and waiting.
+
+use std::path::Path;
+
+use super::Attempt;
+use crate::catalog::{Catalog, Checkpoint};
+use crate::chunks::Context;
+use crate::interop::reader::Reader;
+use crate::interop::source::SourceName;
+use crate::replication::{Fetch, holds};
+use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::id::Id;
+
+impl Attempt {
+    /// Brings the local store up to date from the mirror, if there is one. Fails if that cannot be reached.
+    ///
+    /// Every kind of restore begins with this. Afterwards the run's latest and best are the same in the local store
+    /// as in both together. A read-only attempt copies nothing, and later reads from the mirror itself.
+    pub fn pull_from_mirror(&self) -> Result<()> {
+        let Some(mirror) = &self.mirror else { return Ok(()) };
+        self.state().map(drop)?;
+        if let Some(feeder) = &self.feeder {
+            feeder.rest(&*self.context.watcher)?;
+        }
+        if self.restart_is_unrecorded() {
+            return Ok(());
+        }
+        let pulled = Fetch::new(&self.context, mirror, self.run()).and_then(|fetch| {
+            fetch.compare(self.enabled)?;
+            if self.enabled { fetch.pull_newest() } else { Ok(()) }
+        });
+        pulled.map_err(|error| match error.is_storage() {
+            true => error
+                .context(format!("cannot tell or fetch the newest checkpoint, which may be in the mirror {mirror}")),
+            false => error,
+        })?;
+        if let Some(feeder) = &self.feeder {
+            if !self.writer.has_begun() {
+                // The rules apply in the mirror too, which may hold far more than a new machine does.
+                self.writer.warn_of_stricter_rules(&[&mirror.open(&self.context)?, &self.context])?;
+            }
+            // Only now, so that it inherits the settings of the attempts that came with the checkpoints.
+            self.writer.begin(&self.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
+            feeder.ask();
+        }
+        Ok(())
+    }
+
+    /// Returns once the mirror has every checkpoint that is durable here and kept. Fails if it stays out of reach.
+    pub fn wait_for_mirror(&self) -> Result<()> {
+        self.feeder.as_ref().map_or(Ok(()), |feeder| feeder.wait(&*self.context.watcher))
+    }
+
+    pub(super) fn fetch(&self) -> Result<Option<Fetch<'_>>> {
+        self.mirror.as_ref().map(|mirror| Fetch::new(&self.context, mirror, self.run())).transpose()
+    }
+
+    /// Tries the local copy, and if that is missing or damaged, the mirror's.
+    pub(super) fn load_from_either<T>(
+        &self,
+        local: &Context,
+        checkpoint: &Checkpoint,
+        load: &mut impl FnMut(Reader) -> Result<T>,
+    ) -> Result<T> {
+        let mut load_from = |context: &Context| Reader::open(context, &checkpoint.id.to_string()).and_then(&mut *load);
+        let is_held = |catalog: &Catalog| holds(catalog, checkpoint.id);
+        let Some(fetch) = self.fetch()?.filter(|fetch| fetch.mirror.peek(is_held)) else {
+            return load_from(local);
+        };
+        if self.context.peek(is_held) {
+            match load_from(&self.context) {
+                Err(error) if error.is_damage() => {
+                    self.context.watcher.warning(&format!("{}; trying the mirror's copy", error.message()));
+                }
+                other => return other,
+            }
+        }
+        if self.enabled {
+            fetch.pull(checkpoint.id).and_then(|()| load_from(&self.context))
+        } else {
+            load_from(&fetch.mirror)
+        }
+    }
+
+    pub(super) fn is_held_anywhere(&self, id: Id) -> Result<bool> {
+        let is_held = |context: &Context| context.read_or_empty(|catalog| Ok(holds(catalog, id)));
+        Ok(is_held(&self.context)? || self.fetch()?.map_or(Ok(false), |fetch| is_held(&fetch.mirror))?)
+    }
+
+    /// Where to read a source, and by what name. A ref that only the mirror can serve is pulled first.
+    pub(super) fn locate(&self, source: &SourceName) -> Result<(Context, SourceName)> {
+        let as_it_is = Ok((self.context.clone(), source.clone()));
+        let (Some(fetch), SourceName::Ref(reference) | SourceName::Text(reference)) = (self.fetch()?, source) else {
+            return as_it_is;
+        };
+        let find = |context: &Context| {
+            let found = context.read(|catalog| {
+                catalog.resolve(reference).and_then(|saved| saved.held_content().map(|_| saved.record.id))
+            });
+            let is_absent = |error: &Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Invalid);
+            found.map(Some).or_else(|error| if is_absent(&error) { Ok(None) } else { Err(error) })
+        };
+        let is_path = matches!(source, SourceName::Text(text) if Path::new(text).exists());
+        if is_path {
+            return as_it_is;
+        }
+        let prefers_mirror = match fetch.prefers_mirror_for(reference)? {
+            Some(prefers_mirror) => prefers_mirror,
+            // Nothing was pulled for a read-only attempt, so what is latest or best here may be out of date.
+            None => (!self.enabled && fetch.mirror_is_ahead()?) || find(&self.context)?.is_none(),
+        };
+        if !prefers_mirror {
+            return as_it_is;
+        }
+        let Some(id) = find(&fetch.mirror)? else { return as_it_is };
+        let context =
+            if self.enabled { fetch.pull_as(id, reference).map(|()| self.context.clone())? } else { fetch.mirror };
+        Ok((context, SourceName::Ref(id.to_string())))
+    }
+}

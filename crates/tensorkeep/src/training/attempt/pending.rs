@@ -1,0 +1,103 @@
+//! A save that may still be in flight.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::catalog::Checkpoint;
+use crate::util::error::{Error, Result};
+use crate::util::parallel::POLL;
+use crate::util::process::lock;
+use crate::util::watch::Watcher;
+
+/// A save that may still be in flight. Clones refer to the same save.
+#[derive(Clone)]
+pub struct Pending {
+    shared: Arc<Shared>,
+}
+
+pub(super) struct Shared {
+    pid: u32,
+    outcome: OnceLock<Result<Checkpoint>>,
+    /// Held back for whoever asks next, since a watcher is called only on the caller's thread.
+    warnings: Mutex<Vec<String>>,
+    finished: Condvar,
+    failure_was_seen: AtomicBool,
+}
+
+impl Watcher for Shared {
+    fn warning(&self, message: &str) {
+        lock(&self.warnings).push(message.into());
+    }
+
+    fn is_in_background(&self) -> bool {
+        true
+    }
+}
+
+impl Pending {
+    pub(super) fn new() -> Self {
+        let shared = Shared {
+            pid: std::process::id(),
+            outcome: OnceLock::new(),
+            warnings: Mutex::default(),
+            finished: Condvar::new(),
+            failure_was_seen: AtomicBool::new(false),
+        };
+        Self { shared: Arc::new(shared) }
+    }
+
+    pub(super) fn watcher(&self) -> Arc<dyn Watcher> {
+        self.shared.clone()
+    }
+
+    pub(super) fn finish(&self, outcome: Result<Checkpoint>) {
+        let _guard = lock(&self.shared.warnings);
+        let _ = self.shared.outcome.set(outcome);
+        self.shared.finished.notify_all();
+    }
+
+    pub(super) fn has_warnings(&self) -> bool {
+        !lock(&self.shared.warnings).is_empty()
+    }
+
+    /// Whether the save has ended, well or badly.
+    pub fn done(&self) -> bool {
+        self.shared.outcome.get().is_some()
+    }
+
+    /// Waits until the checkpoint is durable, or returns `None` after `timeout`. An interruption leaves the save running.
+    pub fn result(&self, timeout: Option<Duration>, watcher: &dyn Watcher) -> Result<Option<Checkpoint>> {
+        let outcome = self.wait(timeout, watcher)?.cloned().transpose();
+        outcome.inspect_err(|_| self.shared.failure_was_seen.store(true, Ordering::Relaxed))
+    }
+
+    pub(super) fn wait(&self, timeout: Option<Duration>, watcher: &dyn Watcher) -> Result<Option<&Result<Checkpoint>>> {
+        let shared = &*self.shared;
+        if shared.pid != std::process::id() {
+            let forked = || Error::conflict("this save belongs to the parent process").hint("wait for it there");
+            return shared.outcome.get().map(Some).ok_or_else(forked);
+        }
+        let started = Instant::now();
+        loop {
+            let left = timeout.map_or(POLL, |timeout| timeout.saturating_sub(started.elapsed()).min(POLL));
+            let waited = shared.finished.wait_timeout_while(lock(&shared.warnings), left, |_| !self.done());
+            let (warnings, outcome) = {
+                let mut warnings = waited.unwrap_or_else(PoisonError::into_inner).0;
+                (std::mem::take(&mut *warnings), shared.outcome.get())
+            };
+            warnings.iter().for_each(|warning| watcher.warning(warning));
+            if outcome.is_some() || left.is_zero() {
+                return Ok(outcome);
+            }
+            if watcher.interrupted() {
+                return Err(Error::interrupted());
+            }
+        }
+    }
+
+    /// True only the first time that anyone learns of the failure.
+    pub(super) fn is_news(&self) -> bool {
+        !self.shared.failure_was_seen.swap(true, Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,105 @@
+//! Where an attempt's loop stands: its step, and whether the live state is still that step's.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use super::contest::Contest;
+use super::{Memory, Pending};
+use crate::schema::record::{Details, Metrics};
+use crate::util::id::Id;
+
+/// The lock on this is never held while waiting, nor while calling the watcher.
+pub(super) struct Progress {
+    /// Of the last tick, save or restore.
+    pub step: Option<u64>,
+    /// The metrics of the last tick, while its step is unsaved.
+    pub unsaved: Option<Metrics>,
+    /// Whether the last tick repeated the step, as those between two optimizer steps do.
+    pub is_repeated: bool,
+    /// Whether a restore has begun to load since the step was reached, and has not finished.
+    pub has_failed_restore: bool,
+    /// Until a restore, a run with checkpoints must not be written to.
+    pub may_write: bool,
+    pub has_worked: bool,
+    pub closed: bool,
+    pub last_save: Instant,
+    pub parents: Vec<Id>,
+    pub contest: Option<Contest>,
+    pub in_flight: Option<(Pending, Details)>,
+    /// The staging memory, while no snapshot has it.
+    pub spare: Arc<Mutex<Option<Arc<Memory>>>>,
+}
+
+impl Progress {
+    pub fn new(may_write: bool) -> Self {
+        Self {
+            step: None,
+            unsaved: None,
+            is_repeated: false,
+            has_failed_restore: false,
+            may_write,
+            has_worked: false,
+            closed: false,
+            last_save: Instant::now(),
+            parents: Vec::new(),
+            contest: None,
+            in_flight: None,
+            spare: Arc::default(),
+        }
+    }
+
+    pub fn begin_from(&mut self, step: Option<u64>, parents: Vec<Id>) {
+        self.move_to(step);
+        (self.parents, self.may_write) = (parents, true);
+        self.forget_scores();
+    }
+
+    /// After a save or a restore, which both leave nothing unsaved.
+    pub fn move_to(&mut self, step: Option<u64>) {
+        (self.step, self.unsaved, self.last_save) = (step, None, Instant::now());
+        (self.is_repeated, self.has_failed_restore) = (false, false);
+    }
+
+    /// Notes a tick, and returns whether it saves. `is_due` is what the schedule and the metrics call for.
+    pub fn note_tick(&mut self, step: u64, metrics: Metrics, is_due: bool) -> bool {
+        let before = self.step.replace(step);
+        self.is_repeated = before.unwrap_or(0) == step;
+        self.has_failed_restore &= self.is_repeated;
+        let is_due = is_due && !self.has_failed_restore;
+        match &mut self.unsaved {
+            Some(known) if before == Some(step) => known.extend(metrics),
+            None if before == Some(step) && !is_due => {}
+            unsaved => *unsaved = Some(metrics),
+        }
+        is_due
+    }
+
+    /// Whether `step` is the last one, and has been saved or restored.
+    pub fn has_checkpoint_at(&self, step: u64) -> bool {
+        self.step == Some(step) && self.unsaved.is_none()
+    }
+
+    /// Whether a save has ended, and nobody has looked at how.
+    pub fn has_news(&self) -> bool {
+        self.in_flight.as_ref().is_some_and(|(pending, _)| pending.done())
+    }
+
+    pub fn forget_scores(&mut self) {
+        if let Some(contest) = &mut self.contest {
+            contest.scores = None;
+        }
+    }
+
+    /// The warning for a loop that ends with its last step unsaved.
+    pub fn left_unsaved(&self, run: &str) -> Option<String> {
+        let step = self.unsaved.as_ref().and(self.step)?;
+        let cause = if self.has_failed_restore {
+            "a restore has failed since, and may have overwritten part of the state\n\
+             hint: save before restoring an older checkpoint"
+        } else {
+            "the state may already hold part of the next step\n\
+             hint: the last step is saved by close(), or at the end of a with block, unless an exception ends the loop"
+        };
+        Some(format!("step {step} of run {run:?} is not saved: {cause}"))
+    }
+}

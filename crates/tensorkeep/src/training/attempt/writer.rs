@@ -1,0 +1,283 @@
+//! What an attempt does to the store: it records its start and end, saves, and applies its `Keep`.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::late_metrics::LateMetrics;
+use super::rules::{self, StricterRules};
+use crate::catalog::retention::Candidate;
+use crate::catalog::{Catalog, Checkpoint};
+use crate::checkpoint::save::{Author, Committed, Save, Source};
+use crate::chunks::Context;
+use crate::maintenance::gc::{self, Reach};
+use crate::schema::keep::Keep;
+use crate::schema::layout;
+use crate::schema::log::Change;
+use crate::schema::record::{self, Details, Start, Status};
+use crate::training::mirroring::Signal;
+use crate::tree::State;
+use crate::util::error::{ErrorKind, Result};
+use crate::util::id::Id;
+use crate::util::process::lock;
+
+/// How often clean-up lists the store for what killed saves left behind.
+const LEFTOVERS_INTERVAL: Duration = Duration::from_secs(600);
+
+pub(crate) struct Writer {
+    pub start: Start,
+    /// Whether the user left `keep` out.
+    pub(super) keep_is_default: bool,
+    settled_keep: OnceLock<Keep>,
+    pub(super) late_metrics: LateMetrics,
+    pub(super) warning_for_first_tick: Mutex<Option<String>>,
+    started: AtomicBool,
+    saved_nan: AtomicBool,
+    leftovers_cleared: Mutex<Option<Instant>>,
+    feeder: OnceLock<Arc<Signal>>,
+    /// The checkpoint on its way to the mirror, and whether retention would have dropped it meanwhile.
+    spared: Mutex<Option<(Id, bool)>>,
+}
+
+impl Writer {
+    pub fn new(start: Start) -> Self {
+        let (settled_keep, late_metrics, started, saved_nan, leftovers_cleared, feeder, spared) = Default::default();
+        Self {
+            start,
+            keep_is_default: false,
+            settled_keep,
+            late_metrics,
+            warning_for_first_tick: Mutex::default(),
+            started,
+            saved_nan,
+            leftovers_cleared,
+            feeder,
+            spared,
+        }
+    }
+
+    pub(super) fn with_default_keep(start: Start) -> Self {
+        Self { keep_is_default: true, ..Self::new(start) }
+    }
+
+    /// Has each save wake this feeder.
+    pub fn feeds(&self, feeder: Arc<Signal>) {
+        let _ = self.feeder.set(feeder);
+    }
+
+    pub fn wake_feeder(&self) {
+        self.feeder.get().map(|feeder| feeder.ask());
+    }
+
+    /// Puts off dropping this checkpoint. Otherwise a mirror that is slower than the saves would never get a whole one.
+    pub fn spare(&self, checkpoint: Id) {
+        *lock(&self.spared) = Some((checkpoint, false));
+    }
+
+    pub fn leave_out_spared(&self, unkept: &mut Vec<Id>) {
+        if let Some((spared, is_due)) = &mut *lock(&self.spared) {
+            *is_due |= unkept.contains(spared);
+            unkept.retain(|checkpoint| checkpoint != spared);
+        }
+    }
+
+    /// Ends [`spare`](Self::spare), and makes up for it. If that fails, the next save does.
+    pub fn release(&self, context: &Context) {
+        let Some((spared, true)) = lock(&self.spared).take() else { return };
+        let dropped = context.transact(|catalog| {
+            let goes = catalog.checkpoints.get(&spared).is_some_and(|saved| match saved.record.tracker {
+                Some(_) => saved.held && !saved.pinned && saved.versions.is_empty(),
+                None => self.unkept(catalog).contains(&spared),
+            });
+            catalog.check_complete()?;
+            Ok((Vec::from_iter(goes.then(|| Change::Drop { checkpoints: vec![spared] })), ()))
+        });
+        let _ = dropped.and_then(|()| self.clean_up(context, false));
+    }
+
+    /// The attempt's rules. A default one takes on the run's `best` rule when the start is recorded.
+    pub fn keep(&self) -> Option<&Keep> {
+        self.settled_keep.get().or(self.start.keep.as_ref())
+    }
+
+    /// The rules that the attempt has, or would have if it started now.
+    fn keep_in(&self, catalog: &Catalog) -> Option<Keep> {
+        match &self.start.keep {
+            Some(default) if self.keep_is_default && !self.start.restart && !self.has_begun() => {
+                Some(rules::inherited(catalog, &self.start.run, default))
+            }
+            _ => self.keep().cloned(),
+        }
+    }
+
+    /// Records the start, unless the log has it.
+    pub fn begin(&self, context: &Context) -> Result<()> {
+        context.read_or_empty(|catalog| catalog.check_writable())?;
+        layout::ensure(&*context.storage)?;
+        let keep = context.transact(|catalog| {
+            let keep = self.keep_in(catalog);
+            // If a damaged entry held the start, recording it again must not restart the run a second time.
+            let restart = self.start.restart && !self.has_begun();
+            let start = Start { restart, keep: keep.clone(), ..self.start.clone() };
+            Ok((Vec::from_iter((!self.is_known_to(catalog)).then(|| Change::Start(Box::new(start)))), keep))
+        })?;
+        if let Some(keep) = keep {
+            let _ = self.settled_keep.set(keep);
+        }
+        self.started.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// [`begin`](Self::begin), which costs no request if the log had the start when it was last read.
+    pub fn begin_unless_known(&self, context: &Context) -> Result<()> {
+        if self.has_begun() && context.peek(|catalog| self.is_known_to(catalog)) { Ok(()) } else { self.begin(context) }
+    }
+
+    fn is_known_to(&self, catalog: &Catalog) -> bool {
+        catalog.runs.get(&self.start.run).is_some_and(|run| run.position(self.start.id).is_some())
+    }
+
+    /// Warns if the rules would cost the run older checkpoints in one of `stores`, now or at the first tick.
+    pub fn warn_of_stricter_rules(&self, stores: &[&Context]) -> Result<()> {
+        for context in stores {
+            match self.stricter_rules(context)? {
+                Some(StricterRules { warning, is_urgent: true }) => context.watcher.warning(&warning),
+                Some(StricterRules { warning, .. }) => *lock(&self.warning_for_first_tick) = Some(warning),
+                None => continue,
+            }
+            break;
+        }
+        Ok(())
+    }
+
+    fn stricter_rules(&self, context: &Context) -> Result<Option<StricterRules>> {
+        let Start { run, keep: Some(_), restart: false, .. } = &self.start else { return Ok(None) };
+        let changed_rules = context.focused(run).read_or_empty(|catalog| {
+            Ok(self
+                .keep_in(catalog)
+                .filter(|keep| catalog.runs.get(run).is_some_and(|known| known.keep() != Some(keep))))
+        })?;
+        let Some(keep) = changed_rules else { return Ok(None) };
+        context.read(|catalog| Ok(rules::stricter_rules(catalog, run, &keep, self.keep_is_default)))
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.started.load(Relaxed)
+    }
+
+    pub fn end(&self, context: &Context, status: Status) -> Result<()> {
+        let end = Change::End { run: self.start.run.clone(), attempt: self.start.id, status, ended: record::now() };
+        context.transact(|_| Ok((vec![end.clone()], ())))
+    }
+
+    /// Once the checkpoint is durable nothing here fails: trouble with tidying up is only a warning.
+    pub fn save(
+        &self,
+        context: &Context,
+        state: &State,
+        source: &mut dyn Source,
+        details: Details,
+    ) -> Result<Checkpoint> {
+        self.begin_unless_known(context)?;
+        let save = Save { context, run: &self.start.run, attempt: Some(self), state, details };
+        let committed = match save.run(source) {
+            // What a killed attempt left behind may be just what fills the disk.
+            Err(error) if error.is_out_of_space() && self.clean_up(context, true).is_ok_and(|freed| freed > 0) => {
+                save.run(source)
+            }
+            other => other,
+        }?;
+        Ok(self.after_save(context, state, committed))
+    }
+
+    pub fn after_save(&self, context: &Context, state: &State, committed: Committed) -> Checkpoint {
+        let Committed { checkpoint, nan_in, retired } = committed;
+        if let (false, Some(tensor)) = (self.saved_nan.swap(nan_in.is_some(), Relaxed), nan_in) {
+            let (label, path) = (checkpoint.label(), &state.tensor_paths()[tensor]);
+            context.watcher.warning(&format!(
+                "{label} holds NaN in {path}; the newest checkpoint without NaN, if there is one, is kept\n\
+                 hint: `tensorkeep ls` shows it, and `tensorkeep rewind` goes back to it"
+            ));
+        }
+        self.late_metrics.finish_save(context, checkpoint.id);
+        let mut left = 0;
+        if gc::delete(context, retired.keys(), &mut left).is_err() || left > 0 {
+            // Only a listing finds them again.
+            lock(&self.leftovers_cleared).take();
+        }
+        self.thin_out(context);
+        checkpoint
+    }
+
+    /// Applies the attempt's `Keep`, cleans up and tells the mirror. Trouble is only a warning.
+    pub fn thin_out(&self, context: &Context) {
+        let thinned = self.drop_unkept(context).and_then(|()| {
+            let is_due = lock(&self.leftovers_cleared).is_none_or(|when| when.elapsed() >= LEFTOVERS_INTERVAL);
+            let has_work =
+                is_due || context.peek(|catalog| catalog.has_dropped_content() || catalog.check_complete().is_err());
+            if has_work { self.clean_up(context, false) } else { Ok(0) }
+        });
+        match thinned {
+            Err(error) if *error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => context.watcher.warning(&error.context("old checkpoints stay for now").to_string()),
+            Ok(_) => {}
+        }
+        self.wake_feeder();
+    }
+
+    /// Those that the attempt's `Keep` drops. After a takeover, the newer attempt's rules decide.
+    pub fn unkept(&self, catalog: &Catalog) -> Vec<Id> {
+        self.unkept_after(catalog, &[])
+    }
+
+    fn unkept_after(&self, catalog: &Catalog, coming: &[Candidate]) -> Vec<Id> {
+        let Start { run, id, .. } = &self.start;
+        match self.keep() {
+            Some(keep) if catalog.run(run).and_then(|known| known.check_owner(run, *id)).is_ok() => {
+                catalog.unkept(run, keep, coming)
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn drop_unkept(&self, context: &Context) -> Result<()> {
+        // The commit has usually dropped them already.
+        if context.peek(|catalog| self.unkept(catalog).is_empty()) {
+            return Ok(());
+        }
+        context.transact(|catalog| {
+            let mut checkpoints = self.unkept(catalog);
+            self.leave_out_spared(&mut checkpoints);
+            if checkpoints.is_empty() {
+                return Ok((Vec::new(), ()));
+            }
+            catalog.check_complete().map(|()| (vec![Change::Drop { checkpoints }], ()))
+        })
+    }
+
+    /// Returns the bytes freed.
+    pub fn clean_up(&self, context: &Context, is_short_of_space: bool) -> Result<u64> {
+        let cleared = lock(&self.leftovers_cleared)
+            .take()
+            .filter(|when| when.elapsed() < LEFTOVERS_INTERVAL && !is_short_of_space);
+        let collected = gc::collect(context, if cleared.is_some() { Reach::Dropped } else { Reach::Leftovers })?;
+        *lock(&self.leftovers_cleared) = (collected.left == 0).then(|| cleared.unwrap_or_else(Instant::now));
+        Ok(collected.freed)
+    }
+}
+
+impl Author for Writer {
+    fn id(&self) -> Id {
+        self.start.id
+    }
+
+    fn replaced_by(&self, catalog: &Catalog, new: Candidate) -> Vec<Id> {
+        let mut checkpoints = self.unkept_after(catalog, &[new]);
+        self.leave_out_spared(&mut checkpoints);
+        checkpoints
+    }
+
+    fn has_mirror(&self) -> bool {
+        self.feeder.get().is_some()
+    }
+}

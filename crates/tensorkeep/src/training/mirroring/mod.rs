@@ -1,0 +1,7 @@
+//! Keeps a mirror up to date with a run, in the background.
+
+mod sync;
+mod worker;
+
+pub(crate) use sync::TrackedRules;
+pub(crate) use worker::{Feeder, Signal};

@@ -1,0 +1,251 @@
+//! What each job of a tracker does to the store.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::queue::Job;
+use super::{PathKeep, naming};
+use crate::catalog::retention::{self, Reason};
+use crate::catalog::{Catalog, Saved};
+use crate::interop::files::{self, Files};
+use crate::schema::keep::Keep;
+use crate::schema::layout;
+use crate::schema::log::{Change, Commit};
+use crate::schema::record::{Annotation, Details, Record, Tracked};
+use crate::store::{Store, display};
+use crate::training::attempt::Writer;
+use crate::training::mirroring::TrackedRules;
+use crate::util::error::Result;
+use crate::util::file_names;
+use crate::util::id::Id;
+
+pub(super) struct Books {
+    pub store: Store,
+    pub writer: Arc<Writer>,
+    /// Whether the attempt is another process's to start and end.
+    pub is_guest: bool,
+    pub tracker: Id,
+    pub without_content: bool,
+    pub keep: PathKeep,
+}
+
+impl Books {
+    pub fn run(&self) -> &str {
+        &self.writer.start.run
+    }
+
+    pub fn begin(&self) -> Result<()> {
+        if self.is_guest { Ok(()) } else { self.writer.begin(&self.store.context) }
+    }
+
+    /// Each save thins out its path, so whatever is due already was kept by more generous rules.
+    pub fn stricter_rules(&self) -> Result<Option<String>> {
+        let (run, paths) = (self.run(), self.paths());
+        self.store.context.read_or_empty(|catalog| {
+            let due = self.keep.unkept(catalog, run, &paths, false);
+            let newest = due.iter().filter_map(|id| catalog.checkpoints.get(id)).max_by_key(|saved| saved.entry);
+            Ok(newest.map(|newest| {
+                format!(
+                    "run {run:?} is tracked with a stricter keep, and saving to the same paths drops {} that it kept \
+                     so far, up to {}\nhint: pass the same keep to track() as before, or pin what should stay",
+                    display::count(due.len() as u64, "checkpoint"),
+                    newest.record.label()
+                )
+            }))
+        })
+    }
+
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let paths =
+            |catalog: &Catalog| Ok(catalog.tracked(self.run()).into_iter().map(|(path, _)| path.into()).collect());
+        self.store.context.read_or_empty(paths).unwrap_or_default()
+    }
+
+    /// For a load, returns the checkpoint that it was of.
+    pub fn enter(&self, job: Job, parents: Vec<Id>) -> Result<Option<Id>> {
+        let unrecorded = |what: &str, place: &str| format!("the {what} of {place} is not recorded");
+        match job {
+            Job::Save { files, details, tags } => {
+                let saved = self.save(&files, Details { parents, ..details }, tags);
+                saved.map_err(|error| error.context(unrecorded("save", files.place())))?;
+                self.thin_out(&[files.place().into()], false).map(|()| None)
+            }
+            Job::Load { files, details, tags } => {
+                self.load(&files, details, tags).map_err(|error| error.context(unrecorded("load", files.place())))
+            }
+            Job::LoadCheckpoint { from, checkpoint } => {
+                let noted = self
+                    .begin()
+                    .and_then(|()| copy_records(&from, &self.store, &[checkpoint]))
+                    .and_then(|()| self.note_input(checkpoint));
+                noted.map_err(|error| error.context(unrecorded("load", &checkpoint.short())))
+            }
+            Job::Move { from, to: Some(to) } => self.thin_out(&self.rename(&from, &to)?, false).map(|()| None),
+            Job::Move { from, to: None } => {
+                let paths: Vec<_> = self.paths().into_iter().filter(|path| path.starts_with(&from)).collect();
+                self.thin_out(&paths, true).map(|()| None)
+            }
+        }
+    }
+
+    fn save(&self, files: &Files, details: Details, tags: Vec<String>) -> Result<()> {
+        self.begin()?;
+        files.check_whole()?;
+        let tracked = Tracked { tracker: self.tracker, attempt: self.writer.start.id, tags };
+        match self.without_content {
+            true => files::record_files(&self.store.context, self.run(), files, details, &tracked).map(drop),
+            false => files::save_files(&self.store.context, self.run(), files, details, Some(&tracked)).map(drop),
+        }
+    }
+
+    fn load(&self, files: &Files, details: Details, tags: Vec<String>) -> Result<Option<Id>> {
+        self.begin()?;
+        let (checkpoint, true) = files.identify(&self.store.context, self.run(), details, true)? else {
+            return Ok(None);
+        };
+        // What another run made is not this one's to label.
+        if !tags.is_empty() && checkpoint.run == self.run() && checkpoint.added == 0 && checkpoint.tags.is_empty() {
+            self.store
+                .annotate(&checkpoint.id.to_string(), &Annotation { tags: Some(tags), ..Annotation::default() })?;
+        }
+        self.note_input(checkpoint.id)
+    }
+
+    fn note_input(&self, checkpoint: Id) -> Result<Option<Id>> {
+        let (run, attempt) = (self.run(), self.writer.start.id);
+        self.store.context.transact(|catalog| {
+            let is_new = catalog.runs.get(run).is_none_or(|run| !run.inputs.contains(&(attempt, checkpoint)));
+            Ok((
+                Vec::from_iter(is_new.then(|| Change::Input { run: run.into(), attempt, checkpoint })),
+                Some(checkpoint),
+            ))
+        })
+    }
+
+    /// Only the newest version at each path is the file that moved. Returns the new paths.
+    fn rename(&self, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
+        self.store.context.transact(|catalog| {
+            let newest: BTreeMap<&Path, &Saved> = catalog.tracked(self.run()).into_iter().collect();
+            let moved = newest.into_iter().filter_map(|(old, saved)| {
+                let new: PathBuf = to.join(old.strip_prefix(from).ok()?).components().collect();
+                Some((renamed(&saved.record, old, &new), new))
+            });
+            Ok(moved.unzip())
+        })
+    }
+
+    fn thin_out(&self, paths: &[PathBuf], were_deleted: bool) -> Result<()> {
+        if matches!(self.keep, PathKeep::All) {
+            return Ok(());
+        }
+        let dropped = self.store.context.transact(|catalog| {
+            let mut checkpoints = self.keep.unkept(catalog, self.run(), paths, were_deleted);
+            self.writer.leave_out_spared(&mut checkpoints);
+            match checkpoints.is_empty() {
+                true => Ok((Vec::new(), false)),
+                false => catalog.check_complete().map(|()| (vec![Change::Drop { checkpoints }], true)),
+            }
+        });
+        let cleaned =
+            dropped.and_then(|any| if any { self.writer.clean_up(&self.store.context, false) } else { Ok(0) });
+        cleaned.map(drop).map_err(|error| error.context("old checkpoints stay for now"))
+    }
+}
+
+impl PathKeep {
+    /// Leaving `keep` out must not cost a run the best that it has kept so far.
+    fn default_rules(catalog: &Catalog, run: &str) -> Keep {
+        Keep { best: catalog.best_rule(run).cloned(), ..Keep::last(2) }
+    }
+
+    /// What an attempt records. The default's rules are recorded only with a `best`, which `@best` needs.
+    pub(super) fn recorded(&self, store: &Store, run: &str) -> Option<Keep> {
+        match self {
+            Self::All => None,
+            Self::Rules(keep) => Some(keep.clone()),
+            Self::LikeTheScript => {
+                let rules = store.context.read_or_empty(|catalog| Ok(Self::default_rules(catalog, run)));
+                rules.ok().filter(|rules| rules.best.is_some())
+            }
+        }
+    }
+
+    /// The versions at these paths that go.
+    fn unkept(&self, catalog: &Catalog, run: &str, paths: &[PathBuf], were_deleted: bool) -> Vec<Id> {
+        let (keep, were_deleted) = match self {
+            Self::All => return Vec::new(),
+            Self::Rules(keep) => (keep.clone(), false),
+            Self::LikeTheScript => (Self::default_rules(catalog, run), were_deleted),
+        };
+        let stays = |reason: &Reason| match reason {
+            Reason::Name | Reason::NoNan if matches!(self, Self::LikeTheScript) => false,
+            Reason::Newest | Reason::Last => !were_deleted,
+            _ => true,
+        };
+        let (tracked, mut checkpoints) = (catalog.tracked(run), Vec::new());
+        for path in paths.iter().collect::<HashSet<_>>() {
+            let versions: Vec<_> =
+                tracked.iter().filter(|(at, saved)| at == path && saved.held).map(|(_, saved)| *saved).collect();
+            let reasons =
+                retention::reasons(&versions.iter().map(|saved| saved.candidate()).collect::<Vec<_>>(), &keep);
+            let unkept = versions.iter().zip(reasons).filter(|(_, reasons)| !reasons.iter().any(stays));
+            checkpoints.extend(unkept.map(|(saved, _)| saved.record.id));
+        }
+        checkpoints
+    }
+
+    /// A file counts as deleted only if this process saw it go: one from another machine was never here.
+    pub(super) fn in_mirror(self, run: String) -> TrackedRules {
+        Box::new(move |catalog, gone| {
+            let tracked = catalog.tracked(&run);
+            let paths: Vec<PathBuf> = tracked.iter().map(|(path, _)| path.into()).collect();
+            let is_deleted = |(path, saved): &&(&Path, &Saved)| gone.contains(&saved.record.id) && !path.exists();
+            let deleted: Vec<PathBuf> = tracked.iter().filter(is_deleted).map(|(path, _)| path.into()).collect();
+            let mut unkept = self.unkept(catalog, &run, &deleted, true);
+            unkept.retain(|id| gone.contains(id));
+            unkept.extend(self.unkept(catalog, &run, &paths, false));
+            unkept
+        })
+    }
+}
+
+/// A name and step that came from the old path follow the new one.
+fn renamed(Record { id, details, .. }: &Record, old: &Path, new: &Path) -> Change {
+    let (old_name, new_name) = (naming::name_of(old), naming::name_of(new));
+    let step_in = |name: &Option<String>| file_names::step_in(name.as_ref()?);
+    let step = if details.step == step_in(&old_name) { step_in(&new_name).or(details.step) } else { details.step };
+    let name = if details.name == old_name { new_name } else { details.name.clone() };
+    Change::Rename { checkpoint: *id, path: new.to_string_lossy().into_owned(), name, step }
+}
+
+/// Gives `to` the records of these checkpoints and their ancestors, without content, where it has none.
+pub(super) fn copy_records(from: &Store, to: &Store, checkpoints: &[Id]) -> Result<()> {
+    if checkpoints.is_empty()
+        || to.context.read_or_empty(|catalog| Ok(checkpoints.iter().all(|id| catalog.checkpoints.contains_key(id))))?
+    {
+        return Ok(());
+    }
+    let records = from.context.read(|catalog| {
+        let (mut found, mut unvisited) = (BTreeMap::new(), checkpoints.to_vec());
+        while let Some(id) = unvisited.pop() {
+            if let Some(saved) = catalog.checkpoints.get(&id)
+                && found
+                    .insert(
+                        (saved.entry, id),
+                        Record { attempt: None, tracker: None, added: 0, ..saved.record.clone() },
+                    )
+                    .is_none()
+            {
+                unvisited.extend(&saved.record.details.parents);
+            }
+        }
+        Ok(found)
+    })?;
+    layout::ensure(&*to.context.storage)?;
+    to.context.transact(|catalog| {
+        let new = records.values().filter(|record| !catalog.checkpoints.contains_key(&record.id));
+        let commit = |record: &Record| Commit { record: record.clone(), manifests: Vec::new(), packs: Vec::new() };
+        Ok((new.map(|record| Change::Commit(Box::new(commit(record)))).collect(), ()))
+    })
+}

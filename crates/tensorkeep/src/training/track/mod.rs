@@ -1,0 +1,284 @@
+//! Records the files that a script saves and loads, on a thread of its own, and follows what becomes of them.
+
+mod books;
+mod naming;
+mod queue;
+mod scope;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use books::Books;
+pub use naming::run_name_for;
+use queue::{Job, Queue};
+use scope::Directories;
+
+use super::attempt::Writer;
+use super::mirroring::Feeder;
+use crate::catalog::{Checkpoint, Saved};
+use crate::interop::download::Url;
+use crate::interop::files::Files;
+use crate::replication::Mirror;
+use crate::schema::keep::Keep;
+use crate::schema::record::{self, Config, Details, Environment, Labels, Start, Status};
+use crate::store::Store;
+use crate::util::error::{ErrorKind, Result};
+use crate::util::file_names;
+use crate::util::id::Id;
+
+/// Which of the versions that were saved to one path stay.
+#[derive(Debug, Clone, Default)]
+pub enum PathKeep {
+    /// The one that the script holds and the one before, until the script deletes the path. The run's most recent
+    /// `best` rule holds too.
+    #[default]
+    LikeTheScript,
+    /// Those that these rules keep.
+    Rules(Keep),
+    /// All.
+    All,
+}
+
+/// How a [`Tracker`] behaves, and what it records of itself.
+#[derive(Debug, Clone, Default)]
+pub struct TrackOptions {
+    /// Records only the path and digest of each save.
+    pub without_content: bool,
+    /// What stays.
+    pub keep: PathKeep,
+    /// Records each save and load before returning, for a process that may end without warning.
+    pub blocking: bool,
+    /// An attempt that another process started, to take part in. The options below are then ignored.
+    pub join: Option<Id>,
+    /// What this process has loaded already.
+    pub parents: Vec<Id>,
+    /// A second store, which is fed in the background with what all processes of the attempt record.
+    pub mirror: Option<Mirror>,
+    /// The run's settings.
+    pub config: Option<Config>,
+    /// The run's class names.
+    pub labels: Option<Labels>,
+    /// Added to the run's tags.
+    pub tags: Vec<String>,
+    /// Where and how the process was started.
+    pub environment: Environment,
+}
+
+/// A file or directory that has just been saved or loaded.
+#[derive(Debug, Clone, Default)]
+pub struct Used {
+    /// Where it is.
+    pub path: PathBuf,
+    /// The entries of a directory that count. By default: those that the save changed, or a load's top-level files.
+    pub entries: Option<Vec<String>>,
+    /// Whether all that is in a directory counts.
+    pub whole: bool,
+    /// What to record in place of the path, such as a URL.
+    pub place: Option<String>,
+    /// The name defaults to the file's, and the step to one in that name.
+    pub details: Details,
+    /// Added to the run's.
+    pub tags: Vec<String>,
+}
+
+/// Records the saves and loads of one process, in order. Failures to record reach the store's watcher as warnings.
+///
+/// Small files are copied at once. A large one is only held open, so call [`will_write`](Self::will_write) before
+/// anything overwrites it in place; otherwise it is found to have changed, and is not recorded.
+pub struct Tracker {
+    store: Store,
+    books: Arc<Books>,
+    queue: Arc<Queue>,
+    directories: Directories,
+    blocking: bool,
+    feeder: Option<Feeder>,
+}
+
+impl Tracker {
+    /// Records the start of an attempt. Only bad arguments are errors.
+    pub fn start(store: &Store, run: &str, options: TrackOptions) -> Result<Self> {
+        let TrackOptions { without_content, keep, blocking, join, parents, mirror, config, labels, tags, environment } =
+            options;
+        mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(&store.context))?;
+        record::check_run_name(run)?;
+        record::check_tags(&tags)?;
+        let queue = Arc::new(Queue::new(parents));
+        let quiet = store.watched(queue.clone());
+        let rules = keep.recorded(&quiet, run);
+        rules.as_ref().map_or(Ok(()), Keep::check)?;
+        let (id, started) = (join.map_or_else(Id::random, Ok)?, record::now());
+        let start =
+            Start { id, run: run.into(), started, environment, restart: false, keep: rules, config, labels, tags };
+        let books = Books {
+            store: quiet,
+            writer: Arc::new(Writer::new(start)),
+            is_guest: join.is_some(),
+            tracker: Id::random()?,
+            without_content,
+            keep,
+        };
+        let feed = |mirror| {
+            Feeder::start(&store.context, mirror, &books.writer, Some(books.keep.clone().in_mirror(run.into())))
+        };
+        let feeder = mirror.filter(|_| join.is_none()).map(feed).transpose()?;
+        let (books, directories) = (Arc::new(books), Directories::default());
+        let tracker = Self { store: store.clone(), books, queue, directories, blocking, feeder };
+        if let Err(error) = tracker.books.begin() {
+            store
+                .context
+                .watcher
+                .warning(&error.context(format!("run {run:?} cannot be recorded for now")).to_string());
+        } else if join.is_none()
+            && let Ok(Some(warning)) = tracker.books.stricter_rules()
+        {
+            store.context.watcher.warning(&warning);
+        }
+        Ok(tracker)
+    }
+
+    /// The attempt, for other processes to join.
+    pub fn attempt(&self) -> Id {
+        self.books.writer.start.id
+    }
+
+    /// Call before a save to `path` begins.
+    pub fn will_save(&self, path: &Path) -> Result<()> {
+        self.directories.remember(&scope::absolute(path));
+        self.will_write((!path.is_dir()).then_some(path))
+    }
+
+    /// Returns once `path`, or with `None` any file, may be overwritten.
+    pub fn will_write(&self, path: Option<&Path>) -> Result<()> {
+        self.queue.wait_until_unexposed(path, &*self.store.context.watcher)
+    }
+
+    /// Call before a file or directory is renamed. It counts once it has happened.
+    pub fn will_rename(&self, from: &Path, to: &Path) -> Result<()> {
+        self.will_move(from, Some(scope::absolute(to)))
+    }
+
+    /// Call before a file or directory is deleted. It counts once it has happened.
+    pub fn will_delete(&self, path: &Path) -> Result<()> {
+        self.will_move(path, None)
+    }
+
+    fn will_move(&self, from: &Path, to: Option<PathBuf>) -> Result<()> {
+        if self.queue.wants_paths() {
+            self.queue.know_paths(self.books.paths());
+        }
+        if self.queue.expect(scope::absolute(from), to) {
+            self.queue.ensure_worker(&self.books)?;
+        }
+        Ok(())
+    }
+
+    /// Call once a save has returned.
+    pub fn saved(&self, used: Used) -> Result<()> {
+        let mut files = self.directories.saved(&used)?;
+        let exposed = files.hold(self.books.without_content)?;
+        let (details, tags) = describe(&mut files, used)?;
+        self.submit(Job::Save { files, details, tags }, exposed).map(drop)
+    }
+
+    /// Call once a load has returned. The result is for [`input`](Self::input).
+    pub fn loaded(&self, used: Used) -> Result<usize> {
+        let mut files = scope::loaded(&used)?;
+        let exposed = files.hold(true)?;
+        let (details, tags) = describe(&mut files, used)?;
+        self.submit(Job::Load { files, details, tags }, exposed)
+    }
+
+    /// Call once a checkpoint of any store has been loaded. The result is for [`input`](Self::input).
+    pub fn loaded_checkpoint(&self, from: Option<&Store>, checkpoint: Id) -> Result<usize> {
+        let from = from.unwrap_or(&self.store).watched(self.queue.clone());
+        self.submit(Job::LoadCheckpoint { from, checkpoint }, Vec::new())
+    }
+
+    fn submit(&self, job: Job, exposed: Vec<(u64, u64)>) -> Result<usize> {
+        self.queue.ensure_worker(&self.books)?;
+        let ticket = self.queue.push(job, exposed, &*self.store.context.watcher)?;
+        self.feeder.iter().for_each(|feeder| feeder.pass_on_warnings(&*self.store.context.watcher));
+        if self.blocking { self.wait().map(|()| ticket) } else { Ok(ticket) }
+    }
+
+    /// The checkpoint that a load turned out to be of, unless recording it failed.
+    pub fn input(&self, ticket: usize) -> Result<Option<Checkpoint>> {
+        let found =
+            self.queue.wait_for_loads(&*self.store.context.watcher, |loads| loads.by_ticket.get(&ticket).copied())?;
+        found.map(|id| self.store.get(&id.to_string())).transpose()
+    }
+
+    /// All that this process has loaded. `store` gets the records that it lacks, so that it can name them as parents.
+    pub fn parents_in(&self, store: &Store) -> Result<Vec<Id>> {
+        let parents = self.queue.wait_for_loads(&*self.store.context.watcher, |loads| loads.parents.clone())?;
+        books::copy_records(&self.store, store, &parents).map(|()| parents)
+    }
+
+    /// What the attempt has loaded, in any of its processes, oldest first.
+    pub fn inputs(&self) -> Result<Vec<Checkpoint>> {
+        self.store.context.read_or_empty(|catalog| {
+            let inputs = catalog.runs.get(self.books.run()).into_iter().flat_map(|run| &run.inputs);
+            let own = inputs.filter(|(attempt, _)| *attempt == self.attempt());
+            Ok(own.filter_map(|(_, input)| catalog.checkpoints.get(input)).map(|saved| catalog.view(saved)).collect())
+        })
+    }
+
+    /// What the attempt has saved, in any of its processes, oldest first. Some may have been dropped.
+    pub fn outputs(&self) -> Result<Vec<Checkpoint>> {
+        self.store.context.read_or_empty(|catalog| {
+            let is_own = |saved: &&Saved| saved.record.attempt == Some(self.attempt());
+            let mut outputs: Vec<_> = catalog.checkpoints.values().filter(is_own).collect();
+            outputs.sort_by_key(|saved| saved.entry);
+            Ok(outputs.into_iter().map(|saved| catalog.view(saved)).collect())
+        })
+    }
+
+    /// Returns once everything so far has been dealt with.
+    pub fn wait(&self) -> Result<()> {
+        self.queue.wait_until_idle(&*self.store.context.watcher)
+    }
+
+    /// Returns once the mirror has all that is on record, or a warning has said why not.
+    pub fn wait_for_mirror(&self) -> Result<()> {
+        let watcher = &*self.store.context.watcher;
+        match self.feeder.as_ref().map_or(Ok(()), |feeder| feeder.wait(watcher)) {
+            Err(error) if *error.kind() == ErrorKind::Interrupted => return Err(error),
+            Err(error) => watcher.warning(&error.to_string()),
+            Ok(()) => {}
+        }
+        Ok(())
+    }
+
+    /// Waits, and records how the attempt ended, unless it was joined.
+    pub fn close(&self, status: Status) -> Result<()> {
+        let waited = self.wait();
+        self.queue.close();
+        if self.books.writer.has_begun() && !waited.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted)
+        {
+            self.books.writer.end(&self.store.context, status)?;
+        }
+        let mirrored = waited.and_then(|()| self.wait_for_mirror());
+        self.feeder.iter().for_each(Feeder::stop);
+        mirrored
+    }
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
+}
+
+fn describe(files: &mut Files, Used { path, place, details, tags, .. }: Used) -> Result<(Details, Vec<String>)> {
+    let name = naming::name_of(&path);
+    let details = Details {
+        step: details.step.or_else(|| file_names::step_in(name.as_ref()?)),
+        name: details.name.or(name),
+        ..details
+    };
+    details.check()?;
+    record::check_tags(&tags)?;
+    let shown = |place: String| Url::parse(&place).ok().flatten().map_or(place, |url| url.shown);
+    files.call_place(place.map_or_else(|| scope::absolute(&path).to_string_lossy().into_owned(), shown));
+    Ok((details, tags))
+}

@@ -1,0 +1,273 @@
+//! The jobs of a tracker, in order, and the thread that does them.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::books::Books;
+use crate::interop::files::{Files, Stamp};
+use crate::schema::record::Details;
+use crate::store::Store;
+use crate::util::error::{Error, Result, catch_panic};
+use crate::util::id::Id;
+use crate::util::parallel::{POLL, new_thread, no_thread};
+use crate::util::process::lock;
+use crate::util::watch::Watcher;
+
+/// Each may hold some memory and open files. A script that saves faster than they are stored waits.
+const MAX_JOBS: usize = 8;
+
+/// A rename or deletion that has not happened by then has failed.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// How often to look for the paths that other processes have saved to.
+const PATHS_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) enum Job {
+    Save {
+        files: Files,
+        details: Details,
+        tags: Vec<String>,
+    },
+    Load {
+        files: Files,
+        details: Details,
+        tags: Vec<String>,
+    },
+    LoadCheckpoint {
+        from: Store,
+        checkpoint: Id,
+    },
+    /// With no `to`, a deletion.
+    Move {
+        from: PathBuf,
+        to: Option<PathBuf>,
+    },
+}
+
+/// A job that is not finished.
+struct Open {
+    ticket: usize,
+    /// Taken by the worker.
+    job: Option<Job>,
+    is_load: bool,
+    /// The files that it has yet to read.
+    exposed: Vec<(u64, u64)>,
+}
+
+/// A rename or deletion that was announced.
+struct Expected {
+    from: PathBuf,
+    to: Option<PathBuf>,
+    file: (u64, u64),
+    since: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Loads {
+    pub by_ticket: HashMap<usize, Id>,
+    pub parents: Vec<Id>,
+}
+
+#[derive(Default)]
+struct State {
+    open: VecDeque<Open>,
+    tickets: usize,
+    expected: Vec<Expected>,
+    /// Where tracked files are. Nothing else is worth following.
+    paths: BTreeSet<PathBuf>,
+    paths_read: Option<Instant>,
+    loads: Loads,
+    warnings: Vec<String>,
+    has_worker: bool,
+    closed: bool,
+}
+
+pub(super) struct Queue {
+    pid: u32,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+/// Holds back the worker's warnings for the next caller.
+impl Watcher for Queue {
+    fn warning(&self, message: &str) {
+        lock(&self.state).warnings.push(message.into());
+    }
+}
+
+fn file_at(path: &Path) -> Option<(u64, u64)> {
+    fs::symlink_metadata(path).ok().map(|seen| Stamp::of(&seen).file)
+}
+
+impl State {
+    fn push(&mut self, job: Job, exposed: Vec<(u64, u64)>) -> usize {
+        match &job {
+            Job::Save { files, .. } => _ = self.paths.insert(files.place().into()),
+            Job::Move { from, to } => {
+                let moved: Vec<_> = self.paths_under(from).cloned().collect();
+                moved.iter().for_each(|path| _ = self.paths.remove(path));
+                self.paths
+                    .extend(moved.iter().filter_map(|path| Some(to.as_ref()?.join(path.strip_prefix(from).ok()?))));
+            }
+            Job::Load { .. } | Job::LoadCheckpoint { .. } => {}
+        }
+        let is_load = matches!(job, Job::Load { .. } | Job::LoadCheckpoint { .. });
+        self.tickets += 1;
+        self.open.push_back(Open { ticket: self.tickets, job: Some(job), is_load, exposed });
+        self.tickets
+    }
+
+    fn paths_under(&self, top: &Path) -> impl Iterator<Item = &PathBuf> {
+        self.paths.range(top.to_owned()..).take_while(move |path| path.starts_with(top))
+    }
+
+    /// Turns what was announced into jobs, if it has happened.
+    fn confirm(&mut self) {
+        for expected in std::mem::take(&mut self.expected) {
+            if file_at(&expected.from) != Some(expected.file) {
+                let Expected { from, to, .. } = expected;
+                // If nothing arrived, the rename failed and the file went some other way.
+                if to.as_deref().is_none_or(|to| file_at(to).is_some()) {
+                    self.push(Job::Move { from, to }, Vec::new());
+                }
+            } else if expected.since.elapsed() < PATIENCE {
+                self.expected.push(expected);
+            }
+        }
+    }
+}
+
+impl Queue {
+    pub fn new(parents: Vec<Id>) -> Self {
+        let state = State { loads: Loads { parents, ..Loads::default() }, ..State::default() };
+        Self { pid: std::process::id(), state: Mutex::new(state), changed: Condvar::new() }
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        let forked = || Error::conflict("this tracker belongs to the parent process");
+        if self.pid == std::process::id() { Ok(lock(&self.state)) } else { Err(forked()) }
+    }
+
+    /// Waits until `act` returns something, and passes on warnings meanwhile.
+    fn when<T>(&self, watcher: &dyn Watcher, mut act: impl FnMut(&mut State) -> Option<T>) -> Result<T> {
+        loop {
+            let mut state = self.state()?;
+            state.confirm();
+            let outcome = act(&mut state);
+            if !state.open.is_empty() {
+                self.changed.notify_all();
+            }
+            if outcome.is_none() {
+                state = self.changed.wait_timeout(state, POLL).unwrap_or_else(PoisonError::into_inner).0;
+            }
+            let warnings = std::mem::take(&mut state.warnings);
+            drop(state);
+            warnings.iter().for_each(|warning| watcher.warning(warning));
+            match outcome {
+                Some(outcome) => return Ok(outcome),
+                None if watcher.interrupted() => return Err(Error::interrupted()),
+                None => {}
+            }
+        }
+    }
+
+    pub fn push(&self, job: Job, mut exposed: Vec<(u64, u64)>, watcher: &dyn Watcher) -> Result<usize> {
+        let mut job = Some(job);
+        self.when(watcher, |state| {
+            let job = job.take_if(|_| state.open.len() < MAX_JOBS)?;
+            Some(state.push(job, std::mem::take(&mut exposed)))
+        })
+    }
+
+    pub fn wait_until_idle(&self, watcher: &dyn Watcher) -> Result<()> {
+        self.when(watcher, |state| state.open.is_empty().then_some(()))
+    }
+
+    pub fn wait_for_loads<T>(&self, watcher: &dyn Watcher, look: impl Fn(&Loads) -> T) -> Result<T> {
+        self.when(watcher, |state| state.open.iter().all(|open| !open.is_load).then(|| look(&state.loads)))
+    }
+
+    pub fn wait_until_unexposed(&self, path: Option<&Path>, watcher: &dyn Watcher) -> Result<()> {
+        let is_at_risk = |file: &(u64, u64)| {
+            path.is_none_or(|path| fs::metadata(path).is_ok_and(|seen| Stamp::of(&seen).file == *file))
+        };
+        self.when(watcher, |state| (!state.open.iter().flat_map(|open| &open.exposed).any(is_at_risk)).then_some(()))
+    }
+
+    pub fn wants_paths(&self) -> bool {
+        self.state().is_ok_and(|state| state.paths_read.is_none_or(|when| when.elapsed() > PATHS_INTERVAL))
+    }
+
+    pub fn know_paths(&self, paths: Vec<PathBuf>) {
+        let mut state = lock(&self.state);
+        state.paths.extend(paths);
+        state.paths_read = Some(Instant::now());
+    }
+
+    /// Returns whether it concerns a tracked file.
+    pub fn expect(&self, from: PathBuf, to: Option<PathBuf>) -> bool {
+        let Ok(mut state) = self.state() else { return false };
+        state.confirm();
+        let is_tracked = state.paths_under(&from).next().is_some();
+        let Some(file) = is_tracked.then(|| file_at(&from)).flatten() else { return false };
+        state.expected.push(Expected { from, to, file, since: Instant::now() });
+        self.changed.notify_all();
+        true
+    }
+
+    pub fn close(&self) {
+        if let Ok(mut state) = self.state() {
+            state.closed = true;
+            self.changed.notify_all();
+        }
+    }
+
+    /// Many processes that join a run never save or load, so the thread is started late.
+    pub fn ensure_worker(self: &Arc<Self>, books: &Arc<Books>) -> Result<()> {
+        let mut state = self.state()?;
+        if !state.has_worker {
+            let (queue, books) = (self.clone(), books.clone());
+            new_thread("tensorkeep-track")?.spawn(move || queue.work(&books)).map_err(no_thread)?;
+            state.has_worker = true;
+        }
+        Ok(())
+    }
+
+    fn work(&self, books: &Books) {
+        while let Some((job, parents)) = self.next_job() {
+            let outcome = catch_panic(|| books.enter(job, parents));
+            books.writer.wake_feeder();
+            let mut state = lock(&self.state);
+            match (state.open.pop_front(), outcome) {
+                (Some(Open { ticket, .. }), Ok(Some(input))) => {
+                    state.loads.by_ticket.insert(ticket, input);
+                    if !state.loads.parents.contains(&input) {
+                        state.loads.parents.push(input);
+                    }
+                }
+                (_, Err(error)) => state.warnings.push(error.to_string()),
+                _ => {}
+            }
+            self.changed.notify_all();
+        }
+    }
+
+    fn next_job(&self) -> Option<(Job, Vec<Id>)> {
+        let mut state = lock(&self.state);
+        loop {
+            if let Some(job) = state.open.front_mut().and_then(|open| open.job.take()) {
+                return Some((job, state.loads.parents.clone()));
+            }
+            if state.closed {
+                state.has_worker = false;
+                return None;
+            }
+            let nap = if state.expected.is_empty() { PATIENCE } else { POLL };
+            state = self.changed.wait_timeout(state, nap).unwrap_or_else(PoisonError::into_inner).0;
+            state.confirm();
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! The one error type, grouped by what the caller can do about it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What kind of thing went wrong.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// No such store, run, checkpoint or key.
+    NotFound,
+    /// Stored bytes are missing or fail their check.
+    Damaged,
+    /// Sound data that this version cannot handle.
+    Unsupported,
+    /// The request clashes with what the store holds.
+    Conflict,
+    /// A newer attempt has saved into the run.
+    RunTakenOver,
+    /// An argument makes no sense.
+    Invalid,
+    /// The [`Watcher`](crate::Watcher) or the [`Source`](crate::Source) asked to stop.
+    Interrupted,
+    /// Another rank is gone, or could not take part.
+    RankFailed,
+    /// The system refused memory or a thread.
+    OutOfMemory,
+    /// The storage failed.
+    Storage {
+        /// The system's error number, where there is one.
+        errno: Option<i32>,
+        /// The file or directory concerned.
+        #[serde(serialize_with = "as_text")]
+        path: PathBuf,
+    },
+    /// A fault in tensorkeep itself.
+    Internal,
+}
+
+fn as_text<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&path.to_string_lossy())
+}
+
+/// A failure, with a message that names the thing and the cause, and a hint that names the way out.
+#[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}{}", .hint.as_ref().map(|hint| format!("\nhint: {hint}")).unwrap_or_default())]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    hint: Option<String>,
+    #[serde(default)]
+    may_pass: bool,
+}
+
+impl Error {
+    /// An error without a hint.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), hint: None, may_pass: false }
+    }
+
+    /// A failure of the storage while it tried to `action` (a verb) the `path`.
+    pub fn storage(action: &str, path: &Path, cause: &io::Error) -> Self {
+        let kind = ErrorKind::Storage { errno: crate::util::system::errno_of(cause), path: path.to_owned() };
+        let error = Self::new(kind, format!("cannot {action} {}: {cause}", path.display()));
+        match cause.kind() {
+            _ if error.is_out_of_space() => {
+                error.hint("make room, for example with `tensorkeep rm` and `tensorkeep gc`")
+            }
+            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+                error.hint("check the permissions, or choose another place for the store")
+            }
+            io::ErrorKind::NotADirectory => error.hint("a store is a directory: choose a path that is not a file"),
+            _ => error,
+        }
+    }
+
+    /// Adds the way out.
+    #[must_use]
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.hint = Some(hint.into());
+        self
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> &ErrorKind {
+        &self.kind
+    }
+
+    /// The message without its hint.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// The way out, if it names one.
+    pub fn hint_text(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+
+    /// Whether stored data is damaged.
+    pub fn is_damage(&self) -> bool {
+        self.kind == ErrorKind::Damaged
+    }
+
+    pub(crate) fn is_storage(&self) -> bool {
+        matches!(self.kind, ErrorKind::Storage { .. })
+    }
+
+    /// Whether a remote storage failed as a whole. A refusal, or a fault of the server, may be about one object.
+    pub(crate) fn is_outage(&self) -> bool {
+        matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if errno != libc::EACCES)
+    }
+
+    /// Whether the same request may well succeed later.
+    pub(crate) fn may_pass(&self) -> bool {
+        self.may_pass
+    }
+
+    pub(crate) fn passing(self) -> Self {
+        Self { may_pass: true, ..self }
+    }
+
+    pub(crate) fn is_out_of_space(&self) -> bool {
+        matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if crate::util::system::NO_ROOM.contains(&errno))
+    }
+
+    /// Says what was being done when this happened.
+    #[must_use]
+    pub fn context(mut self, context: impl AsRef<str>) -> Self {
+        self.message = format!("{}: {}", context.as_ref(), self.message);
+        self
+    }
+
+    pub(crate) fn not_found(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::NotFound, message)
+    }
+
+    pub(crate) fn damaged(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Damaged, message)
+    }
+
+    pub(crate) fn conflict(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Conflict, message)
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    /// Something sound that only a later version understands.
+    pub(crate) fn too_new(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unsupported, message).hint("a newer tensorkeep wrote it: upgrade tensorkeep")
+    }
+
+    pub(crate) fn interrupted() -> Self {
+        Self::new(ErrorKind::Interrupted, "interrupted")
+    }
+
+    /// A fault in tensorkeep itself, such as a caught panic.
+    pub fn internal(cause: impl std::fmt::Display) -> Self {
+        Self::new(ErrorKind::Internal, format!("internal error: {cause}"))
+            .hint("this is a bug in tensorkeep: please report it")
+    }
+}
+
+/// Runs `work`, and turns a panic in it into an error.
+pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::internal(text.unwrap_or("a panic")))
+    })
+}
+
+/// Separates damage, which callers often step around, from failures that must stop them.
+pub(crate) fn split_damage<T>(result: Result<T>) -> Result<Result<T>> {
+    match result {
+        Err(error) if !error.is_damage() => Err(error),
+        other => Ok(other),
+    }
+}
+
+/// Like [`Error::storage`], without its hints, which are about stores.
+pub(crate) fn file_error(action: &str, path: &std::path::Path, cause: &std::io::Error) -> Error {
+    let kind = ErrorKind::Storage { errno: crate::util::system::errno_of(cause), path: path.to_owned() };
+    Error::new(kind, format!("cannot {action} {}: {cause}", path.display()))
+}

@@ -1,0 +1,97 @@
+//! Makes a lack of memory an error. Rust aborts the process when an allocation fails, and most cannot be guarded.
+//!
+//! So whatever takes much memory asks here first, and under a limit (`ulimit -v`, `ulimit -d`) it must leave a margin
+//! for the small allocations around it.
+
+use std::cell::Cell;
+
+use super::error::{Error, ErrorKind, Result};
+
+const MARGIN: usize = 8 << 20;
+
+/// Small amounts are added up to this much before the system is asked.
+const STEP: usize = 1 << 20;
+
+/// The address space that a thread may take: its stack, its buffers, and the 64 MiB of a heap of its own in glibc.
+const PER_THREAD: usize = 160 << 20;
+
+/// How the message of a refusal begins.
+pub(crate) const NO_MEMORY: &str = "not enough memory";
+
+thread_local! {
+    static UNCHECKED: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(crate) fn refusal() -> Error {
+    Error::new(ErrorKind::OutOfMemory, NO_MEMORY)
+        .hint("free some memory, or raise the limit (`ulimit -v`, `ulimit -d`)")
+}
+
+fn require(bytes: usize) -> Result<()> {
+    if spare().is_some_and(|spare| spare < bytes) { Err(refusal()) } else { Ok(()) }
+}
+
+/// Fails if not even small work is safe. It asks for less than the margin, so that work can be wound up after a refusal.
+pub fn check_any() -> Result<()> {
+    require(STEP)
+}
+
+/// Fails unless `bytes` more can be allocated.
+pub(crate) fn check(bytes: usize) -> Result<()> {
+    require(bytes.saturating_add(MARGIN))
+}
+
+/// [`check`], cheap enough for each of many small allocations.
+pub fn count(bytes: usize) -> Result<()> {
+    let unchecked = UNCHECKED.get().saturating_add(bytes);
+    if unchecked < STEP {
+        UNCHECKED.set(unchecked);
+        return Ok(());
+    }
+    UNCHECKED.set(0);
+    check(bytes)
+}
+
+/// [`Vec::reserve`] that fails instead of aborting.
+pub fn reserve<T>(items: &mut Vec<T>, more: usize) -> Result<()> {
+    if more <= items.capacity() - items.len() {
+        return Ok(());
+    }
+    let capacity = items.len().saturating_add(more).max(2 * items.capacity());
+    count(capacity.saturating_mul(size_of::<T>()))?;
+    items.try_reserve_exact(capacity - items.len()).map_err(|_| refusal())
+}
+
+/// How many of the `wanted` threads there is memory for, but at least one of them.
+pub(crate) fn threads(wanted: usize) -> usize {
+    spare().map_or(wanted, |spare| wanted.min((spare / PER_THREAD).max(1)))
+}
+
+/// How many more bytes the process may map, if it has a limit. This allocates nothing.
+#[cfg(target_os = "linux")]
+fn spare() -> Option<usize> {
+    use std::io::Read;
+
+    use rustix::process::{Resource, getrlimit};
+
+    // Each limit, with the column of `statm` that counts against it.
+    let limits = [(getrlimit(Resource::As).current, 0), (getrlimit(Resource::Data).current, 5)];
+    if limits.iter().all(|(limit, _)| limit.is_none()) {
+        return None;
+    }
+    let mut buffer = [0; 256];
+    let length = std::fs::File::open("/proc/self/statm").ok()?.read(&mut buffer).ok()?;
+    let columns = str::from_utf8(&buffer[..length]).ok()?;
+    // SAFETY: `sysconf` takes no pointers, and only reports a constant.
+    let page_size = u64::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).ok()?;
+    let left = |(limit, column): (Option<u64>, usize)| {
+        let pages: u64 = columns.split_whitespace().nth(column)?.parse().ok()?;
+        usize::try_from(limit?.saturating_sub(pages * page_size)).ok()
+    };
+    limits.into_iter().filter_map(left).min()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn spare() -> Option<usize> {
+    None
+}

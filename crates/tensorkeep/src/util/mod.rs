@@ -1,0 +1,15 @@
+//! What knows nothing of checkpoints: errors, ids, the operating system, threads, and waits that can be interrupted.
+
+pub(crate) mod environment;
+pub(crate) mod error;
+pub(crate) mod file_names;
+pub mod headroom;
+pub(crate) mod id;
+pub(crate) mod parallel;
+pub(crate) mod period;
+pub(crate) mod process;
+pub(crate) mod retry;
+pub(crate) mod system;
+pub(crate) mod tls;
+pub(crate) mod waiting;
+pub(crate) mod watch;

@@ -1,0 +1,123 @@
+//! Runs jobs on short-lived threads while the calling thread reports progress and listens for interruption.
+//!
+//! There is no standing pool, so there is nothing for a forked child to inherit.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::RecvTimeoutError;
+
+use super::error::{Error, ErrorKind, Result, catch_panic};
+use super::headroom;
+use super::process::lock;
+use super::waiting::Stop;
+use super::watch::Watcher;
+
+/// How long the calling thread waits before it looks at its watcher again.
+pub(crate) const POLL: Duration = Duration::from_millis(50);
+
+/// Each thread holds a few MiB of scratch space; this bounds their sum.
+const MAX_THREADS: usize = 16;
+
+/// The stack that Rust gives a thread.
+const STACK: usize = 2 << 20;
+
+/// How many threads are worth starting for `bytes` of work, if one should get at least `share` of them.
+pub(crate) fn threads_for(bytes: u64, share: u64) -> usize {
+    let cores = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    bytes.div_ceil(share).clamp(1, cores as u64) as usize
+}
+
+/// For much work, twice as many as `for_the_cores`: each thread then waits for the disk part of the time.
+pub(crate) fn threads_with_disk(bytes: u64, for_the_cores: usize) -> usize {
+    if bytes >= 64 << 20 { (2 * for_the_cores).min(MAX_THREADS) } else { for_the_cores }
+}
+
+pub(crate) fn no_thread(cause: std::io::Error) -> Error {
+    Error::new(ErrorKind::OutOfMemory, format!("cannot start a thread: {cause}"))
+        .hint("free some memory, or raise the limit on processes")
+}
+
+/// Fails if there is no memory for the thread: one that starts with none left aborts the process.
+pub(crate) fn new_thread(name: &str) -> Result<thread::Builder> {
+    headroom::check(STACK)?;
+    Ok(thread::Builder::new().name(name.into()))
+}
+
+/// Runs each of `jobs` on a thread of its own. They must share their work, since only as many start as the system allows.
+pub(crate) fn start_some<'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    name: &str,
+    jobs: impl ExactSizeIterator<Item = impl FnOnce() + Send + 'scope>,
+) -> Result<()> {
+    let affordable = headroom::threads(jobs.len());
+    for (running, job) in jobs.take(affordable).enumerate() {
+        match new_thread(name).and_then(|thread| thread.spawn_scoped(scope, job).map_err(no_thread)) {
+            Ok(_) => {}
+            Err(error) if running == 0 => return Err(error),
+            Err(_) => break,
+        }
+    }
+    Ok(())
+}
+
+/// A piece of long work, which may span several calls of [`Task::run`].
+pub(crate) struct Task<'a> {
+    watcher: &'a dyn Watcher,
+    name: &'static str,
+    total: u64,
+    done: AtomicU64,
+}
+
+impl<'a> Task<'a> {
+    pub fn new(watcher: &'a dyn Watcher, name: &'static str, total: u64) -> Self {
+        Self { watcher, name, total, done: AtomicU64::new(0) }
+    }
+
+    /// Counts `bytes` more as done, and fails if the watcher wants to stop. Only for the calling thread.
+    pub fn advance(&self, bytes: u64) -> Result<()> {
+        let done = self.done.fetch_add(bytes, Relaxed) + bytes;
+        self.watcher.progress(self.name, done.min(self.total), self.total);
+        if self.watcher.interrupted() { Err(Error::interrupted()) } else { Ok(()) }
+    }
+
+    /// Gives each job to one of `workers`, a thread each. `work` returns the bytes it dealt with. The first error stops all.
+    pub fn run<W: Send, J: Send>(
+        &self,
+        workers: &mut [W],
+        jobs: impl Iterator<Item = J> + Send,
+        work: impl Fn(&mut W, J) -> Result<u64> + Sync,
+    ) -> Result<()> {
+        let jobs = Mutex::new(jobs);
+        let stop = Stop::default();
+        let next_job = || if stop.is_set() { None } else { lock(&jobs).next() };
+        let drain = |worker: &mut W| {
+            stop.obey();
+            while let Some(job) = next_job() {
+                self.done.fetch_add(work(worker, job)?, Relaxed);
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let (report, reports) = crossbeam_channel::unbounded();
+            let threads = workers.iter_mut().map(|worker| {
+                let (report, drain) = (report.clone(), &drain);
+                move || _ = report.send(catch_panic(|| drain(worker)))
+            });
+            let mut outcome = start_some(scope, "tensorkeep", threads);
+            drop(report);
+            loop {
+                if outcome.is_err() {
+                    stop.set();
+                }
+                outcome = match reports.recv_timeout(POLL) {
+                    Ok(result) => outcome.and(result),
+                    Err(RecvTimeoutError::Timeout) => outcome.and_then(|()| self.advance(0)),
+                    Err(RecvTimeoutError::Disconnected) => return outcome.and_then(|()| self.advance(0)),
+                };
+            }
+        })
+    }
+}
