@@ -3,7 +3,6 @@
 import functools
 import json
 import logging
-import sys
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from types import TracebackType
@@ -92,8 +91,7 @@ class Checkpointer:
         }
         start = self.store._engine, run, options | process.describe()
         self._attempt = joint.start(*start, keep, self._signals) if joint else _engine.Attempt(*start)
-        # A whole loop may run inside an `except` block, whose exception has then broken off no step.
-        self._handled_at_tick = sys.exception()
+        self._errors_at_tick = process.errors()
         self._signals.install()
         process.close_when_forgotten(self, self._attempt, self._signals)
 
@@ -156,7 +154,7 @@ class Checkpointer:
 
         If the step is saved already, its checkpoint gets the `metrics`.
         """
-        self._handled_at_tick = sys.exception()
+        self._errors_at_tick = process.errors()
         is_due = None if metrics is not None else self._attempt.quick_tick(step)
         if is_due is None:
             is_due = self._full_tick(step, metrics)
@@ -198,9 +196,7 @@ class Checkpointer:
         In a `finally` or `except` block after an exception, or after a failed `restore`, the state may no longer be
         that step's. It then warns instead of saving.
         """
-        cause = sys.exception()
-        # The end of the data comes between two steps.
-        if cause is not None and cause is not self._handled_at_tick and not isinstance(cause, StopIteration):
+        if (cause := process.error_since(self._errors_at_tick)) is not None:
             self._abandon(cause)
         else:
             self._finish()
@@ -285,7 +281,7 @@ class Checkpointer:
         try:
             self._attempt.close(status)
         finally:
-            self._handled_at_tick = None
+            self._errors_at_tick = None, None
             self._signals.uninstall()
             if self._stager:
                 self._stager.release()

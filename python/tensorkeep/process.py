@@ -26,6 +26,26 @@ def describe() -> dict[str, Any]:
     }
 
 
+Errors = tuple[BaseException | None, BaseException | None]
+
+
+def errors() -> Errors:
+    """The exception that is being raised or handled, and the last one that nobody caught."""
+    return sys.exception(), vars(sys).get("last_value")
+
+
+def error_since(before: Errors) -> BaseException | None:
+    """An exception that may have broken off a step. Those of `before` have not: a whole loop may run in an `except`."""
+    handled, uncaught = errors()
+    # The end of the data comes between two steps.
+    if handled is not None and handled is not before[0] and not isinstance(handled, StopIteration):
+        return handled
+    # In a notebook or at a prompt, most errors are slips in some other line.
+    if uncaught is not before[1] and (isinstance(uncaught, KeyboardInterrupt) or not hasattr(sys, "ps1")):
+        return uncaught
+    return None
+
+
 def close_when_forgotten(owner: object, attempt: "_engine.Attempt | JointAttempt", signals: Signals) -> None:
     """Waits for the save in flight when `owner` is collected or the process exits, and logs a failure."""
     finalizer = weakref.finalize(owner, _close, attempt, signals, getattr(sys, "last_value", None))

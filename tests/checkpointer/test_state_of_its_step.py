@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from tensorkeep import Callback, Checkpointer, Keep, NotFound, Preempted, StorageError
+from tensorkeep import Callback, Checkpointer, Keep, NotFound, Preempted, StorageError, Store
 
 BEST = Keep(last=1, best=1, by="val_loss", mode="min")
 
@@ -166,3 +166,43 @@ def test_it_outlasts_a_save_that_fails(store, tmp_path):
             ckpt.wait()
         blocker.unlink()
     assert held(store) == [(1, {"val_loss": 0.1})]
+
+
+@pytest.mark.parametrize("is_durable_first", [False, True])
+def test_a_result_that_comes_some_steps_later_goes_there_too(store, caplog, is_durable_first):
+    ckpt, weights = counting(store, every=100, keep=BEST)
+    with ckpt:
+        run_to(ckpt, weights, 103)
+        if is_durable_first:
+            ckpt.wait()
+        assert ckpt.tick(100, {"val_loss": 0.1}) is None and ckpt.step == 103
+        run_to(ckpt, weights, 303)
+        ckpt.wait()
+        assert not caplog.text
+        ckpt.tick(200, {"val_loss": 0.01})
+    assert held(store) == [(100, {"val_loss": 0.1}), (303, {})] and store.load("run@100")["w"][0] == 100
+    assert "step 200 are among the best, but its checkpoint has been dropped" in caplog.text
+
+
+def test_a_loop_that_counts_anew_in_each_epoch_still_saves(store):
+    with counting(store, every=1, keep="all")[0] as ckpt:
+        for epoch in range(2):
+            for step in (1, 2):
+                ckpt.tick(step, {"loss": epoch})
+    assert held(store) == [(step, {"loss": epoch}) for epoch in range(2) for step in (1, 2)]
+
+
+def test_an_exit_handler_does_not_save_half_a_step(python, tmp_path):
+    done = python(
+        """
+        import atexit, tensorkeep
+        ckpt = tensorkeep.Checkpointer("store", "run", state={"x": [0]}, every=2)
+        atexit.register(ckpt.close)
+        for step in (1, 2, 3):
+            ckpt.tick(step)
+        1 / 0
+        """,
+        status=1,
+    )
+    store = Store(tmp_path / "store")
+    assert held(store) == [(2, {})] and store.run("run").status == "failed" and "step 3 of run" in done.stderr

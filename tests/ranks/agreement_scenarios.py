@@ -199,6 +199,28 @@ def a_rank_that_leaves_is_no_hang():
         assert steps_of("leaving") == []
 
 
+def timed_saves_come_at_new_steps_while_gradients_accumulate():
+    state = {"batch": 0}
+    with Checkpointer("store", "accumulating", state={"x": state}, every="50ms", keep="all") as ckpt:
+        saves = 0
+        while saves < 3:
+            state["batch"] += 1
+            dist.barrier()
+            saves += ckpt.tick(state["batch"] // 4) is not None
+    assert all(ckpt.store.load(one)["x"]["batch"] == 4 * one.step for one in ckpt.store.checkpoints("accumulating"))
+
+
+def late_metrics_and_an_earlier_best_rule_hold_on_all():
+    with Checkpointer("store", "late", every=2, keep=tensorkeep.Keep(last=1, best=1, by="loss", mode="min")) as ckpt:
+        for step, metrics in [(1, None), (2, None), (3, None), (2, None if RANK else {"loss": 0.5})]:
+            ckpt.tick(step, metrics)
+        assert ckpt.step == 3
+    assert ckpt.store.get("late@2").metrics == {"loss": 0.5}
+    with Checkpointer("store", "late") as ckpt:
+        ckpt.restore()
+        assert ckpt.tick(4, {"loss": 0.1}).result().step == ckpt.store.get("late@best").step == 4
+
+
 def a_save_needs_no_thread():
     start = threading.Thread.start
 
@@ -293,6 +315,8 @@ SCENARIOS = [
     a_failure_on_one_rank_is_that_of_all,
     a_mirror_that_is_behind_fails_close_on_all,
     a_rank_that_leaves_is_no_hang,
+    timed_saves_come_at_new_steps_while_gradients_accumulate,
+    late_metrics_and_an_earlier_best_rule_hold_on_all,
     a_save_needs_no_thread,
     ranks_wait_for_one_that_works_and_not_for_one_that_hangs,
     ranks_write_again_what_clean_up_retired,

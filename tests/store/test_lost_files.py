@@ -12,6 +12,8 @@ from tensorkeep import Checkpointer, Damaged, Keep, Store
 
 DAY = 24 * 3600
 FROZEN = np.random.default_rng(0).integers(0, 256, 3 << 20, np.uint8)
+LOSSES = {1: 0.1, 4: 0.2}
+BEST = Keep(last=1, best=1, by="loss", mode="min")
 
 
 def train(root, steps, **options):
@@ -21,7 +23,7 @@ def train(root, steps, **options):
         assert state["w"][0] == ckpt.step and np.array_equal(state["frozen"], FROZEN)
         for step in range(ckpt.step + 1, ckpt.step + 1 + steps):
             state["w"][:] = step
-            ckpt.tick(step)
+            ckpt.tick(step, {"loss": LOSSES.get(step, 1)})
     return ckpt.step
 
 
@@ -125,3 +127,60 @@ def test_a_log_that_is_partly_copied_costs_no_checkpoint(tmp_path, caplog):
     store = Store(tmp_path)
     store.repair()
     assert {store.load(one)["w"][0] for one in store.checkpoints() if one.run != "run"} == set(range(5))
+
+
+def test_nor_does_it_cost_the_last_two_of_a_thinned_run(tmp_path):
+    train(tmp_path, 2)
+    early = set(tmp_path.glob("log/*/*"))
+    train(tmp_path, 5)
+    for entry in set(tmp_path.glob("log/*/*")) - early:
+        entry.unlink()
+    with Checkpointer(tmp_path, "other", state={"x": [1]}) as ckpt:
+        ckpt.save()
+    store = Store(tmp_path)
+    assert {store.load(one)["w"][0] for one in store.repair().recovered} == {6, 7}
+
+
+@pytest.mark.parametrize("has_marker", [True, False])
+def test_a_run_whose_checkpoints_were_recovered_is_told_where_they_are(tmp_path, caplog, has_marker):
+    train(tmp_path, 2)
+    shutil.rmtree(tmp_path / "log")
+    if not has_marker:
+        (tmp_path / "tensorkeep.json").unlink()
+    assert len(Store(tmp_path).repair().recovered) == 2
+    assert train(tmp_path, 0) == 0 and 'into run "recovered" may be its own' in caplog.text
+
+
+def test_a_purged_best_makes_way_for_the_next(tmp_path, caplog):
+    train(tmp_path, 2, keep=BEST)
+    let_pass(tmp_path, 11)
+    train(tmp_path, 1, keep=BEST)
+    purge(tmp_path)
+    train(tmp_path, 3, keep=BEST)
+    assert Store(tmp_path).load("run@best")["w"][0] == 4 and caplog.text.count("can no longer be loaded") == 1
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_purged_checkpoint_is_restored_from_the_mirror(tmp_path, enabled):
+    here, options = tmp_path / "here", {"keep": "all", "mirror": tmp_path / "there"}
+    train(here, 2, **options)
+    let_pass(here, 11)
+    train(here, 1, **options)
+    purge(here)
+    state = {"frozen": FROZEN.copy(), "w": np.zeros(100)}
+    with Checkpointer(here, "run", state=state, enabled=enabled, **options) as ckpt:
+        assert ckpt.restore("run@1").step == state["w"][0] == 1
+
+
+def test_importing_or_pulling_again_renews_what_is_old(tmp_path):
+    np.save(tmp_path / "base.npy", FROZEN)
+    here, there = Store(tmp_path / "here"), Store(tmp_path / "there")
+    there.save({"w": FROZEN[::-1].copy()}, "pulled")
+    for _ in range(2):
+        let_pass(here.location, 11)
+        here = Store(here.location)
+        here.import_path(tmp_path / "base.npy", "imported")
+        here.pull("pulled", there)
+    purge(here.location)
+    here = Store(here.location)
+    assert np.array_equal(here.load("imported"), FROZEN) and np.array_equal(here.load("pulled")["w"], FROZEN[::-1])

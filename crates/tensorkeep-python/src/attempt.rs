@@ -192,6 +192,10 @@ impl Attempt {
         Ok((by_step, by_clock, by_metric))
     }
 
+    fn annotate_earlier(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<bool> {
+        call(py, || self.0.annotate_earlier(step, &metrics))
+    }
+
     fn has_news(&self) -> bool {
         self.0.has_news()
     }

@@ -28,6 +28,8 @@ class JointAttempt:
         self.rank: int = group.rank()
         self.count: int = group.size()
         self._is_open = self._all_are_closing = False
+        self._is_time = self._all_know_it_is_time = False
+        """Whether rank 0's clock has called for a save. That waits for a meeting, and then for a new step."""
 
     def start(
         self, store: _engine.Store, run: str, options: dict[str, Any], keep: object, signals: Signals
@@ -88,12 +90,17 @@ class JointAttempt:
         return None
 
     def tick(self, step: int, metrics: dict[str, float]) -> bool:
+        before = self._attempt.step()
+        if step < before and self._link.calls.tell(lambda: self._attempt.annotate_earlier(step, metrics)):
+            return False
         is_due, by_clock, by_metric = self._attempt.joint_tick(step, metrics)
+        self._is_time |= by_clock and not self.rank
         self._all_are_closing = False
         if self._meetings:
             is_urgent = bool(self._signals.heard) or (self._metric in metrics and not is_due)
-            if self._meetings.pass_tick(by_clock and not self.rank, is_urgent):
-                is_due |= self._meet(not self.rank and (by_clock or by_metric))
+            if self._meetings.pass_tick(self._is_time and not self._all_know_it_is_time, is_urgent):
+                is_best, self._all_know_it_is_time = self._meet(by_metric, self._is_time)
+                is_due |= is_best
             elif by_metric and not is_due:
                 logging.getLogger("tensorkeep").warning(
                     "step %d is among the best, but is not saved: other ranks had gone on\n"
@@ -101,27 +108,28 @@ class JointAttempt:
                     step,
                     self._metric,
                 )
+        is_due |= self._all_know_it_is_time and step != before
         if not (is_due or self._signals.received) and self._attempt.has_news():
             self._attempt.wait()
         return is_due
 
     def is_between_steps(self) -> bool:
         """All ranks ask this together, once a signal has come."""
-        return self._meet(self._attempt.is_between_steps())
+        return self._meet(self._attempt.is_between_steps())[0]
 
-    def _meet(self, wants_to_save: bool) -> bool:
-        """Whether any rank wants to save. A signal that any has heard becomes that of all."""
-        report = (wants_to_save, self._signals.heard or 0)
-        saves, signal = self._link.calls.agree(report, lambda reports: list(map(max, zip(*reports, strict=True))))
+    def _meet(self, *claims: bool) -> list[bool]:
+        """For each claim, whether any rank makes it. A signal that any has heard becomes that of all."""
+        report = (*claims, self._signals.heard or 0)
+        *made, signal = self._link.calls.agree(report, lambda reports: list(map(max, zip(*reports, strict=True))))
         if signal:
             self._signals.adopt(signal)
-        return bool(saves)
+        return list(map(bool, made))
 
     def has_unsaved(self) -> bool:
         """All ranks ask this together, as they are about to stop."""
         if not self._is_open or os.getpid() != self._pid:
             return False
-        has_unsaved = self._meet(self._attempt.has_unsaved())
+        [has_unsaved] = self._meet(self._attempt.has_unsaved())
         self._all_are_closing = True
         return has_unsaved
 
@@ -143,6 +151,7 @@ class JointAttempt:
         self, capture: Callable[[Any], tuple[Any, Capturer, Any] | None], stager: Stager | None
     ) -> _engine.Pending | None:
         attempt, peers = self._attempt, self._link.saves
+        self._is_time = self._all_know_it_is_time = False
         try:
             if (captured := capture(attempt)) is None:
                 return None

@@ -10,13 +10,14 @@ use crate::chunks::locate::{self, Copies, in_no_pack};
 use crate::chunks::pack_cache::OpenPack;
 use crate::chunks::slices::{Cut, cuts};
 use crate::codec::{self, Use, grow};
-use crate::schema::layout::pack_key;
+use crate::schema::layout::{manifest_key, pack_key};
 use crate::schema::manifest::{Contents, Manifest, PER_TENSOR};
 use crate::schema::pack::{self, StoredChunk};
+use crate::schema::purge;
 use crate::storage::Scratch;
 use crate::storage::cache::ranges::{WINDOW, Windows};
 use crate::tree::{Extent, Portion, State, Target};
-use crate::util::error::{Error, Result, split_damage};
+use crate::util::error::{Error, ErrorKind, Result, split_damage};
 use crate::util::headroom;
 use crate::util::id::{Digest, Id};
 use crate::util::parallel::{Task, threads_for, threads_with_disk};
@@ -110,12 +111,6 @@ impl Stored {
         Self { context: self.context.watched(watcher), ..self.clone() }
     }
 
-    /// The same checkpoint, for those who ask what the store itself holds.
-    #[must_use]
-    pub fn uncached(self) -> Self {
-        Self { may_use_cache: false, ..self }
-    }
-
     /// Its record.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.opened.checkpoint
@@ -146,6 +141,34 @@ impl Stored {
             (Portion { tensor, extent: Extent::Bytes(0..size) }, None)
         };
         self.fetch("checking", self.wants(tensors.iter().map(whole))?)
+    }
+
+    /// Fails unless all of it can be read from the store itself.
+    pub fn check_whole(self) -> Result<()> {
+        let tensors = Vec::from_iter(0..self.state().tensors.len());
+        Self { may_use_cache: false, ..self }.check(&tensors)
+    }
+
+    /// Whether a checkpoint is intact, and needs no file that a purge may soon delete. Otherwise a new copy is worth storing.
+    pub fn is_safely_held(context: &Context, id: Id) -> Result<bool> {
+        let checked = Self::open(context, &id.to_string()).and_then(|stored| {
+            let keys = context.peek(|catalog| {
+                let content = catalog.checkpoints.get(&id).and_then(|saved| saved.content.clone());
+                let manifests = content.iter().flat_map(|content| &content.manifests).map(|one| manifest_key(one.name));
+                let packs = stored.opened.packs.iter().filter(|pack| catalog.packs.contains_key(pack));
+                Vec::from_iter(manifests.chain(packs.map(|&pack| pack_key(pack))))
+            });
+            for key in keys {
+                if purge::is_old_or_gone(&*context.storage, &key)? {
+                    return Ok(false);
+                }
+            }
+            stored.check_whole().map(|()| true)
+        });
+        match checked {
+            Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => Ok(false),
+            checked => checked,
+        }
     }
 
     /// Reads the portions that come with memory, and checks the others.

@@ -9,7 +9,7 @@ use crate::catalog::Catalog;
 use crate::checkpoint::load::Stored;
 use crate::chunks::{Context, prepare_store, until_committed};
 use crate::schema::log::{self, Change};
-use crate::util::error::{ErrorKind, Result};
+use crate::util::error::Result;
 use crate::util::id::Id;
 
 /// Is asked with the destination's catalog, and may refuse.
@@ -85,13 +85,6 @@ impl Transfer<'_> {
 
     /// In whatever form: sending it again would undo a compaction.
     fn is_whole_there(&self) -> Result<bool> {
-        if !self.to.peek(|catalog| super::holds(catalog, self.id)) {
-            return Ok(false);
-        }
-        let check = |stored: Stored| stored.check(&Vec::from_iter(0..stored.state().tensors.len()));
-        match Stored::open(self.to, &self.id.to_string()).map(Stored::uncached).and_then(check) {
-            Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => Ok(false),
-            checked => checked.map(|()| true),
-        }
+        Ok(self.to.peek(|catalog| super::holds(catalog, self.id)) && Stored::is_safely_held(self.to, self.id)?)
     }
 }

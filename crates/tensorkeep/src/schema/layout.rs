@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::envelope::FORMAT_VERSION;
-use super::purge;
+use super::envelope::{FORMAT_VERSION, Magic};
+use super::{manifest, purge};
 use crate::storage::{Creation, Storage};
 use crate::util::error::{Error, Result};
 use crate::util::id::{Id, checksum};
@@ -49,7 +49,7 @@ impl Marker {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Found {
     Store,
-    /// A log, and a marker that is missing or damaged. Nothing is lost: each object carries its own version.
+    /// A log or manifests, and a marker that is missing or damaged. Nothing is lost: each object carries its own version.
     UnmarkedStore,
     NoStore,
 }
@@ -57,11 +57,18 @@ pub(crate) enum Found {
 pub(crate) fn look(storage: &dyn Storage) -> Result<Found> {
     Ok(match has_marker(storage)? {
         true => Found::Store,
-        false if !crate::schema::log::exists(storage)? => Found::NoStore,
+        false if !crate::schema::log::exists(storage)? && !has_manifest(storage)? => Found::NoStore,
         // Another process may have made the store since the first look.
         false if has_marker(storage)? => Found::Store,
         false => Found::UnmarkedStore,
     })
+}
+
+/// Another program's directory may have the same name, but not the same bytes.
+fn has_manifest(storage: &dyn Storage) -> Result<bool> {
+    let Some(&name) = list_ids(storage, MANIFESTS)?.first() else { return Ok(false) };
+    let mut magic = Magic::default();
+    Ok(storage.read_at(&manifest_key(name), 0, &mut magic)? && magic == *manifest::MAGIC)
 }
 
 fn has_marker(storage: &dyn Storage) -> Result<bool> {

@@ -13,7 +13,7 @@ use crate::util::error::{Error, Result};
 use crate::util::headroom;
 use crate::util::id::{Digest, Id};
 
-const MAGIC: &Magic = b"TKEEPMAN";
+pub(super) const MAGIC: &Magic = b"TKEEPMAN";
 
 /// Tensors are cut into chunks of this many bytes, from their own start.
 pub const CHUNK_SIZE: usize = 1 << 20;

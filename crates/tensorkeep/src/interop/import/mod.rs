@@ -146,8 +146,7 @@ fn already_in(context: &Context, run: &str, files: &Files, details: &Details) ->
     let digest = files.digest(&*context.watcher)?;
     for known in alike.into_iter().filter(|checkpoint| checkpoint.digest == Some(digest)) {
         // People delete the originals after an import, so the copy that stands for them must be sound.
-        let check = |stored: Stored| stored.clone().uncached().check(&Vec::from_iter(0..stored.state().tensors.len()));
-        if split_damage(Stored::open(context, &known.id.to_string()).and_then(check))?.is_ok() {
+        if Stored::is_safely_held(context, known.id)? {
             return Ok(Some(known));
         }
     }

@@ -44,19 +44,10 @@ impl Survey {
         // Listed before the log is read: a save that commits in between must not look like an orphan.
         let mut found =
             if reach > Reach::Dropped { Found::list(&*context.storage, dry_run)? } else { Found::default() };
-        let (survey, spared) = context.read(|catalog| {
-            complete(catalog)?;
-            let spared = if reach == Reach::Leftovers { found.spare_suspect_orphans(catalog) } else { 0 };
-            Ok((Self::of(catalog, reach, found, &[]), spared))
-        })?;
-        if spared > 0 && context.is_first_time("suspect orphans".into()) {
-            context.watcher.warning(&format!(
-                "{} has the files of {spared} checkpoints that its log does not know, so it may be only partly copied\n\
-                 hint: finish the copy, or recover them with `tensorkeep repair`; `tensorkeep gc` deletes them",
-                context.storage.location()
-            ));
+        if reach == Reach::Leftovers {
+            found.spare_suspect_orphans(context)?;
         }
-        Ok(survey)
+        context.read(|catalog| complete(catalog).map(|()| Self::of(catalog, reach, found, &[])))
     }
 
     /// As it will be once `commit` is in the log, and `dropped` are dropped.
@@ -118,16 +109,45 @@ struct Found {
 }
 
 impl Found {
-    /// Forgets all that was found if there are too many orphans, and returns their number.
-    fn spare_suspect_orphans(&mut self, catalog: &Catalog) -> usize {
-        let is_orphan = |name: &&Id| !catalog.manifests.contains_key(name) && !catalog.retired.contains(name);
-        let orphans = self.manifests.iter().filter(is_orphan).count();
-        if orphans < SUSPECT_ORPHANS {
-            return 0;
+    /// Forgets all that was found, with a warning, if the orphans look like checkpoints whose log entries are missing.
+    fn spare_suspect_orphans(&mut self, context: &Context) -> Result<()> {
+        let listed: HashSet<Id> = self.manifests.iter().copied().collect();
+        let count_orphans = |catalog: &Catalog| {
+            listed
+                .iter()
+                .filter(|name| !catalog.manifests.contains_key(name) && !catalog.retired.contains(name))
+                .count()
+        };
+        if context.peek(count_orphans) == 0 {
+            return Ok(());
+        }
+        // Missing entries may also have dropped checkpoints that still seem to be held.
+        let unlisted = |catalog: &Catalog| {
+            let manifests =
+                catalog.held().filter(|(saved, _)| !saved.damaged).flat_map(|(_, content)| &content.manifests);
+            Vec::from_iter(manifests.map(|manifest| manifest.name).filter(|name| !listed.contains(name)))
+        };
+        let mut gone = HashSet::new();
+        for name in context.peek(unlisted) {
+            if context.storage.stat(&layout::manifest_key(name))?.is_none() {
+                gone.insert(name);
+            }
+        }
+        let (orphans, lacks_held) = context
+            .read(|catalog| Ok((count_orphans(catalog), unlisted(catalog).iter().any(|name| gone.contains(name)))))?;
+        if orphans < if lacks_held { 1 } else { SUSPECT_ORPHANS } {
+            return Ok(());
         }
         self.packs.clear();
         self.manifests.clear();
-        orphans
+        if context.is_first_time("suspect orphans".into()) {
+            context.watcher.warning(&format!(
+                "{} has the files of checkpoints that its log does not know, so it may be only partly copied\n\
+                 hint: finish the copy, or recover them with `tensorkeep repair`; `tensorkeep gc` deletes them",
+                context.storage.location()
+            ));
+        }
+        Ok(())
     }
 
     fn list(storage: &dyn Storage, dry_run: bool) -> Result<Self> {

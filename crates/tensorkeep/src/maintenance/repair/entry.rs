@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::Repaired;
 use super::plan::{Findings, Orphan, Placed, Plan};
+use super::{RECOVERED, Repaired};
 use crate::catalog::{Catalog, Checkpoint, Content, Saved};
 use crate::schema::log::{Change, Commit, Mended, Repair};
 use crate::schema::pack::PackRef;
@@ -141,7 +141,7 @@ impl Draft<'_> {
         let mut record: Record = record.clone();
         if record.run.is_empty() {
             // Never a run that exists, whose latest it would become.
-            let names = std::iter::once("recovered".into()).chain((2..).map(|number| format!("recovered-{number}")));
+            let names = std::iter::once(RECOVERED.into()).chain((2..).map(|number| format!("{RECOVERED}-{number}")));
             record.run = names.into_iter().find(|name| !self.catalog.runs.contains_key(name)).unwrap_or_default();
             record.place = self.report.recovered.len() as u64;
         }

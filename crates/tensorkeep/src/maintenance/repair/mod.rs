@@ -17,6 +17,15 @@ use crate::util::id::Id;
 /// How often a repair starts over because clean-up or another repair got in its way.
 const ROUNDS: usize = 10;
 
+/// The run for checkpoints whose own is unknown. If the name is taken, a hyphen and a number follow.
+const RECOVERED: &str = "recovered";
+
+pub(crate) fn is_recovered_run(name: &str) -> bool {
+    name.strip_prefix(RECOVERED).is_some_and(|rest| {
+        rest.is_empty() || rest.strip_prefix('-').is_some_and(|number| number.parse::<u32>().is_ok())
+    })
+}
+
 /// What a repair did, or in a dry run would do.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[non_exhaustive]

@@ -163,6 +163,7 @@ impl JointSave {
         }
         let (context, start) = (&self.context, &self.writer.start);
         self.writer.begin_unless_known(context)?;
+        self.writer.look_for_purged(context);
         Ok(match ranks::commit_parts(context, &start.run, Some(&*self.writer), &parts, self.details.clone())? {
             Some((committed, state)) => Decision::Committed(self.writer.after_save(context, &state, committed).id),
             None => Decision::WriteAgain,

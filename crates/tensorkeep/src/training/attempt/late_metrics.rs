@@ -2,8 +2,10 @@
 
 use std::sync::Mutex;
 
+use super::{Attempt, Progress};
 use crate::chunks::Context;
 use crate::schema::record::{Annotation, Metrics};
+use crate::util::error::Result;
 use crate::util::id::Id;
 use crate::util::process::lock;
 
@@ -21,7 +23,7 @@ enum Target {
 }
 
 /// What became of late metrics.
-pub(super) enum Added {
+enum Added {
     /// The step has no checkpoint in this run.
     Nowhere,
     ToSaveInFlight,
@@ -47,7 +49,7 @@ impl LateMetrics {
         }
     }
 
-    pub fn add(&self, context: &Context, metrics: &Metrics) -> Added {
+    fn add(&self, context: &Context, metrics: &Metrics) -> Added {
         let checkpoint = match &mut *lock(&self.0) {
             Target::Saved(checkpoint) => *checkpoint,
             Target::Saving(waiting) => {
@@ -57,6 +59,93 @@ impl LateMetrics {
             Target::None => return Added::Nowhere,
         };
         Added::ToCheckpoint(annotate(context, checkpoint, metrics))
+    }
+}
+
+impl Attempt {
+    /// Gives `metrics` to the checkpoint of `step`, and returns whether the run has one.
+    pub(super) fn annotate_saved(&self, step: u64, metrics: &Metrics) -> Result<bool> {
+        if metrics.is_empty() || !self.enabled || self.follows || !self.state()?.has_checkpoint_at(step) {
+            return Ok(false);
+        }
+        self.annotate_newest(metrics)
+    }
+
+    fn annotate_newest(&self, metrics: &Metrics) -> Result<bool> {
+        match self.writer.late_metrics.add(&self.context, metrics) {
+            Added::Nowhere => return Ok(false),
+            Added::ToSaveInFlight => {
+                let Progress { in_flight, contest, .. } = &mut *self.state()?;
+                if let Some((_, details)) = in_flight {
+                    if let Some(contest) = contest.as_mut().filter(|one| !details.metrics.contains_key(&one.rule().by))
+                    {
+                        contest.enter(metrics);
+                    }
+                    details.metrics.extend(metrics.clone());
+                }
+            }
+            Added::ToCheckpoint(has_changed) => self.rank_again(has_changed)?,
+        }
+        Ok(true)
+    }
+
+    /// Takes a tick that goes back to a saved step for a late result, unless that checkpoint has one of the metrics.
+    ///
+    /// Returns whether it did. Otherwise the loop itself has gone back, as one that counts from 0 in each epoch does.
+    #[doc(hidden)]
+    pub fn annotate_earlier(&self, step: u64, metrics: &Metrics) -> Result<bool> {
+        let state = self.state()?;
+        if metrics.is_empty() || !self.enabled || self.follows || state.closed || state.step <= Some(step) {
+            return Ok(false);
+        }
+        let lacks_all = |known: &Metrics| metrics.keys().all(|name| !known.contains_key(name));
+        let in_flight = state.in_flight.as_ref().filter(|(_, details)| details.step == Some(step));
+        let in_flight_lacks_all = in_flight.map(|(_, details)| lacks_all(&details.metrics));
+        let is_among_best = state.contest.as_ref().is_some_and(|contest| contest.rank(metrics).is_some());
+        drop(state);
+        if let Some(lacks_all) = in_flight_lacks_all {
+            return Ok(lacks_all && self.annotate_newest(metrics)?);
+        }
+        let saved = self.context.peek_whole(|catalog| {
+            let dropped = catalog.checkpoints.values().filter(|saved| !saved.held && saved.record.attempt == self.id());
+            let saved =
+                dropped.chain(catalog.resumable(self.run())).rfind(|saved| saved.record.details.step == Some(step))?;
+            Some((saved.record.id, saved.held, lacks_all(&saved.record.details.metrics)))
+        })?;
+        let warn = |what: &str| {
+            if is_among_best && self.context.is_first_time(format!("earlier step of {}", self.run())) {
+                self.context.watcher.warning(&format!(
+                    "the metrics of the earlier step {step} are among the best, but {what}\n\
+                     hint: save a step before it is scored, and keep it for long enough"
+                ));
+            }
+        };
+        match saved {
+            Some((checkpoint, is_held, true)) => {
+                if !is_held {
+                    warn("its checkpoint has been dropped");
+                }
+                self.rank_again(annotate(&self.context, checkpoint, metrics)).map(|()| true)
+            }
+            Some(_) => Ok(false),
+            None => {
+                warn("it was never saved, so the present state is saved under its number");
+                Ok(false)
+            }
+        }
+    }
+
+    fn rank_again(&self, has_changed: bool) -> Result<()> {
+        if has_changed {
+            // The scores of a save in flight are not in the log yet, and the end of that save forgets them all anyway.
+            let mut state = self.state()?;
+            if state.in_flight.as_ref().is_none_or(|(pending, _)| pending.done()) {
+                state.forget_scores();
+            }
+            drop(state);
+            self.writer.thin_out(&self.context);
+        }
+        Ok(())
     }
 }
 

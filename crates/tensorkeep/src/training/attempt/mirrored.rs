@@ -4,11 +4,12 @@ use std::path::Path;
 
 use super::Attempt;
 use crate::catalog::{Catalog, Checkpoint};
+use crate::checkpoint::load::Stored;
 use crate::chunks::Context;
 use crate::interop::reader::Reader;
 use crate::interop::source::SourceName;
 use crate::replication::{Fetch, holds};
-use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::error::{Error, ErrorKind, Result, split_damage};
 use crate::util::id::Id;
 
 impl Attempt {
@@ -87,7 +88,7 @@ impl Attempt {
         Ok(is_held(&self.context)? || self.fetch()?.map_or(Ok(false), |fetch| is_held(&fetch.mirror))?)
     }
 
-    /// Where to read a source, and by what name. A ref that only the mirror can serve is pulled first.
+    /// Where to read a source, and by what name. What is missing or damaged here is first pulled from the mirror.
     pub(super) fn locate(&self, source: &SourceName) -> Result<(Context, SourceName)> {
         let as_it_is = Ok((self.context.clone(), source.clone()));
         let (Some(fetch), SourceName::Ref(reference) | SourceName::Text(reference)) = (self.fetch()?, source) else {
@@ -110,7 +111,17 @@ impl Attempt {
             None => (!self.enabled && fetch.mirror_is_ahead()?) || find(&self.context)?.is_none(),
         };
         if !prefers_mirror {
-            return as_it_is;
+            let Some(id) = find(&self.context)?.filter(|&id| fetch.mirror.peek(|catalog| holds(catalog, id))) else {
+                return as_it_is;
+            };
+            // The caller loads only once, so damage has to show before that.
+            let Err(damage) = split_damage(Stored::open(&self.context, &id.to_string()).and_then(Stored::check_whole))?
+            else {
+                return as_it_is;
+            };
+            self.context.watcher.warning(&format!("{}; trying the mirror's copy", damage.message()));
+            let context = if self.enabled { fetch.pull(id).map(|()| self.context.clone())? } else { fetch.mirror };
+            return Ok((context, SourceName::Ref(id.to_string())));
         }
         let Some(id) = find(&fetch.mirror)? else { return as_it_is };
         let context =

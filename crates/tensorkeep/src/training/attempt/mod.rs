@@ -7,6 +7,7 @@ mod late_metrics;
 mod mirrored;
 mod pending;
 mod progress;
+mod purged;
 mod resume;
 mod rules;
 mod saving;
@@ -18,7 +19,6 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use contest::Contest;
 pub use joint::{Due, JointSave};
-use late_metrics::Added;
 pub use pending::Pending;
 use progress::Progress;
 pub use resume::Resumed;
@@ -150,11 +150,14 @@ impl Attempt {
 
     /// Notes that `step` is finished, and returns whether to save now. Fails if an earlier save did.
     ///
-    /// If that step has been saved already, its checkpoint gets the `metrics`.
+    /// If that step has been saved already, its checkpoint gets the `metrics`, even if the loop has gone on since.
     pub fn tick(&self, step: u64, metrics: Metrics) -> Result<bool> {
         record::check_metrics(&metrics)?;
         if self.state()?.has_news() {
             self.wait_at(Some(step), &metrics)?;
+        }
+        if self.annotate_earlier(step, &metrics)? {
+            return Ok(false);
         }
         Ok(self.joint_tick(step, metrics)? != Due::default())
     }
@@ -187,32 +190,6 @@ impl Attempt {
         } else {
             Due::default()
         }
-    }
-
-    /// Gives `metrics` to the checkpoint of `step`, and returns whether the run has one.
-    fn annotate_saved(&self, step: u64, metrics: &Metrics) -> Result<bool> {
-        if metrics.is_empty() || !self.enabled || self.follows || !self.state()?.has_checkpoint_at(step) {
-            return Ok(false);
-        }
-        match self.writer.late_metrics.add(&self.context, metrics) {
-            Added::Nowhere => return Ok(false),
-            Added::ToSaveInFlight => {
-                let Progress { in_flight, contest, .. } = &mut *self.state()?;
-                if let Some((_, details)) = in_flight {
-                    if let Some(contest) = contest.as_mut().filter(|one| !details.metrics.contains_key(&one.rule().by))
-                    {
-                        contest.enter(metrics);
-                    }
-                    details.metrics.extend(metrics.clone());
-                }
-            }
-            Added::ToCheckpoint(false) => {}
-            Added::ToCheckpoint(true) => {
-                self.state()?.forget_scores();
-                self.writer.thin_out(&self.context);
-            }
-        }
-        Ok(true)
     }
 
     /// Waits in a loop that has reached `step`. A failure must not hide that, or closing would save under an older step.
@@ -256,6 +233,7 @@ impl Attempt {
         }
         if !has_worked && self.enabled && !self.follows {
             self.writer.begin(&self.context)?;
+            self.writer.look_for_purged(&self.context);
             let warning = lock(&self.writer.warning_for_first_tick).take();
             if let Some(warning) = warning {
                 self.context.watcher.warning(&warning);

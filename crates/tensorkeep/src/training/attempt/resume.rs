@@ -7,6 +7,7 @@ use crate::catalog::Checkpoint;
 use crate::chunks::Context;
 use crate::interop::reader::Reader;
 use crate::interop::source::{Opened, SourceName};
+use crate::maintenance::repair::is_recovered_run;
 use crate::schema::log::Change;
 use crate::schema::record::Config;
 use crate::util::error::{Error, ErrorKind, Result};
@@ -56,7 +57,10 @@ impl Attempt {
             Some(damage) => Err(damage
                 .context(format!("run {:?} has no intact checkpoint", self.run()))
                 .hint("the state may be partly overwritten; try `tensorkeep repair`, or begin anew with restart=True")),
-            None => self.begin_from(None, Vec::new(), None).map(|()| None),
+            None => {
+                self.warn_of_recovered_runs()?;
+                self.begin_from(None, Vec::new(), None).map(|()| None)
+            }
         }
     }
 
@@ -157,6 +161,24 @@ impl Attempt {
     fn lost_history(&self) -> Result<Option<Error>> {
         let in_mirror = self.fetch()?.map(|fetch| self.lost_history_in(&fetch.mirror)).transpose()?;
         Ok(self.lost_history_in(&self.context)?.or(in_mirror.flatten()))
+    }
+
+    /// A repair cannot tell whose checkpoints it has recovered, so a run that seems new may be theirs.
+    fn warn_of_recovered_runs(&self) -> Result<()> {
+        let newest = self.context.peek_whole(|catalog| {
+            let runs = catalog.runs.iter().filter(|(name, run)| is_recovered_run(name) && run.attempts.is_empty());
+            runs.filter_map(|(name, _)| catalog.resumable(name).next_back())
+                .next_back()
+                .map(|saved| saved.record.run.clone())
+        })?;
+        if let Some(recovered) = newest.filter(|_| !self.writer.start.restart) {
+            self.context.watcher.warning(&format!(
+                "run {:?} starts from the beginning, but the checkpoints that a repair put into run {recovered:?} may be its own\n\
+                 hint: `tensorkeep ls {recovered}` lists them; to go on from one, stop now and pass its id to restore",
+                self.run()
+            ));
+        }
+        Ok(())
     }
 
     fn lost_history_in(&self, context: &Context) -> Result<Option<Error>> {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::late_metrics::LateMetrics;
+use super::purged;
 use super::rules::{self, StricterRules};
 use crate::catalog::retention::Candidate;
 use crate::catalog::{Catalog, Checkpoint};
@@ -21,7 +22,7 @@ use crate::util::error::{ErrorKind, Result};
 use crate::util::id::Id;
 use crate::util::process::lock;
 
-/// How often clean-up lists the store for what killed saves left behind.
+/// How often an attempt lists the store, for what killed saves left behind and for what a purge took.
 const LEFTOVERS_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(crate) struct Writer {
@@ -34,6 +35,7 @@ pub(crate) struct Writer {
     started: AtomicBool,
     saved_nan: AtomicBool,
     leftovers_cleared: Mutex<Option<Instant>>,
+    looked_for_purged: Mutex<Option<Instant>>,
     feeder: OnceLock<Arc<Signal>>,
     /// The checkpoint on its way to the mirror, and whether retention would have dropped it meanwhile.
     spared: Mutex<Option<(Id, bool)>>,
@@ -51,6 +53,7 @@ impl Writer {
             started,
             saved_nan,
             leftovers_cleared,
+            looked_for_purged: Mutex::default(),
             feeder,
             spared,
         }
@@ -161,6 +164,14 @@ impl Writer {
         context.read(|catalog| Ok(rules::stricter_rules(catalog, run, &keep, self.keep_is_default)))
     }
 
+    /// Comes before retention ranks the run's checkpoints. A failure must not stop a save.
+    pub fn look_for_purged(&self, context: &Context) {
+        if lock(&self.looked_for_purged).is_none_or(|when| when.elapsed() >= LEFTOVERS_INTERVAL) {
+            *lock(&self.looked_for_purged) = Some(Instant::now());
+            let _ = purged::mark_purged(context, &self.start.run);
+        }
+    }
+
     pub fn has_begun(&self) -> bool {
         self.started.load(Relaxed)
     }
@@ -179,6 +190,7 @@ impl Writer {
         details: Details,
     ) -> Result<Checkpoint> {
         self.begin_unless_known(context)?;
+        self.look_for_purged(context);
         let save = Save { context, run: &self.start.run, attempt: Some(self), state, details };
         let committed = match save.run(source) {
             // What a killed attempt left behind may be just what fills the disk.
