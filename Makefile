@@ -3,24 +3,39 @@
 PYTHON ?= python3
 PYTHONS ?= python3.11 python3.13
 PROFILE = release
+CORE_TESTS = checkpointer keeping registry store values
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
 # The tests start hundreds of Pythons, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak bench packages lint install lock
+# The S3 tests look for MinIO here too.
+export PATH := $(PATH):$(CURDIR)/build/minio/bin
+
+.PHONY: demo quick test minio soak bench packages lint install lock
 
 demo: .venv/.demo install
 	$(BIN)/python examples/demo.py
 
 # This build checks overflows and assertions, and shares its work with the Rust tests.
 test: PROFILE = dev
-test: lint install
+test: lint install minio
 	cargo test --locked --workspace --exclude tensorkeep-python
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
-soak: .venv/.test install
+# For the inner loop. Python runs from the source tree, so an edit there needs no build.
+quick: .venv/.test
+	cargo test --locked -p tensorkeep --lib --test engine
+	VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/maturin develop --quiet --locked --uv --skip-install
+	PYTHONPATH=$(CURDIR)/python $(BIN)/pytest --quiet --numprocesses 2 -m 'not slow' $(addprefix tests/,$(CORE_TESTS))
+
+# Without micromamba this does nothing, and the S3 tests are skipped.
+minio:
+	@command -v minio >/dev/null || ! command -v micromamba >/dev/null \
+		|| micromamba create --yes --quiet --prefix $(CURDIR)/build/minio -c conda-forge minio-server
+
+soak: .venv/.test install minio
 	TENSORKEEP_SOAK=1 cargo test --locked --release -p tensorkeep --test simulation -- --nocapture --test-threads 1
 	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing
 	$(BIN)/python tests/endurance/mutants.py

@@ -13,7 +13,7 @@ from .arguments import Metrics, Source
 from .errors import Invalid, Preempted, StorageError, TensorkeepError, Unsupported
 from .keep import Keep, rules_of
 from .live.capture import Capturer
-from .live.registry import Registry
+from .live.registered import Registry
 from .live.restore import Loader
 from .records import Pending, Restored, Status, checkpoint_from
 from .signals import Signals
@@ -133,11 +133,11 @@ class Checkpointer:
         outcome: tuple[str, Loader] | None
         if source is not None:
             loader = Loader(self._registry, names, strict, check_first=True)
-            outcome = self._attempt.restore(arguments.source(lineage_link.stand_in(self.store, source)), loader)
+            outcome = self._attempt.restore(arguments.source(lineage_link.overridden(self.store, source)), loader)
         elif start_from is None:
             outcome = self._attempt.resume(Loader(self._registry, names, strict))
         else:
-            start = arguments.source(lineage_link.stand_in(self.store, start_from))
+            start = arguments.source(lineage_link.overridden(self.store, start_from))
             loader = Loader(self._registry, names, strict, check_first=True, starts_anew=True)
             outcome = self._attempt.resume(Loader(self._registry, None, strict=True))
             outcome = outcome or self._attempt.start_from(start, loader)

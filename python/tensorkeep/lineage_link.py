@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 tracked: "TrackedRun | None" = None
 
-stand_ins: list[Callable[[str], bool]] = []
+pointer_tests: list[Callable[[str], bool]] = []
 """Each tells whether a path only stands for a checkpoint that is in a store already. Tracking leaves those alone."""
 
 
@@ -29,6 +29,6 @@ def note_file(path: str, framework: str | None, obj: object) -> None:
         tracked._note_file(path, framework, obj)
 
 
-def stand_in(store: "Store", source: "Source") -> "Source":
+def overridden(store: "Store", source: "Source") -> "Source":
     """What `store` is to load in place of `source`, which differs if `inputs` names that path."""
-    return tracked._stand_in(store, source) if tracked else source
+    return tracked._overridden(store, source) if tracked else source

@@ -11,7 +11,7 @@ from .errors import TensorkeepError
 from .signals import Signals
 
 if TYPE_CHECKING:
-    from .ranks.attempt import JointAttempt
+    from .ranks.attempt import DistributedAttempt
 
 _LIBRARIES = ["torch", "numpy", "jax", "lightning", "pytorch_lightning", "transformers", "sklearn", "xgboost"]
 
@@ -46,7 +46,7 @@ def error_since(before: Errors) -> BaseException | None:
     return None
 
 
-def close_when_forgotten(owner: object, attempt: "_engine.Attempt | JointAttempt", signals: Signals) -> None:
+def close_when_forgotten(owner: object, attempt: "_engine.Attempt | DistributedAttempt", signals: Signals) -> None:
     """Waits for the save in flight when `owner` is collected or the process exits, and logs a failure."""
     finalizer = weakref.finalize(owner, _close, attempt, signals, getattr(sys, "last_value", None))
     multiprocessing = sys.modules.get("multiprocessing")
@@ -55,7 +55,7 @@ def close_when_forgotten(owner: object, attempt: "_engine.Attempt | JointAttempt
         sys.modules["multiprocessing.util"].Finalize(None, finalizer, exitpriority=0)
 
 
-def _close(attempt: "_engine.Attempt | JointAttempt", signals: Signals, error_before: object) -> None:
+def _close(attempt: "_engine.Attempt | DistributedAttempt", signals: Signals, error_before: object) -> None:
     signals.uninstall()
     crashed = getattr(sys, "last_value", None) is not error_before
     try:

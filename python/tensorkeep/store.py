@@ -81,7 +81,7 @@ class Store:
         """
         from .state.decode import Decoder
 
-        reader = self._engine.reader(arguments.source(lineage_link.stand_in(self, ref)))
+        reader = self._engine.reader(arguments.source(lineage_link.overridden(self, ref)))
         decoder = Decoder(reader, device, allow_pickle)
         build = decoder.plan(reader.tree(None if keys is None else arguments.texts("keys", keys)), "")
         decoder.read()

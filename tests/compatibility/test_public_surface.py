@@ -1,6 +1,7 @@
-"""Programs are written against what `surface.txt` lists. A line may be added there, and none may change or go.
+"""Programs are written against what a release offered, so all that `surface*.txt` lists must still be there.
 
-`python tests/compatibility/test_public_surface.py` prints the list as it is now.
+A release adds a file with the lines that `python tests/compatibility/test_public_surface.py` prints, and edits none.
+The crate's names are in `crates/tensorkeep/tests/released_names.rs`.
 """
 
 import dataclasses
@@ -73,9 +74,13 @@ def surface():
     return sorted(lines)
 
 
-def test_it_is_as_listed():
-    assert surface() == Path(__file__).with_name("surface.txt").read_text().splitlines()
+def released():
+    return {line for path in Path(__file__).parent.glob("surface*.txt") for line in path.read_text().splitlines()}
+
+
+def test_all_that_was_released_is_still_there():
+    assert released() and not released() - set(surface())
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    print(*sorted(set(surface()) - released()), sep="\n")

@@ -1,7 +1,9 @@
-from mutants import MUTANTS, ROOT, SOURCE
+import re
+
+from mutants import ROOT, RULES
 
 
-def test_each_mutant_still_fits_the_source():
-    for mutant in MUTANTS:
-        text = (ROOT / SOURCE / mutant.file).read_text()
-        assert mutant.applied_to(text) != text
+def test_each_fail_point_of_the_engine_is_tried():
+    sources = (path.read_text() for path in ROOT.glob("crates/tensorkeep/src/**/*.rs"))
+    points = [point for source in sources for point in re.findall(r'is_off\(\s*"(.+?)"', source)]
+    assert sorted(points) == sorted(rule for rules in RULES.values() for rule in rules)

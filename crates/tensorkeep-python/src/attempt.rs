@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use tensorkeep::{Best, Due, Environment, Error, Every, Id, Memory, Metrics, Mirror, Options, Resumed};
+use tensorkeep::{Best, Due, Environment, Error, Every, Id, Metrics, Mirror, Options, Resumed, StagingBuffer};
 
 use crate::call::{Logger, call, call_back, call_for_json, exception, from_json};
 use crate::memory::Lender;
-use crate::ranks::{JointSave, Peers, Share};
+use crate::ranks::{Communicator, DistributedSave, WritePlan};
 use crate::reader::Reader;
 use crate::source::SourceArgument;
 use crate::store::Store;
@@ -187,8 +187,8 @@ impl Attempt {
         self.0.follow_restore(position).map_err(exception)
     }
 
-    fn joint_tick(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<(bool, bool, bool)> {
-        let Due { by_step, by_clock, by_metric } = call(py, || self.0.joint_tick(step, metrics))?;
+    fn distributed_tick(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<(bool, bool, bool)> {
+        let Due { by_step, by_clock, by_metric } = call(py, || self.0.distributed_tick(step, metrics))?;
         Ok((by_step, by_clock, by_metric))
     }
 
@@ -196,17 +196,17 @@ impl Attempt {
         call(py, || self.0.annotate_earlier(step, &metrics))
     }
 
-    fn has_news(&self) -> bool {
-        self.0.has_news()
+    fn has_result(&self) -> bool {
+        self.0.has_result()
     }
 
-    fn begin_joint_save(&self, py: Python, share: &Share, details: DetailParts) -> PyResult<JointSave> {
-        call(py, || Ok(JointSave(Some(self.0.begin_joint_save(share.0.clone(), details.into())?))))
+    fn begin_distributed_save(&self, py: Python, plan: &WritePlan, details: DetailParts) -> PyResult<DistributedSave> {
+        call(py, || Ok(DistributedSave(Some(self.0.begin_distributed_save(plan.0.clone(), details.into())?))))
     }
 
     #[staticmethod]
-    fn decline(py: Python, peers: Peers, cause: &str) {
-        py.detach(|| tensorkeep::Attempt::decline(&peers, cause));
+    fn decline(py: Python, communicator: Communicator, cause: &str) {
+        py.detach(|| tensorkeep::Attempt::decline(&communicator, cause));
     }
 
     fn resume(&self, py: Python, load: Py<PyAny>) -> PyResult<Option<Outcome>> {
@@ -260,7 +260,7 @@ impl Snapshot {
 
 /// Keeps the staging memory mapped while a device has it pinned.
 #[pyclass(frozen, module = "tensorkeep._engine")]
-pub struct Staging(Arc<Memory>);
+pub struct Staging(Arc<StagingBuffer>);
 
 #[pymethods]
 impl Staging {

@@ -19,7 +19,7 @@ mod _engine {
     #[pymodule_export]
     use crate::attempt::{Attempt, Keep, Pending, Snapshot, Staging};
     #[pymodule_export]
-    use crate::ranks::{JointSave, PartWriter, Share, commit_parts};
+    use crate::ranks::{DistributedSave, RankWriter, WritePlan, commit_parts};
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]
@@ -42,7 +42,7 @@ mod _engine {
 
     #[pyfunction]
     fn spell_size(size: u64) -> String {
-        tensorkeep::spell::size(size)
+        tensorkeep::display::size(size)
     }
 
     #[pyfunction]

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
-use tensorkeep::{Piece, Source};
+use tensorkeep::{Piece, TensorSource};
 
 use crate::call::call_back;
 
@@ -28,7 +28,7 @@ impl Span {
 /// A Python function from tensors' indexes to an iterator over lists of (index, span).
 pub struct Lender(pub Py<PyAny>);
 
-impl Source for Lender {
+impl TensorSource for Lender {
     fn lend(
         &mut self,
         wanted: &[usize],

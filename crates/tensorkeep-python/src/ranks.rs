@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorkeep::{Error, ErrorKind, Extent, Holding, Part, Portion, Region};
+use tensorkeep::{Error, ErrorKind, Extent, Portion, Region, Sharding, WriteResult};
 
 use crate::attempt::{Pending, Snapshot};
 use crate::call::{Logger, call, call_for_json, exception};
@@ -21,18 +21,18 @@ impl From<RegionParts> for Region {
 }
 
 #[derive(FromPyObject)]
-enum HoldingArgument {
+enum ShardingArgument {
     Named(String),
     Shards(Vec<RegionParts>),
 }
 
-impl From<HoldingArgument> for Holding {
-    fn from(holding: HoldingArgument) -> Self {
-        match holding {
-            HoldingArgument::Named(name) if name == "divisible" => Self::Divisible,
-            HoldingArgument::Named(name) if name == "first" => Self::FirstRanks,
-            HoldingArgument::Named(_) => Self::Indivisible,
-            HoldingArgument::Shards(regions) => Self::Shards(regions.into_iter().map(Into::into).collect()),
+impl From<ShardingArgument> for Sharding {
+    fn from(sharding: ShardingArgument) -> Self {
+        match sharding {
+            ShardingArgument::Named(name) if name == "divisible" => Self::Divisible,
+            ShardingArgument::Named(name) if name == "first" => Self::FirstRanks,
+            ShardingArgument::Named(_) => Self::Indivisible,
+            ShardingArgument::Shards(regions) => Self::Shards(regions.into_iter().map(Into::into).collect()),
         }
     }
 }
@@ -53,19 +53,19 @@ impl From<CopyArgument> for Extent {
 }
 
 #[pyclass(module = "tensorkeep._engine")]
-pub struct Share(pub tensorkeep::Share);
+pub struct WritePlan(pub tensorkeep::WritePlan);
 
 #[pymethods]
-impl Share {
+impl WritePlan {
     /// Without a rank and a count, it is partial.
     #[new]
-    fn new(state: StateParts, holdings: Vec<HoldingArgument>, among: Option<(usize, usize)>) -> PyResult<Self> {
-        let (state, holdings) = (state.into_state()?, holdings.into_iter().map(Into::into).collect::<Vec<_>>());
-        let share = match among {
-            Some((rank, count)) => tensorkeep::Share::split(state, &holdings, rank, count),
-            None => tensorkeep::Share::partial(state, &holdings),
+    fn new(state: StateParts, shardings: Vec<ShardingArgument>, among: Option<(usize, usize)>) -> PyResult<Self> {
+        let (state, shardings) = (state.into_state()?, shardings.into_iter().map(Into::into).collect::<Vec<_>>());
+        let plan = match among {
+            Some((rank, count)) => tensorkeep::WritePlan::split(state, &shardings, rank, count),
+            None => tensorkeep::WritePlan::partial(state, &shardings),
         };
-        share.map(Self).map_err(exception)
+        plan.map(Self).map_err(exception)
     }
 
     /// Each tensor with a range of bytes, or with `None` for its next shard.
@@ -88,7 +88,7 @@ impl Share {
 
 /// A Python object with `rank`, `gather` and `broadcast`.
 #[derive(FromPyObject)]
-pub struct Peers {
+pub struct Communicator {
     rank: usize,
     gather: Py<PyAny>,
     broadcast: Py<PyAny>,
@@ -102,7 +102,7 @@ fn failed(py: Python, raised: &PyErr) -> Error {
     Error::new(ErrorKind::RankFailed, raised.value(py).to_string())
 }
 
-impl tensorkeep::Peers for Peers {
+impl tensorkeep::Communicator for Communicator {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -121,41 +121,41 @@ impl tensorkeep::Peers for Peers {
 }
 
 #[pyclass(module = "tensorkeep._engine")]
-pub struct JointSave(pub Option<tensorkeep::JointSave>);
+pub struct DistributedSave(pub Option<tensorkeep::DistributedSave>);
 
 fn over() -> PyErr {
     exception(Error::internal("a save was used after it ran"))
 }
 
 #[pymethods]
-impl JointSave {
+impl DistributedSave {
     fn pending(&self) -> PyResult<Pending> {
         Ok(Pending(self.0.as_ref().ok_or_else(over)?.pending().clone()))
     }
 
-    fn run(&mut self, py: Python, peers: Peers, lend: Py<PyAny>) -> PyResult<()> {
+    fn run(&mut self, py: Python, communicator: Communicator, lend: Py<PyAny>) -> PyResult<()> {
         let save = self.0.take().ok_or_else(over)?;
         call(py, || {
-            save.run(&peers, &mut Lender(lend));
+            save.run(&communicator, &mut Lender(lend));
             Ok(())
         })
     }
 
-    fn run_from(&mut self, py: Python, peers: Peers, snapshot: &mut Snapshot) -> PyResult<()> {
+    fn run_from(&mut self, py: Python, communicator: Communicator, snapshot: &mut Snapshot) -> PyResult<()> {
         let (save, snapshot) = self.0.take().zip(snapshot.0.take()).ok_or_else(over)?;
-        py.detach(|| save.run_from(&peers, snapshot));
+        py.detach(|| save.run_from(&communicator, snapshot));
         Ok(())
     }
 }
 
 #[pyclass(module = "tensorkeep._engine")]
-pub struct PartWriter(tensorkeep::PartWriter);
+pub struct RankWriter(tensorkeep::RankWriter);
 
 #[pymethods]
-impl PartWriter {
+impl RankWriter {
     #[new]
-    fn new(store: &Store, share: &Share) -> PyResult<Self> {
-        tensorkeep::PartWriter::new(&store.0, share.0.clone()).map(Self).map_err(exception)
+    fn new(store: &Store, plan: &WritePlan) -> PyResult<Self> {
+        tensorkeep::RankWriter::new(&store.0, plan.0.clone()).map(Self).map_err(exception)
     }
 
     fn write(&mut self, py: Python, lend: Py<PyAny>) -> PyResult<Vec<u8>> {
@@ -174,7 +174,7 @@ pub fn commit_parts(
 ) -> PyResult<String> {
     let parts: Vec<&[u8]> = parts.iter().map(PyBytesMethods::as_bytes).collect();
     call_for_json(py, || {
-        let parts = parts.into_iter().map(Part::from_bytes).collect::<Result<Vec<_>, _>>()?;
+        let parts = parts.into_iter().map(WriteResult::from_bytes).collect::<Result<Vec<_>, _>>()?;
         store.0.commit_parts(run, &parts, details.into())
     })
 }

@@ -9,7 +9,7 @@ use axum::http::response::Builder;
 use axum::http::{Uri, header};
 use axum::response::Response;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use tensorkeep::{Checkpoint, Error, ErrorKind, FileEntry, Opened, Result, SourceName, catch_panic, spell};
+use tensorkeep::{Checkpoint, Error, ErrorKind, FileEntry, OpenedSource, Result, SourceName, catch_panic, display};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::frame;
@@ -58,7 +58,7 @@ fn send(app: &App, query: &Query, pipe: &mut Pipe) -> Result<()> {
     opened.stream_safetensors(query.get("key"), pipe)
 }
 
-fn files(opened: &Opened) -> Result<&[FileEntry]> {
+fn files(opened: &OpenedSource) -> Result<&[FileEntry]> {
     match opened.files() {
         Some(files) => Ok(files.entries()),
         // The reader knows if the manifest is to blame.
@@ -100,7 +100,7 @@ pub fn stem(checkpoint: &Checkpoint, key: Option<&str>) -> String {
 
 /// Names the file twice: in plain ASCII, and in full for the clients that can take it.
 fn disposition(name: &str) -> String {
-    let name = spell::escape(name).replace(['/', '\\'], "_");
+    let name = display::escape(name).replace(['/', '\\'], "_");
     let ascii = name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
     format!("attachment; filename=\"{ascii}\"; filename*=UTF-8''{}", utf8_percent_encode(&name, NON_ALPHANUMERIC))
 }

@@ -3,7 +3,7 @@
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use maud::{DOCTYPE, Markup, html};
-use tensorkeep::{Error, ErrorKind, Store, spell};
+use tensorkeep::{Error, ErrorKind, Store, display};
 
 use crate::assets;
 use crate::parts::explanation;
@@ -109,7 +109,7 @@ impl Page {
             }
         };
         // The templates keep text from becoming markup. This keeps it from hiding or reordering what is around it.
-        let lines: Vec<_> = page.0.split('\n').map(spell::escape).collect();
+        let lines: Vec<_> = page.0.split('\n').map(display::escape).collect();
         (self.status, [(header::CONTENT_TYPE, "text/html; charset=utf-8")], lines.join("\n")).into_response()
     }
 }

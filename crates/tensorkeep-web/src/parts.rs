@@ -5,8 +5,8 @@ use std::fmt::Write;
 
 use jiff::Timestamp;
 use maud::{Markup, Render, html};
-use tensorkeep::spell::{self, Tone};
-use tensorkeep::{Checkpoint, Config, Error, Standing, Status};
+use tensorkeep::display::{self, Tone};
+use tensorkeep::{Checkpoint, Config, Error, RetentionStatus, Status};
 
 use crate::query::{Query, to_checkpoint, to_model};
 
@@ -21,7 +21,7 @@ pub fn number(number: u64) -> String {
 
 /// "1 checkpoint", "1,200 checkpoints".
 pub fn count(amount: usize, noun: &str) -> String {
-    spell::count(amount as u64, noun).replacen(&amount.to_string(), &number(amount as u64), 1)
+    display::count(amount as u64, noun).replacen(&amount.to_string(), &number(amount as u64), 1)
 }
 
 /// For an attribute of an SVG: the policy forbids inline styles.
@@ -30,7 +30,7 @@ pub fn percent(part: f64, whole: f64) -> String {
 }
 
 pub fn time(time: Timestamp) -> Markup {
-    html! { time datetime=(time.to_string()) title=(spell::exact_time(time)) { (spell::time(time)) } }
+    html! { time datetime=(time.to_string()) title=(display::exact_time(time)) { (display::time(time)) } }
 }
 
 pub fn status(status: Status) -> Markup {
@@ -49,14 +49,14 @@ pub fn checkpoint_link(checkpoint: &Checkpoint) -> Markup {
 }
 
 /// Its marks, and the versions that point at it.
-pub fn badges(checkpoint: &Checkpoint, standing: Option<&Standing>) -> Markup {
+pub fn badges(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>) -> Markup {
     html! {
         (marks(checkpoint, standing))
         @for version in &checkpoint.versions { a.badge.version href=(to_model(version)) { (version) } }
     }
 }
 
-pub fn marks(checkpoint: &Checkpoint, standing: Option<&Standing>) -> Markup {
+pub fn marks(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>) -> Markup {
     let class = |word, tone| match tone {
         _ if word == "best" => "warm",
         Tone::Good => "good",
@@ -64,7 +64,7 @@ pub fn marks(checkpoint: &Checkpoint, standing: Option<&Standing>) -> Markup {
         Tone::Bad => "bad",
         Tone::Faint => "faint",
     };
-    html! { @for (word, tone) in spell::marks(checkpoint, standing) { span.badge.(class(word, tone)) { (word) } } }
+    html! { @for (word, tone) in display::marks(checkpoint, standing) { span.badge.(class(word, tone)) { (word) } } }
 }
 
 pub fn figure(label: &str, value: impl Render, remark: impl Render) -> Markup {
@@ -96,7 +96,7 @@ pub fn python_text(text: impl AsRef<OsStr>) -> String {
     let mut literal = String::new();
     for chunk in text.as_ref().as_encoded_bytes().utf8_chunks() {
         // What JSON escapes, Python reads in the same way.
-        let quoted = spell::escape_json(&serde_json::Value::from(chunk.valid()).to_string());
+        let quoted = display::escape_json(&serde_json::Value::from(chunk.valid()).to_string());
         literal += &quoted[1..quoted.len() - 1];
         chunk.invalid().iter().for_each(|byte| _ = write!(literal, "\\udc{byte:02x}"));
     }

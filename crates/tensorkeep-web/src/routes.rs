@@ -8,7 +8,7 @@ use axum::http::Uri;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{MethodRouter, get};
-use tensorkeep::{Diff, Error, ErrorKind, Id, Result, Store, catch_panic, spell};
+use tensorkeep::{Diff, Error, ErrorKind, Id, Result, Store, catch_panic, display};
 
 use crate::frame::{self, Page};
 use crate::guard::{self, Guard};
@@ -73,7 +73,7 @@ fn blocking(answer: Answer) -> MethodRouter<Arc<App>> {
 }
 
 fn revision(app: &App) -> Result<String> {
-    Ok(spell::optional(app.store.revision()?))
+    Ok(display::optional(app.store.revision()?))
 }
 
 /// Leads to the run, checkpoint or model that was typed, or else to a search of the runs.

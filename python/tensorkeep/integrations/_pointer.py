@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from .. import internal
 from ..errors import Damaged, NotFound, TensorkeepError, Unsupported
-from ..records import Checkpoint, Pending, checkpoint_from
+from ..records import Checkpoint, Pending
 from ..state.nodes import plain
 from ..store import Store
 
@@ -85,7 +86,7 @@ class Pointer:
         unreadable = None
         for checkpoint in (one for one in store.checkpoints(self.run) if one.step == self.step):
             try:
-                tree = plain(store._engine.reader((checkpoint.id,)).tree([f"{OWN_ENTRY}/token"]))
+                tree = plain(internal.reader(store, checkpoint.id).tree([f"{OWN_ENTRY}/token"]))
             except NotFound:
                 continue
             except Damaged:
@@ -100,11 +101,6 @@ class Pointer:
 
 def damaged(file: object, cause: Exception) -> Damaged:
     return Damaged(f'{file} is damaged: {cause}\nhint: name the checkpoint by a ref instead, such as "RUN@latest"')
-
-
-def resumable(store: Store, run: str) -> list[Checkpoint]:
-    """The held checkpoints since the run last began anew, newest first."""
-    return [checkpoint_from(fields) for fields in json.loads(store._engine.resumable(run))]
 
 
 def write_whole(path: Path, data: bytes) -> None:

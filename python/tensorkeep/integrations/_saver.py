@@ -3,21 +3,20 @@
 import contextlib
 import inspect
 import itertools
-import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
-from .. import arguments, lineage_link
-from .._engine import Attempt, Reader
+from .. import arguments, internal, lineage_link
+from .._engine import Reader
 from ..checkpointer import Checkpointer
 from ..errors import Conflict, Damaged, Invalid, NotFound, TensorkeepError, Unsupported
 from ..keep import Keep
-from ..records import Checkpoint, Pending, checkpoint_from
+from ..records import Checkpoint, Pending
 from ..store import Location, Store
-from ._pointer import OWN_ENTRY, Pointer, in_flight, resumable
+from ._pointer import OWN_ENTRY, Pointer, in_flight
 
 T = TypeVar("T")
 
@@ -95,10 +94,10 @@ class Saver:
 
     def best_rule(self) -> Keep | None:
         """The most recent `best` rule of the run. On a new machine only the mirror knows it."""
-        rule = json.loads(self.store._engine.best_rule(self.run))
+        rule = internal.best_rule(self.store, self.run)
         if not rule and not self.checkpoints() and (mirror := self._mirror()):
-            rule = json.loads(mirror._engine.best_rule(self.run))
-        return Keep(best=rule["count"], by=rule["by"], mode=rule["mode"]) if rule else None
+            rule = internal.best_rule(mirror, self.run)
+        return rule
 
     def store_of(self, pointer: Pointer) -> Store:
         """The checkpoint may have been moved or pushed to this store since."""
@@ -108,7 +107,7 @@ class Saver:
         return Store(pointer.store)
 
     def checkpoints(self) -> list[Checkpoint]:
-        return resumable(self.store, self.run)
+        return internal.resumable(self.store, self.run)
 
     def fetch(self, ref: str) -> None:
         """Pulls what `ref` names in the mirror, unless this store has its record. A new machine starts with none."""
@@ -132,8 +131,7 @@ class Saver:
             return read(store, checkpoint, load)
         is_in_run = checkpoint in self.checkpoints()
         if to_train and is_in_run:
-            loaded = _attempt_of(self._open(anew=False)).restore((checkpoint.id,), load)[1]
-            lineage_link.note_load(store, checkpoint.id)
+            loaded = internal.restore(self._open(anew=False), checkpoint, load)
         else:
             loaded = read(store, checkpoint, load)
             if to_train:
@@ -143,11 +141,10 @@ class Saver:
         return loaded
 
     def resume_latest(self, load: Callable[[Reader], T]) -> T | None:
-        outcome = _attempt_of(self._open(anew=False)).resume(load)
+        outcome = internal.resume(self._open(anew=False), load)
         if outcome is None:
             return None
-        self._origin, self.fallback = checkpoint_from(json.loads(outcome[0])[0]), "run"
-        lineage_link.note_load(self.store, self._origin.id)
+        self._origin, self.fallback = outcome[0], "run"
         return outcome[1]
 
     def resume(self, pointer: Pointer, path: Path, load: Callable[[Store, Checkpoint], T | None]) -> T | None:
@@ -188,7 +185,7 @@ class Saver:
             states = (state for one in optimizers for state in getattr(one, "state", {}).values())
             tensors = [tensor for state in states if isinstance(state, dict) for tensor in state.values()]
             tensors += [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
-            self._open_to_save()._attempt.reserve(sum(getattr(tensor, "nbytes", 0) for tensor in tensors))
+            internal.reserve(self._open_to_save(), sum(getattr(tensor, "nbytes", 0) for tensor in tensors))
 
     def save(
         self, entries: dict[str, Any], step: int | None, name: str | None, metrics: arguments.Metrics, **own: Any
@@ -251,7 +248,7 @@ class Saver:
             log.warning("run %r begins anew, since it was not resumed; its earlier checkpoints stay", self.run)
         checkpointer, self.must_restart = self._open(anew), False
         if self._origin and self.store.get(self._origin).held:
-            _attempt_of(checkpointer).restore((self._origin.id,), lambda _: None)
+            internal.continue_from(checkpointer, self._origin)
         return checkpointer
 
 
@@ -262,12 +259,8 @@ def _record(store: Store, ref: str) -> Checkpoint | None:
         return None
 
 
-def _attempt_of(alone: Checkpointer) -> Attempt:
-    return cast(Attempt, alone._attempt)
-
-
 def read(store: Store, checkpoint: Checkpoint, load: Callable[[Reader], T]) -> T:
-    loaded = load(store._engine.reader((checkpoint.id,)))
+    loaded = load(internal.reader(store, checkpoint.id))
     lineage_link.note_load(store, checkpoint.id)
     return loaded
 
@@ -284,7 +277,7 @@ def exactly(pointer: Pointer, store: Store, path: object) -> tuple[Pointer, Chec
 
 
 def _earlier(store: Store, pointer: Pointer, wanted: Checkpoint | None) -> Iterator[Checkpoint]:
-    known = resumable(store, pointer.run)
+    known = internal.resumable(store, pointer.run)
     if wanted:
         known = known[known.index(wanted) + 1 :] if wanted in known else []
     yield from (one for one in known if (one.step or 0) <= (pointer.step or 0))

@@ -12,11 +12,11 @@ from typing import Any
 from .._engine import MAX_DEPTH, Reader, Tagged
 from ..state import libraries
 from ..state.bulk import ATOMS, are_atoms, container_ids, is_built_in
-from ..state.decode import Decoder, Later, cached, replaced
+from ..state.decode import Decoder, Deferred, cached, replaced
 from ..state.nodes import holds_tensors, join, plain, tags_around
 from . import handles, modules, objects, optimizers, placement, sharding
-from .findings import Findings
-from .placement import Offer
+from .mismatches import Mismatches
+from .placement import RestoreTarget
 from .refill import Refill, holds_the_same
 
 ABSENT: Any = object()
@@ -45,8 +45,8 @@ class Merger(Decoder):
     def __init__(self, reader: Reader, allow_pickle: bool, find_names: Callable[[], dict[int, list[str]]]) -> None:
         super().__init__(reader, None, allow_pickle)
         self._find_names = find_names
-        self.findings = Findings()
-        self.offers: list[Offer] = []
+        self.mismatches = Mismatches()
+        self.offers: list[RestoreTarget] = []
         self.fills_attributes = False
         """Whether it reads into an array that another checkpoint, lacking the attribute, would leave as it finds it."""
         self.ranks_differ = False
@@ -54,15 +54,15 @@ class Merger(Decoder):
         self.afresh: list[str] = []
         self.templates: dict[str, Any] = {}
         """For some paths, a `DTensor` like which a fresh array there is to be sharded."""
-        self._merged: dict[int, tuple[object, Any, Later]] = {}
-        self._shared: dict[int, Later] = {}
+        self._merged: dict[int, tuple[object, Any, Deferred]] = {}
+        self._shared: dict[int, Deferred] = {}
 
     @functools.cached_property
     def parameter_names(self) -> dict[int, list[str]]:
         """Finding them takes a walk over all that is registered, and only optimizers need them."""
         return self._find_names()
 
-    def plan(self, node: Any, path: str) -> Later:
+    def plan(self, node: Any, path: str) -> Deferred:
         """A value saved in several places becomes the live object that any of them has, even one not yet visited."""
         if path in self.templates and (later := placement.plan_like(self.templates[path], node, path, self)):
             return later
@@ -88,7 +88,7 @@ class Merger(Decoder):
     def starts_afresh(self, node: Any, path: str, is_per_rank: bool) -> bool:
         found = self.ranks_differ and (is_per_rank or "per_rank" in tags_around(node))
         if found and not is_per_rank and sharding.is_sharded_state(plain(node)[0]):
-            self.findings.lack(path, sharding.OTHER_RANKS)
+            self.mismatches.lack(path, sharding.OTHER_RANKS)
         self.afresh += [path] if found else []
         return found
 
@@ -100,21 +100,21 @@ class Merger(Decoder):
         dtype, shape = self.describe(slot)
         return (node.attrs["dtype"], shape[:-1]) if type(node) is Tagged and "dtype" in node.attrs else (dtype, shape)
 
-    def refuse(self, live: object, path: str, why: str) -> Later:
-        self.findings.lack(path, why)
+    def refuse(self, live: object, path: str, why: str) -> Deferred:
+        self.mismatches.lack(path, why)
         return lambda: None if live is ABSENT else live
 
-    def borrow(self, live: object, node: Any, path: str) -> Later:
+    def borrow(self, live: object, node: Any, path: str) -> Deferred:
         """The saved value for a module or optimizer to load: read into `live` if that can take it, or else fresh."""
         return self._offer(live, node, path, is_owned=True) if placement.slot_of(node) else self.plan(node, path)
 
-    def _offer(self, live: object, node: Any, path: str, is_owned: bool) -> Offer:
+    def _offer(self, live: object, node: Any, path: str, is_owned: bool) -> RestoreTarget:
         if libraries.is_dtensor(live):
             self.templates[path] = live
-        self.offers.append(Offer(live, node, path, is_owned))
+        self.offers.append(RestoreTarget(live, node, path, is_owned))
         return self.offers[-1]
 
-    def merge_registered(self, live: Any, node: Any, path: str) -> Later:
+    def merge_registered(self, live: Any, node: Any, path: str) -> Deferred:
         """Unlike what is inside it, a registered object cannot be replaced by another."""
         if not is_array(live):
             return self.merge(live, node, path, must_stay=True)
@@ -123,10 +123,10 @@ class Merger(Decoder):
             return self.refuse(live, path, "saved as something other than an array")
         if stored and stored[1] != tuple(live.shape):
             return self.refuse(live, path, f"saved {stored[1]}, here {tuple(live.shape)}")
-        self.findings.count_object()
+        self.mismatches.count_object()
         return functools.partial(placement.overwrite, self._offer(live, node, path, is_owned=False))
 
-    def merge(self, live: Any, node: Any, path: str, must_stay: bool = False) -> Later:
+    def merge(self, live: Any, node: Any, path: str, must_stay: bool = False) -> Deferred:
         if live is ABSENT:
             return self.plan(node, path)
         tags = tags_around(node)
@@ -156,7 +156,7 @@ class Merger(Decoder):
             self._shared.setdefault(shared, later)
         return later
 
-    def _merge_state(self, live: Any, node: Any, path: str) -> Later | None:
+    def _merge_state(self, live: Any, node: Any, path: str) -> Deferred | None:
         callback = handles.as_callback(live)
         if callback is None:
             return None
@@ -170,7 +170,7 @@ class Merger(Decoder):
         if placement.holds_dtensors(node):
             self.templates |= placement.dtensors_in(callback.save(), path)
         state = self.plan(node, path)
-        self.findings.count_object()
+        self.mismatches.count_object()
 
         def load() -> Any:
             callback.load(state())
@@ -178,7 +178,7 @@ class Merger(Decoder):
 
         return load
 
-    def _merge_contents(self, live: Any, node: Any, path: str, must_stay: bool) -> Later | None:
+    def _merge_contents(self, live: Any, node: Any, path: str, must_stay: bool) -> Deferred | None:
         tags = tags_around(node)
         family = next((kind for kind in _FAMILIES if isinstance(live, kind)), None)
         saved_kind = next((_KINDS[tag] for tag in tags if tag in _KINDS), type(plain(node)))
@@ -199,10 +199,10 @@ class Merger(Decoder):
         else:
             later = None
         if later and must_stay:
-            self.findings.count_object()
+            self.mismatches.count_object()
         return later
 
-    def _merge_attributes(self, live: Any, saved: dict[Any, Any], path: str) -> Later:
+    def _merge_attributes(self, live: Any, saved: dict[Any, Any], path: str) -> Deferred:
         """Attributes that were not saved stay: the class may have gained them since."""
         here = objects.attributes(live)
         self._keep_stateful(here.items(), saved, path)
@@ -211,7 +211,7 @@ class Merger(Decoder):
             if type(name) is str and objects.can_hold(live, name):
                 values[name] = self.merge(here.get(name, ABSENT), node, join(path, name))
             else:
-                self.findings.leave(join(path, name), f"saved, but a {type(live).__name__} has no such attribute")
+                self.mismatches.leave(join(path, name), f"saved, but a {type(live).__name__} has no such attribute")
         self.fills_attributes |= any(not offer.is_owned for offer in self.offers[offered:])
 
         def fill() -> Any:
@@ -225,10 +225,10 @@ class Merger(Decoder):
         dropped = ((key, item) for key, item in here if type(item) not in ATOMS and key not in saved)
         kept = {key: item for key, item in dropped if handles.as_callback(item)}
         for key in kept:
-            self.findings.lack(join(path, key), "not in the checkpoint")
+            self.mismatches.lack(join(path, key), "not in the checkpoint")
         return kept
 
-    def _merge_items(self, live: Any, node: Any, path: str) -> Later:
+    def _merge_items(self, live: Any, node: Any, path: str) -> Deferred:
         if isinstance(live, dict):
             here = dict(live.items())
             contents = self._refill(here, plain(node)) or self._merge_dict(here, plain(node), path)
@@ -260,7 +260,7 @@ class Merger(Decoder):
 
         return fill
 
-    def _refill(self, here: Any, saved: Any) -> Later | None:
+    def _refill(self, here: Any, saved: Any) -> Deferred | None:
         """Spares a plan for each item, where all on both sides is built in and nothing is shared."""
         if not is_built_in(saved):
             return None
@@ -275,7 +275,7 @@ class Merger(Decoder):
         self._merged |= dict.fromkeys(map(id, refill.containers), (refill, None, refill))
         return refill
 
-    def _merge_sequence(self, here: list[Any], saved: Any, path: str) -> Later:
+    def _merge_sequence(self, here: list[Any], saved: Any, path: str) -> Deferred:
         pairs = zip(itertools.chain(here, itertools.repeat(ABSENT)), saved, strict=False)
         parts = {
             index: self.merge(live, node, join(path, index))
@@ -285,7 +285,7 @@ class Merger(Decoder):
         kept = self._keep_stateful(enumerate(here[len(saved) :], len(saved)), (), path)
         return lambda: replaced(saved, parts) + list(kept.values())
 
-    def _merge_dict(self, here: dict[Any, Any], saved: dict[Any, Any], path: str) -> Later:
+    def _merge_dict(self, here: dict[Any, Any], saved: dict[Any, Any], path: str) -> Deferred:
         if is_built_in(list(saved)):
             parts = {
                 key: self.merge(live, node, join(path, key))
@@ -309,7 +309,7 @@ class Merger(Decoder):
         kept = self._keep_stateful(here.items(), seen, path)
         return lambda: {key(): item() for key, item in entries} | kept
 
-    def plan_live(self, node: Tagged, path: str) -> Later:
+    def plan_live(self, node: Tagged, path: str) -> Deferred:
         if node.tag == "code":
             logging.getLogger("tensorkeep").warning(
                 "%s was a function or class, which is not saved: it is None now", path
@@ -329,7 +329,7 @@ class Merger(Decoder):
             ABSENT, path, f"saved from a {node.attrs['class']}; there is none here, and none can be made"
         )
 
-    def _plan_enum(self, kind: type[enum.Enum], node: Tagged, path: str) -> Later:
+    def _plan_enum(self, kind: type[enum.Enum], node: Tagged, path: str) -> Deferred:
         value = self.plan(node.value, path)
         return lambda: kind(value())
 
@@ -344,7 +344,7 @@ def _is_settled(live: object, node: Any) -> bool:
     return type(node) in ATOMS and (live is ABSENT or type(live) in ATOMS)
 
 
-def _in_turn(first: Later, second: Later) -> Later:
+def _in_turn(first: Deferred, second: Deferred) -> Deferred:
     def both() -> Any:
         first()
         return second()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..state import libraries
-from ..state.decode import Later
+from ..state.decode import Deferred
 from ..state.nodes import join, plain, tags_around
 from .handles import is_a
 from .sharding import full_state_dicts
@@ -77,7 +77,7 @@ def parameter_names(modules: dict[str, Any]) -> dict[int, list[str]]:
     return names
 
 
-def plan(module: Any, node: Any, path: str, merger: "Merger") -> Later | None:
+def plan(module: Any, node: Any, path: str, merger: "Merger") -> Deferred | None:
     """`None` if its state is not a dict of names, and so has no meaning to us."""
     live, unwrap = _state_dict(module), _unwrapper(module)
     if not isinstance(live, dict):
@@ -88,12 +88,12 @@ def plan(module: Any, node: Any, path: str, merger: "Merger") -> Later | None:
     saved = plain(node)
     if "state" not in tags_around(node):
         saved = _with_ties(_without_foreign_wrappers(saved, keys), {name: live[key] for name, key in keys.items()})
-    entries: dict[str, Later] = {}
+    entries: dict[str, Deferred] = {}
     cast = []
     for name, key in keys.items():
         here, where = live[key], join(path, name)
         if name not in saved:
-            merger.findings.lack(where, "not in the checkpoint")
+            merger.mismatches.lack(where, "not in the checkpoint")
             continue
         stored = merger.describe_node(saved[name])
         if _is_lazy(here) and saved[name] is None:
@@ -101,20 +101,20 @@ def plan(module: Any, node: Any, path: str, merger: "Merger") -> Later | None:
             continue
         if is_a(here, "torch", "Tensor") and not _is_lazy(here):
             if saved[name] is None:
-                merger.findings.lack(where, "saved before it had a value")
+                merger.mismatches.lack(where, "saved before it had a value")
                 continue
             if here.is_meta:
-                merger.findings.lack(where, "on the meta device here, where it can hold no values")
+                merger.mismatches.lack(where, "on the meta device here, where it can hold no values")
                 continue
             if stored and stored[1] != tuple(here.shape) and not _may_resize(module, key):
-                merger.findings.lack(where, f"saved {stored[1]}, here {tuple(here.shape)}")
+                merger.mismatches.lack(where, f"saved {stored[1]}, here {tuple(here.shape)}")
                 continue
             if stored and stored[0] != str(here.dtype).removeprefix("torch."):
                 cast.append(f"{name} was saved as {stored[0]}, and is {here.dtype} here")
         entries[key] = merger.borrow(here, saved[name], where)
     for name in (name for name in saved if name not in keys):
-        merger.findings.leave(join(path, name), "saved, but not in the module")
-    merger.findings.count_module(len(keys), len(entries))
+        merger.mismatches.leave(join(path, name), "saved, but not in the module")
+    merger.mismatches.count_module(len(keys), len(entries))
     versions = merger.plan(tags_around(node).get("ordered_dict", {}).get("attributes", {}), path)
 
     def load() -> Any:

@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..state import libraries
-from ..state.decode import Later
+from ..state.decode import Deferred
 from ..state.nodes import join, plain, tags_around
 from . import sharding
 
@@ -39,7 +39,7 @@ def describe_parameters(optimizer: Any, names: dict[int, list[str]]) -> list[Any
     return [(min(names.get(id(one), ()), default=None), *_describe(one)) for _, one in _parameters(optimizer)]
 
 
-def plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | None:
+def plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Deferred | None:
     """`None` if the saved state is not in torch's usual form, and so has no meaning to us."""
     if not sharding.is_sharded_state(node):
         if sharding.has_flat_shards(optimizer) and not _is_own(node, merger):
@@ -66,7 +66,7 @@ def _is_own(node: Any, merger: "Merger") -> bool:
     return not merger.ranks_differ and (reader.ranks() == 1 or sharding.is_saved_per_rank(reader.tree(), parameters))
 
 
-def _plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | None:
+def _plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Deferred | None:
     whole = plain(node)
     states, groups = (plain(whole.get(key)) if type(whole) is dict else None for key in ("state", "param_groups"))
     if type(states) is not dict or type(groups) is not list or not all("params" in plain(group) for group in groups):
@@ -89,9 +89,9 @@ def _plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | Non
         shape, dtype = _describe(parameter)
         saved_shape = match.shape if match.shape is not None else _shape_in(state, merger)
         if None not in (shape, saved_shape) and shape != saved_shape:
-            merger.findings.lack(label, f"saved for a parameter of {saved_shape}, here {shape}")
+            merger.mismatches.lack(label, f"saved for a parameter of {saved_shape}, here {shape}")
         elif match.group != group:
-            merger.findings.lack(label, f"saved in group {match.group}, here in group {group}")
+            merger.mismatches.lack(label, f"saved in group {match.group}, here in group {group}")
         elif match.key in states:
             if libraries.is_dtensor(parameter) and type(state) is dict:
                 merger.templates |= {join(label, key): parameter for key in state}
@@ -100,7 +100,7 @@ def _plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Later | Non
     # Some optimizers keep state that is no parameter's, such as one step count for all.
     of_parameters = {one.key for one in saved}
     common = merger.plan({key: item for key, item in states.items() if key not in of_parameters}, path)
-    merger.findings.count_object()
+    merger.mismatches.count_object()
     rest = merger.plan({key: item for key, item in whole.items() if key != "state"}, path)
 
     def load() -> Any:
@@ -129,9 +129,9 @@ def _match(live: list[Any], saved: list[_Saved], path: str, merger: "Merger") ->
             matches[index] = match
             spare.remove(match)
         else:
-            merger.findings.lack(labels[index], "not in the saved optimizer")
+            merger.mismatches.lack(labels[index], "not in the saved optimizer")
     for one in spare:
-        merger.findings.leave(join(path, one.name or one.key), "saved, but not in the optimizer")
+        merger.mismatches.leave(join(path, one.name or one.key), "saved, but not in the optimizer")
     return {index: (labels[index], matches[index]) for index in sorted(matches)}
 
 
@@ -140,7 +140,7 @@ def _shape_in(state: Any, merger: "Merger") -> tuple[int, ...] | None:
     return next((found[1] for found in stored if found), None)
 
 
-def _plan_state(live: Any, saved: Any, path: str, merger: "Merger") -> Later:
+def _plan_state(live: Any, saved: Any, path: str, merger: "Merger") -> Deferred:
     if type(saved) is not dict or not isinstance(live, dict) or not all(type(key) is str for key in saved):
         return merger.plan(saved, path)
     items = {key: merger.borrow(live.get(key), node, join(path, key)) for key, node in saved.items()}

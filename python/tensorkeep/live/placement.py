@@ -11,7 +11,7 @@ from typing import Any
 from .._engine import Slot, Tagged
 from ..state import libraries
 from ..state.arrays import Array
-from ..state.decode import Decoder, Later
+from ..state.decode import Decoder, Deferred
 from ..state.nodes import join, walk
 from .handles import is_a
 
@@ -39,7 +39,7 @@ def dtensors_in(state: Any, path: str) -> dict[str, Any]:
     return found
 
 
-def plan_like(template: Any, node: Any, path: str, decoder: Decoder) -> Later | None:
+def plan_like(template: Any, node: Any, path: str, decoder: Decoder) -> Deferred | None:
     """A fresh `DTensor` on the mesh of `template`, so that this rank reads no more than its shard."""
     from ..state import dtensors
 
@@ -51,7 +51,7 @@ def plan_like(template: Any, node: Any, path: str, decoder: Decoder) -> Later | 
 
 
 @dataclass
-class Offer:
+class RestoreTarget:
     """A live array that might take a stored one. Calling this gives the array that did."""
 
     live: Any
@@ -59,7 +59,7 @@ class Offer:
     path: str
     is_owned: bool
     """Whether it is a module's or an optimizer's. Their claim on memory comes before that of other holders."""
-    fresh: Later | None = None
+    fresh: Deferred | None = None
     is_contested: bool = False
     """Whether its memory went to another stored tensor."""
     is_view: bool = False
@@ -99,7 +99,7 @@ def _is_same(live: Any, value: Any) -> bool:
     return type(live) is type(value) and bits(libraries.writable(live)) == bits(libraries.writable(value))
 
 
-def settle(offers: list[Offer], decoder: Decoder) -> None:
+def settle(offers: list[RestoreTarget], decoder: Decoder) -> None:
     """Gives each piece of live memory to one stored tensor, and plans a fresh array for every other offer."""
     claims: dict[Hashable, tuple[int, bool]] = {}
     filled = _Ranges()
@@ -125,7 +125,7 @@ def settle(offers: list[Offer], decoder: Decoder) -> None:
         offer.fresh = decoder.plan(offer.node, offer.path)
 
 
-def overwrite(offer: Offer) -> Any:
+def overwrite(offer: RestoreTarget) -> Any:
     """For an array that is registered by itself: it keeps its dtype, as a module's parameter does."""
     live, value = offer.live, offer()
     saved, here = (str(one.dtype).removeprefix("torch.") for one in (value, live))
@@ -134,18 +134,18 @@ def overwrite(offer: Offer) -> Any:
     if is_a(live, "torch", "Tensor"):
         import torch
 
-        from ..state import transit
+        from ..state import bounce_buffer
 
         if value is not live:
             with torch.inference_mode(live.is_inference()), torch.no_grad():
-                transit.copy(live, torch.as_tensor(value))
+                bounce_buffer.copy(live, torch.as_tensor(value))
         _note_change(live)
     elif value is not live:
         live[...] = value
     return live
 
 
-def adopt(offer: Offer) -> Any:
+def adopt(offer: RestoreTarget) -> Any:
     """For an array inside a container: it takes the saved shape and dtype, and keeps its identity if it can."""
     live, value = offer.live, offer()
     if offer.is_view:

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 from .._engine import Reader
 from ..errors import Mismatch, Unsupported
-from ..state.decode import Decoder, Later
+from ..state.decode import Decoder, Deferred
 from ..state.nodes import holds_tensors, plain, tags_around
 from ..state.recursion import with_room
 from . import handles, placement, rng
-from .findings import Findings
 from .handles import Global
 from .merge import ABSENT, Merger
-from .registry import Registry
+from .mismatches import Mismatches
+from .registered import Registry
 
 log = logging.getLogger("tensorkeep")
 
@@ -51,15 +51,15 @@ class Loader:
         merger.ranks_differ = reader.ranks() != registry.ranks
         tree, resume_node = (reader.tree(), reader.resume()) if merger.ranks_differ else reader.of_rank(registry.rank)
         saved = self._entries_of(tree, names)
-        findings, steps, warnings = self._plan(merger, saved, names)
-        if findings.nothing_fits() and (findings.lines or (self._starts_anew and not warnings)):
+        mismatches, steps, warnings = self._plan(merger, saved, names)
+        if mismatches.nothing_fits() and (mismatches.lines or (self._starts_anew and not warnings)):
             raise Mismatch(
-                f"cannot restore from {label}: nothing in it fits{findings.describe()}\n"
+                f"cannot restore from {label}: nothing in it fits{mismatches.describe()}\n"
                 f"hint: it holds {_abridged(list(saved))}; register objects by those names, or use only=[...]"
             )
-        if findings.lines and self._strict:
+        if mismatches.lines and self._strict:
             raise Mismatch(
-                f"cannot restore from {label}{findings.describe()}\nhint: restore(strict=False) loads the rest"
+                f"cannot restore from {label}{mismatches.describe()}\nhint: restore(strict=False) loads the rest"
             )
         placement.settle(merger.offers, merger)
 
@@ -73,7 +73,7 @@ class Loader:
         merger.read()
         keep_in_step()
 
-        self.missing, self.unexpected = findings.missing, findings.unexpected + unregistered
+        self.missing, self.unexpected = mismatches.missing, mismatches.unexpected + unregistered
         self.extras = {name: extra() for name, extra in extras.items()}
         for name, step in steps.items():
             self._apply(name, step, label)
@@ -87,8 +87,8 @@ class Loader:
                 f"the number of ranks was {reader.ranks()} and is {registry.ranks} now, "
                 f"so what is per rank starts afresh: {', '.join(merger.afresh)}"
             )
-        if findings.lines:
-            warnings.append(f"not everything was restored{findings.describe()}")
+        if mismatches.lines:
+            warnings.append(f"not everything was restored{mismatches.describe()}")
         if unregistered:
             warnings.append(f"it holds {_abridged(unregistered)}, which nobody registered")
         for warning in warnings:
@@ -107,28 +107,28 @@ class Loader:
 
     def _plan(
         self, merger: Merger, saved: dict[Any, Any], names: list[str]
-    ) -> tuple[Findings, dict[str, Later], list[str]]:
-        findings, steps, warnings = Findings(), {}, []
+    ) -> tuple[Mismatches, dict[str, Deferred], list[str]]:
+        mismatches, steps, warnings = Mismatches(), {}, []
         # Optional ones come last, so that one that is given up has taken nothing from the others.
         for name in sorted(names, key=lambda name: self._registry.entries[name].optional):
             obj, optional, _ = self._registry.entries[name]
-            merger.findings, undo = Findings(), merger.undo_point()
+            merger.mismatches, undo = Mismatches(), merger.undo_point()
             try:
                 step = self._plan_one(merger, obj, saved, name)
             except Unsupported as error:
                 if not optional:
                     raise
                 step = merger.refuse(obj, name, str(error))
-            if optional and merger.findings.lines and (self._strict or name not in saved):
-                warnings.append(f"the optional {name!r} is left as it is{merger.findings.describe()}")
-                findings.missing.append(name)
+            if optional and merger.mismatches.lines and (self._strict or name not in saved):
+                warnings.append(f"the optional {name!r} is left as it is{merger.mismatches.describe()}")
+                mismatches.missing.append(name)
                 undo()
             else:
-                findings.add(merger.findings)
+                mismatches.add(merger.mismatches)
                 steps[name] = step
-        return findings, {name: steps[name] for name in names if name in steps}, warnings
+        return mismatches, {name: steps[name] for name in names if name in steps}, warnings
 
-    def _plan_one(self, merger: Merger, obj: Any, saved: dict[Any, Any], name: str) -> Later:
+    def _plan_one(self, merger: Merger, obj: Any, saved: dict[Any, Any], name: str) -> Deferred:
         if name not in saved:
             return merger.refuse(obj, name, "not in the checkpoint")
         if merger.starts_afresh(saved[name], name, self._registry.entries[name].per_rank):
@@ -136,12 +136,12 @@ class Loader:
         if not isinstance(obj, Global):
             return merger.merge_registered(obj, saved[name], name)
         value = merger.merge(obj.namespace.get(obj.name, ABSENT), saved[name], name)
-        merger.findings.count_object()
+        merger.mismatches.count_object()
         return lambda: obj.namespace.update({obj.name: value()})
 
     def _plan_extras(
         self, values: Decoder, saved: dict[Any, Any], meant: list[str] | None
-    ) -> tuple[dict[Any, Later], list[str]]:
+    ) -> tuple[dict[Any, Deferred], list[str]]:
         """`meant` is what a `Checkpointer` saved as extras. In what others saved, all plain values count as such."""
         if self._starts_anew:
             # They tell how far another run got, and would pass for this one's.
@@ -162,7 +162,7 @@ class Loader:
                 unregistered.append(str(name))
         return extras, unregistered
 
-    def _apply(self, name: str, step: Later, label: str) -> None:
+    def _apply(self, name: str, step: Deferred, label: str) -> None:
         try:
             step()
         except Exception as error:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from ..errors import Invalid
 
 if TYPE_CHECKING:
-    from .attempt import JointAttempt
+    from .attempt import DistributedAttempt
 
 
-def span(group: Any) -> "JointAttempt | None":
+def span(group: Any) -> "DistributedAttempt | None":
     """An attempt, yet to be started, over the ranks of `group`. `None` if this process is on its own."""
     dist: Any = sys.modules.get("torch.distributed")
     is_ready = dist is not None and dist.is_available() and dist.is_initialized()
@@ -24,6 +24,6 @@ def span(group: Any) -> "JointAttempt | None":
         )
     if group.size() == 1:
         return None
-    from .attempt import JointAttempt
+    from .attempt import DistributedAttempt
 
-    return JointAttempt(group)
+    return DistributedAttempt(group)

@@ -15,12 +15,12 @@ from ..live.restore import Loader
 from ..signals import Signals
 from ..state.staging import Stager
 from .link import Link, describe
-from .meetings import Meetings
 from .restore import Outcome, follow, lead
-from .share import Share
+from .save_barrier import SaveBarrier
+from .share import RankShare
 
 
-class JointAttempt:
+class DistributedAttempt:
     """Ranks must begin the same saves, so each either begins one or tells the others why it cannot."""
 
     def __init__(self, group: Any) -> None:
@@ -33,7 +33,7 @@ class JointAttempt:
 
     def start(
         self, store: _engine.Store, run: str, options: dict[str, Any], keep: object, signals: Signals
-    ) -> "JointAttempt":
+    ) -> "DistributedAttempt":
         self._store, self._signals, self._link = store, signals, Link(self._group)
         self._metric: str | None = None
         signals.needs_agreement = True
@@ -46,8 +46,8 @@ class JointAttempt:
             self._link.calls.agree(settings, _check_alike)
             with self._link.watchdog.working():
                 self._start_all(run, options)
-            needs_meetings = signals.is_wanted or isinstance(options["every"], str)
-            self._meetings = Meetings(self._link) if needs_meetings else None
+            needs_barrier = signals.is_wanted or isinstance(options["every"], str)
+            self._barrier = SaveBarrier(self._link) if needs_barrier else None
             self._learn_metric()
         except BaseException:
             self._link.close()
@@ -57,16 +57,16 @@ class JointAttempt:
 
     def _learn_metric(self) -> None:
         """Only rank 0 knows a `best` rule that is taken over from the run, and with a mirror only after a restore."""
-        self._metric = self._link.calls.tell(self._attempt.ranked_by)
-        if self._metric and not self._meetings:
-            self._meetings = Meetings(self._link)
+        self._metric = self._link.calls.broadcast_result(self._attempt.ranked_by)
+        if self._metric and not self._barrier:
+            self._barrier = SaveBarrier(self._link)
 
     def _start_all(self, run: str, options: dict[str, Any]) -> None:
         def start_leader() -> str | None:
             self._attempt = _engine.Attempt(self._store, run, options)
             return self._attempt.id()
 
-        leader = self._link.calls.tell(start_leader)
+        leader = self._link.calls.broadcast_result(start_leader)
         try:
             if self.rank:
                 self._attempt = _engine.Attempt(self._store, run, options, self.rank, leader)
@@ -91,14 +91,14 @@ class JointAttempt:
 
     def tick(self, step: int, metrics: dict[str, float]) -> bool:
         before = self._attempt.step()
-        if step < before and self._link.calls.tell(lambda: self._attempt.annotate_earlier(step, metrics)):
+        if step < before and self._link.calls.broadcast_result(lambda: self._attempt.annotate_earlier(step, metrics)):
             return False
-        is_due, by_clock, by_metric = self._attempt.joint_tick(step, metrics)
+        is_due, by_clock, by_metric = self._attempt.distributed_tick(step, metrics)
         self._is_time |= by_clock and not self.rank
         self._all_are_closing = False
-        if self._meetings:
+        if self._barrier:
             is_urgent = bool(self._signals.heard) or (self._metric in metrics and not is_due)
-            if self._meetings.pass_tick(self._is_time and not self._all_know_it_is_time, is_urgent):
+            if self._barrier.pass_tick(self._is_time and not self._all_know_it_is_time, is_urgent):
                 is_best, self._all_know_it_is_time = self._meet(by_metric, self._is_time)
                 is_due |= is_best
             elif by_metric and not is_due:
@@ -109,7 +109,7 @@ class JointAttempt:
                     self._metric,
                 )
         is_due |= self._all_know_it_is_time and step != before
-        if not (is_due or self._signals.received) and self._attempt.has_news():
+        if not (is_due or self._signals.received) and self._attempt.has_result():
             self._attempt.wait()
         return is_due
 
@@ -156,10 +156,10 @@ class JointAttempt:
             if (captured := capture(attempt)) is None:
                 return None
             state, capturer, details = captured
-            share = Share(state, capturer, self.rank, self.count)
+            share = RankShare(state, capturer, self.rank, self.count)
             if stager:
                 stager.fill(snapshot := attempt.snapshot(share.blocks()), share)
-            save = attempt.begin_joint_save(share.engine, details)
+            save = attempt.begin_distributed_save(share.engine, details)
         except Exception as error:
             _engine.Attempt.decline(peers, describe(error))
             raise
@@ -257,8 +257,8 @@ class JointAttempt:
             pass
         finally:
             self._link.close()
-            if self._meetings:
-                self._meetings.stop()
+            if self._barrier:
+                self._barrier.stop()
 
 
 def _check_alike(settings: list[dict[str, Any]]) -> None:

@@ -99,7 +99,7 @@ class Channel:
                 self._send(rank, message)
         return message
 
-    def tell(self, find: Callable[[], T]) -> T:
+    def broadcast_result(self, find: Callable[[], T]) -> T:
         """What `find` returns or raises on rank 0, on every rank. It must be JSON."""
         if self.rank:
             found: T = _opened(json.loads(self.broadcast(b"")))
@@ -134,7 +134,7 @@ class Channel:
 
         if self.rank:
             self.gather(message)
-        return self.tell(hear_all)
+        return self.broadcast_result(hear_all)
 
     def _send(self, rank: int, message: bytes) -> None:
         with self._link.reaching(f"rank {rank}") as group:

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 
 from .. import _engine
-from ..state import arrays, transit
+from ..state import arrays, bounce_buffer
 from ..state.arrays import Array, Span
 from ..state.boxes import Box
 from ..state.torch_types import TorchArray, span_of
@@ -25,7 +25,7 @@ def is_statistic(name: object) -> bool:
     return isinstance(name, str) and name.endswith(_STATISTICS)
 
 
-def checksum(share: _engine.Share, whole: dict[int, Array], shards: list[tuple[int, Box]]) -> None:
+def checksum(share: _engine.WritePlan, whole: dict[int, Array], shards: list[tuple[int, Box]]) -> None:
     """Each array and box comes with the index of its tensor."""
     copies: list[Any] = [(index, array.size) for index, array in whole.items()]
     copies += [(index, box.region()) for index, box in shards]
@@ -52,7 +52,7 @@ def digest(array: TorchArray) -> torch.Tensor:
     weights, sums = _weights(tensor.device), []
     for block in arrays.blocks(tensor, tensor.element_size()):
         words = torch.zeros(-(-block.nbytes // (4 * _ROW)), _ROW, dtype=torch.int32, device=tensor.device)
-        transit.copy(words.view(-1).view(block.dtype)[: block.numel()].view(block.shape), block)
+        bounce_buffer.copy(words.view(-1).view(block.dtype)[: block.numel()].view(block.shape), block)
         sums += [(rows * weights).sum(1) for rows in torch.split(words, _ROWS_AT_ONCE)]
     return torch.cat(sums)
 

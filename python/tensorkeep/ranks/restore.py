@@ -17,7 +17,7 @@ def lead(channel: Channel, attempt: _engine.Attempt, search: Callable[[Any], Out
     outcome: Outcome = None
 
     def load(reader: _engine.Reader) -> Loader:
-        channel.tell(lambda: {"load": reader.checkpoint_id()})
+        channel.broadcast_result(lambda: {"load": reader.checkpoint_id()})
         return _load(channel, lambda: reader, loader)
 
     def conclude() -> dict[str, Any]:
@@ -25,7 +25,7 @@ def lead(channel: Channel, attempt: _engine.Attempt, search: Callable[[Any], Out
         outcome = search(load)
         return {"records": outcome and outcome[0], "position": attempt.position()}
 
-    channel.tell(conclude)
+    channel.broadcast_result(conclude)
     return outcome
 
 
@@ -34,7 +34,7 @@ def follow(channel: Channel, attempt: _engine.Attempt, source: Any, loader: Load
     failure: Exception | None = None
     while True:
         try:
-            order: dict[str, Any] = channel.tell(dict)
+            order: dict[str, Any] = channel.broadcast_result(dict)
         except Exception:
             if failure is None or isinstance(failure, Damaged):
                 raise

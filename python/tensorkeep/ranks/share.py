@@ -14,7 +14,7 @@ from ..state.torch_types import TorchArray
 from . import replicas
 
 
-class Share:
+class RankShare:
     """This rank's part of a captured state, as arrays that can be staged and lent like a whole state's."""
 
     def __init__(self, state: Any, capturer: Capturer, rank: int, count: int) -> None:
@@ -33,7 +33,7 @@ class Share:
                 holdings.append("first")
             else:
                 holdings.append("divisible" if _is_divisible(array) else "indivisible")
-        self.engine = _engine.Share(state, holdings, (rank, count))
+        self.engine = _engine.WritePlan(state, holdings, (rank, count))
         whole = {index: capturer.arrays[index] for index in self.engine.replicated()}
         replicas.checksum(self.engine, whole, replicated_shards)
         self.arrays = [

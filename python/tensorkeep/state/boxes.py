@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .._engine import Reader
-from . import transit
+from . import bounce_buffer
 from .arrays import BLOCK_SIZE
 from .torch_types import TorchArray, dtype_named, name_of, span_of
 
@@ -29,12 +29,14 @@ def read(reader: Reader, targets: Iterable[tuple[int, str, Box]]) -> None:
         if name_of(box.tensor.dtype) == dtype and (span := TorchArray(box.tensor).span()):
             direct.append((index, box.region(), span))
         elif box.tensor.numel():
-            staged += [transit.Block(index, one.region(), one.tensor, dtype_named(dtype, "")) for one in _blocks(box)]
+            staged += [
+                bounce_buffer.Block(index, one.region(), one.tensor, dtype_named(dtype, "")) for one in _blocks(box)
+            ]
     reader.read_regions(direct)
-    for batch in transit.batches(staged):
-        reader.read_regions([(block.owner, block.place, span_of(stand_in)) for block, stand_in in batch])
-        for block, stand_in in batch:
-            block.take(stand_in)
+    for batch in bounce_buffer.batches(staged):
+        reader.read_regions([(block.owner, block.place, span_of(host_copy)) for block, host_copy in batch])
+        for block, host_copy in batch:
+            block.take(host_copy)
 
 
 def _blocks(box: Box) -> list[Box]:

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 
 from .._engine import Reader, Snapshot, Staging
-from . import transit
+from . import bounce_buffer
 from .arrays import Array, Span, blocks
 from .torch_types import TorchArray, span_of
 
@@ -21,22 +21,22 @@ _PORTABLE = 1
 
 def read_into(reader: Reader, targets: list[tuple[int, Array]]) -> None:
     """Fills each array with the stored tensor of that index."""
-    for batch in transit.batches(list(_blocks_of(targets))):
-        reader.read([(block.owner, block.place, span_of(stand_in)) for block, stand_in in batch])
-        for block, stand_in in batch:
-            block.take(stand_in)
+    for batch in bounce_buffer.batches(list(_blocks_of(targets))):
+        reader.read([(block.owner, block.place, span_of(host_copy)) for block, host_copy in batch])
+        for block, host_copy in batch:
+            block.take(host_copy)
 
 
 def lend(sources: list[tuple[int, Array]]) -> Iterator[list[tuple[int, Span]]]:
-    for batch in transit.batches(list(_blocks_of(sources))):
-        yield [(block.owner, span_of(transit.copy(stand_in, block.tensor))) for block, stand_in in batch]
+    for batch in bounce_buffer.batches(list(_blocks_of(sources))):
+        yield [(block.owner, span_of(bounce_buffer.copy(host_copy, block.tensor))) for block, host_copy in batch]
 
 
-def _blocks_of(arrays: list[tuple[int, Array]]) -> Iterator[transit.Block]:
+def _blocks_of(arrays: list[tuple[int, Array]]) -> Iterator[bounce_buffer.Block]:
     for index, array in arrays:
         tensor, offset = cast(TorchArray, array).bits(), 0
         for block in blocks(tensor, tensor.element_size()):
-            yield transit.Block(index, offset, block, block.dtype)
+            yield bounce_buffer.Block(index, offset, block, block.dtype)
             offset += block.nbytes
 
 
@@ -63,7 +63,7 @@ class PinnedMemory:
                 # A strided tensor is first made contiguous on the device, so it goes in blocks.
                 for block in blocks(tensor, tensor.element_size()):
                     target = memory[offset : offset + block.nbytes].view(block.dtype).view(block.shape)
-                    transit.copy(target, block, non_blocking=True)
+                    bounce_buffer.copy(target, block, non_blocking=True)
                     offset += block.nbytes
             yield
         finally:

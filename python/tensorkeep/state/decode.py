@@ -14,7 +14,7 @@ from .recursion import SHALLOW, with_room
 
 T = TypeVar("T")
 
-Later: TypeAlias = Callable[[], Any]
+Deferred: TypeAlias = Callable[[], Any]
 """Returns a value, once the tensors have been read."""
 
 _HOLD_BYTES = ("bytes", "bytearray", "pickle")
@@ -66,7 +66,7 @@ class Decoder:
 
             dtensors.read(self._reader, self._shards, only_check)
 
-    def plan(self, node: Any, path: str) -> Later:
+    def plan(self, node: Any, path: str) -> Deferred:
         """The value takes over the node's built-in containers, so a node is good for one value."""
         if is_built_in(node):
             return lambda: node
@@ -78,7 +78,7 @@ class Decoder:
         finally:
             self._depth -= 1
 
-    def _plan_parts(self, node: Any, path: str) -> Later:
+    def _plan_parts(self, node: Any, path: str) -> Deferred:
         kind = type(node)
         if kind is Tagged and node.tag == "torch" and type(node.value) is Slot and not libraries.is_installed("torch"):
             return self.plan(node.value, path)
@@ -98,11 +98,11 @@ class Decoder:
     def plan_attrs(self, node: Tagged, path: str) -> Callable[[], dict[str, Any]]:
         return self.plan(node.attrs, path)
 
-    def plan_live(self, node: Tagged, path: str) -> Later:
+    def plan_live(self, node: Tagged, path: str) -> Deferred:
         """As a value, what a `Checkpointer` saved of an object is just its contents."""
         return self.plan(node.value, path)
 
-    def _plan_tagged(self, node: Tagged, path: str) -> Later:
+    def _plan_tagged(self, node: Tagged, path: str) -> Deferred:
         tag = node.tag
         if tag == "shared":
             return self.once((tag, node.attrs["id"]), lambda: cached(self.plan(node.value, path)))
@@ -123,7 +123,7 @@ class Decoder:
         attrs = self.plan_attrs(node, path)
         return lambda: build(value(), attrs())
 
-    def _plan_bytes(self, slot: Slot) -> Later:
+    def _plan_bytes(self, slot: Slot) -> Deferred:
         data = bytearray(self.describe(slot)[1][0])
         self.fill(slot, arrays.Bytes(data))
         return lambda: data
@@ -135,7 +135,7 @@ class Decoder:
         )
 
 
-def cached(later: Later) -> Later:
+def cached(later: Deferred) -> Deferred:
     """Lighter than `functools.cache`, and it takes no room on the C stack."""
     made: list[Any] = []
 
@@ -147,7 +147,7 @@ def cached(later: Later) -> Later:
     return get
 
 
-def replaced(node: Any, parts: dict[Any, Later]) -> Any:
+def replaced(node: Any, parts: dict[Any, Deferred]) -> Any:
     """A dict or list with the node's items, but with the values of `parts` at their keys."""
     items = node.copy() if type(node) is dict else list(node)
     for key, part in parts.items():

@@ -9,7 +9,7 @@ import numpy as np
 from .._engine import Tagged
 from . import numpy_types
 from .arrays import ELEMENT_SIZES, Array, Span
-from .decode import Decoder, Later
+from .decode import Decoder, Deferred
 from .encode import Encoder
 
 _WEAK_DTYPES = [(int, "int32", "int64"), (float, "float32", "float64"), (complex, "complex64", "complex128")]
@@ -45,7 +45,7 @@ def encode(value: Any, encoder: Encoder, path: str) -> Any:
     return Tagged("jax", encoder.add(JaxArray(value)), {"weak_type": True} if jax.typeof(value).weak_type else {})
 
 
-def plan(node: Any, decoder: Decoder, path: str) -> Later:
+def plan(node: Any, decoder: Decoder, path: str) -> Deferred:
     if node.tag not in ("jax", "jax_key"):
         raise decoder.unknown(node, path)
     index = node.value.index

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .._engine import Slot, Tagged
 from .arrays import Array, Span, blocks
-from .decode import Decoder, Later
+from .decode import Decoder, Deferred
 from .encode import Encoder
 from .numpy_dtypes import describe, engine_name, rebuild, rebuild_raw
 
@@ -84,7 +84,7 @@ def _encode_array(array: NDArray[Any], encoder: Encoder) -> Tagged:
     return Tagged("numpy", encoder.add(memory), attrs)
 
 
-def plan(node: Any, decoder: Decoder, path: str) -> Later:
+def plan(node: Any, decoder: Decoder, path: str) -> Deferred:
     if type(node) is Slot or node.tag == "numpy":
         slot, attrs = (node, {}) if type(node) is Slot else (node.value, node.attrs)
         array = decoder.once(("numpy", slot.index), lambda: allocate(slot, attrs, decoder, path))

@@ -10,9 +10,9 @@ import torch
 
 from .._engine import Slot, Tagged
 from ..errors import Unsupported
-from . import libraries, torch_layouts, transit
+from . import bounce_buffer, libraries, torch_layouts
 from .arrays import ELEMENT_SIZES, Array, Span, blocks
-from .decode import Decoder, Later
+from .decode import Decoder, Deferred
 from .encode import Encoder
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -44,14 +44,14 @@ class TorchArray(Array):
 
     def read_blocks(self) -> Iterator[Span]:
         for block in self._settled_blocks():
-            yield span_of(transit.copy(torch.empty(block.shape, dtype=block.dtype, device="cpu"), block))
+            yield span_of(bounce_buffer.copy(torch.empty(block.shape, dtype=block.dtype, device="cpu"), block))
 
     def write_blocks(self, fill: Callable[[Span], None]) -> None:
         for block in self._settled_blocks():
             staged = torch.empty(block.shape, dtype=block.dtype, device="cpu")
             fill(span_of(staged))
             with torch.inference_mode(block.is_inference()):
-                transit.copy(block, staged)
+                bounce_buffer.copy(block, staged)
 
     def _settled_blocks(self) -> Iterator[torch.Tensor]:
         if self.is_on_cuda:
@@ -161,7 +161,7 @@ def _dim_order(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
 
 
-def plan(node: Any, decoder: Decoder, path: str) -> Later:
+def plan(node: Any, decoder: Decoder, path: str) -> Deferred:
     if type(node) is Slot or node.tag in torch_layouts.BUILDERS:
         return _plan_tensor(node, {}, decoder, path)
     if node.tag == "torch":
@@ -177,7 +177,7 @@ def plan(node: Any, decoder: Decoder, path: str) -> Later:
     raise decoder.unknown(node, path)
 
 
-def _plan_tensor(node: Any, attrs: dict[str, Any], decoder: Decoder, path: str) -> Later:
+def _plan_tensor(node: Any, attrs: dict[str, Any], decoder: Decoder, path: str) -> Deferred:
     device = decoder.device if decoder.device is not None else _available(attrs.get("device", "cpu"))
     flags = (attrs.get("parameter", False), attrs.get("requires_grad", False))
     if type(node) is Slot:

@@ -43,7 +43,9 @@ class Filters:
     frameworks: list[str] | None
 
     def admit(self, use: Use, path: str | None) -> bool:
-        return self._pass(use, path) and not (path and any(stands_in(path) for stands_in in lineage_link.stand_ins))
+        return self._pass(use, path) and not (
+            path and any(is_pointer(path) for is_pointer in lineage_link.pointer_tests)
+        )
 
     def _pass(self, use: Use, path: str | None) -> bool:
         if self.frameworks is not None and use.framework not in self.frameworks:

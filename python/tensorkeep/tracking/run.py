@@ -145,7 +145,7 @@ class TrackedRun:
         elif "://" in path:
             log.warning("the load of %s is not recorded as an input\nhint: import it, and load the checkpoint", path)
 
-    def _stand_in(self, store: Store, source: Source) -> Source:
+    def _overridden(self, store: Store, source: Source) -> Source:
         if not (self.store and self._overrides.checkpoints and isinstance(source, str | os.PathLike)):
             return source
         path = os.fsdecode(source)

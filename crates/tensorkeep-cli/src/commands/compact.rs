@@ -1,7 +1,7 @@
 use tensorkeep::Result;
 
 use crate::args::Global;
-use crate::draw::spell;
+use crate::draw::display;
 
 /// Store older checkpoints as lossless differences, where that is smaller. Safe while others save and load
 #[derive(clap::Args)]
@@ -14,14 +14,14 @@ pub struct Args {
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let compacted = global.store()?.compact(args.dry_run)?;
     global.print(&compacted, |page| {
-        let (saved, chunks) = (spell::size(compacted.saved), spell::count(compacted.chunks, "chunk"));
+        let (saved, chunks) = (display::size(compacted.saved), display::count(compacted.chunks, "chunk"));
         page.line(match compacted.chunks {
             0 => "Nothing to compact.".into(),
             _ if args.dry_run => format!("Would save about {saved}, with differences for {chunks}."),
             _ => format!("Saved {saved}, with differences for {chunks}."),
         });
         if compacted.skipped > 0 {
-            let packs = spell::count(compacted.skipped, "pack");
+            let packs = display::count(compacted.skipped, "pack");
             page.line(format!("Passed over {packs}, in use or damaged; the next compaction tries again."));
         }
         Ok(())

@@ -2,7 +2,7 @@ use tensorkeep::Result;
 
 use crate::args::Global;
 use crate::draw::Column::{Left, Right};
-use crate::draw::{Table, spell};
+use crate::draw::{Table, display};
 
 /// Show where the store's space goes
 #[derive(clap::Args)]
@@ -17,13 +17,14 @@ pub fn run(_: Args, global: &Global) -> Result<()> {
             let mut table =
                 Table::new([Left("RUN"), Right("CHECKPOINTS"), Right("SIZE"), Right("STORED"), Right("SHARED")]);
             for run in &usage.runs {
-                let [size, stored, shared] = [run.size, run.stored, run.shared].map(|bytes| spell::size(bytes).into());
+                let [size, stored, shared] =
+                    [run.size, run.stored, run.shared].map(|bytes| display::size(bytes).into());
                 table.row([run.run.as_str().into(), run.checkpoints.to_string().into(), size, stored, shared]);
             }
             table.draw(page);
             page.line("");
         }
-        let [size, stored, log, unused] = [usage.size, usage.stored, usage.log, usage.unused].map(spell::size);
+        let [size, stored, log, unused] = [usage.size, usage.stored, usage.log, usage.unused].map(display::size);
         page.line(format!("The store holds {size} of checkpoints in {stored}, of which its log takes {log}."));
         if usage.unused > 0 {
             page.line(format!("No checkpoint uses {unused} of that: `tensorkeep gc` frees it."));

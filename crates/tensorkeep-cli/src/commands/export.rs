@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use tensorkeep::Result;
 
 use crate::args::{Global, SOURCES, source};
-use crate::draw::spell;
+use crate::draw::display;
 
 /// Write a checkpoint out: its files byte for byte, or its state as .safetensors, .pt or .npz
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub struct Args {
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let exported = global.any_store()?.open_source(source(args.source))?.export(&args.dest, args.key.as_deref())?;
     global.print(&exported, |page| {
-        page.line(format!("Wrote {} to {}.", spell::size(exported.size), exported.path.display()));
+        page.line(format!("Wrote {} to {}.", display::size(exported.size), exported.path.display()));
         Ok(())
     })
 }

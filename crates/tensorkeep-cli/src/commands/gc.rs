@@ -1,7 +1,7 @@
 use tensorkeep::Result;
 
 use crate::args::Global;
-use crate::draw::spell;
+use crate::draw::display;
 
 /// Free the space that no checkpoint needs. Safe while others save and load
 #[derive(clap::Args)]
@@ -17,12 +17,12 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     global.print(&collected, |page| {
         page.line(match collected.freed {
             0 if args.dry_run => "Would free nothing.".into(),
-            freed if args.dry_run => format!("Would free about {}.", spell::size(freed)),
+            freed if args.dry_run => format!("Would free about {}.", display::size(freed)),
             0 => "Freed nothing.".into(),
-            freed => format!("Freed {}.", spell::size(freed)),
+            freed => format!("Freed {}.", display::size(freed)),
         });
         if collected.left > 0 {
-            let files = spell::count(collected.left, "file");
+            let files = display::count(collected.left, "file");
             page.line(format!("{files} could not be deleted; the next clean-up tries again."));
         }
         Ok(())

@@ -4,7 +4,7 @@ use tensorkeep::Result;
 
 use crate::args::{Global, source};
 use crate::draw::Column::{Left, Right};
-use crate::draw::{Table, spell};
+use crate::draw::{Table, display};
 
 /// Copy a file, a model directory, a URL or a directory of checkpoints into a run
 #[derive(clap::Args)]
@@ -27,14 +27,14 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     global.print(&imported, |page| {
         let mut table = Table::new([Left("ID"), Right("STEP"), Left("NAME"), Right("SIZE"), Right("ADDED")]);
         for one in &imported.checkpoints {
-            let (step, name) = (spell::optional(one.step), spell::optional(one.name.as_ref()));
-            table.row([one.id.short(), step, name, spell::size(one.size), spell::size(one.added)].map(Into::into));
+            let (step, name) = (display::optional(one.step), display::optional(one.name.as_ref()));
+            table.row([one.id.short(), step, name, display::size(one.size), display::size(one.added)].map(Into::into));
         }
         table.draw(page);
         let known = imported.checkpoints.len() as u64 - imported.new;
         let remarks = [(known, "already there"), (imported.skipped.len() as u64, "skipped")];
         let remarks = remarks.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("; {count} {what}"));
-        let new = spell::count(imported.new, "checkpoint");
+        let new = display::count(imported.new, "checkpoint");
         page.line(format!("Imported {new} into {}{}.", args.run, remarks.collect::<String>()));
         Ok(())
     })

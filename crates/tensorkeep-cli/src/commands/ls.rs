@@ -1,11 +1,11 @@
 use std::collections::{BTreeSet, HashMap};
 
 use serde::Serialize;
-use tensorkeep::{Checkpoint, Filter, Result, Standing, Store};
+use tensorkeep::{Checkpoint, Filter, Result, RetentionStatus, Store};
 
 use crate::args::Global;
 use crate::draw::Column::{Left, Right};
-use crate::draw::{self, Page, Table, spell};
+use crate::draw::{self, Page, Table, display};
 
 /// List the runs, or checkpoints by run, tag and framework
 #[derive(clap::Args)]
@@ -29,7 +29,7 @@ struct Listed {
     #[serde(flatten)]
     checkpoint: Checkpoint,
     #[serde(flatten)]
-    standing: Standing,
+    standing: RetentionStatus,
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
@@ -74,9 +74,9 @@ fn draw_runs(page: &mut Page, store: &Store) -> Result<()> {
             run.name.as_str().into(),
             run.status.to_string().into(),
             run.checkpoints.to_string().into(),
-            spell::optional(run.latest.and_then(|latest| latest.step)).into(),
-            spell::size(run.size).into(),
-            spell::time(run.updated).into(),
+            display::optional(run.latest.and_then(|latest| latest.step)).into(),
+            display::size(run.size).into(),
+            display::time(run.updated).into(),
             run.tags.join(", ").into(),
         ]);
     }
@@ -104,16 +104,16 @@ fn draw_checkpoints(page: &mut Page, listed: &[Listed], across_runs: bool) {
     for Listed { checkpoint, standing } in listed {
         table.row([
             checkpoint.id.short().into(),
-            spell::optional(across_runs.then_some(&checkpoint.run)).into(),
-            spell::optional(checkpoint.step).into(),
-            spell::optional(checkpoint.name.as_ref()).into(),
-            spell::time(checkpoint.created).into(),
-            spell::size(checkpoint.size).into(),
-            spell::size(checkpoint.added).into(),
+            display::optional(across_runs.then_some(&checkpoint.run)).into(),
+            display::optional(checkpoint.step).into(),
+            display::optional(checkpoint.name.as_ref()).into(),
+            display::time(checkpoint.created).into(),
+            display::size(checkpoint.size).into(),
+            display::size(checkpoint.added).into(),
             draw::marks(checkpoint, Some(standing)),
             checkpoint.versions.join(", ").into(),
-            spell::kept(checkpoint, Some(standing)).into(),
-            spell::metrics(&checkpoint.metrics).into(),
+            display::kept(checkpoint, Some(standing)).into(),
+            display::metrics(&checkpoint.metrics).into(),
         ]);
     }
     table.draw(page);

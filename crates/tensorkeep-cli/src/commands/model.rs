@@ -2,7 +2,7 @@ use tensorkeep::{ModelVersion, Result};
 
 use crate::args::{Global, REFS};
 use crate::draw::Column::Left;
-use crate::draw::{self, Page, Table, spell};
+use crate::draw::{self, Page, Table, display};
 
 /// Register checkpoints as numbered versions of a model, and look after those
 #[derive(clap::Args)]
@@ -91,9 +91,9 @@ fn draw_versions(page: &mut Page, versions: &[ModelVersion]) {
             version.status.to_string().into(),
             version.aliases.join(", ").into(),
             version.checkpoint.label().into(),
-            spell::time(version.created).into(),
+            display::time(version.created).into(),
             draw::marks(&version.checkpoint, None),
-            spell::metrics(&version.checkpoint.metrics).into(),
+            display::metrics(&version.checkpoint.metrics).into(),
         ]);
     }
     table.draw(page);

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use tensorkeep::{Checkpoint, Result, Store, Transferred};
 
 use crate::args::{Global, REFS};
-use crate::draw::spell;
+use crate::draw::display;
 
 /// Copy a checkpoint to another store, sending only what is missing there
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ pub fn report(transferred: &Transferred, to: &Store, global: &Global) -> Result<
         let (label, location) = (transferred.checkpoint.label(), PathBuf::from(to.location()));
         page.line(match transferred.sent {
             0 => format!("{label} is already in {}.", location.display()),
-            sent => format!("Copied {label} to {}, adding {}.", location.display(), spell::size(sent)),
+            sent => format!("Copied {label} to {}, adding {}.", location.display(), display::size(sent)),
         });
         let Checkpoint { pinned, versions, .. } = &transferred.checkpoint;
         if !versions.is_empty() {

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use tensorkeep::{Checkpoint, Error, ErrorKind, Repaired, Result, Store};
 
 use crate::args::Global;
-use crate::draw::{Text, spell, style};
+use crate::draw::{Text, display, style};
 
 /// Make a damaged store whole again, as far as possible. Deletes nothing
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
             _ if sections.iter().all(|(_, _, lines)| lines.is_empty()) => "Nothing to repair.".into(),
             _ if args.dry_run => "This was a dry run: nothing was written.".into(),
             0 => "Repaired: every checkpoint can be read.".into(),
-            count => format!("Still damaged: {}.", spell::count(count, "checkpoint")),
+            count => format!("Still damaged: {}.", display::count(count, "checkpoint")),
         });
         Ok(())
     })?;

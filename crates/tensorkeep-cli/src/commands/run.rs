@@ -9,7 +9,7 @@ use tensorkeep::{Checkpoint, Environment, Error, ErrorKind, Id, Mirror, Result, 
 
 use crate::args::{Global, REFS};
 use crate::draw::Column::{Left, Right};
-use crate::draw::{Page, Table, escape_json, marks, spell};
+use crate::draw::{Page, Table, display, escape_json, marks};
 use crate::launch::{Bootstrap, Joined, Supervisor, pass_on};
 use crate::terminal;
 
@@ -161,7 +161,8 @@ impl Summary {
 
     fn draw(&self, page: &mut Page) {
         let Self { run, status, inputs, outputs } = self;
-        let (loads, saves) = (spell::count(inputs.len() as u64, "input"), spell::count(outputs.len() as u64, "output"));
+        let (loads, saves) =
+            (display::count(inputs.len() as u64, "input"), display::count(outputs.len() as u64, "output"));
         page.line(format!("tensorkeep: run {run:?} {status}, with {loads} and {saves}"));
         let mut table = Table::new([Left(""), Left(""), Right(""), Left(""), Left("")]);
         for (verb, all) in [("  loaded", inputs), ("  saved", outputs)] {
@@ -170,7 +171,7 @@ impl Summary {
                 table.row([verb.into(), format!("{} earlier", earlier.len()).into()]);
             }
             for one in listed {
-                let (size, path) = (spell::size(one.size), spell::optional(one.path.as_ref()));
+                let (size, path) = (display::size(one.size), display::optional(one.path.as_ref()));
                 table.row([verb.into(), one.label().into(), size.into(), path.into(), marks(one, None)]);
             }
         }

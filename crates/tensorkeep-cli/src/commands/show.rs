@@ -5,7 +5,7 @@ use tensorkeep::{Checkpoint, Dtype, ErrorKind, FileEntry, Files, Reader, Result,
 
 use crate::args::{Global, SOURCES, source};
 use crate::draw::Column::{Left, Right};
-use crate::draw::{self, Page, Table, spell};
+use crate::draw::{self, Page, Table, display};
 
 /// Show the record and the tree of tensors and values of a checkpoint or file
 #[derive(clap::Args)]
@@ -53,7 +53,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         other => other.map(Some),
     };
     let readable = reader.as_ref().ok().and_then(Option::as_ref);
-    let plain = Subject::Files { path: files.map(Files::place), size: files.map(Files::size) };
+    let plain = Subject::Files { path: files.map(Files::location), size: files.map(Files::size) };
     let shown = Shown {
         subject: checkpoint.map_or(plain, Subject::Checkpoint),
         format: readable.and_then(Reader::format).map(|format| format.name()),
@@ -63,7 +63,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     global.print(&shown, |page| {
         match checkpoint {
             Some(checkpoint) => draw::record(page, checkpoint, store.standings(&checkpoint.run)?.get(&checkpoint.id)),
-            None => page.line(spell::optional(files.map(Files::place))),
+            None => page.line(display::optional(files.map(Files::location))),
         }
         list_files(page, shown.files);
         if let Some(reader) = readable {
@@ -72,7 +72,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
             draw::tree(page, reader.state());
         } else if let Some(checkpoint) = checkpoint.filter(|checkpoint| !checkpoint.held) {
             page.line("");
-            page.line(spell::absence(checkpoint));
+            page.line(display::absence(checkpoint));
         }
         Ok(())
     })?;
@@ -82,7 +82,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
 fn list_files(page: &mut Page, files: &[FileEntry]) {
     if !files.is_empty() {
         let mut table = Table::new([Left("FILE"), Right("SIZE")]);
-        files.iter().for_each(|file| table.row([(&file.path).into(), spell::size(file.size).into()]));
+        files.iter().for_each(|file| table.row([(&file.path).into(), display::size(file.size).into()]));
         page.line("");
         table.draw(page);
     }

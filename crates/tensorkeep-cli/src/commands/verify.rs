@@ -1,7 +1,7 @@
 use tensorkeep::{Error, ErrorKind, Report, Result};
 
 use crate::args::Global;
-use crate::draw::{Text, spell, style};
+use crate::draw::{Text, display, style};
 
 /// Read and check everything in the store. Exits with 3 if it finds damage
 #[derive(clap::Args)]
@@ -16,7 +16,7 @@ pub fn run(_: Args, global: &Global) -> Result<()> {
         for note in &report.notes {
             page.line(Text::styled("note: ", style::NOTABLE).then(note));
         }
-        let checked = spell::count(report.checked, "checkpoint");
+        let checked = display::count(report.checked, "checkpoint");
         page.line(match report.damaged.len() {
             0 => format!("Checked {checked}: none damaged."),
             damaged => format!("Checked {checked}: {damaged} damaged."),

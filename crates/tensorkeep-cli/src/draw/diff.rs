@@ -3,7 +3,7 @@
 use tensorkeep::{Diff, Distance, TensorDiff, ValueDiff, Verdict};
 
 use super::Column::{Left, Right};
-use super::{Page, Table, Text, spell, style};
+use super::{Page, Table, Text, display, style};
 
 /// How many values to list: they may be a vocabulary's.
 const VALUES: usize = 20;
@@ -38,7 +38,7 @@ pub fn diff(page: &mut Page, diff: &Diff) {
 fn row(word: &str, tensor: &TensorDiff) -> [Text; 6] {
     let TensorDiff { path, distance, .. } = tensor;
     let figure =
-        |pick: fn(&Distance) -> Option<f64>| spell::optional(distance.as_ref().and_then(pick).map(spell::rounded));
+        |pick: fn(&Distance) -> Option<f64>| display::optional(distance.as_ref().and_then(pick).map(display::rounded));
     let non_finite = distance.as_ref().map(|distance| distance.non_finite).filter(|count| *count > 0);
     [
         Text::styled(word, style::NOTABLE),
@@ -46,14 +46,14 @@ fn row(word: &str, tensor: &TensorDiff) -> [Text; 6] {
         tensor.types().into(),
         figure(|distance| Some(distance.max_abs)).into(),
         figure(|distance| distance.relative).into(),
-        Text::styled(spell::optional(non_finite.map(|count| format!("{count} NaN or infinite"))), style::BAD),
+        Text::styled(display::optional(non_finite.map(|count| format!("{count} NaN or infinite"))), style::BAD),
     ]
 }
 
 fn values(page: &mut Page, values: &[ValueDiff]) {
     let mut table = Table::new([Left("VALUE"), Left("A"), Left("B")]);
     let cell = |value: &Option<String>| {
-        value.as_ref().map_or(Text::styled("absent", style::FAINT), |value| spell::brief(value).into())
+        value.as_ref().map_or(Text::styled("absent", style::FAINT), |value| display::brief(value).into())
     };
     for ValueDiff { path, before, after, .. } in values.iter().take(VALUES) {
         table.row([path.into(), cell(before), cell(after)]);

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use tensorkeep::{Checkpoint, Id, Lineage};
 
-use super::{Page, Text, marks, spell, style};
+use super::{Page, Text, display, marks, style};
 
 /// More connected checkpoints of one run than this are summed up.
 const LONGEST_STRETCH: usize = 5;
@@ -43,7 +43,7 @@ fn describe(checkpoint: &Checkpoint) -> Text {
         checkpoint.label().into(),
         Text::styled(checkpoint.versions.join(", "), style::GOOD),
         marks(checkpoint, None),
-        Text::styled(spell::optional(checkpoint.path.as_ref()), style::FAINT),
+        Text::styled(display::optional(checkpoint.path.as_ref()), style::FAINT),
     ];
     Text::join(parts.into_iter().filter(|part| part.width() > 0), "  ")
 }

@@ -14,7 +14,7 @@ pub use lineage::lineage;
 pub use page::{Page, Text};
 pub use record::{marks, record};
 pub use table::{Column, Table};
-pub use tensorkeep::spell::{self, escape, escape_json};
+pub use tensorkeep::display::{self, escape, escape_json};
 pub use tree::tree;
 
 pub mod style {

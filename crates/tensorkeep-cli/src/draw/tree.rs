@@ -3,12 +3,12 @@
 use tensorkeep::{State, Value};
 
 use super::Column::{Left, Right};
-use super::spell::{self, Outline};
+use super::display::{self, Outline};
 use super::{Page, Table, Text, style};
 
 pub fn tree(page: &mut Page, state: &State) {
     let mut table = Table::new([Left(""), Left(""), Left(""), Right(""), Left("")]);
-    rows(&mut table, &spell::outline(state), "", "");
+    rows(&mut table, &display::outline(state), "", "");
     table.draw(page);
     if state.resume != Value::None {
         page.line(Text::styled("It also holds what only resuming needs, such as random streams.", style::FAINT));
@@ -17,10 +17,10 @@ pub fn tree(page: &mut Page, state: &State) {
 
 fn rows(table: &mut Table, node: &Outline, branch: &str, indent: &str) {
     let faint = |text: &str| Text::styled(text, style::FAINT);
-    let (name, remarks) = (faint(branch).then(spell::brief(&node.name)), node.remarks.join(", "));
+    let (name, remarks) = (faint(branch).then(display::brief(&node.name)), node.remarks.join(", "));
     match (node.tensor, &node.glimpse) {
         (Some(tensor), _) => {
-            let (shape, size) = (format!("{:?}", tensor.shape()), spell::size(tensor.size()));
+            let (shape, size) = (format!("{:?}", tensor.shape()), display::size(tensor.size()));
             table.row([name, tensor.dtype().name().into(), shape.into(), size.into(), faint(&remarks)]);
         }
         (None, Some(glimpse)) if remarks.is_empty() => table.row([name, glimpse.into()]),

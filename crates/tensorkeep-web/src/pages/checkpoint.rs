@@ -1,7 +1,7 @@
 //! One checkpoint.
 
 use maud::{Markup, html};
-use tensorkeep::{Checkpoint, ErrorKind, Files, Reader, Result, SourceName, Standing, Store, spell};
+use tensorkeep::{Checkpoint, ErrorKind, Files, Reader, Result, RetentionStatus, SourceName, Store, display};
 
 use super::tensors;
 use crate::download;
@@ -33,13 +33,13 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
         dl.figures {
             @if let Some(step) = checkpoint.step { (figure("Step", number(step), parts::time(checkpoint.created))) }
             @else { (figure("Saved", parts::time(checkpoint.created), "")) }
-            @for (metric, value) in checkpoint.metrics.iter().take(3) { (figure(metric, spell::rounded(*value), "")) }
-            (figure("Size", spell::size(checkpoint.size), format!("added {} to the store", spell::size(checkpoint.added))))
+            @for (metric, value) in checkpoint.metrics.iter().take(3) { (figure(metric, display::rounded(*value), "")) }
+            (figure("Size", display::size(checkpoint.size), format!("added {} to the store", display::size(checkpoint.added))))
         }
         .split {
             div {
                 @if !checkpoint.held {
-                    (parts::empty("Only a record", spell::absence(checkpoint), ""))
+                    (parts::empty("Only a record", display::absence(checkpoint), ""))
                 } @else {
                     @if checkpoint.damaged { .problem { p {
                         (parts::sentence("The last check found damage in it. `tensorkeep verify` says where."))
@@ -91,7 +91,7 @@ fn taking(store: &Store, checkpoint: &Checkpoint, reader: Option<&Reader>, files
                 @else if files.is_some() { (button("Download the files as .tar", &[("as", "tar")], true)) }
                 @if tree.is_some() { (button("Download as .safetensors", &[], files.is_none())) }
                 @for (key, _) in branches.iter().take(LISTED) {
-                    (button(&format!("only {}", spell::brief(key)), &[("key", key)], false))
+                    (button(&format!("only {}", display::brief(key)), &[("key", key)], false))
                 }
             }
         }
@@ -105,23 +105,23 @@ fn file_list(query: &Query, checkpoint: &Checkpoint, files: &Files) -> Markup {
             .toolbar { h2 { "Files" } span.muted { (count(files.entries().len(), "file")) } }
             .card.scrolls { table { tbody { @for entry in entries {
                 @let link = query::link("/download", &[("ref", &checkpoint.id.to_string()), ("file", &entry.path)]);
-                tr { td.wraps { a.row href=(link) { code { (entry.path) } } } td.number { (spell::size(entry.size)) } }
+                tr { td.wraps { a.row href=(link) { code { (entry.path) } } } td.number { (display::size(entry.size)) } }
             } } } }
             (pager)
         }
     }
 }
 
-fn record(store: &Store, checkpoint: &Checkpoint, standing: Option<&Standing>) -> Markup {
+fn record(store: &Store, checkpoint: &Checkpoint, standing: Option<&RetentionStatus>) -> Markup {
     let optional = [("name", &checkpoint.name), ("framework", &checkpoint.framework), ("path", &checkpoint.path)];
     html! {
-        @if checkpoint.held { section.card.padded { h2 { "Why it is kept" } p { (spell::kept(checkpoint, standing)) } } }
+        @if checkpoint.held { section.card.padded { h2 { "Why it is kept" } p { (display::kept(checkpoint, standing)) } } }
         @if let Some(note) = &checkpoint.note { section.card.padded { h2 { "Note" } p.message { (note) } } }
         section.card.padded {
             h2 { "Record" }
             dl.fields {
                 dt { "id" } dd { code { (checkpoint.id) } }
-                dt { "saved" } dd { (spell::exact_time(checkpoint.created)) }
+                dt { "saved" } dd { (display::exact_time(checkpoint.created)) }
                 @for (field, value) in optional { @if let Some(value) = value { dt { (field) } dd { (value) } } }
                 @if !checkpoint.parents.is_empty() {
                     dt { "made from" }

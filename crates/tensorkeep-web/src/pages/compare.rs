@@ -1,7 +1,7 @@
 //! Two checkpoints, and what moved between them.
 
 use maud::{Markup, html};
-use tensorkeep::{Checkpoint, Diff, Result, SourceName, Store, TensorDiff, ValueDiff, Verdict, spell};
+use tensorkeep::{Checkpoint, Diff, Result, SourceName, Store, TensorDiff, ValueDiff, Verdict, display};
 
 use super::heatmap::{self, Scale, moved};
 use crate::frame::{Follow, Page};
@@ -69,9 +69,9 @@ fn comparison(query: &Query, a: &Checkpoint, b: &Checkpoint, diff: &Diff) -> Mar
         diff.tensors.iter().filter(|tensor| part.is_none_or(|part| part == part_of(tensor))).collect();
     let with = |verdicts: &[Verdict]| tensors.iter().filter(|tensor| verdicts.contains(&tensor.verdict)).count();
     let side = |label, checkpoint: &Checkpoint| {
-        figure(label, parts::checkpoint_link(checkpoint), spell::metrics(&checkpoint.metrics))
+        figure(label, parts::checkpoint_link(checkpoint), display::metrics(&checkpoint.metrics))
     };
-    let within = spell::optional(part.map(|part| format!(" in {}", spell::brief(part))));
+    let within = display::optional(part.map(|part| format!(" in {}", display::brief(part))));
     let scale = Scale::of(&tensors);
     html! {
         dl.figures {
@@ -85,7 +85,7 @@ fn comparison(query: &Query, a: &Checkpoint, b: &Checkpoint, diff: &Diff) -> Mar
         }
         .toolbar {
             h2 { "What moved" }
-            @if is_split { (parts::tabs(query, "part", &Vec::from_iter(names.iter().map(|name| (*name, spell::brief(name)))))) }
+            @if is_split { (parts::tabs(query, "part", &Vec::from_iter(names.iter().map(|name| (*name, display::brief(name)))))) }
             .actions { a.button href=(query::to_comparison(b.id, a.id)) { "Swap" } }
         }
         @if tensors.is_empty() { (parts::empty("No tensors", "Neither checkpoint holds one.", "")) }
@@ -118,8 +118,8 @@ fn table(query: &Query, mut tensors: Vec<&TensorDiff>, scale: &Scale) -> Markup 
                         }
                     }
                     td.muted { code { (tensor.types()) } }
-                    td.number { (spell::optional(tensor.distance.as_ref().map(|distance| spell::rounded(distance.max_abs)))) }
-                    td.number { (spell::optional(moved(tensor).map(spell::rounded))) }
+                    td.number { (display::optional(tensor.distance.as_ref().map(|distance| display::rounded(distance.max_abs)))) }
+                    td.number { (display::optional(moved(tensor).map(display::rounded))) }
                     td.lane { @if let Some(relative) = moved(tensor) {
                         svg width="100%" height="8" aria-hidden="true" {
                             rect.(scale.class(tensor)) width=(percent(relative, furthest)) height="8" rx="2" {}
@@ -134,7 +134,7 @@ fn table(query: &Query, mut tensors: Vec<&TensorDiff>, scale: &Scale) -> Markup 
 
 fn values(values: &[ValueDiff]) -> Markup {
     let cell = |value: &Option<String>| {
-        html! { td.wraps { @if let Some(value) = value { code { (spell::brief(value)) } } @else { span.muted { "absent" } } } }
+        html! { td.wraps { @if let Some(value) = value { code { (display::brief(value)) } } @else { span.muted { "absent" } } } }
     };
     html! {
         section {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use maud::{Markup, html};
-use tensorkeep::{TensorDiff, Verdict, spell};
+use tensorkeep::{TensorDiff, Verdict, display};
 
 use crate::parts::number;
 
@@ -92,7 +92,7 @@ pub fn picture(tensors: &[&TensorDiff], scale: &Scale) -> Markup {
     let cell = |tensor: &TensorDiff, span: usize| {
         let how = match has_non_finite(tensor) {
             true => "not finite".into(),
-            false => moved(tensor).map_or(tensor.verdict.to_string(), spell::rounded),
+            false => moved(tensor).map_or(tensor.verdict.to_string(), display::rounded),
         };
         html! {
             td.(scale.class(tensor)) colspan=[(span > 1).then_some(span)] title={ (tensor.path) ": " (how) } {
@@ -125,7 +125,7 @@ pub fn picture(tensors: &[&TensorDiff], scale: &Scale) -> Markup {
             figcaption { ul.legend {
                 @if let Some((low, high)) = scale.0 {
                     li { "‖to − from‖ / ‖from‖" }
-                    li { (spell::rounded(low)) span.ramp { @for level in 1..=LEVELS { i.(format!("heat{level}")) {} } } (spell::rounded(high)) }
+                    li { (display::rounded(low)) span.ramp { @for level in 1..=LEVELS { i.(format!("heat{level}")) {} } } (display::rounded(high)) }
                 }
                 @for (class, meaning) in others { @if has(class) { li { i.swatch.(class) {} (meaning) } } }
                 @if is_cut { li { "Not all " (number(tensors.len() as u64)) " tensors fit. The list has every one that differs." } }

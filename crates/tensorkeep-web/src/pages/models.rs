@@ -1,7 +1,7 @@
 //! The registry: models, their versions and the aliases of those.
 
 use maud::{Markup, html};
-use tensorkeep::{ModelVersion, Result, VersionStatus, spell};
+use tensorkeep::{ModelVersion, Result, VersionStatus, display};
 
 use crate::frame::Page;
 use crate::parts;
@@ -54,9 +54,9 @@ fn row(version: &ModelVersion, before: Option<&ModelVersion>) -> Markup {
             td { span.status.(version.status.to_string()) { (version.status) } }
             td.wraps { (parts::checkpoint_link(checkpoint)) (parts::marks(checkpoint, None)) }
             td.wraps { @for (metric, value) in checkpoint.metrics.iter().take(3) {
-                span.metric { (spell::rounded(*value)) " " span.muted { (metric) } } " "
+                span.metric { (display::rounded(*value)) " " span.muted { (metric) } } " "
             } }
-            td.number { (spell::size(checkpoint.size)) }
+            td.number { (display::size(checkpoint.size)) }
             td.number.muted { (parts::time(version.created)) }
             td.number.links {
                 @if let Some(before) = before.filter(|before| before.checkpoint.held && checkpoint.held) {

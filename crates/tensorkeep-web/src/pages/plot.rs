@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use maud::{Markup, html};
 use serde_json::json;
-use tensorkeep::{Checkpoint, Id, Standing, spell};
+use tensorkeep::{Checkpoint, Id, RetentionStatus, display};
 
 use crate::parts::{self, count, number};
 use crate::query::Query;
@@ -44,7 +44,7 @@ pub struct Point<'a> {
 
 impl<'a> Point<'a> {
     /// What `x` counts, and the points in its order. A run without steps counts its saves.
-    pub fn of(newest_first: &'a [Checkpoint], standings: &HashMap<Id, Standing>) -> (&'static str, Vec<Self>) {
+    pub fn of(newest_first: &'a [Checkpoint], standings: &HashMap<Id, RetentionStatus>) -> (&'static str, Vec<Self>) {
         let has_steps = newest_first.iter().any(|checkpoint| checkpoint.step.is_some());
         let point = |(checkpoint, save): (&'a Checkpoint, u64)| {
             let mark = match standings.get(&checkpoint.id) {
@@ -87,9 +87,9 @@ fn plot(metric: &str, axis: &str, points: &[Point], resumes: &[u64]) -> Markup {
         points.iter().filter_map(|point| Some((*point, *point.checkpoint.metrics.get(metric)?))).collect();
     let shown = thin(&values, |(point, value)| (point.mark, *value));
     // A number that is not finite becomes null.
-    let rows = shown
-        .iter()
-        .map(|(point, value)| json!([point.x, value, point.mark.word(), point.checkpoint.id, spell::rounded(*value)]));
+    let rows = shown.iter().map(|(point, value)| {
+        json!([point.x, value, point.mark.word(), point.checkpoint.id, display::rounded(*value)])
+    });
     let data = json!({"axis": axis, "resumes": resumes, "points": Vec::from_iter(rows)});
     let not_finite = values.iter().filter(|(_, value)| !value.is_finite()).count();
     html! {
@@ -99,7 +99,7 @@ fn plot(metric: &str, axis: &str, points: &[Point], resumes: &[u64]) -> Markup {
                 @if not_finite > 0 { span.badge.bad { (number(not_finite as u64)) " not finite" } }
                 @if shown.len() < values.len() { span.badge.faint title="Peaks and marks are kept" { "thinned" } }
                 output { @if let Some((point, value)) = values.last() {
-                    (spell::rounded(*value)) " at " (axis) " " (number(point.x))
+                    (display::rounded(*value)) " at " (axis) " " (number(point.x))
                 } }
             }
             .canvas data-plot=(data) data-name=(metric) tabindex="0" role="group"

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use maud::{Markup, html};
-use tensorkeep::{Checkpoint, Filter, Id, Keep, Mode, Result, Run, RunOverview, Standing, spell};
+use tensorkeep::{Checkpoint, Filter, Id, Keep, Mode, Result, RetentionStatus, Run, RunOverview, display};
 
 use super::plot::{self, Point};
 use super::{attempts, runs};
@@ -18,7 +18,7 @@ const COLUMNS: usize = 4;
 /// How many inputs and outputs are named.
 const NAMED: usize = 8;
 
-type Standings = HashMap<Id, Standing>;
+type Standings = HashMap<Id, RetentionStatus>;
 
 pub fn page(app: &App, query: &Query) -> Result<Page> {
     let (store, name) = (&app.store, query.need("name")?);
@@ -74,7 +74,7 @@ fn figures(run: &RunOverview, checkpoints: &[Checkpoint]) -> Markup {
                 (number(dropped as u64)) " dropped"
                 @if run.damaged > 0 { span.badge.bad { (number(run.damaged)) " damaged" } }
             }))
-            (figure("Size", spell::size(run.size), "before deduplication and compression"))
+            (figure("Size", display::size(run.size), "before deduplication and compression"))
         }
     }
 }
@@ -142,7 +142,7 @@ fn listing(query: &Query, all: &[Checkpoint], standings: &Standings, metrics: &[
     }
 }
 
-fn row(checkpoint: &Checkpoint, standing: Option<&Standing>, metrics: &[&str]) -> Markup {
+fn row(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>, metrics: &[&str]) -> Markup {
     html! {
         tr.gone[!checkpoint.held] {
             td.tick { @if checkpoint.held {
@@ -150,15 +150,15 @@ fn row(checkpoint: &Checkpoint, standing: Option<&Standing>, metrics: &[&str]) -
             } }
             td {
                 a.row href=(to_checkpoint(checkpoint.id)) {
-                    @if let Some(name) = &checkpoint.name { (spell::brief(name)) } @else { code { (checkpoint.id.short()) } }
+                    @if let Some(name) = &checkpoint.name { (display::brief(name)) } @else { code { (checkpoint.id.short()) } }
                 }
                 (parts::badges(checkpoint, standing))
             }
-            td.number { (spell::optional(checkpoint.step.map(number))) }
-            @for metric in metrics { td.number { (spell::optional(checkpoint.metrics.get(*metric).copied().map(spell::rounded))) } }
-            td.muted.wraps { (spell::kept(checkpoint, standing)) }
-            td.number { (spell::size(checkpoint.size)) }
-            td.number { (spell::size(checkpoint.added)) }
+            td.number { (display::optional(checkpoint.step.map(number))) }
+            @for metric in metrics { td.number { (display::optional(checkpoint.metrics.get(*metric).copied().map(display::rounded))) } }
+            td.muted.wraps { (display::kept(checkpoint, standing)) }
+            td.number { (display::size(checkpoint.size)) }
+            td.number { (display::size(checkpoint.added)) }
             td.number.muted { (parts::time(checkpoint.created)) }
         }
     }

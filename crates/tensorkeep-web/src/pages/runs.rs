@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use maud::{Markup, html};
-use tensorkeep::{Checkpoint, Result, RunOverview, Status, spell};
+use tensorkeep::{Checkpoint, Result, RunOverview, Status, display};
 
 use crate::frame::Page;
 use crate::parts::{self, number};
@@ -106,7 +106,7 @@ fn row(query: &Query, run: &RunOverview) -> Markup {
                 @if run.damaged > 0 { span.badge.bad { (number(run.damaged)) " damaged" } " " }
                 (number(run.checkpoints))
             }
-            td.number { (spell::size(run.size)) }
+            td.number { (display::size(run.size)) }
             td.number.muted { (parts::time(run.updated)) }
         }
     }
@@ -119,5 +119,5 @@ pub fn latest_step(run: &RunOverview) -> String {
 /// The metric that chooses its best, the value of that, and the checkpoint.
 pub fn best_of(run: &RunOverview) -> Option<(&str, String, &Checkpoint)> {
     let (metric, best) = (&run.keep.as_ref()?.best.as_ref()?.by, run.best.as_ref()?);
-    Some((metric, spell::rounded(*best.metrics.get(metric)?), best))
+    Some((metric, display::rounded(*best.metrics.get(metric)?), best))
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use maud::{Markup, html};
-use tensorkeep::{Id, Result, Savings, Store, Usage, spell};
+use tensorkeep::{Id, Result, Savings, Store, Usage, display};
 
 use crate::frame::{Follow, Page};
 use crate::parts::{self, count, figure, number, percent};
@@ -53,17 +53,17 @@ fn totals(Space { usage, savings, .. }: &Space) -> Markup {
                 td.lane { svg width="100%" height="20" aria-hidden="true" {
                     rect.(class) x=(percent(from as f64, widest)) width=(percent(bytes as f64, widest)) height="20" rx="3" {}
                 } }
-                td.number { (sign) (spell::size(bytes)) }
+                td.number { (sign) (display::size(bytes)) }
             }
         }
     };
     let checkpoints = usage.runs.iter().map(|run| run.checkpoints as usize).sum();
     html! {
         dl.figures {
-            (figure("Logical", spell::size(savings.size), count(checkpoints, "checkpoint")))
-            (figure("Stored", spell::size(usage.stored), if savings.size > 0 { share(usage.stored) } else { String::new() }))
-            (figure("Deduplication saved", spell::size(deduplicated), share(deduplicated)))
-            (figure("Compression saved", spell::size(compressed), share(compressed)))
+            (figure("Logical", display::size(savings.size), count(checkpoints, "checkpoint")))
+            (figure("Stored", display::size(usage.stored), if savings.size > 0 { share(usage.stored) } else { String::new() }))
+            (figure("Deduplication saved", display::size(deduplicated), share(deduplicated)))
+            (figure("Compression saved", display::size(compressed), share(compressed)))
         }
         @if savings.unreadable > 0 { .problem { p {
             (count(savings.unreadable as usize, "file")) " could not be read, so deduplication is overstated. "
@@ -79,7 +79,7 @@ fn totals(Space { usage, savings, .. }: &Space) -> Markup {
                 (stage("Stored", "all files of the store", "stored", 0, usage.stored, ""))
             } } }
             @if usage.unused > 0 {
-                p.muted { (parts::sentence(&format!("No checkpoint uses {}: `tensorkeep gc` frees it.", spell::size(usage.unused)))) }
+                p.muted { (parts::sentence(&format!("No checkpoint uses {}: `tensorkeep gc` frees it.", display::size(usage.unused)))) }
             }
         }
     }
@@ -102,7 +102,7 @@ fn by_run(query: &Query, usage: &Usage) -> Markup {
                 tbody { @for run in runs { tr {
                     td.wraps { a.row href=(to_run(&run.run)) { (run.run) } }
                     td.number { (number(run.checkpoints)) }
-                    @for bytes in [run.size, run.stored, run.shared] { td.number { (spell::size(bytes)) } }
+                    @for bytes in [run.size, run.stored, run.shared] { td.number { (display::size(bytes)) } }
                     td.lane { svg width="100%" height="14" aria-hidden="true" {
                         rect.logical width=(percent(run.size as f64, widest)) height="6" rx="2" {}
                         rect.stored y="8" width=(percent(run.stored as f64, widest)) height="6" rx="2" {}

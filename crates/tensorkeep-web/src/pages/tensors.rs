@@ -1,7 +1,7 @@
 //! The tree of a state.
 
 use maud::{Markup, html};
-use tensorkeep::spell::{self, Outline};
+use tensorkeep::display::{self, Outline};
 use tensorkeep::{Checkpoint, State};
 
 use crate::parts::{count, number};
@@ -11,7 +11,7 @@ use crate::query::Query;
 const ROWS: usize = 1500;
 
 pub fn section(query: &Query, checkpoint: &Checkpoint, state: &State) -> Markup {
-    let mut root = spell::outline(state);
+    let mut root = display::outline(state);
     let wanted = query.get("q").map(str::to_lowercase);
     let is_found = wanted.as_ref().is_none_or(|wanted| prune(&mut root, "", wanted));
     let first = root.children.iter().position(|child| totals(child).0 > 0);
@@ -70,7 +70,7 @@ fn node(outline: &Outline, is_open: bool, all_open: bool, budget: &mut usize) ->
                 @if let Some(tensor) = outline.tensor {
                     code.muted { (tensor.dtype().name()) }
                     code.shape { (format!("{:?}", tensor.shape())) }
-                    span.size { (spell::size(tensor.size())) }
+                    span.size { (display::size(tensor.size())) }
                 } @else { code.value { (outline.glimpse.as_deref().unwrap_or_default()) } }
             }
         };
@@ -80,7 +80,7 @@ fn node(outline: &Outline, is_open: bool, all_open: bool, budget: &mut usize) ->
     let (tensors, size) = totals(outline);
     html! {
         details open[is_open || all_open] {
-            summary.entry { (name) @if tensors > 0 { span.muted.total { (count(tensors, "tensor")) } span.size { (spell::size(size)) } } }
+            summary.entry { (name) @if tensors > 0 { span.muted.total { (count(tensors, "tensor")) } span.size { (display::size(size)) } } }
             div {
                 @for child in &outline.children[..shown] { (node(child, false, all_open, budget)) }
                 (rest(outline.left_out + outline.children.len() - shown))

@@ -1,12 +1,13 @@
 //! Keeps a catalog up with the log, and adds entries that were decided on the very latest one.
 
-use super::{Catalog, LEAST_FOR_NARROW, Narrow};
+use super::{Catalog, MIN_FOR_RUN_SUMMARIES, RunSummaries};
 use crate::schema::envelope::FORMAT_VERSION;
-use crate::schema::layout::{self, Found, LOG, manifest_key};
+use crate::schema::layout::{self, LOG, Presence, manifest_key};
 use crate::schema::log::{self, Change, Entry, Step};
 use crate::schema::{purge, summary};
 use crate::storage::Storage;
 use crate::util::error::{Error, Result, split_damage};
+use crate::util::fail_point;
 use crate::util::id::Id;
 
 /// A summary is written after this many entries at the least.
@@ -15,17 +16,17 @@ const SUMMARY_INTERVAL: u64 = 100;
 const REMOTE_SUMMARY_INTERVAL: u64 = 8;
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct CatalogCache {
     pub catalog: Catalog,
     /// For the caller to pass on once it holds no lock.
     pub warnings: Vec<String>,
-    found: Option<Found>,
+    found: Option<Presence>,
     /// How many entries the newest known summary covers.
     summarised: u64,
-    /// The same for narrow catalogs.
-    narrowed: u64,
-    /// The one run that the catalog is about, while it is a narrow one. Once whole, it stays so.
-    pub narrow: Option<String>,
+    /// The same for run summaries.
+    runs_summarised: u64,
+    /// The one run that the catalog is about, while it is a run summary. Once whole, it stays so.
+    pub only_run: Option<String>,
     /// The last entry that this has written, and so knows to be durable.
     own_entry: Option<Id>,
     /// The newest summary, if its last entry was not found, until the log has been read to its end.
@@ -34,15 +35,15 @@ pub(crate) struct Ledger {
     has_marked_empty: bool,
 }
 
-impl Ledger {
+impl CatalogCache {
     /// Whether there was a store at the last catch-up.
     pub fn has_store(&self) -> bool {
-        matches!(self.found, Some(Found::Store | Found::UnmarkedStore))
+        matches!(self.found, Some(Presence::Store | Presence::UnmarkedStore))
     }
 
     /// Makes the store ready for packs and manifests, as far as the last catch-up showed a need for that.
     pub fn ensure_store(&mut self, storage: &dyn Storage, focus: Option<&str>) -> Result<()> {
-        if self.found != Some(Found::Store) {
+        if self.found != Some(Presence::Store) {
             layout::ensure(storage)?;
             self.catch_up(storage, focus)?;
         }
@@ -53,28 +54,32 @@ impl Ledger {
         Ok(())
     }
 
-    /// With a `focus`, the catalog may be a narrow one of that run.
+    /// With a `focus`, the catalog may be a run summary of that run.
     pub fn catch_up(&mut self, storage: &dyn Storage, focus: Option<&str>) -> Result<()> {
         let found = layout::look(storage)?;
-        if found == Found::UnmarkedStore && self.found != Some(found) {
+        if found == Presence::UnmarkedStore && self.found != Some(found) {
             self.warnings.push(layout::damaged_marker(storage));
         }
         let is_first_look = self.found.is_none();
-        if is_first_look && found == Found::Store {
-            focus.inspect(|run| self.start_narrow(storage, run));
+        if is_first_look && found == Presence::Store {
+            focus.inspect(|run| self.start_with_one_run(storage, run));
         }
-        if self.narrow.is_some() {
+        if self.only_run.is_some() {
             self.found = Some(found);
-            if self.narrow.as_deref() == focus && self.catch_up_narrow(storage)? {
+            if self.only_run.as_deref() == focus && self.catch_up_one_run(storage)? {
                 return Ok(());
             }
         }
-        let was_narrow = self.narrow.take().is_some();
-        if is_first_look || was_narrow || !continues(storage, &self.catalog)? || is_mended(storage, &self.catalog)? {
-            self.start_afresh(storage);
+        let had_only_one_run = self.only_run.take().is_some();
+        if is_first_look
+            || had_only_one_run
+            || !continues(storage, &self.catalog)?
+            || lost_entry_is_back(storage, &self.catalog)?
+        {
+            self.reload(storage);
         }
         self.found = Some(found);
-        if found == Found::NoStore {
+        if found == Presence::NoStore {
             return Ok(());
         }
         let was_complete = self.catalog.check_complete().is_ok();
@@ -104,22 +109,22 @@ impl Ledger {
         walked
     }
 
-    fn start_narrow(&mut self, storage: &dyn Storage, run: &str) {
-        if let Some(catalog) = summary::NARROW.newest(storage, Some).and_then(|all: Narrow| all.open(run)) {
-            (self.narrowed, self.narrow) = (catalog.next, Some(run.into()));
+    fn start_with_one_run(&mut self, storage: &dyn Storage, run: &str) {
+        if let Some(catalog) = summary::RUNS.newest(storage, Some).and_then(|all: RunSummaries| all.open(run)) {
+            (self.runs_summarised, self.only_run) = (catalog.next, Some(run.into()));
             self.catalog = catalog;
-            self.catalog.retired_since = self.narrowed;
+            self.catalog.retired_since = self.runs_summarised;
         }
     }
 
-    /// Returns `false` if the whole catalog is needed after all. That is also so once new narrow ones are due.
-    fn catch_up_narrow(&mut self, storage: &dyn Storage) -> Result<bool> {
+    /// Returns `false` if the whole catalog is needed after all. That is also so once new run summaries are due.
+    fn catch_up_one_run(&mut self, storage: &dyn Storage) -> Result<bool> {
         let mut suits =
-            self.catalog.next < self.narrowed + least_interval(storage) && continues(storage, &self.catalog)?;
+            self.catalog.next < self.runs_summarised + least_interval(storage) && continues(storage, &self.catalog)?;
         let walked = suits.then(|| {
             log::walk(storage, self.catalog.next, |step| {
                 match step {
-                    Step::Entry(entry) if suits && entry.body.changes.iter().all(Change::suits_narrow) => {
+                    Step::Entry(entry) if suits && entry.body.changes.iter().all(Change::suits_one_run) => {
                         self.catalog.apply(entry.body, entry.writer);
                     }
                     _ => suits = false,
@@ -128,16 +133,16 @@ impl Ledger {
             })
         });
         walked.transpose()?;
-        let is_recent = self.catalog.next < self.narrowed + least_interval(storage);
-        Ok(suits && is_recent && self.narrow.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
+        let is_recent = self.catalog.next < self.runs_summarised + least_interval(storage);
+        Ok(suits && is_recent && self.only_run.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
     }
 
     /// For a first look, and for a store that was replaced or mended under us.
-    fn start_afresh(&mut self, storage: &dyn Storage) {
-        let doubts = self.catalog.doubts + 1;
+    fn reload(&mut self, storage: &dyn Storage) {
+        let generation = self.catalog.generation + 1;
         self.unconfirmed = None;
-        self.catalog = believed_summary(storage, &mut self.unconfirmed).unwrap_or_default();
-        self.catalog.doubts = doubts;
+        self.catalog = trusted_summary(storage, &mut self.unconfirmed).unwrap_or_default();
+        self.catalog.generation = generation;
         self.catalog.retired_since = self.catalog.next;
         self.summarised = self.catalog.next;
     }
@@ -155,7 +160,7 @@ impl Ledger {
                 return Err(layout::no_store(storage));
             }
             let log_is_old = self.relies_on_old_entries(storage).unwrap_or(false);
-            if log_is_old && self.narrow.is_some() {
+            if log_is_old && self.only_run.is_some() {
                 self.catch_up(storage, None)?;
             }
             let (changes, outcome) = decide(&self.catalog)?;
@@ -164,7 +169,9 @@ impl Ledger {
             }
             self.catalog.check_writable()?;
             // Its writer may have died before syncing it, and a power cut must leave no gap before ours.
-            if let Some((before, _)) = self.catalog.last_entry.filter(|(_, id)| Some(*id) != self.own_entry) {
+            if let Some((before, _)) = self.catalog.last_entry.filter(|(_, id)| Some(*id) != self.own_entry)
+                && !fail_point::is_off("sync-previous-entry")
+            {
                 log::sync(storage, before)?;
             }
             let entry = Entry { number: self.catalog.next, id: Id::random()?, changes };
@@ -189,13 +196,13 @@ impl Ledger {
         }
         let reach = summary::CATALOG.reach(storage).unwrap_or(0);
         // A summary that this has neither read nor written may be damaged.
-        let covered = if self.narrow.is_some() { reach } else { reach.min(self.summarised) };
+        let covered = if self.only_run.is_some() { reach } else { reach.min(self.summarised) };
         purge::is_old_or_gone(storage, &log::entry_key(covered.saturating_sub(1)))
     }
 
     fn summarise(&mut self, storage: &dyn Storage, log_is_old: bool) {
         let (next, count, least) = (self.catalog.next, self.catalog.checkpoints.len(), least_interval(storage));
-        if self.narrow.is_some() || self.catalog.check_complete().is_err() {
+        if self.only_run.is_some() || self.catalog.check_complete().is_err() {
             return;
         }
         // The interval grows with the catalog, so that summaries cost each entry about the same.
@@ -207,11 +214,11 @@ impl Ledger {
                     .push(error.context("the store still needs log entries that are over 9 days old").to_string());
             }
         }
-        if count >= LEAST_FOR_NARROW && next >= self.narrowed + least {
-            self.narrowed = summary::NARROW.reach(storage).filter(|&reach| reach <= next).unwrap_or(0);
-            if next >= self.narrowed + least {
-                self.narrowed = next;
-                let _ = Narrow::of(&self.catalog).and_then(|narrow| summary::NARROW.replace(storage, next, &narrow));
+        if count >= MIN_FOR_RUN_SUMMARIES && next >= self.runs_summarised + least {
+            self.runs_summarised = summary::RUNS.reach(storage).filter(|&reach| reach <= next).unwrap_or(0);
+            if next >= self.runs_summarised + least {
+                self.runs_summarised = next;
+                let _ = RunSummaries::of(&self.catalog).and_then(|runs| summary::RUNS.replace(storage, next, &runs));
             }
         }
     }
@@ -222,7 +229,7 @@ fn least_interval(storage: &dyn Storage) -> u64 {
 }
 
 /// The newest catalog summary that is of this store's log. The newest of the others is left in `unconfirmed`.
-pub(crate) fn believed_summary(storage: &dyn Storage, unconfirmed: &mut Option<Catalog>) -> Option<Catalog> {
+pub(crate) fn trusted_summary(storage: &dyn Storage, unconfirmed: &mut Option<Catalog>) -> Option<Catalog> {
     summary::CATALOG.newest(storage, |mut catalog: Catalog| {
         if continues(storage, &catalog).unwrap_or(false) {
             return Some(catalog);
@@ -257,7 +264,7 @@ fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
 }
 
 /// Whether the last entry that `catalog` had to step over can be read now.
-fn is_mended(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
+fn lost_entry_is_back(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, _)) = catalog.lost else { return Ok(false) };
     if catalog.has_lost_its_log() && catalog.next == log::AFTER_MISSING && catalog.last_entry.is_none() {
         return log::exists(storage);

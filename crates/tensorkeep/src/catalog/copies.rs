@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::runs::AttemptState;
-use super::{Catalog, Content, RunState, Saved};
+use super::{Catalog, CheckpointEntry, Content, RunState};
 use crate::schema::log::{Commit, CopiedAttempt, CopiedCheckpoint};
 use crate::schema::pack::PackRef;
 use crate::schema::record::{Record, Start, Status};
@@ -29,17 +29,19 @@ impl Catalog {
 
         let run = self.runs.entry(record.run.clone()).or_default();
         let saved = match before {
-            Some(before) if before.held => Saved { content: Some(Arc::new(content)), damaged: false, ..before },
+            Some(before) if before.held => {
+                CheckpointEntry { content: Some(Arc::new(content)), damaged: false, ..before }
+            }
             before => {
                 // In listings it comes no later than those that follow it in its run.
-                let following = run.held.range((record.place.saturating_add(1), Id::MIN)..).next();
+                let following = run.held.range((record.sequence.saturating_add(1), Id::MIN)..).next();
                 let entry = following.and_then(|(_, id)| self.checkpoints.get(id)).map_or(self.next, |next| next.entry);
                 let settings = settings.and_then(|attempt| run.position(attempt));
                 let (versions, edited) = before.map(|before| (before.versions, before.edited)).unwrap_or_default();
-                let new = Saved::new(record, Some(content));
+                let new = CheckpointEntry::new(record, Some(content));
                 run.copy(&new.record, copied, new.held);
                 let pinned = pinned && new.held;
-                Saved { entry, settings, tags, note, edited, copied, pinned, versions, rewound, ..new }
+                CheckpointEntry { entry, settings, tags, note, edited, copied, pinned, versions, rewound, ..new }
             }
         };
         self.checkpoints.insert(saved.record.id, saved);
@@ -81,19 +83,19 @@ impl RunState {
     fn copy(&mut self, record: &Record, copied: bool, held: bool) {
         self.span(record.created);
         if copied {
-            self.next_place = self.next_place.max(record.place.saturating_add(1));
+            self.next_sequence = self.next_sequence.max(record.sequence.saturating_add(1));
         }
         if held {
-            self.place(record.id, record.place);
+            self.sequence(record.id, record.sequence);
             // To an attempt that was started here, as in a mirror, this is a save like any other.
             let position = record.attempt.filter(|_| record.tracker.is_none()).and_then(|id| self.position(id));
             self.owner = self.owner.max(position.filter(|&position| !self.attempts[position].foreign));
         }
     }
 
-    pub(super) fn copy_restart(&mut self, place: u64, time: Option<Timestamp>) {
-        self.first_place = self.first_place.max(place);
-        (self.next_place, self.restarted) = (self.next_place.max(place), time);
+    pub(super) fn copy_restart(&mut self, sequence: u64, time: Option<Timestamp>) {
+        self.first_sequence = self.first_sequence.max(sequence);
+        (self.next_sequence, self.restarted) = (self.next_sequence.max(sequence), time);
     }
 
     /// Whether this attempt's status is the run's.

@@ -1,26 +1,26 @@
-//! When each part of a checkpoint's annotations was last edited, which tells a newer value from a stale one across stores.
+//! When each field of a checkpoint's annotations was last edited, which tells a newer value from a stale one across stores.
 //!
 //! An edit is dated after the one that it replaces, whatever the clock says. So clocks decide only between edits
 //! that two stores made without knowing of each other.
 
 use std::collections::BTreeMap;
 
-use super::Saved;
+use super::CheckpointEntry;
 use crate::schema::log::Change;
 use crate::schema::record::{self, Annotation};
 
-/// Microseconds since 1970, by [`Part::key`]. A tag or note that was removed keeps its time.
+/// Microseconds since 1970, by [`Field::key`]. A tag or note that was removed keeps its time.
 pub(crate) type EditTimes = BTreeMap<String, i64>;
 
 /// What can be edited by itself.
 #[derive(Clone, Copy)]
-pub(crate) enum Part<'a> {
+pub(crate) enum Field<'a> {
     Note,
     Tag(&'a str),
     Metric(&'a str),
 }
 
-impl Part<'_> {
+impl Field<'_> {
     pub fn key(self) -> String {
         match self {
             Self::Note => "note".into(),
@@ -30,7 +30,7 @@ impl Part<'_> {
     }
 }
 
-impl Saved {
+impl CheckpointEntry {
     /// The change that makes this edit now.
     pub fn annotating(&self, annotation: Annotation) -> Change {
         let now = record::now().as_microsecond();
@@ -54,14 +54,14 @@ impl Saved {
     }
 
     fn keys_edited_by(&self, Annotation { tags, metrics, note }: &Annotation) -> Vec<String> {
-        let mut parts: Vec<_> = metrics.keys().map(|name| Part::Metric(name)).collect();
+        let mut fields: Vec<_> = metrics.keys().map(|name| Field::Metric(name)).collect();
         if note.is_some() {
-            parts.push(Part::Note);
+            fields.push(Field::Note);
         }
         if let Some(tags) = tags {
             let differs = |tag: &&String| tags.contains(tag) != self.tags.contains(tag);
-            parts.extend(tags.iter().chain(&self.tags).filter(differs).map(|tag| Part::Tag(tag)));
+            fields.extend(tags.iter().chain(&self.tags).filter(differs).map(|tag| Field::Tag(tag)));
         }
-        parts.into_iter().map(Part::key).collect()
+        fields.into_iter().map(Field::key).collect()
     }
 }

@@ -4,10 +4,10 @@ pub(crate) mod cache;
 mod copies;
 mod edits;
 mod models;
-mod narrow;
 mod refs;
 mod repairs;
 pub(crate) mod retention;
+mod run_summary;
 mod runs;
 mod similar;
 mod tracked;
@@ -16,15 +16,15 @@ mod views;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-pub(crate) use edits::{EditTimes, Part};
+pub(crate) use edits::{EditTimes, Field};
 use jiff::Timestamp;
 pub(crate) use models::AliasHistory;
 use models::Model;
 pub use models::{ModelVersion, VersionStatus};
-pub(crate) use narrow::{LEAST_FOR_NARROW, Narrow};
+pub(crate) use run_summary::{MIN_FOR_RUN_SUMMARIES, RunSummaries};
 pub(crate) use runs::RunState;
 use serde::{Deserialize, Serialize};
-pub use views::{AttemptRecord, Checkpoint, Filter, Run, Standing};
+pub use views::{AttemptRecord, Checkpoint, Filter, RetentionStatus, Run};
 
 use crate::schema::envelope::FORMAT_VERSION;
 use crate::schema::log::{Change, Commit, Entry, Retirement, entry_key};
@@ -32,6 +32,7 @@ use crate::schema::manifest::ManifestRef;
 use crate::schema::pack::PackRef;
 use crate::schema::record::{Annotation, Record};
 use crate::util::error::{Error, Result};
+use crate::util::fail_point;
 use crate::util::id::Id;
 
 /// What the log says, up to some entry.
@@ -42,7 +43,7 @@ pub(crate) struct Catalog {
     pub next: u64,
     /// The number and id of the last entry that could be read.
     pub last_entry: Option<(u64, Id)>,
-    pub checkpoints: BTreeMap<Id, Saved>,
+    pub checkpoints: BTreeMap<Id, CheckpointEntry>,
     pub runs: BTreeMap<String, RunState>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub models: BTreeMap<String, Model>,
@@ -60,7 +61,7 @@ pub(crate) struct Catalog {
     pub retired_since: u64,
     /// Rises whenever retirements may have gone unseen. Work that sees it rise can rely on nothing that it wrote.
     #[serde(skip)]
-    pub doubts: u64,
+    pub generation: u64,
     /// The last entry that is damaged or missing, and how.
     #[serde(skip)]
     pub lost: Option<(u64, Error)>,
@@ -77,7 +78,7 @@ pub(crate) struct Catalog {
 
 /// A checkpoint, with all that was said of it since its commit.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Saved {
+pub(crate) struct CheckpointEntry {
     pub record: Record,
     /// The number of the entry that committed or rewound it, which orders checkpoints across runs.
     pub entry: u64,
@@ -145,7 +146,7 @@ impl Catalog {
     pub fn lose(&mut self, last: u64, cause: Error) {
         self.lost = Some((last, cause));
         self.lost_count += last + 1 - self.next;
-        self.doubts += 1;
+        self.generation += 1;
         self.next = last + 1;
         self.retired_since = self.next;
     }
@@ -165,17 +166,21 @@ impl Catalog {
             Change::Annotate { checkpoint, annotation, edited } => {
                 self.edit(checkpoint, |saved| saved.apply_edit(annotation, edited));
             }
-            Change::Rewind { checkpoint, place, time } => self.rewind(checkpoint, place, time),
+            Change::Rewind { checkpoint, sequence, time } => self.rewind(checkpoint, sequence, time),
             Change::Copy(copy) => self.copy(*copy),
             Change::CopyAttempt(attempt) => self.copy_attempt(*attempt),
-            Change::CopyRestart { run, place, time } => self.runs.entry(run).or_default().copy_restart(place, time),
+            Change::CopyRestart { run, sequence, time } => {
+                self.runs.entry(run).or_default().copy_restart(sequence, time)
+            }
             Change::Deliver { packs, time } => self.deliver(&packs, time),
             Change::Input { run, attempt, checkpoint } => {
                 self.runs.entry(run).or_default().inputs.push((attempt, checkpoint));
             }
-            Change::Rename { checkpoint, path, name, step } => self.edit(checkpoint, |Saved { record, .. }| {
-                (record.path, record.details.name, record.details.step) = (Some(path), name, step);
-            }),
+            Change::Rename { checkpoint, path, name, step } => {
+                self.edit(checkpoint, |CheckpointEntry { record, .. }| {
+                    (record.path, record.details.name, record.details.step) = (Some(path), name, step);
+                })
+            }
             Change::Register { model, version, checkpoint, created } => {
                 self.register(model, version, checkpoint, created)
             }
@@ -187,7 +192,7 @@ impl Catalog {
         }
     }
 
-    fn edit(&mut self, id: Id, edit: impl FnOnce(&mut Saved)) {
+    fn edit(&mut self, id: Id, edit: impl FnOnce(&mut CheckpointEntry)) {
         self.checkpoints.get_mut(&id).map(edit);
     }
 
@@ -199,7 +204,7 @@ impl Catalog {
         self.manifests.extend(manifests.iter().map(|manifest| (manifest.name, record.id)));
         packs.iter().for_each(|pack| self.name_pack(pack));
         let content = Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() };
-        let saved = Saved { entry: self.next, settings, tags, ..Saved::new(record, Some(content)) };
+        let saved = CheckpointEntry { entry: self.next, settings, tags, ..CheckpointEntry::new(record, Some(content)) };
         self.checkpoints.insert(saved.record.id, saved);
     }
 
@@ -213,14 +218,17 @@ impl Catalog {
     fn give_up(&mut self, id: Id) {
         if let Some(saved) = self.checkpoints.get_mut(&id) {
             saved.held = false;
-            self.runs.get_mut(&saved.record.run).map(|run| run.held.remove(&(saved.record.place, id)));
+            self.runs.get_mut(&saved.record.run).map(|run| run.held.remove(&(saved.record.sequence, id)));
         }
     }
 
-    fn rewind(&mut self, id: Id, place: u64, time: Option<Timestamp>) {
+    fn rewind(&mut self, id: Id, sequence: u64, time: Option<Timestamp>) {
         if let Some(saved) = self.checkpoints.get_mut(&id).filter(|saved| saved.held) {
-            self.runs.get_mut(&saved.record.run).into_iter().for_each(|run| run.rewind(id, saved.record.place, place));
-            (saved.record.place, saved.entry, saved.rewound) = (place, self.next, saved.rewound.max(time));
+            self.runs
+                .get_mut(&saved.record.run)
+                .into_iter()
+                .for_each(|run| run.rewind(id, saved.record.sequence, sequence));
+            (saved.record.sequence, saved.entry, saved.rewound) = (sequence, self.next, saved.rewound.max(time));
         }
     }
 
@@ -250,7 +258,7 @@ impl Catalog {
     }
 
     /// The checkpoints whose content is held.
-    pub fn held(&self) -> impl Iterator<Item = (&Saved, &Arc<Content>)> {
+    pub fn held(&self) -> impl Iterator<Item = (&CheckpointEntry, &Arc<Content>)> {
         self.checkpoints.values().filter(|saved| saved.held).filter_map(|saved| Some((saved, saved.content.as_ref()?)))
     }
 
@@ -287,7 +295,10 @@ impl Catalog {
         self.check_understood()?;
         let hint = "saves and loads still work, but nothing is deleted until you put that file back from a backup \
                     or run `tensorkeep repair`";
-        self.lost.as_ref().map_or(Ok(()), |(_, cause)| Err(cause.clone().hint(hint)))
+        self.lost
+            .as_ref()
+            .filter(|_| !fail_point::is_off("lost-entry-stops-deletion"))
+            .map_or(Ok(()), |(_, cause)| Err(cause.clone().hint(hint)))
     }
 }
 
@@ -299,7 +310,7 @@ fn add_tags(tags: &mut Vec<String>, more: impl IntoIterator<Item = String>) {
     }
 }
 
-impl Saved {
+impl CheckpointEntry {
     pub fn new(record: Record, content: Option<Content>) -> Self {
         let content = content.filter(|content| !content.manifests.is_empty()).map(Arc::new);
         let held = content.is_some();

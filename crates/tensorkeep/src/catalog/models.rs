@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::similar::did_you_mean;
-use super::{Catalog, Checkpoint, Saved};
+use super::{Catalog, Checkpoint, CheckpointEntry};
 use crate::util::error::{Error, Result};
 use crate::util::id::Id;
 
@@ -152,7 +152,7 @@ impl Catalog {
         self.view_version(name, number)
     }
 
-    pub(super) fn resolve_registered(&self, reference: &str) -> Result<&Saved> {
+    pub(super) fn resolve_registered(&self, reference: &str) -> Result<&CheckpointEntry> {
         let (name, number) = self.version_number(reference)?;
         Ok(self.version(name, number)?.1)
     }
@@ -171,7 +171,7 @@ impl Catalog {
         Ok((name, number.ok_or_else(absent)?))
     }
 
-    pub fn version(&self, name: &str, number: u64) -> Result<(&Version, &Saved)> {
+    pub fn version(&self, name: &str, number: u64) -> Result<(&Version, &CheckpointEntry)> {
         let version = self.model(name)?.versions.get(&number);
         version.and_then(|version| Some((version, self.checkpoints.get(&version.checkpoint)?))).ok_or_else(|| {
             Error::damaged(format!("the log entry that tells what {name}:{number} is has been lost"))
@@ -209,7 +209,7 @@ impl Catalog {
     }
 
     /// Fails if a version protects the checkpoint.
-    pub fn check_removable(&self, saved: &Saved) -> Result<()> {
+    pub fn check_removable(&self, saved: &CheckpointEntry) -> Result<()> {
         if saved.versions.is_empty() {
             return Ok(());
         }
@@ -222,7 +222,7 @@ impl Catalog {
     }
 
     /// Fails if the checkpoint is published.
-    pub fn check_editable(&self, saved: &Saved) -> Result<()> {
+    pub fn check_editable(&self, saved: &CheckpointEntry) -> Result<()> {
         let refusal = || format!("cannot annotate {}", saved.record.label());
         for (model, number) in &saved.versions {
             if self.version(model, *number)?.0.status == VersionStatus::Published {
@@ -263,7 +263,7 @@ impl Model {
     }
 }
 
-impl Saved {
+impl CheckpointEntry {
     pub(super) fn version_labels(&self) -> Vec<String> {
         self.versions.iter().map(|(model, number)| version_label(model, *number)).collect()
     }

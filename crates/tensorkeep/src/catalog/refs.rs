@@ -1,7 +1,7 @@
 //! Finds the checkpoint that a ref names.
 
 use super::similar::did_you_mean;
-use super::{Catalog, RunState, Saved};
+use super::{Catalog, CheckpointEntry, RunState};
 use crate::schema::record::Record;
 use crate::util::error::{Error, Result};
 use crate::util::file_names;
@@ -13,7 +13,7 @@ const FORMS: &str =
 
 impl Catalog {
     /// A step, name or id may lead to a dropped checkpoint, but only where no held one fits.
-    pub fn resolve(&self, reference: &str) -> Result<&Saved> {
+    pub fn resolve(&self, reference: &str) -> Result<&CheckpointEntry> {
         let Some(split) = reference.find(['/', '@', ':']) else { return self.resolve_word(reference) };
         let (run, rest) = (&reference[..split], &reference[split + 1..]);
         if run.is_empty() || rest.is_empty() {
@@ -50,13 +50,13 @@ impl Catalog {
     }
 
     fn similar_name(&self, run: &str, name: &str) -> Option<String> {
-        let names = self.line(run).filter_map(|saved| saved.record.details.name.as_deref());
+        let names = self.held_in_order(run).filter_map(|saved| saved.record.details.name.as_deref());
         did_you_mean(name, names, |name| format!("{run}/{name}"))
     }
 
-    fn at_step(&self, run: &str, step: u64) -> Result<&Saved> {
+    fn at_step(&self, run: &str, step: u64) -> Result<&CheckpointEntry> {
         self.newest(run, &format!("at step {step}"), |one| one.details.step == Some(step)).map_err(|error| {
-            let steps = self.line(run).filter_map(|saved| saved.record.details.step);
+            let steps = self.held_in_order(run).filter_map(|saved| saved.record.details.step);
             match steps.min_by_key(|other| other.abs_diff(step)) {
                 Some(nearest) => error.hint(format!("the nearest is {:?}", format!("{run}@{nearest}"))),
                 None => error,
@@ -64,7 +64,7 @@ impl Catalog {
         })
     }
 
-    fn resolve_word(&self, word: &str) -> Result<&Saved> {
+    fn resolve_word(&self, word: &str) -> Result<&CheckpointEntry> {
         if word.is_empty() {
             return Err(Error::invalid("the ref is empty").hint(FORMS));
         }
@@ -96,13 +96,13 @@ impl Catalog {
         }
     }
 
-    fn latest(&self, run: &str) -> Result<&Saved> {
+    fn latest(&self, run: &str) -> Result<&CheckpointEntry> {
         let since = if self.run(run)?.held.is_empty() { "" } else { " since its restart" };
         let uncopied = || self.tracked(run).into_iter().map(|(_, saved)| saved).rfind(|saved| !saved.copied);
-        self.line(run).next_back().or_else(uncopied).ok_or_else(|| none_in(run, since))
+        self.held_in_order(run).next_back().or_else(uncopied).ok_or_else(|| none_in(run, since))
     }
 
-    fn best_or_why_not(&self, run: &str) -> Result<&Saved> {
+    fn best_or_why_not(&self, run: &str) -> Result<&CheckpointEntry> {
         let Some(rule) = self.run(run)?.keep().and_then(|keep| keep.best.as_ref()) else {
             return Err(Error::not_found(format!("run {run:?} has no metric to choose its best by"))
                 .hint(r#"train with a rule such as Keep(best=1, by="val_loss", mode="min")"#));
@@ -111,7 +111,7 @@ impl Catalog {
     }
 
     /// A tracked `final.pt` also answers to `final`, as it would if it had been imported.
-    fn named(&self, run: &str, name: &str) -> Result<&Saved> {
+    fn named(&self, run: &str, name: &str) -> Result<&CheckpointEntry> {
         let wanted = format!("named {name:?}");
         let has_stem =
             |one: &Record| one.tracker.is_some() && one.details.name.as_deref().map(file_names::stem) == Some(name);
@@ -120,10 +120,11 @@ impl Catalog {
             .map_err(|error| self.similar_name(run, name).into_iter().fold(error, Error::hint))
     }
 
-    fn newest(&self, run: &str, wanted: &str, fits: impl Fn(&Record) -> bool) -> Result<&Saved> {
-        let fits = |saved: &&Saved| saved.record.run == run && fits(&saved.record);
+    fn newest(&self, run: &str, wanted: &str, fits: impl Fn(&Record) -> bool) -> Result<&CheckpointEntry> {
+        let fits = |saved: &&CheckpointEntry| saved.record.run == run && fits(&saved.record);
         let held = self.run(run)?.held.iter().rev().filter_map(|(_, id)| self.checkpoints.get(id)).find(fits);
-        let dropped = || self.checkpoints.values().filter(fits).max_by_key(|saved| (saved.record.place, saved.entry));
+        let dropped =
+            || self.checkpoints.values().filter(fits).max_by_key(|saved| (saved.record.sequence, saved.entry));
         held.or_else(dropped).ok_or_else(|| none_in(run, &format!(" {wanted}")))
     }
 }

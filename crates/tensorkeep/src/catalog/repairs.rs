@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Catalog, Content, LivePack, Saved};
+use super::{Catalog, CheckpointEntry, Content, LivePack};
 use crate::schema::log::{AFTER_MISSING, Mended, Repair, entry_key};
 use crate::schema::summary;
 use crate::util::error::Error;
@@ -16,8 +16,9 @@ impl Catalog {
                 self.unknown = Some(self.next);
                 return;
             };
-            let Self { next, retired, doubts, unknown, closed_by, .. } = std::mem::take(self);
-            *self = Self { next, retired, retired_since: next, doubts: doubts + 1, unknown, closed_by, ..restated };
+            let Self { next, retired, generation, unknown, closed_by, .. } = std::mem::take(self);
+            *self =
+                Self { next, retired, retired_since: next, generation: generation + 1, unknown, closed_by, ..restated };
         }
         for pack in doubtful {
             self.name_pack(&pack);
@@ -38,7 +39,8 @@ impl Catalog {
 
     /// Takes the entries up to the end of a `longer` catalog as lost, if that was folded from the same log.
     pub fn lose_up_to(&mut self, longer: &Self) {
-        let agrees = |(id, saved): (&Id, &Saved)| longer.checkpoints.get(id).is_some_and(|it| it.entry == saved.entry);
+        let agrees =
+            |(id, saved): (&Id, &CheckpointEntry)| longer.checkpoints.get(id).is_some_and(|it| it.entry == saved.entry);
         if longer.next > self.next && self.checkpoints.iter().any(agrees) {
             let cause = format!("{} is missing, although a summary covers it", entry_key(self.next));
             self.lose(longer.next - 1, Error::damaged(cause));

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::retention::{self, Candidate, Reason};
-use super::{Catalog, Saved, add_tags};
+use super::{Catalog, CheckpointEntry, add_tags};
 use crate::schema::keep::{Best, Keep};
 use crate::schema::log::Change;
 use crate::schema::record::{self, Config, Environment, Labels, Record, Start, Status};
@@ -18,13 +18,15 @@ use crate::util::id::Id;
 pub(crate) struct RunState {
     /// In the order in which they started.
     pub attempts: Vec<AttemptState>,
-    /// The checkpoints whose content is held, by place.
+    /// The checkpoints whose content is held, by sequence number.
     pub held: BTreeSet<(u64, Id)>,
     /// Each attempt that tracked a load, and the checkpoint that it loaded.
     pub inputs: Vec<(Id, Id)>,
-    pub next_place: u64,
-    /// Checkpoints before this place are from before a restart.
-    pub first_place: u64,
+    #[serde(rename = "next_place")]
+    pub next_sequence: u64,
+    /// Checkpoints before this sequence number are from before a restart.
+    #[serde(rename = "first_place")]
+    pub first_sequence: u64,
     /// When the attempt started that made that restart. It tells one restart from another, across stores.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restarted: Option<Timestamp>,
@@ -70,7 +72,7 @@ impl RunState {
             foreign: false,
         };
         if start.restart {
-            (self.first_place, self.owner) = (self.next_place, Some(self.attempts.len()));
+            (self.first_sequence, self.owner) = (self.next_sequence, Some(self.attempts.len()));
             self.restarted = Some(start.started);
         }
         self.attempts.push(attempt);
@@ -94,7 +96,7 @@ impl RunState {
         if !copied {
             return position;
         }
-        self.place(record.id, record.place);
+        self.sequence(record.id, record.sequence);
         // Tracking only watches, so it takes the run from nobody.
         if position.is_some() && record.tracker.is_none() {
             (self.owner, self.status) = (self.owner.max(position), Status::Running);
@@ -104,12 +106,12 @@ impl RunState {
 
     pub(super) fn rewind(&mut self, id: Id, from: u64, to: u64) {
         self.held.remove(&(from, id));
-        self.place(id, to);
+        self.sequence(id, to);
     }
 
-    pub(super) fn place(&mut self, id: Id, place: u64) {
-        self.held.insert((place, id));
-        self.next_place = self.next_place.max(place.saturating_add(1));
+    pub(super) fn sequence(&mut self, id: Id, sequence: u64) {
+        self.held.insert((sequence, id));
+        self.next_sequence = self.next_sequence.max(sequence.saturating_add(1));
     }
 
     fn touch(&mut self, time: Timestamp) {
@@ -140,31 +142,32 @@ impl RunState {
 }
 
 impl Catalog {
-    /// The place that makes a checkpoint its run's latest, and keeps it so if lost entries come back.
-    pub fn next_place(&self, run: &str) -> u64 {
-        self.runs.get(run).map_or(0, |run| run.next_place).saturating_add(self.lost_count)
+    /// The sequence number that makes a checkpoint its run's latest, and keeps it so if lost entries come back.
+    pub fn next_sequence(&self, run: &str) -> u64 {
+        self.runs.get(run).map_or(0, |run| run.next_sequence).saturating_add(self.lost_count)
     }
 
     /// The held checkpoints of a run since its last restart, oldest first.
-    pub fn line(&self, run: &str) -> impl DoubleEndedIterator<Item = &Saved> {
-        let places = self.runs.get(run).into_iter().flat_map(|run| run.held.range((run.first_place, Id::MIN)..));
-        places.filter_map(|(_, id)| self.checkpoints.get(id))
+    pub fn held_in_order(&self, run: &str) -> impl DoubleEndedIterator<Item = &CheckpointEntry> {
+        let sequences = self.runs.get(run).into_iter().flat_map(|run| run.held.range((run.first_sequence, Id::MIN)..));
+        sequences.filter_map(|(_, id)| self.checkpoints.get(id))
     }
 
-    /// The part of the [`line`](Self::line) that a training loop resumes from and thins out: all but tracked files.
-    pub fn resumable(&self, run: &str) -> impl DoubleEndedIterator<Item = &Saved> {
-        self.line(run).filter(|saved| saved.record.tracker.is_none())
+    /// The part of the [`line`](Self::line) that a training loop resumes from and applies retention to: all but tracked files.
+    pub fn resumable(&self, run: &str) -> impl DoubleEndedIterator<Item = &CheckpointEntry> {
+        self.held_in_order(run).filter(|saved| saved.record.tracker.is_none())
     }
 
     /// Why `keep` keeps each [`resumable`](Self::resumable) checkpoint.
     pub fn reasons(&self, run: &str, keep: &Keep) -> Vec<(Id, Vec<Reason>)> {
-        let candidates: Vec<_> = self.resumable(run).map(Saved::candidate).collect();
+        let candidates: Vec<_> = self.resumable(run).map(CheckpointEntry::candidate).collect();
         self.resumable(run).map(|saved| saved.record.id).zip(retention::reasons(&candidates, keep)).collect()
     }
 
     /// Those that `keep` drops, oldest first, once the `coming` ones have been saved.
-    pub fn unkept(&self, run: &str, keep: &Keep, coming: &[Candidate]) -> Vec<Id> {
-        let candidates: Vec<_> = self.resumable(run).map(Saved::candidate).chain(coming.iter().copied()).collect();
+    pub fn expired(&self, run: &str, keep: &Keep, coming: &[Candidate]) -> Vec<Id> {
+        let candidates: Vec<_> =
+            self.resumable(run).map(CheckpointEntry::candidate).chain(coming.iter().copied()).collect();
         let judged = self.resumable(run).zip(retention::reasons(&candidates, keep));
         judged.filter(|(_, reasons)| reasons.is_empty()).map(|(saved, _)| saved.record.id).collect()
     }
@@ -182,24 +185,24 @@ impl Catalog {
     }
 
     /// The change that makes a checkpoint its run's latest.
-    pub fn rewinding(&self, saved: &Saved) -> Result<Change> {
+    pub fn rewinding(&self, saved: &CheckpointEntry) -> Result<Change> {
         saved.held_content()?;
-        let (place, time) = (self.next_place(&saved.record.run), Some(record::now()));
-        Ok(Change::Rewind { checkpoint: saved.record.id, place, time })
+        let (sequence, time) = (self.next_sequence(&saved.record.run), Some(record::now()));
+        Ok(Change::Rewind { checkpoint: saved.record.id, sequence, time })
     }
 
     /// The run's best by the metric of its `Keep`. One known to be damaged comes only after all others.
-    pub fn best(&self, run: &str) -> Option<&Saved> {
+    pub fn best(&self, run: &str) -> Option<&CheckpointEntry> {
         let best = self.runs.get(run)?.keep()?.best.as_ref()?;
         let among = |damaged: bool| {
-            let line = self.line(run).filter(|saved| saved.damaged == damaged);
+            let line = self.held_in_order(run).filter(|saved| saved.damaged == damaged);
             best.rank(line.map(|saved| (saved, &saved.record.details.metrics))).first().map(|(saved, _)| *saved)
         };
         among(false).or_else(|| among(true))
     }
 }
 
-impl Saved {
+impl CheckpointEntry {
     pub fn candidate(&self) -> Candidate<'_> {
         let Record { details, created, has_nan, .. } = &self.record;
         let (pinned, registered) = (self.pinned, !self.versions.is_empty());

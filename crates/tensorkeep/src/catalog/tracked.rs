@@ -3,18 +3,18 @@
 use std::cmp::Reverse;
 use std::path::Path;
 
-use super::{Catalog, Checkpoint, Saved};
+use super::{Catalog, Checkpoint, CheckpointEntry};
 use crate::schema::record::Record;
 use crate::util::id::{Digest, Id};
 
 impl Catalog {
     /// The run's tracked files that are not dropped, each with its path, oldest first.
-    pub fn tracked(&self, run: &str) -> Vec<(&Path, &Saved)> {
-        let is_tracked = |saved: &&Saved| saved.record.tracker.is_some() && saved.record.run == run;
+    pub fn tracked(&self, run: &str) -> Vec<(&Path, &CheckpointEntry)> {
+        let is_tracked = |saved: &&CheckpointEntry| saved.record.tracker.is_some() && saved.record.run == run;
         let found = self.checkpoints.values().filter(is_tracked).filter(|saved| saved.held || !saved.copied);
         let mut found: Vec<_> =
             found.filter_map(|saved| Some((Path::new(saved.record.path.as_ref()?), saved))).collect();
-        found.sort_by_key(|(_, saved)| (saved.entry, saved.record.place));
+        found.sort_by_key(|(_, saved)| (saved.entry, saved.record.sequence));
         found
     }
 
@@ -22,13 +22,13 @@ impl Catalog {
     pub fn twin_of(&self, record: &Record) -> Option<Id> {
         let (run, path) = (self.runs.get(&record.run).filter(|_| record.tracker.is_some())?, record.path.as_ref()?);
         let started = run.attempts.get(run.position(record.attempt?)?)?.started;
-        let (_, Saved { record: last, .. }) =
+        let (_, CheckpointEntry { record: last, .. }) =
             self.tracked(&record.run).into_iter().rfind(|(at, _)| *at == Path::new(path))?;
         (last.digest == record.digest && last.tracker != record.tracker && last.created >= started).then_some(last.id)
     }
 }
 
-impl Saved {
+impl CheckpointEntry {
     /// Whether a tracker saw it being saved, and recorded only its path and digest.
     pub fn is_uncopied_save(&self) -> bool {
         !self.copied && self.record.tracker.is_some()
@@ -37,9 +37,9 @@ impl Saved {
 
 impl Catalog {
     /// Files that were saved or loaded together with other companions count too, if their weights are the same.
-    pub fn with_content_of(&self, digest: Digest, members: &[Digest]) -> impl Iterator<Item = &Saved> {
+    pub fn with_content_of(&self, digest: Digest, members: &[Digest]) -> impl Iterator<Item = &CheckpointEntry> {
         let weights = members.first().copied().unwrap_or(digest);
-        self.checkpoints.values().filter(move |Saved { record, .. }| {
+        self.checkpoints.values().filter(move |CheckpointEntry { record, .. }| {
             record.digest.is_some_and(|known| known == digest || known == weights) || record.members.contains(&weights)
         })
     }
@@ -47,7 +47,7 @@ impl Catalog {
     /// The likeliest origin of these files.
     pub fn same_as(&self, files: &Record) -> Option<Checkpoint> {
         let is_same = |record: &Record| record.digest == files.digest;
-        let rank = |saved: &&Saved| {
+        let rank = |saved: &&CheckpointEntry| {
             let record = &saved.record;
             let was_only_read = !saved.copied && record.tracker.is_none();
             let is_at_other_step = files.details.step.is_some() && record.details.step != files.details.step;

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
 use super::retention::Reason;
-use super::{Catalog, RunState, Saved};
+use super::{Catalog, CheckpointEntry, RunState};
 use crate::schema::record::{Config, Environment, Kind, Labels, Metrics, Status, label};
 use crate::util::error::Result;
 use crate::util::id::{Digest, Id};
@@ -92,7 +92,7 @@ fn spell_non_finite<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S
 /// Where a held checkpoint stands among those of its run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Standing {
+pub struct RetentionStatus {
     /// Whether `RUN@latest` names it.
     pub latest: bool,
     /// Whether `RUN@best` names it.
@@ -158,7 +158,7 @@ pub struct Filter {
 }
 
 impl Catalog {
-    pub fn view(&self, saved: &Saved) -> Checkpoint {
+    pub fn view(&self, saved: &CheckpointEntry) -> Checkpoint {
         let record = saved.record.clone();
         let settings = saved.settings.and_then(|attempt| self.runs.get(&record.run)?.attempts.get(attempt));
         Checkpoint {
@@ -190,21 +190,21 @@ impl Catalog {
 
     /// Newest first.
     pub fn list(&self, filter: &Filter) -> Vec<Checkpoint> {
-        let passes = |saved: &&Saved| {
+        let passes = |saved: &&CheckpointEntry| {
             (saved.held || saved.is_uncopied_save() || filter.dropped)
                 && filter.run.as_ref().is_none_or(|run| *run == saved.record.run)
                 && filter.tags.iter().all(|tag| saved.tags.contains(tag))
                 && (filter.framework.is_none() || filter.framework == saved.record.details.framework)
         };
         let mut found: Vec<_> = self.checkpoints.values().filter(passes).collect();
-        found.sort_by_key(|saved| Reverse((saved.entry, saved.record.place)));
+        found.sort_by_key(|saved| Reverse((saved.entry, saved.record.sequence)));
         found.into_iter().map(|saved| self.view(saved)).collect()
     }
 
     /// The inputs of the runs that `wanted` picks, in no order and perhaps repeated.
-    pub fn inputs(&self, wanted: impl Fn(&str) -> bool) -> HashMap<&str, Vec<&Saved>> {
-        let mut inputs: HashMap<&str, Vec<&Saved>> = HashMap::new();
-        for Saved { record, .. } in self.checkpoints.values().filter(|saved| wanted(&saved.record.run)) {
+    pub fn inputs(&self, wanted: impl Fn(&str) -> bool) -> HashMap<&str, Vec<&CheckpointEntry>> {
+        let mut inputs: HashMap<&str, Vec<&CheckpointEntry>> = HashMap::new();
+        for CheckpointEntry { record, .. } in self.checkpoints.values().filter(|saved| wanted(&saved.record.run)) {
             let parents = record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
             inputs.entry(&record.run).or_default().extend(parents.filter(|parent| parent.is_foreign_to(&record.run)));
         }
@@ -217,7 +217,7 @@ impl Catalog {
     /// The runs that `wanted` picks, by name.
     pub fn view_runs(&self, wanted: impl Fn(&str) -> bool) -> Vec<Run> {
         let mut inputs = self.inputs(&wanted);
-        let mut outputs: HashMap<&str, Vec<&Saved>> = HashMap::new();
+        let mut outputs: HashMap<&str, Vec<&CheckpointEntry>> = HashMap::new();
         for saved in self.checkpoints.values().filter(|saved| saved.held || saved.is_uncopied_save()) {
             outputs.entry(&saved.record.run).or_default().push(saved);
         }
@@ -229,8 +229,14 @@ impl Catalog {
         self.runs.iter().filter(|(name, _)| wanted(name)).map(view).collect()
     }
 
-    fn view_run(&self, name: &str, run: &RunState, mut inputs: Vec<&Saved>, mut outputs: Vec<&Saved>) -> Run {
-        outputs.sort_by_key(|saved| (saved.record.place, saved.copied, saved.entry));
+    fn view_run(
+        &self,
+        name: &str,
+        run: &RunState,
+        mut inputs: Vec<&CheckpointEntry>,
+        mut outputs: Vec<&CheckpointEntry>,
+    ) -> Run {
+        outputs.sort_by_key(|saved| (saved.record.sequence, saved.copied, saved.entry));
         inputs.sort_by_key(|saved| (saved.entry, saved.record.id));
         inputs.dedup_by_key(|saved| saved.record.id);
         let last = run.attempts.last();
@@ -255,16 +261,16 @@ impl Catalog {
         }
     }
 
-    pub fn standings(&self, name: &str) -> Result<HashMap<Id, Standing>> {
+    pub fn standings(&self, name: &str) -> Result<HashMap<Id, RetentionStatus>> {
         let run = self.run(name)?;
-        let id = |saved: &Saved| saved.record.id;
-        let (latest, best) = (self.line(name).next_back().map(id), self.best(name).map(id));
+        let id = |saved: &CheckpointEntry| saved.record.id;
+        let (latest, best) = (self.held_in_order(name).next_back().map(id), self.best(name).map(id));
         let mut reasons: HashMap<_, _> = match run.keep() {
             Some(keep) => self.reasons(name, keep).into_iter().collect(),
-            None => self.line(name).map(|saved| (id(saved), vec![Reason::All])).collect(),
+            None => self.held_in_order(name).map(|saved| (id(saved), vec![Reason::All])).collect(),
         };
         reasons.extend(
-            self.line(name)
+            self.held_in_order(name)
                 .filter(|saved| saved.record.tracker.is_some())
                 .map(|saved| (id(saved), vec![Reason::Tracked])),
         );
@@ -275,7 +281,7 @@ impl Catalog {
             if is_registered && !kept.contains(&Reason::Registered) {
                 kept.insert(0, Reason::Registered);
             }
-            (id, Standing { latest: latest == Some(id), best: best == Some(id), kept })
+            (id, RetentionStatus { latest: latest == Some(id), best: best == Some(id), kept })
         };
         Ok(run.held.iter().map(standing).collect())
     }

@@ -5,17 +5,17 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::catalog::Checkpoint;
 use crate::chunks::Context;
-use crate::chunks::decode::Unpacker;
+use crate::chunks::decode::ChunkDecoder;
 use crate::chunks::locate::{self, Copies, in_no_pack};
 use crate::chunks::pack_cache::OpenPack;
-use crate::chunks::slices::{Cut, cuts};
+use crate::chunks::slices::{ChunkSlice, chunk_slices};
 use crate::codec::{self, Use, grow};
 use crate::schema::layout::{manifest_key, pack_key};
 use crate::schema::manifest::{Contents, Manifest, PER_TENSOR};
 use crate::schema::pack::{self, StoredChunk};
 use crate::schema::purge;
 use crate::storage::Scratch;
-use crate::storage::cache::ranges::{WINDOW, Windows};
+use crate::storage::cache::ranges::{RANGE_SIZE, RangeCache};
 use crate::tree::{Extent, Portion, State, Target};
 use crate::util::error::{Error, ErrorKind, Result, split_damage};
 use crate::util::headroom;
@@ -34,13 +34,13 @@ const REMOTE_GAP: u64 = 256 << 10;
 
 /// The tensors of a checkpoint's manifest, read on request. Those of a files checkpoint are the segments of its files.
 #[derive(Clone)]
-pub(crate) struct Stored {
+pub(crate) struct CheckpointReader {
     context: Context,
-    opened: Arc<Opened>,
+    shared: Arc<Shared>,
     may_use_cache: bool,
 }
 
-struct Opened {
+struct Shared {
     checkpoint: Checkpoint,
     contents: Contents,
     packs: Vec<Id>,
@@ -50,7 +50,7 @@ struct Opened {
 }
 
 /// One chunk to read.
-struct Want<'a> {
+struct ChunkRequest<'a> {
     tensor: usize,
     /// Its position among the tensor's chunks.
     number: usize,
@@ -64,17 +64,17 @@ struct Want<'a> {
 /// One request to the storage.
 struct Span<'a, 'b> {
     pack: &'b OpenPack,
-    chunks: Vec<(StoredChunk, Want<'a>)>,
+    chunks: Vec<(StoredChunk, ChunkRequest<'a>)>,
 }
 
 #[derive(Default)]
 struct Worker {
-    unpacker: Unpacker,
+    chunk_decoder: ChunkDecoder,
     stored: Scratch,
     raw: Vec<u8>,
 }
 
-impl Stored {
+impl CheckpointReader {
     pub fn open(context: &Context, reference: &str) -> Result<Self> {
         loop {
             let (checkpoint, content) = context.read(|catalog| {
@@ -94,7 +94,7 @@ impl Stored {
                     let later_packs = content.packs.iter().filter(|pack| !first.contains(pack)).copied().collect();
                     return Ok(Self {
                         context: context.clone(),
-                        opened: Arc::new(Opened { checkpoint, contents, packs, later_packs, copies }),
+                        shared: Arc::new(Shared { checkpoint, contents, packs, later_packs, copies }),
                         may_use_cache: context.storage.is_remote(),
                     });
                 }
@@ -113,16 +113,16 @@ impl Stored {
 
     /// Its record.
     pub fn checkpoint(&self) -> &Checkpoint {
-        &self.opened.checkpoint
+        &self.shared.checkpoint
     }
 
     /// Its tree, and its tensors' dtypes and shapes.
     pub fn state(&self) -> &State {
-        &self.opened.contents.state
+        &self.shared.contents.state
     }
 
     pub fn contents(&self) -> &Contents {
-        &self.opened.contents
+        &self.shared.contents
     }
 
     /// Fills the `targets`, and reads nothing else. After an error some are filled and some are not.
@@ -131,7 +131,7 @@ impl Stored {
             let extent = Extent::Bytes(offset..offset.saturating_add(bytes.len() as u64));
             (Portion { tensor, extent }, Some(bytes))
         };
-        self.fetch("loading", self.wants(targets.into_iter().map(portion))?)
+        self.fetch("loading", self.requests(targets.into_iter().map(portion))?)
     }
 
     /// Fails if reading these tensors would, and needs no memory for them.
@@ -140,7 +140,7 @@ impl Stored {
             let size = self.state().tensors.get(tensor).map_or(0, |tensor| tensor.size());
             (Portion { tensor, extent: Extent::Bytes(0..size) }, None)
         };
-        self.fetch("checking", self.wants(tensors.iter().map(whole))?)
+        self.fetch("checking", self.requests(tensors.iter().map(whole))?)
     }
 
     /// Fails unless all of it can be read from the store itself.
@@ -155,7 +155,7 @@ impl Stored {
             let keys = context.peek(|catalog| {
                 let content = catalog.checkpoints.get(&id).and_then(|saved| saved.content.clone());
                 let manifests = content.iter().flat_map(|content| &content.manifests).map(|one| manifest_key(one.name));
-                let packs = stored.opened.packs.iter().filter(|pack| catalog.packs.contains_key(pack));
+                let packs = stored.shared.packs.iter().filter(|pack| catalog.packs.contains_key(pack));
                 Vec::from_iter(manifests.chain(packs.map(|&pack| pack_key(pack))))
             });
             for key in keys {
@@ -173,96 +173,104 @@ impl Stored {
 
     /// Reads the portions that come with memory, and checks the others.
     pub fn read_portions(&self, portions: Vec<(Portion, Option<&mut [u8]>)>) -> Result<()> {
-        self.fetch("loading", self.wants(portions.into_iter())?)
+        self.fetch("loading", self.requests(portions.into_iter())?)
     }
 
     /// Each chunk is wanted once, however many pieces of it are.
-    fn wants<'a>(&self, portions: impl Iterator<Item = (Portion, Option<&'a mut [u8]>)>) -> Result<Vec<Want<'a>>> {
+    fn requests<'a>(
+        &self,
+        portions: impl Iterator<Item = (Portion, Option<&'a mut [u8]>)>,
+    ) -> Result<Vec<ChunkRequest<'a>>> {
         let contents = self.contents();
         headroom::count(portions.size_hint().0 * PER_TENSOR)?;
-        let (mut wants, mut positions) = (Vec::new(), HashMap::new());
+        let (mut requests, mut positions) = (Vec::new(), HashMap::new());
         for (portion, mut bytes) in portions {
             portion.check(&contents.state.tensors, bytes.as_deref())?;
-            for Cut { number, chunk_size: size, skip, length, .. } in cuts(contents, &portion) {
+            for ChunkSlice { number, chunk_size: size, skip, length, .. } in chunk_slices(contents, &portion) {
                 let tensor = portion.tensor;
                 let position = *positions.entry((tensor, number)).or_insert_with(|| {
                     let hash = contents.chunks[tensor][number];
-                    wants.push(Want { tensor, number, hash, size, into: Vec::new(), failure: None });
-                    wants.len() - 1
+                    requests.push(ChunkRequest { tensor, number, hash, size, into: Vec::new(), failure: None });
+                    requests.len() - 1
                 });
                 let piece = bytes.as_mut().and_then(|rest| rest.split_off_mut(..length));
-                wants[position].into.extend(piece.map(|piece| (skip, piece)));
+                requests[position].into.extend(piece.map(|piece| (skip, piece)));
             }
         }
-        Ok(wants)
+        Ok(requests)
     }
 
-    /// The few packs that should hold `wants`, if the manifest tells and most chunks have not moved since.
-    fn likely_packs(&self, wants: &[Want]) -> Option<Vec<Id>> {
-        let Opened { contents, packs, later_packs, .. } = &*self.opened;
+    /// The few packs that should hold `requests`, if the manifest tells and most chunks have not moved since.
+    fn likely_packs(&self, requests: &[ChunkRequest]) -> Option<Vec<Id>> {
+        let Shared { contents, packs, later_packs, .. } = &*self.shared;
         if later_packs.len() > packs.len() / 2 {
             return None;
         }
-        let homes = wants.iter().map(|want| contents.home_of(want.tensor, want.number));
-        let homes = homes.collect::<Option<HashSet<Id>>>()?;
-        let mut likely: Vec<Id> = homes.iter().copied().filter(|home| packs.binary_search(home).is_ok()).collect();
-        if likely.len() < homes.len() {
+        let hinted = requests.iter().map(|request| contents.home_of(request.tensor, request.number));
+        let hinted = hinted.collect::<Option<HashSet<Id>>>()?;
+        let mut likely: Vec<Id> = hinted.iter().copied().filter(|pack| packs.binary_search(pack).is_ok()).collect();
+        if likely.len() < hinted.len() {
             likely.extend(later_packs);
         }
         Some(likely)
     }
 
     /// Tries the packs that the checkpoint had when it was opened, then those it has now, then all that there are.
-    fn fetch(&self, task: &'static str, mut wants: Vec<Want>) -> Result<()> {
-        if wants.is_empty() {
+    fn fetch(&self, task: &'static str, mut requests: Vec<ChunkRequest>) -> Result<()> {
+        if requests.is_empty() {
             return Ok(());
         }
-        headroom::count(wants.len() * PER_TENSOR)?;
-        let total = wants.iter().map(|want| want.size as u64).sum();
+        headroom::count(requests.len() * PER_TENSOR)?;
+        let total = requests.iter().map(|request| request.size as u64).sum();
         let task = Task::new(&*self.context.watcher, task, total);
-        if let Some(likely) = self.likely_packs(&wants) {
-            wants = self.fetch_from(&task, &Copies::in_packs(&self.context, &likely)?, wants)?;
-            if wants.is_empty() {
+        if let Some(likely) = self.likely_packs(&requests) {
+            requests = self.fetch_from(&task, &Copies::in_packs(&self.context, &likely)?, requests)?;
+            if requests.is_empty() {
                 return Ok(());
             }
         }
-        let copies = match self.opened.copies.get() {
+        let copies = match self.shared.copies.get() {
             Some(copies) => copies,
-            None => Copies::in_packs(&self.context, &self.opened.packs)
-                .map(|copies| self.opened.copies.get_or_init(|| copies))?,
+            None => Copies::in_packs(&self.context, &self.shared.packs)
+                .map(|copies| self.shared.copies.get_or_init(|| copies))?,
         };
-        wants = self.fetch_from(&task, copies, wants)?;
-        if wants.is_empty() {
+        requests = self.fetch_from(&task, copies, requests)?;
+        if requests.is_empty() {
             return Ok(());
         }
         locate::search(&self.context, self.checkpoint().id, |copies| {
-            wants = self.fetch_from(&task, copies, std::mem::take(&mut wants))?;
-            Ok(wants.iter().map(|want| want.hash).collect())
+            requests = self.fetch_from(&task, copies, std::mem::take(&mut requests))?;
+            Ok(requests.iter().map(|request| request.hash).collect())
         })?;
-        let Some(first) = wants.into_iter().next() else { return Ok(()) };
-        let path = self.opened.contents.path_of(first.tensor);
+        let Some(first) = requests.into_iter().next() else { return Ok(()) };
+        let path = self.shared.contents.path_of(first.tensor);
         Err(explain(first.failure.unwrap_or_else(in_no_pack), &format!("{path} from {}", self.checkpoint().label())))
     }
 
-    /// Tries each copy of each chunk in turn. Returns the wants that none satisfied.
-    fn fetch_from<'a>(&self, task: &Task, copies: &Copies, mut wants: Vec<Want<'a>>) -> Result<Vec<Want<'a>>> {
+    /// Tries each copy of each chunk in turn. Returns the requests that none satisfied.
+    fn fetch_from<'a>(
+        &self,
+        task: &Task,
+        copies: &Copies,
+        mut requests: Vec<ChunkRequest<'a>>,
+    ) -> Result<Vec<ChunkRequest<'a>>> {
         let mut unsatisfied = Vec::new();
         for choice in 0.. {
             let mut found = Vec::new();
-            for mut want in wants {
-                match copies.of(want.hash).nth(choice) {
-                    Some((pack, chunk)) => found.push((&**pack, chunk, want)),
+            for mut request in requests {
+                match copies.of(request.hash).nth(choice) {
+                    Some((pack, chunk)) => found.push((&**pack, chunk, request)),
                     None => {
-                        want.failure = want.failure.or_else(|| copies.unreadable.clone());
-                        unsatisfied.push(want);
+                        request.failure = request.failure.or_else(|| copies.unreadable.clone());
+                        unsatisfied.push(request);
                     }
                 }
             }
             if found.is_empty() {
                 break;
             }
-            let bytes = found.iter().map(|(_, _, want)| want.size as u64).sum();
-            let cache = if self.may_use_cache { Windows::open(bytes)? } else { None };
+            let bytes = found.iter().map(|(_, _, request)| request.size as u64).sum();
+            let cache = if self.may_use_cache { RangeCache::open(bytes)? } else { None };
             let spans = spans(found, self.context.storage.is_remote());
             let threads = threads_with_disk(bytes, threads_for(bytes, BYTES_PER_WORKER));
             let threads = headroom::threads(self.context.readers(threads).min(spans.len()));
@@ -271,25 +279,25 @@ impl Stored {
             task.run(&mut workers, spans.into_iter(), |worker, span| {
                 self.read_span(worker, span, copies, cache.as_ref(), &failed)
             })?;
-            wants = std::mem::take(&mut lock(&failed));
+            requests = std::mem::take(&mut lock(&failed));
         }
         Ok(unsatisfied)
     }
 
     /// Fills `buffer` from the first of `chunks` on. Returns whether that came from the store itself.
-    fn fill(&self, name: Id, chunks: &[StoredChunk], buffer: &mut [u8], cache: Option<&Windows>) -> Result<bool> {
+    fn fill(&self, name: Id, chunks: &[StoredChunk], buffer: &mut [u8], cache: Option<&RangeCache>) -> Result<bool> {
         let start = chunks.first().map_or(0, |chunk| chunk.offset);
-        let window = cache.map(|cache| cache.claim(name, start, &*self.context.watcher)).transpose()?.flatten();
-        let is_sound = |buffer: &[u8]| {
+        let range = cache.map(|cache| cache.claim(name, start, &*self.context.watcher)).transpose()?.flatten();
+        let is_valid = |buffer: &[u8]| {
             chunks.iter().all(|chunk| {
                 chunk.check(name, &buffer[(chunk.offset - start) as usize..][..chunk.length as usize]).is_ok()
             })
         };
-        if window.as_ref().is_some_and(|window| window.read(start, buffer)) && is_sound(buffer) {
+        if range.as_ref().is_some_and(|range| range.read(start, buffer)) && is_valid(buffer) {
             return Ok(false);
         }
         pack::read_exactly(&*self.context.storage, name, start, buffer)?;
-        window.inspect(|window| window.write(start, buffer));
+        range.inspect(|range| range.write(start, buffer));
         Ok(true)
     }
 
@@ -298,8 +306,8 @@ impl Stored {
         worker: &mut Worker,
         span: Span<'a, '_>,
         copies: &Copies,
-        cache: Option<&Windows>,
-        failed: &Mutex<Vec<Want<'a>>>,
+        cache: Option<&RangeCache>,
+        failed: &Mutex<Vec<ChunkRequest<'a>>>,
     ) -> Result<u64> {
         let start = span.chunks.first().map_or(0, |(chunk, _)| chunk.offset);
         let end = span.chunks.iter().map(|(chunk, _)| chunk.end()).max().unwrap_or(0);
@@ -320,21 +328,23 @@ impl Stored {
         let first = read.as_ref().map_or(0, |(first, _)| *first);
         let buffer = &worker.stored.first(first + length)[first..];
         let mut done = 0;
-        for (chunk, mut want) in chunks {
+        for (chunk, mut request) in chunks {
             let stored = &buffer[(chunk.offset - start) as usize..][..chunk.length as usize];
             let checked = read.clone().and_then(|_| chunk.check(pack.name, stored)).and_then(|()| {
                 let Some(base) = chunk.base else { return Ok(()) };
                 let fetch =
                     |pack, base: &StoredChunk, buffer: &mut [u8]| self.fill(pack, &[*base], buffer, cache).map(drop);
-                worker.unpacker.fetch_base(base.hash, copies.bases_of(&chunk), fetch).map(drop)
+                worker.chunk_decoder.fetch_base(base.hash, copies.bases_of(&chunk), fetch).map(drop)
             });
-            let outcome = checked.and_then(|()| match &mut want.into[..] {
+            let outcome = checked.and_then(|()| match &mut request.into[..] {
                 [] if codec::is_known(chunk.codec) => Ok(()),
                 [] => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
-                [(_, into)] if into.len() == want.size => worker.unpacker.decode(&chunk, stored, into, Use::Later),
+                [(_, into)] if into.len() == request.size => {
+                    worker.chunk_decoder.decode(&chunk, stored, into, Use::Later)
+                }
                 pieces => {
-                    let raw = grow(&mut worker.raw, want.size)?;
-                    worker.unpacker.decode(&chunk, stored, raw, Use::AtOnce)?;
+                    let raw = grow(&mut worker.raw, request.size)?;
+                    worker.chunk_decoder.decode(&chunk, stored, raw, Use::AtOnce)?;
                     pieces.iter_mut().for_each(|(skip, into)| into.copy_from_slice(&raw[*skip..][..into.len()]));
                     Ok(())
                 }
@@ -344,8 +354,8 @@ impl Stored {
                 pack.note(chunk.hash, outcome.is_ok());
             }
             match split_damage(outcome)? {
-                Ok(()) => done += want.size as u64,
-                Err(damage) => lock(failed).push(Want { failure: Some(damage), ..want }),
+                Ok(()) => done += request.size as u64,
+                Err(damage) => lock(failed).push(ChunkRequest { failure: Some(damage), ..request }),
             }
         }
         Ok(done)
@@ -353,21 +363,23 @@ impl Stored {
 }
 
 /// Orders reads as the chunks lie, and joins those of neighbours.
-fn spans<'a, 'b>(mut found: Vec<(&'b OpenPack, StoredChunk, Want<'a>)>, is_remote: bool) -> Vec<Span<'a, 'b>> {
+fn spans<'a, 'b>(mut found: Vec<(&'b OpenPack, StoredChunk, ChunkRequest<'a>)>, is_remote: bool) -> Vec<Span<'a, 'b>> {
     found.sort_by_key(|(pack, chunk, _)| (pack.name, chunk.offset));
     let mut spans: Vec<Span> = Vec::new();
-    for (pack, chunk, want) in found {
+    for (pack, chunk, request) in found {
         let continues = |span: &&mut Span| {
             let (first, last) = (&span.chunks[0].0, &span.chunks[span.chunks.len() - 1].0);
             let is_near = match is_remote {
-                true => chunk.offset <= last.end() + REMOTE_GAP && chunk.offset / WINDOW == first.offset / WINDOW,
+                true => {
+                    chunk.offset <= last.end() + REMOTE_GAP && chunk.offset / RANGE_SIZE == first.offset / RANGE_SIZE
+                }
                 false => last.end() == chunk.offset && chunk.end() - first.offset <= READ_SIZE,
             };
             span.pack.name == pack.name && is_near
         };
         match spans.last_mut().filter(continues) {
-            Some(span) => span.chunks.push((chunk, want)),
-            None => spans.push(Span { pack, chunks: vec![(chunk, want)] }),
+            Some(span) => span.chunks.push((chunk, request)),
+            None => spans.push(Span { pack, chunks: vec![(chunk, request)] }),
         }
     }
     spans

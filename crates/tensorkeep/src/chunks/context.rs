@@ -8,7 +8,7 @@ use super::WrittenPack;
 use super::index::ChunkIndex;
 use super::pack_cache::PackCache;
 use crate::catalog::Catalog;
-use crate::catalog::cache::{Ledger, believed_summary};
+use crate::catalog::cache::{CatalogCache, trusted_summary};
 use crate::schema::layout;
 use crate::schema::log::{self, Audit, Change};
 use crate::storage::{self, Storage};
@@ -21,7 +21,7 @@ use crate::util::watch::{Unwatched, Watcher};
 
 #[derive(Default)]
 struct Caches {
-    ledger: Mutex<Ledger>,
+    catalog_cache: Mutex<CatalogCache>,
     index: Mutex<ChunkIndex>,
     packs: PackCache,
     warned_of: Mutex<HashSet<String>>,
@@ -55,19 +55,19 @@ impl Context {
 
     /// For work that asks only for this run's latest checkpoint, its attempts or its next place, and for packs to share.
     ///
-    /// It may be shown a narrow catalog. Reading through any other context makes that whole.
-    pub fn focused(&self, run: &str) -> Self {
+    /// It may be shown a run summary. Reading through any other context makes that whole.
+    pub fn for_run(&self, run: &str) -> Self {
         Self { focus: Some(run.into()), ..self.clone() }
     }
 
-    /// [`focused`](Self::focused), if the ref can only be that of a run's latest.
-    pub fn focused_on_ref(&self, reference: &str) -> Self {
+    /// [`for_run`](Self::for_run), if the ref can only be that of a run's latest.
+    pub fn for_ref(&self, reference: &str) -> Self {
         let run = reference.strip_suffix("@latest").or(Some(reference).filter(|word| Id::parse(word).is_none()));
-        run.filter(|run| !run.contains(['/', '@', ':'])).map_or_else(|| self.clone(), |run| self.focused(run))
+        run.filter(|run| !run.contains(['/', '@', ':'])).map_or_else(|| self.clone(), |run| self.for_run(run))
     }
 
-    fn is_narrow(&self) -> bool {
-        lock(&self.caches.get().ledger).narrow.is_some()
+    fn has_only_one_run(&self) -> bool {
+        lock(&self.caches.get().catalog_cache).only_run.is_some()
     }
 
     /// Does `work`, which uses the storage, under a lock. The watcher can end a wait for the network, or for the lock.
@@ -75,7 +75,7 @@ impl Context {
         if !self.storage.is_remote() {
             return work(&mut lock(state));
         }
-        waiting::aside(&*self.watcher, || {
+        waiting::run_interruptible(&*self.watcher, || {
             loop {
                 match state.try_lock() {
                     Ok(mut state) => return work(&mut state),
@@ -89,7 +89,7 @@ impl Context {
     /// Does `work`, which uses the storage, on each item: on several at once if that is remote.
     pub fn each<I: Sync, T: Send>(&self, items: &[I], work: impl Fn(&I) -> Result<T> + Sync) -> Result<Vec<T>> {
         if self.storage.is_remote() {
-            return waiting::at_once(&*self.watcher, items, work);
+            return waiting::par_map(&*self.watcher, items, work);
         }
         let in_turn = |(count, item): (usize, &I)| {
             if count % 64 == 63 {
@@ -105,51 +105,52 @@ impl Context {
         if self.storage.is_remote() { waiting::READS_IN_FLIGHT } else { for_the_cores }
     }
 
-    fn with_ledger<T: Send>(&self, work: impl FnOnce(&mut Ledger) -> Result<T> + Send) -> Result<T> {
-        let (outcome, warnings) =
-            self.locked(&self.caches.get().ledger, |ledger| Ok((work(ledger), std::mem::take(&mut ledger.warnings))))?;
+    fn with_catalog_cache<T: Send>(&self, work: impl FnOnce(&mut CatalogCache) -> Result<T> + Send) -> Result<T> {
+        let (outcome, warnings) = self.locked(&self.caches.get().catalog_cache, |catalog_cache| {
+            Ok((work(catalog_cache), std::mem::take(&mut catalog_cache.warnings)))
+        })?;
         warnings.iter().for_each(|warning| self.watcher.warning(warning));
         outcome
     }
 
     /// Looks at the catalog as of now. Fails where there is no store.
     pub fn read<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
-        self.with_ledger(|ledger| {
-            ledger.catch_up(&*self.storage, self.focus.as_deref())?;
-            if ledger.has_store() { look(&ledger.catalog) } else { Err(layout::no_store(&*self.storage)) }
+        self.with_catalog_cache(|catalog_cache| {
+            catalog_cache.catch_up(&*self.storage, self.focus.as_deref())?;
+            if catalog_cache.has_store() { look(&catalog_cache.catalog) } else { Err(layout::no_store(&*self.storage)) }
         })
     }
 
     /// Like [`read`](Self::read), but a store that is yet to be made counts as empty.
     pub fn read_or_empty<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
-        self.with_ledger(|ledger| {
-            ledger.catch_up(&*self.storage, self.focus.as_deref()).and_then(|()| look(&ledger.catalog))
+        self.with_catalog_cache(|catalog_cache| {
+            catalog_cache.catch_up(&*self.storage, self.focus.as_deref()).and_then(|()| look(&catalog_cache.catalog))
         })
     }
 
     /// Looks at the catalog as it was last seen, without touching the storage. It is whole after a read without a focus.
     pub fn peek<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
-        look(&lock(&self.caches.get().ledger).catalog)
+        look(&lock(&self.caches.get().catalog_cache).catalog)
     }
 
     /// [`peek`](Self::peek) for a context without a focus that may not have read yet.
     pub fn peek_whole<T: Send>(&self, look: impl FnOnce(&Catalog) -> T + Send) -> Result<T> {
-        if self.is_narrow() { self.read_or_empty(|catalog| Ok(look(catalog))) } else { Ok(self.peek(look)) }
+        if self.has_only_one_run() { self.read_or_empty(|catalog| Ok(look(catalog))) } else { Ok(self.peek(look)) }
     }
 
-    /// See [`Ledger::transact`].
+    /// See [`CatalogCache::transact`].
     pub fn transact<T: Send>(&self, decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)> + Send) -> Result<T> {
-        self.with_ledger(|ledger| ledger.transact(&*self.storage, self.focus.as_deref(), decide))
+        self.with_catalog_cache(|catalog_cache| catalog_cache.transact(&*self.storage, self.focus.as_deref(), decide))
     }
 
-    /// See [`Ledger::ensure_store`].
+    /// See [`CatalogCache::ensure_store`].
     pub fn ensure_store(&self) -> Result<()> {
-        self.with_ledger(|ledger| ledger.ensure_store(&*self.storage, self.focus.as_deref()))
+        self.with_catalog_cache(|catalog_cache| catalog_cache.ensure_store(&*self.storage, self.focus.as_deref()))
     }
 
     /// Reads every entry afresh.
     pub fn audit_log(&self) -> Result<Audit> {
-        let summarised = || believed_summary(&*self.storage, &mut None).map_or(0, |summary| summary.next);
+        let summarised = || trusted_summary(&*self.storage, &mut None).map_or(0, |summary| summary.next);
         log::audit(&*self.storage, summarised, || self.check_interrupt())
     }
 
@@ -180,8 +181,10 @@ impl Context {
         let live = self.peek(|catalog| catalog.packs.len());
         let seen = Some(self.index()).filter(|index| !index.is_bloated(live)).and_then(|index| index.seen);
         let (now, mut packs, are_all) = self.peek(|catalog| {
-            let now = (catalog.doubts, catalog.arrivals.len());
-            let new = seen.filter(|(doubts, _)| *doubts == now.0).and_then(|(_, count)| catalog.arrivals.get(count..));
+            let now = (catalog.generation, catalog.arrivals.len());
+            let new = seen
+                .filter(|(generation, _)| *generation == now.0)
+                .and_then(|(_, count)| catalog.arrivals.get(count..));
             let Some(new) = new else { return (now, catalog.reusable_packs(), true) };
             let new = new.iter().filter_map(|&name| catalog.reusable(name));
             (now, new.map(|pack| (pack.name, pack.size)).collect(), false)
@@ -198,9 +201,9 @@ impl Context {
         Ok(())
     }
 
-    /// The summary is of no use beside a narrow catalog, which knows few of its packs.
+    /// The summary is of no use beside a run summary, which knows few of its packs.
     fn begin_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
-        if live.is_empty() || self.is_narrow() {
+        if live.is_empty() || self.has_only_one_run() {
             return Ok(());
         }
         self.locked(&self.caches.get().index, |index| {

@@ -15,7 +15,7 @@ use crate::util::id::{Digest, Id};
 
 /// Deals with chunks one after another, reusing its memory.
 #[derive(Default)]
-pub(crate) struct Unpacker {
+pub(crate) struct ChunkDecoder {
     decoder: Decoder,
     differ: Differ,
     stored: Vec<u8>,
@@ -39,8 +39,8 @@ pub(crate) fn hinted<T>(context: &Context, live: &HashMap<Id, T>, hash: Digest) 
     context.index().packs_with(hash).filter(|name| live.contains_key(name)).collect()
 }
 
-impl Unpacker {
-    /// Takes the first sound, self-contained copy of a chunk in `packs` for the base. Returns the pack that has it.
+impl ChunkDecoder {
+    /// Takes the first valid, self-contained copy of a chunk in `packs` for the base. Returns the pack that has it.
     pub fn read_base(
         &mut self,
         storage: &dyn Storage,
@@ -90,7 +90,7 @@ impl Unpacker {
     }
 
     /// Decodes a chunk of `pack`, and unlike a load checks its hash, which would show a fault in its writer's memory.
-    pub fn prove(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
+    pub fn verify_hash(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
         let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
         let mut buffer = std::mem::take(&mut self.raw);
         let raw = grow(&mut buffer, chunk.size as usize)?;
@@ -102,15 +102,15 @@ impl Unpacker {
         }
     }
 
-    /// Proves a chunk that is to be copied. If it is a difference from one in `bases`, returns its self-contained form.
-    pub fn detach(
+    /// Verifies a chunk that is to be copied. If it is a difference from one in `bases`, returns its self-contained form.
+    pub fn verify_and_expand(
         &mut self,
         storage: &dyn Storage,
         (pack, chunk, stored): (Id, &StoredChunk, &[u8]),
         bases: impl IntoIterator<Item = Result<Arc<OpenPack>>>,
     ) -> Result<Option<(StoredChunk, Vec<u8>)>> {
         chunk.base.map(|base| self.read_base(storage, base.hash, bases)).transpose()?;
-        self.prove(pack, chunk, stored)?;
+        self.verify_hash(pack, chunk, stored)?;
         chunk.base.map(|_| self.expand(chunk, stored)).transpose()
     }
 
@@ -126,7 +126,7 @@ impl Unpacker {
         Ok((StoredChunk::new(chunk.hash, raw.len(), best.0, &best.1), best.1))
     }
 
-    /// Puts into `out` how the chunk that has just been [proved](Self::prove) differs from the base that was read.
+    /// Puts into `out` how the chunk that has just been [proved](Self::verify_hash) differs from the base that was read.
     ///
     /// The base's hash is checked too: a copy with other bytes than its hash says may one day give way to a true one.
     pub fn subtract(

@@ -19,7 +19,7 @@ const INTERVAL: Duration = Duration::from_secs(600);
 pub(crate) struct Delivery {
     context: Context,
     /// The catalog's, when the packs were begun.
-    doubts: u64,
+    generation: u64,
     interval: Duration,
     /// The packs that are yet to be named, and when the last were.
     waiting: Mutex<(Vec<PackRef>, Instant)>,
@@ -27,11 +27,11 @@ pub(crate) struct Delivery {
 
 impl Delivery {
     /// A save that has lost packs to clean-up once names each at once.
-    pub fn new(context: &Context, doubts: u64, is_retry: bool) -> Arc<Self> {
+    pub fn new(context: &Context, generation: u64, is_retry: bool) -> Arc<Self> {
         let interval = if is_retry { Duration::ZERO } else { INTERVAL };
         // Uploads finish on threads that must not call the watcher.
         let context = context.watched(Arc::new(Unwatched));
-        Arc::new(Self { context, doubts, interval, waiting: Mutex::new((Vec::new(), Instant::now())) })
+        Arc::new(Self { context, generation, interval, waiting: Mutex::new((Vec::new(), Instant::now())) })
     }
 
     /// Returns an upload that reports here when it is durable.
@@ -49,17 +49,17 @@ impl Delivery {
             *since = Instant::now();
             std::mem::take(packs)
         };
-        if deliver(&self.context, &packs, self.doubts).is_err() {
+        if deliver(&self.context, &packs, self.generation).is_err() {
             lock(&self.waiting).0.extend(packs);
         }
     }
 }
 
-/// Makes packs live that no checkpoint names yet, unless they may have been retired since the catalog had these `doubts`.
-pub(crate) fn deliver(context: &Context, packs: &[PackRef], doubts: u64) -> Result<()> {
+/// Makes packs live that no checkpoint names yet, unless they may have been retired since the catalog had these `generation`.
+pub(crate) fn deliver(context: &Context, packs: &[PackRef], generation: u64) -> Result<()> {
     context.transact(|catalog| {
         let mut packs = packs.to_vec();
-        packs.retain(|pack| catalog.doubts == doubts && !catalog.retired.contains(&pack.name));
+        packs.retain(|pack| catalog.generation == generation && !catalog.retired.contains(&pack.name));
         let changes = if packs.is_empty() { Vec::new() } else { vec![Change::Deliver { packs, time: record::now() }] };
         Ok((changes, ()))
     })

@@ -32,7 +32,7 @@ pub(crate) struct ChunkIndex {
     indexed: HashSet<Id>,
     unsummarised: HashSet<Id>,
     has_begun: bool,
-    /// The catalog's doubts, and how many of its arrivals there were, when a save last brought this up to date.
+    /// The catalog's generation, and how many of its arrivals there were, when a save last brought this up to date.
     pub seen: Option<(u64, usize)>,
 }
 
@@ -52,7 +52,7 @@ impl ChunkIndex {
         for batch in unindexed.chunks(if storage.is_remote() { 4 * READS_IN_FLIGHT } else { 1 }) {
             let found = match batch {
                 [one] => vec![read(one)?],
-                _ => waiting::at_once(&Unwatched, batch, read)?,
+                _ => waiting::par_map(&Unwatched, batch, read)?,
             };
             let known = self.indexed.len();
             for (pack, index) in found {

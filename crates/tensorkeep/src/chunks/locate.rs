@@ -4,11 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Context;
-use super::decode::Unpacker;
+use super::decode::ChunkDecoder;
 use super::pack_cache::OpenPack;
 use crate::schema::layout::{self, PACKS};
 use crate::schema::pack::StoredChunk;
 use crate::util::error::{Error, Result, split_damage};
+use crate::util::fail_point;
 use crate::util::id::{Digest, Id};
 
 /// How often to search for a chunk while clean-up retires only packs that its checkpoint does not name.
@@ -83,12 +84,13 @@ impl Copies {
         &self,
         context: &Context,
         hash: Digest,
-        unpacker: &mut Unpacker,
+        chunk_decoder: &mut ChunkDecoder,
     ) -> Result<Option<(StoredChunk, Vec<u8>)>> {
         let (storage, mut buffer) = (&*context.storage, Vec::new());
         for (pack, chunk) in self.of(hash) {
             let read = chunk.read(storage, pack.name, &mut buffer).and_then(|stored| {
-                let expanded = unpacker.detach(storage, (pack.name, &chunk, stored), self.bases_of(&chunk))?;
+                let expanded =
+                    chunk_decoder.verify_and_expand(storage, (pack.name, &chunk, stored), self.bases_of(&chunk))?;
                 Ok(expanded.unwrap_or_else(|| (chunk, stored.to_vec())))
             });
             if let Ok(valid) = split_damage(read)? {
@@ -112,12 +114,15 @@ pub(crate) fn search(
     loop {
         let (retirements, packs) = context.read(|catalog| {
             let content = catalog.resolve(&checkpoint.to_string())?.held_content()?;
-            Ok(((catalog.doubts, catalog.retired.len()), Vec::from_iter(content.packs.iter().copied())))
+            Ok(((catalog.generation, catalog.retired.len()), Vec::from_iter(content.packs.iter().copied())))
         })?;
         // A search in vain shows damage only if no clean-up has moved anything meanwhile. In a busy store that may
         // never happen, so a few searches among the same packs count too.
         let nothing_has_moved = searched_at.replace(retirements) == Some(retirements);
-        if nothing_has_moved || searched_in.iter().filter(|&earlier| *earlier == packs).count() >= MAX_SEARCHES {
+        if nothing_has_moved
+            || fail_point::is_off("follow-moved-chunks")
+            || searched_in.iter().filter(|&earlier| *earlier == packs).count() >= MAX_SEARCHES
+        {
             return Ok(false);
         }
         let lacking = take(&Copies::in_packs(context, &packs)?)?;

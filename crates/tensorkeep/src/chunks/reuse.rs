@@ -1,4 +1,4 @@
-//! Finds a stored copy of a chunk that is sound and not old, so that a save need not write another.
+//! Finds a stored copy of a chunk that is valid and not old, so that a save need not write another.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -7,6 +7,7 @@ use super::Context;
 use super::pack_cache::OpenPack;
 use crate::schema::pack::PackRef;
 use crate::schema::purge;
+use crate::util::fail_point;
 use crate::util::id::{Digest, Id};
 use crate::util::process::lock;
 
@@ -27,8 +28,15 @@ impl<'a> Reuse<'a> {
         let mut damage = None;
         let found = hinted.into_iter().find_map(|name| {
             let live = self.context.peek(|catalog| catalog.reusable(name))?;
-            let pack = self.open(name).filter(|pack| purge::age_if_old(&*self.context.storage, pack.stat).is_none())?;
-            let chunk = pack.index.self_contained(hash)?;
+            let pack = self.open(name).filter(|pack| {
+                purge::age_if_old(&*self.context.storage, pack.stat).is_none()
+                    || fail_point::is_off("share-nothing-old")
+            })?;
+            let chunk = if fail_point::is_off("share-no-difference") {
+                pack.index.chunks.get(&hash)
+            } else {
+                pack.index.self_contained(hash)
+            }?;
             match pack.check_once(&*self.context.storage, chunk, buffer) {
                 Ok(()) => Some(live),
                 // A network that is down would be waited for again at each chunk.

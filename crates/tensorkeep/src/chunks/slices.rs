@@ -4,7 +4,7 @@ use crate::schema::manifest::Contents;
 use crate::tree::{Extent, Portion, Region, Run};
 
 /// Bytes of one chunk that lie together in a portion.
-pub(crate) struct Cut {
+pub(crate) struct ChunkSlice {
     /// The chunk's position among those of the tensor.
     pub number: usize,
     /// The raw bytes of the whole chunk.
@@ -17,15 +17,15 @@ pub(crate) struct Cut {
 }
 
 /// The cuts that make up `portion`, one after another. It must lie within its tensor.
-pub(crate) fn cuts(contents: &Contents, portion: &Portion) -> Vec<Cut> {
+pub(crate) fn chunk_slices(contents: &Contents, portion: &Portion) -> Vec<ChunkSlice> {
     let (tensor, chunk_size) = (&contents.state.tensors[portion.tensor], contents.chunk_size as u64);
-    let mut cuts = Vec::new();
+    let mut chunk_slices = Vec::new();
     let mut cut = |first_chunk: u64, shard_size: u64, Run { mut source, mut target, length }| {
         let end = source + length;
         while source < end {
             let (number, skip) = (source / chunk_size, source % chunk_size);
             let length = (end - source).min(chunk_size - skip);
-            cuts.push(Cut {
+            chunk_slices.push(ChunkSlice {
                 number: (first_chunk + number) as usize,
                 chunk_size: (shard_size - number * chunk_size).min(chunk_size) as usize,
                 skip: skip as usize,
@@ -38,7 +38,7 @@ pub(crate) fn cuts(contents: &Contents, portion: &Portion) -> Vec<Cut> {
     let shards = match (&contents.shards[portion.tensor][..], &portion.extent) {
         ([], Extent::Bytes(range)) => {
             cut(0, tensor.size(), Run { source: range.start, target: 0, length: range.end - range.start });
-            return cuts;
+            return chunk_slices;
         }
         ([], _) => &[Region::whole(tensor)][..],
         (shards, _) => shards,
@@ -56,6 +56,6 @@ pub(crate) fn cuts(contents: &Contents, portion: &Portion) -> Vec<Cut> {
         }
         before += wanted.elements();
     }
-    cuts.sort_by_key(|cut| cut.target);
-    cuts
+    chunk_slices.sort_by_key(|cut| cut.target);
+    chunk_slices
 }

@@ -217,10 +217,10 @@ mod tests {
         }
 
         #[test]
-        fn a_changed_byte_never_panics(place: prop::sample::Index, byte: u8, size in 1usize..40) {
+        fn a_changed_byte_never_panics(position: prop::sample::Index, byte: u8, size in 1usize..40) {
             let (base, mut raw) = (vec![0; 2 * size], (0..2 * size).map(|i| u8::from(i % 6 == 0)).collect::<Vec<_>>());
             let mut stored = round_trip(Dtype::BFLOAT16, &raw, &base);
-            *place.get_mut(&mut stored) = byte;
+            *position.get_mut(&mut stored) = byte;
             let outcome = Differ::default().decode(&mut Decoder::default(), &stored, &base, &mut raw, Use::AtOnce);
             prop_assert!(outcome.err().is_none_or(|error| error.is_damage()));
         }

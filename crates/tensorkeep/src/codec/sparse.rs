@@ -25,10 +25,10 @@ fn squeeze_portable(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> usize {
     let mut count = 0;
     for (group, bits) in plane.chunks(8).zip(mask) {
         *bits = 0;
-        for (place, &byte) in group.iter().enumerate() {
+        for (position, &byte) in group.iter().enumerate() {
             kept[count] = byte;
             count += usize::from(byte != 0);
-            *bits |= u8::from(byte != 0) << place;
+            *bits |= u8::from(byte != 0) << position;
         }
     }
     count
@@ -37,8 +37,8 @@ fn squeeze_portable(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> usize {
 fn spread_portable(mask: &[u8], kept: &[u8], plane: &mut [u8]) {
     let mut count = 0;
     for (group, bits) in plane.chunks_mut(8).zip(mask) {
-        for (place, byte) in group.iter_mut().enumerate() {
-            let bit = bits >> place & 1;
+        for (position, byte) in group.iter_mut().enumerate() {
+            let bit = bits >> position & 1;
             *byte = kept[count] * bit;
             count += usize::from(bit);
         }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use flate2::{Decompress, FlushDecompress};
 
 use super::bytes::{Bytes, read_range, zeroed};
-use super::contents::{Blob, Place};
+use super::contents::{Blob, Location};
 use super::limits;
 use crate::util::error::{Error, Result};
 use crate::util::process::lock;
@@ -47,10 +47,10 @@ impl BlobReader {
 fn read_blobs(bytes: &dyn Bytes, ranges: Vec<(&Blob, u64, &mut [u8])>, last: &mut Option<Inflater>) -> Result<()> {
     let mut stored = Vec::new();
     for (blob, from, into) in ranges.into_iter().filter(|(_, _, into)| !into.is_empty()) {
-        match blob.place {
-            Place::Stored { offset } => stored.push((offset + from, into)),
-            Place::Memory(ref data) => data.read(vec![(from, into)])?,
-            Place::Deflated { offset, length } => {
+        match blob.location {
+            Location::Stored { offset } => stored.push((offset + from, into)),
+            Location::Memory(ref data) => data.read(vec![(from, into)])?,
+            Location::Deflated { offset, length } => {
                 last.take_if(|inflater| inflater.offset != offset || inflater.stream.total_out() > from);
                 let inflater = last.get_or_insert_with(|| Inflater::new(offset, length));
                 inflater.read(bytes, from, into).map_err(|error| error.context(format!("{:?}", blob.name)))?;
@@ -68,7 +68,7 @@ pub(super) fn read_start(bytes: &dyn Bytes, blob: &Blob, length: u64) -> Result<
 }
 
 pub(super) fn read_whole(bytes: &dyn Bytes, blob: &Blob) -> Result<Vec<u8>> {
-    if let Place::Deflated { length, .. } = blob.place {
+    if let Location::Deflated { length, .. } = blob.location {
         limits::inflation(length).check(blob.size)?;
     }
     let whole = read_start(bytes, blob, blob.size)?;

@@ -22,7 +22,7 @@ pub struct Segment {
 #[derive(Debug, Clone)]
 pub(super) struct Blob {
     pub name: String,
-    pub place: Place,
+    pub location: Location,
     /// Once inflated.
     pub size: u64,
     /// How many of its first bytes are not elements.
@@ -31,7 +31,7 @@ pub(super) struct Blob {
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Place {
+pub(super) enum Location {
     Stored {
         offset: u64,
     },
@@ -45,7 +45,7 @@ pub(super) enum Place {
 
 impl Blob {
     pub fn stored(name: &str, offset: u64, size: u64) -> Self {
-        Self { name: name.to_owned(), place: Place::Stored { offset }, size, header: 0, crc: None }
+        Self { name: name.to_owned(), location: Location::Stored { offset }, size, header: 0, crc: None }
     }
 }
 
@@ -137,7 +137,7 @@ impl Contents {
         let mut segments = Vec::new();
         for views in tensors.chunk_by(|(a, _), (b, _)| a.blob == b.blob) {
             let (blob, usual) = (&self.blobs[views[0].0.blob], views[0].1.dtype());
-            let Place::Stored { offset: base } = blob.place else { continue };
+            let Location::Stored { offset: base } = blob.location else { continue };
             let mut cut = |from: u64, to: u64, dtype| {
                 segments.extend((from < to).then(|| Segment { offset: base + from, length: to - from, dtype }));
             };

@@ -8,7 +8,7 @@ const CONVERT: &str = "load it with the library that wrote it, and save its tens
 
 /// Why a file that [`TensorFile::open`](super::TensorFile::open) gave `None` for is not a model.
 ///
-/// What a failed download or write leaves behind is `Damaged`. A sound file of another kind is `Unsupported`.
+/// What a failed download or write leaves behind is `Damaged`. A valid file of another kind is `Unsupported`.
 pub fn explain_unknown(bytes: &dyn Bytes, name: &str) -> Error {
     let start = match start_of(bytes) {
         Ok(start) => start,

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 
 use super::bytes::{Bytes, check_range, little_endian, read_range};
-use super::contents::{Blob, Place};
+use super::contents::{Blob, Location};
 use super::limits;
 use crate::util::error::{Error, ErrorKind, Result};
 
@@ -78,12 +78,12 @@ pub(super) fn entries(bytes: &dyn Bytes) -> Result<Vec<Blob>> {
     for (index, (entry, header)) in listed.iter().zip(&headers).enumerate() {
         let name = String::from_utf8_lossy(entry.name).into_owned();
         let next = listed.get(index + 1).map_or(offset, |next| next.header);
-        let place = locate(entry, header, next).map_err(|error| error.context(format!("{name:?}")))?;
+        let location = locate(entry, header, next).map_err(|error| error.context(format!("{name:?}")))?;
         if !names.insert(name.clone()) {
             return Err(Error::damaged(format!("it has two entries named {name:?}")));
         }
         if !name.ends_with('/') {
-            blobs.push(Blob { name, place, size: entry.size, header: 0, crc: has_crcs.then_some(entry.crc) });
+            blobs.push(Blob { name, location, size: entry.size, header: 0, crc: has_crcs.then_some(entry.crc) });
         }
     }
     Ok(blobs)
@@ -131,7 +131,7 @@ fn zip64_field(mut extra: &[u8]) -> Option<&[u8]> {
 }
 
 /// Where an entry's data lies, which must be before `next`.
-fn locate(entry: &Listed, header: &[u8], next: u64) -> Result<Place> {
+fn locate(entry: &Listed, header: &[u8], next: u64) -> Result<Location> {
     let Listed { size, stored_size: length, .. } = *entry;
     let (fixed, name) = header.split_at(LOCAL_SIZE);
     if !fixed.starts_with(LOCAL) || name != entry.name || little_endian(&fixed[26..28]) != name.len() as u64 {
@@ -145,9 +145,9 @@ fn locate(entry: &Listed, header: &[u8], next: u64) -> Result<Place> {
         |what: String| Error::new(ErrorKind::Unsupported, what).hint("unzip it, and zip it again plainly");
     match entry.method {
         _ if entry.is_encrypted => Err(unsupported("it is encrypted".into())),
-        STORED if size == length => Ok(Place::Stored { offset }),
+        STORED if size == length => Ok(Location::Stored { offset }),
         STORED => Err(Error::damaged(format!("it claims {size} bytes and stores {length}"))),
-        DEFLATED if size / BEST_RATIO <= length => Ok(Place::Deflated { offset, length }),
+        DEFLATED if size / BEST_RATIO <= length => Ok(Location::Deflated { offset, length }),
         DEFLATED => {
             Err(Error::damaged(format!("it claims {size} bytes from {length}, an impossible decompression ratio")))
         }

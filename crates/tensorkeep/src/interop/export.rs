@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::files::{FileEntry, Files};
 use super::reader::Reader;
-use super::source::Opened;
+use super::source::OpenedSource;
 use crate::formats::{self, Format};
 use crate::tree::{Target, Value};
 use crate::util::environment::expand_home;
@@ -30,7 +30,7 @@ pub struct Exported {
     pub size: u64,
 }
 
-impl Opened {
+impl OpenedSource {
     /// Writes state, or its part at the path `key`, as the suffix of `dest` says. Files come out byte for byte, unless
     /// the suffix names another tensor format. Without such a suffix, state that lists its `files` becomes a directory.
     ///

@@ -8,7 +8,7 @@ use super::files::{Files, no_such_path};
 use super::import::{Series, Skipped};
 use super::reader::Reader;
 use crate::catalog::Checkpoint;
-use crate::checkpoint::load::Stored;
+use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
 use crate::schema::record::{Details, Record};
 use crate::util::environment::expand_home;
@@ -73,16 +73,16 @@ impl SourceName {
 }
 
 /// What a source turned out to be.
-pub struct Opened {
+pub struct OpenedSource {
     checkpoint: Option<Checkpoint>,
     /// An error where the record is all that can be had.
-    stored: Option<Result<Stored>>,
+    stored: Option<Result<CheckpointReader>>,
     files: Option<Files>,
     skipped: Vec<Skipped>,
     pub(crate) watcher: Arc<dyn Watcher>,
 }
 
-impl Opened {
+impl OpenedSource {
     pub(crate) fn find(context: &Context, source: &SourceName) -> Result<Self> {
         let watcher = &context.watcher;
         if let SourceName::Ref(reference) = source {
@@ -96,7 +96,7 @@ impl Opened {
             SourceName::Text(text) if !["/", "./", "../", "~/"].iter().any(|start| text.starts_with(start)) => text,
             _ => return Self::of_path(&path, watcher),
         };
-        match context.focused_on_ref(text).read(|catalog| catalog.resolve(text).map(drop)) {
+        match context.for_ref(text).read(|catalog| catalog.resolve(text).map(drop)) {
             Ok(()) if path.exists() => Err(Error::conflict(format!("{text:?} is both a ref and a path")).hint(
                 format!("write ./{text} for the path; for the checkpoint, give its id or a ref such as RUN@latest"),
             )),
@@ -112,7 +112,7 @@ impl Opened {
     }
 
     fn of_ref(context: &Context, reference: &str) -> Result<Self> {
-        let stored = Stored::open(&context.focused_on_ref(reference), reference);
+        let stored = CheckpointReader::open(&context.for_ref(reference), reference);
         let checkpoint = match &stored {
             Ok(stored) => stored.checkpoint().clone(),
             Err(_) => context.read(|catalog| Ok(catalog.view(catalog.resolve(reference)?)))?,

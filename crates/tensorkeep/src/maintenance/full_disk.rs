@@ -1,7 +1,7 @@
 //! Removal and clean-up on a full disk. Each entry written here retires a file, whose room then refills the reserve.
 
 use super::gc::{self, Collected, Reach};
-use crate::catalog::{Catalog, Saved};
+use crate::catalog::{Catalog, CheckpointEntry};
 use crate::chunks::Context;
 use crate::schema::layout::{self, manifest_key};
 use crate::schema::log::{self, Change};
@@ -74,7 +74,7 @@ fn with_last_room<T>(context: &Context, mut work: impl FnMut() -> Result<T>) -> 
     outcome
 }
 
-fn manifests_of(saved: &Saved) -> impl Iterator<Item = ManifestRef> {
+fn manifests_of(saved: &CheckpointEntry) -> impl Iterator<Item = ManifestRef> {
     saved.content.iter().flat_map(|content| content.manifests.iter().cloned())
 }
 

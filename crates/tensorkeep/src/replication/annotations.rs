@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use super::update::Update;
-use crate::catalog::{Catalog, EditTimes, Part, Saved};
+use crate::catalog::{Catalog, CheckpointEntry, EditTimes, Field};
 use crate::schema::log::Change;
 use crate::schema::record::{Annotation, Metrics};
 use crate::util::error::ErrorKind;
@@ -19,7 +19,7 @@ pub(crate) struct Annotations {
 }
 
 impl Annotations {
-    pub fn of(saved: &Saved) -> Self {
+    pub fn of(saved: &CheckpointEntry) -> Self {
         Self {
             checkpoint: saved.record.id,
             metrics: saved.record.details.metrics.clone(),
@@ -69,22 +69,22 @@ impl Annotations {
     }
 
     /// What is newer here or missing there, and the names of what differs at the same age.
-    fn newer_than(&self, there: &Saved) -> (Annotation, Vec<String>) {
-        let age = |part: Part| self.edited.get(&part.key()).cmp(&there.edited.get(&part.key()));
+    fn newer_than(&self, there: &CheckpointEntry) -> (Annotation, Vec<String>) {
+        let age = |field: Field| self.edited.get(&field.key()).cmp(&there.edited.get(&field.key()));
         let (mut newer, mut undecided) = (Annotation::default(), Vec::new());
         for (name, &value) in &self.metrics {
             let known = there.record.details.metrics.get(name);
             if known.is_some_and(|known| known.to_bits() == value.to_bits()) {
                 continue;
             }
-            match (known, age(Part::Metric(name))) {
+            match (known, age(Field::Metric(name))) {
                 (None, _) | (_, Ordering::Greater) => _ = newer.metrics.insert(name.clone(), value),
                 (_, Ordering::Equal) => undecided.push(format!("metric {name:?}")),
                 (_, Ordering::Less) => {}
             }
         }
         if self.note != there.note {
-            match (age(Part::Note), &self.note, &there.note) {
+            match (age(Field::Note), &self.note, &there.note) {
                 (Ordering::Greater, ..) | (Ordering::Equal, _, None) => {
                     newer.note = Some(self.note.clone().unwrap_or_default());
                 }
@@ -92,8 +92,8 @@ impl Annotations {
                 _ => {}
             }
         }
-        let stays = |tag: &&String| self.tags.contains(tag) || age(Part::Tag(tag)).is_le();
-        let comes = |tag: &&String| !there.tags.contains(tag) && age(Part::Tag(tag)).is_ge();
+        let stays = |tag: &&String| self.tags.contains(tag) || age(Field::Tag(tag)).is_le();
+        let comes = |tag: &&String| !there.tags.contains(tag) && age(Field::Tag(tag)).is_ge();
         let tags: Vec<_> = there.tags.iter().filter(stays).chain(self.tags.iter().filter(comes)).cloned().collect();
         if tags != there.tags {
             newer.tags = Some(tags);

@@ -1,9 +1,9 @@
 //! What a restore does with a mirror: it looks at both stores, and brings the newest into the local one.
 
 use super::Mirror;
-use super::agree::{Pair, change};
-use super::line::{Arrival, Line};
+use super::history::{Placement, RunHistory};
 use super::protection::NamedVersion;
+use super::reconcile::{Histories, change};
 use super::transfer::Transfer;
 use super::update::Updates;
 use crate::catalog::{Catalog, Checkpoint};
@@ -25,13 +25,13 @@ impl<'a> Fetch<'a> {
         Ok(Self { local, mirror: mirror.open(local)?, location: mirror, run })
     }
 
-    fn pair(&self) -> Result<Pair> {
-        let line = |context: &Context| context.read_or_empty(|catalog| Ok(Line::resumable(catalog, self.run)));
-        Ok(Pair { ours: line(self.local)?, theirs: line(&self.mirror)? })
+    fn histories(&self) -> Result<Histories> {
+        let history = |context: &Context| context.read_or_empty(|catalog| Ok(RunHistory::resumable(catalog, self.run)));
+        Ok(Histories { ours: history(self.local)?, theirs: history(&self.mirror)? })
     }
 
     pub fn mirror_is_ahead(&self) -> Result<bool> {
-        Ok(self.pair()?.mirror_is_ahead())
+        Ok(self.histories()?.mirror_is_ahead())
     }
 
     /// Warns if the two have diverged. Unless it may not write, it then settles their order.
@@ -41,12 +41,12 @@ impl<'a> Fetch<'a> {
             self.location.ensure(self.local)?;
             layout::ensure(&*self.local.storage)?;
         }
-        let pair = self.pair()?;
-        let mirror_wins = pair.mirror_is_ahead();
-        if let Some(warning) = pair.warning(mirror_wins, &self.mirror.storage.location()) {
+        let histories = self.histories()?;
+        let mirror_wins = histories.mirror_is_ahead();
+        if let Some(warning) = histories.warning(mirror_wins, &self.mirror.storage.location()) {
             self.local.watcher.warning(&warning);
         }
-        if may_write { pair.settle(self.local, &self.mirror, mirror_wins, false).map(drop) } else { Ok(()) }
+        if may_write { histories.reconcile(self.local, &self.mirror, mirror_wins, false).map(drop) } else { Ok(()) }
     }
 
     /// Brings in the newest checkpoint that is not known to be damaged, and the best, so that both refs hold locally.
@@ -56,16 +56,18 @@ impl<'a> Fetch<'a> {
             Err(error) if error.is_damage() || *error.kind() == ErrorKind::NotFound => Ok(Err(error)),
             other => other.map(Ok),
         };
-        let pair = self.pair()?;
+        let histories = self.histories()?;
         Updates::of(self.run, &self.mirror, self.local).take_from_mirror(self.local)?;
         // Whoever restores meets the same damage, and reports it.
-        for id in pair.newest_first() {
+        for id in histories.newest_first() {
             if !is_lacking(id) {
                 break;
             }
             if pulled(id)?.is_ok() {
                 // Retention spares a run's newest, so only the user can have dropped it.
-                if let Some(latest) = pair.theirs.head().filter(|latest| latest.id == id && pair.ours.knows(latest)) {
+                if let Some(latest) =
+                    histories.theirs.head().filter(|latest| latest.id == id && histories.ours.knows(latest))
+                {
                     self.local.watcher.warning(&format!(
                         "{} was removed here, but it is the newest in the mirror {}, so it is fetched again\n\
                          hint: remove it from both stores, or rewind to the one that the run should go on from",
@@ -84,7 +86,8 @@ impl<'a> Fetch<'a> {
 
     /// The newest of both stores that is not among `skipped`.
     pub fn newest_but(&self, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {
-        let mut untried = self.pair()?.newest_first().into_iter().filter(|&id| skipped.iter().all(|one| one.id != id));
+        let mut untried =
+            self.histories()?.newest_first().into_iter().filter(|&id| skipped.iter().all(|one| one.id != id));
         Ok(untried.find_map(|id| {
             let view =
                 |catalog: &Catalog| catalog.checkpoints.get(&id).filter(|one| one.held).map(|one| catalog.view(one));
@@ -129,7 +132,7 @@ impl<'a> Fetch<'a> {
     pub fn pull_as(&self, id: Id, reference: &str) -> Result<()> {
         let named = self.mirror.peek(|catalog| NamedVersion::of(catalog, reference));
         let transfer = Transfer { from: &self.mirror, to: self.local, id, named: named.as_ref() };
-        let pulled = transfer.run(&|_| Ok(Arrival::default()));
+        let pulled = transfer.run(&|_| Ok(Placement::default()));
         if pulled.as_ref().is_err_and(|error| error.is_damage()) {
             mark_damaged(&self.mirror, id);
         }
@@ -144,7 +147,7 @@ pub(crate) fn holds(catalog: &Catalog, id: Id) -> bool {
 /// Tells retention, so that it never takes the place of an intact one. Nothing else depends on this.
 pub(crate) fn mark_damaged(context: &Context, checkpoint: Id) {
     let _ = change(context, |catalog| {
-        let is_news = catalog.checkpoints.get(&checkpoint).is_some_and(|saved| !saved.damaged);
-        Vec::from_iter(is_news.then_some(Change::Mark { checkpoint, damaged: true }))
+        let is_new = catalog.checkpoints.get(&checkpoint).is_some_and(|saved| !saved.damaged);
+        Vec::from_iter(is_new.then_some(Change::Mark { checkpoint, damaged: true }))
     });
 }

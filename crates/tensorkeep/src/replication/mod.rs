@@ -1,19 +1,19 @@
 //! Copies checkpoints between stores. At the destination a copy is a save, and keeps all the rules of one.
 
-pub(crate) mod agree;
 mod annotations;
-mod cargo;
 pub(crate) mod fetch;
-pub(crate) mod line;
+pub(crate) mod history;
 mod mirror;
-mod origin;
 mod protection;
+pub(crate) mod reconcile;
 pub(crate) mod records;
+mod source_reader;
 pub(crate) mod transfer;
 pub(crate) mod update;
+mod uploader;
 
 pub(crate) use fetch::{Fetch, holds};
-use line::Line;
+use history::RunHistory;
 pub use mirror::Mirror;
 use protection::NamedVersion;
 use serde::Serialize;
@@ -38,19 +38,19 @@ pub(crate) fn copy(from: &Context, to: &Context, reference: &str) -> Result<Tran
         let saved = catalog.resolve(reference)?;
         saved.held_content()?;
         let run = &saved.record.run;
-        Ok((saved.record.id, run.clone(), Line::of(catalog, run), NamedVersion::of(catalog, reference)))
+        Ok((saved.record.id, run.clone(), RunHistory::of(catalog, run), NamedVersion::of(catalog, reference)))
     })?;
-    let before = to.read_or_empty(|catalog| Ok(Line::of(catalog, &run)))?;
+    let before = to.read_or_empty(|catalog| Ok(RunHistory::of(catalog, &run)))?;
     let arrange = |catalog: &Catalog| {
         if let Some(named) = &named {
             named.check(catalog, id)?;
         }
-        Ok(source.arrival_in(&Line::of(catalog, &run), id))
+        Ok(source.placement_in(&RunHistory::of(catalog, &run), id))
     };
     let sent = Transfer { from, to, id, named: named.as_ref() }.run(&arrange)?;
 
     let (checkpoint, after) =
-        to.read(|catalog| Ok((catalog.view(catalog.resolve(&id.to_string())?), Line::of(catalog, &run))))?;
+        to.read(|catalog| Ok((catalog.view(catalog.resolve(&id.to_string())?), RunHistory::of(catalog, &run))))?;
     if let Some(latest) = after.head().filter(|_| source.would_surprise(&before, &after, id)) {
         let (label, location) = (checkpoint.label(), to.storage.location());
         let instead = before.head().filter(|_| latest.id == id).map_or(&label, |before| &before.label);

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 use super::update::Update;
-use crate::catalog::{AliasHistory, Catalog, Saved, VersionStatus};
+use crate::catalog::{AliasHistory, Catalog, CheckpointEntry, VersionStatus};
 use crate::schema::log::Change;
 use crate::util::error::{Error, Result};
 use crate::util::id::Id;
@@ -84,7 +84,7 @@ struct Version {
 }
 
 impl Protection {
-    pub fn of(catalog: &Catalog, saved: &Saved) -> Self {
+    pub fn of(catalog: &Catalog, saved: &CheckpointEntry) -> Self {
         let version = |(name, number): &(String, u64)| {
             let model = catalog.models.get(name)?;
             let known = model.versions.get(number)?;

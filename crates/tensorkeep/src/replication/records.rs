@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::annotations::Annotations;
 use super::update::Update;
-use crate::catalog::{Catalog, Saved};
+use crate::catalog::{Catalog, CheckpointEntry};
 use crate::schema::log::{Change, Commit, CopiedAttempt, CopiedCheckpoint};
 use crate::schema::manifest::ManifestRef;
 use crate::schema::pack::PackRef;
@@ -22,7 +22,7 @@ pub(crate) struct Records {
 /// Where the content of one checkpoint is at the destination.
 pub(crate) struct Delivered<'a> {
     pub id: Id,
-    pub place: Option<u64>,
+    pub sequence: Option<u64>,
     pub manifests: &'a [ManifestRef],
     pub packs: &'a [PackRef],
 }
@@ -32,13 +32,14 @@ impl Records {
         let (mut found, mut unvisited) = (BTreeMap::new(), checkpoints.to_vec());
         while let Some(id) = unvisited.pop() {
             if let Some(saved) = catalog.checkpoints.get(&id)
-                && found.insert((saved.entry, saved.record.place, id), saved).is_none()
+                && found.insert((saved.entry, saved.record.sequence, id), saved).is_none()
             {
                 unvisited.extend(&saved.record.details.parents);
             }
         }
         let (mut records, mut seen) = (Self::default(), HashSet::new());
-        for saved @ Saved { record, settings, copied, tags, note, pinned, rewound, .. } in found.into_values() {
+        for saved @ CheckpointEntry { record, settings, copied, tags, note, pinned, rewound, .. } in found.into_values()
+        {
             records.annotations.push(Annotations::of(saved));
             let attempt = settings.and_then(|position| catalog.runs.get(&record.run)?.attempts.get(position));
             records.attempts.extend(attempt.filter(|attempt| seen.insert(attempt.id)).map(|attempt| CopiedAttempt {
@@ -77,7 +78,8 @@ impl Records {
                 return known.is_none().then(|| Change::Copy(Box::new(copy.clone())));
             };
             let mut record = copy.commit.record.clone();
-            record.place = delivered.place.unwrap_or(record.place).max(known.map_or(0, |known| known.record.place));
+            record.sequence =
+                delivered.sequence.unwrap_or(record.sequence).max(known.map_or(0, |known| known.record.sequence));
             let commit = Commit { record, manifests: delivered.manifests.to_vec(), packs: delivered.packs.to_vec() };
             let mut copy = CopiedCheckpoint { commit, ..copy.clone() };
             // A copy would replace the annotations of a dropped checkpoint, which may be the newer ones.

@@ -1,19 +1,19 @@
 //! Copies one checkpoint: its chunks, its manifests, and then the log entry that makes it exist there.
 
-use super::cargo::Cargo;
-use super::line::Arrival;
-use super::origin::Origin;
+use super::history::Placement;
 use super::protection::{NamedVersion, Protection};
 use super::records::{Delivered, Records};
+use super::source_reader::SourceReader;
+use super::uploader::ChunkUploader;
 use crate::catalog::Catalog;
-use crate::checkpoint::load::Stored;
+use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::{Context, prepare_store, until_committed};
 use crate::schema::log::{self, Change};
 use crate::util::error::Result;
 use crate::util::id::Id;
 
 /// Is asked with the destination's catalog, and may refuse.
-type Arrange<'a> = dyn Fn(&Catalog) -> Result<Arrival> + Sync + 'a;
+type Arrange<'a> = dyn Fn(&Catalog) -> Result<Placement> + Sync + 'a;
 
 pub(crate) struct Transfer<'a> {
     pub from: &'a Context,
@@ -41,23 +41,25 @@ impl Transfer<'_> {
     }
 
     fn copy(&self, records: &Records, protection: &Protection, arrange: &Arrange) -> Result<u64> {
-        let origin = Origin::open(self.from, self.id)?;
-        let (storage, cargo) = (&*self.to.storage, Cargo::new(self.to, &origin));
+        let source_reader = SourceReader::open(self.from, self.id)?;
+        let (storage, uploader) = (&*self.to.storage, ChunkUploader::new(self.to, &source_reader));
         until_committed(|| {
             self.to.read_or_empty(|catalog| catalog.check_writable().and_then(|()| arrange(catalog)))?;
             prepare_store(self.to)?;
-            let is_there = cargo.sent() == 0 && self.is_whole_there()?;
-            let Some(packs) = (if is_there { Some(Vec::new()) } else { cargo.send_chunks()? }) else { return Ok(None) };
-            let manifests = if is_there { Some(Vec::new()) } else { cargo.send_manifests()? };
+            let is_there = uploader.sent() == 0 && self.is_whole_there()?;
+            let Some(packs) = (if is_there { Some(Vec::new()) } else { uploader.send_chunks()? }) else {
+                return Ok(None);
+            };
+            let manifests = if is_there { Some(Vec::new()) } else { uploader.send_manifests()? };
             let Some(manifests) = manifests else { return Ok(None) };
 
             let done = self.to.transact(|catalog| {
-                let Arrival { place, changes: arrangement } = arrange(catalog)?;
+                let Placement { sequence, changes: arrangement } = arrange(catalog)?;
                 let mut names = packs.iter().map(|pack| pack.name).chain(manifests.iter().map(|one| one.name));
-                if !names.all(|name| cargo.is_unretired(catalog, name)) {
+                if !names.all(|name| uploader.is_unretired(catalog, name)) {
                     return Ok((Vec::new(), None));
                 }
-                let delivered = Delivered { id: self.id, place, manifests: &manifests, packs: &packs };
+                let delivered = Delivered { id: self.id, sequence, manifests: &manifests, packs: &packs };
                 let mut update = records.update_for(catalog, (!is_there).then_some(delivered));
                 // In the same entry, so that retention there never sees the checkpoint unprotected.
                 protection.merge_into(catalog, self.named, &mut update);
@@ -79,12 +81,13 @@ impl Transfer<'_> {
                 log::sync(storage, self.to.peek(|catalog| catalog.next).saturating_sub(1))?;
             }
             self.to.summarise_index();
-            Ok(Some(cargo.sent()))
+            Ok(Some(uploader.sent()))
         })
     }
 
     /// In whatever form: sending it again would undo a compaction.
     fn is_whole_there(&self) -> Result<bool> {
-        Ok(self.to.peek(|catalog| super::holds(catalog, self.id)) && Stored::is_safely_held(self.to, self.id)?)
+        Ok(self.to.peek(|catalog| super::holds(catalog, self.id))
+            && CheckpointReader::is_safely_held(self.to, self.id)?)
     }
 }

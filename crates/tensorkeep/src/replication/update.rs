@@ -1,8 +1,8 @@
 //! Brings what was said of checkpoints after they were copied to the store that holds the copies.
 
-use super::agree::change;
 use super::annotations::Annotations;
 use super::protection::Protection;
+use super::reconcile::change;
 use crate::catalog::Catalog;
 use crate::chunks::Context;
 use crate::schema::log::Change;

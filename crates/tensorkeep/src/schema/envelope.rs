@@ -26,7 +26,7 @@ const ZSTD: u8 = 1;
 pub(crate) type Magic = [u8; 8];
 
 /// An opened envelope.
-pub(crate) struct Opened<T> {
+pub(crate) struct Unsealed<T> {
     pub body: T,
     /// The oldest version that may write to a store that holds this.
     pub writer: u16,
@@ -91,7 +91,7 @@ pub(crate) fn seal(magic: &Magic, body: &impl Serialize) -> Result<Vec<u8>> {
 }
 
 /// `key` names the object in errors. What passes its checksum but cannot be understood is never called damaged.
-pub(crate) fn open<T: DeserializeOwned>(magic: &Magic, bytes: &[u8], key: &str) -> Result<Opened<T>> {
+pub(crate) fn open<T: DeserializeOwned>(magic: &Magic, bytes: &[u8], key: &str) -> Result<Unsealed<T>> {
     let (header, body) = bytes
         .split_last_chunk()
         .filter(|(rest, sum)| rest.starts_with(magic) && checksum(rest) == u64::from_le_bytes(**sum))
@@ -134,5 +134,5 @@ pub(crate) fn open<T: DeserializeOwned>(magic: &Magic, bytes: &[u8], key: &str) 
     let mut deserializer = rmp_serde::Deserializer::from_read_ref(plain);
     deserializer.set_max_depth(3 * MAX_DEPTH + 16);
     let body = T::deserialize(&mut deserializer).map_err(|cause| unreadable(&cause))?;
-    Ok(Opened { body, writer: u16::from_le_bytes([writer_low, writer_high]) })
+    Ok(Unsealed { body, writer: u16::from_le_bytes([writer_low, writer_high]) })
 }

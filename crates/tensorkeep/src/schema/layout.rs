@@ -47,20 +47,20 @@ impl Marker {
 
 /// What is at a location.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Found {
+pub(crate) enum Presence {
     Store,
     /// A log or manifests, and a marker that is missing or damaged. Nothing is lost: each object carries its own version.
     UnmarkedStore,
     NoStore,
 }
 
-pub(crate) fn look(storage: &dyn Storage) -> Result<Found> {
+pub(crate) fn look(storage: &dyn Storage) -> Result<Presence> {
     Ok(match has_marker(storage)? {
-        true => Found::Store,
-        false if !crate::schema::log::exists(storage)? && !has_manifest(storage)? => Found::NoStore,
+        true => Presence::Store,
+        false if !crate::schema::log::exists(storage)? && !has_manifest(storage)? => Presence::NoStore,
         // Another process may have made the store since the first look.
-        false if has_marker(storage)? => Found::Store,
-        false => Found::UnmarkedStore,
+        false if has_marker(storage)? => Presence::Store,
+        false => Presence::UnmarkedStore,
     })
 }
 
@@ -100,12 +100,12 @@ pub(crate) fn no_store(storage: &dyn Storage) -> Error {
 /// Makes the store if there is none. Several processes may do so at once.
 pub(crate) fn ensure(storage: &dyn Storage) -> Result<()> {
     let found = look(storage)?;
-    if found == Found::Store {
+    if found == Presence::Store {
         return Ok(());
     }
     // The marker is written first, so names that another process is making just now show as a store on a second look.
     if let Some(name) = taken_name(storage)?
-        && look(storage)? == Found::NoStore
+        && look(storage)? == Presence::NoStore
     {
         return Err(Error::conflict(format!("cannot make a store at {}: {name} is taken", storage.location()))
             .hint("choose another directory, such as a new one inside this"));
@@ -114,7 +114,7 @@ pub(crate) fn ensure(storage: &dyn Storage) -> Result<()> {
     match storage.create(MARKER, marker.as_bytes())? {
         Creation::Created => hide_from_git(storage),
         Creation::Taken => Ok(()),
-        Creation::Unknown(_) if look(storage)? == Found::Store => hide_from_git(storage),
+        Creation::Unknown(_) if look(storage)? == Presence::Store => hide_from_git(storage),
         Creation::Unknown(error) => Err(error),
     }
 }

@@ -57,7 +57,8 @@ pub(crate) struct Record {
     pub id: Id,
     pub run: String,
     /// Orders the checkpoints of a run, in any store.
-    pub place: u64,
+    #[serde(rename = "place")]
+    pub sequence: u64,
     pub attempt: Option<Id>,
     pub kind: Kind,
     #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]

@@ -20,7 +20,7 @@ pub(crate) struct Summary {
 }
 
 pub(crate) const CATALOG: Summary = Summary { name: "catalog", magic: b"TKEEPCAT" };
-pub(crate) const NARROW: Summary = Summary { name: "runs", magic: b"TKEEPRUN" };
+pub(crate) const RUNS: Summary = Summary { name: "runs", magic: b"TKEEPRUN" };
 pub(crate) const CHUNKS: Summary = Summary { name: "chunks", magic: b"TKEEPCHK" };
 
 impl Summary {

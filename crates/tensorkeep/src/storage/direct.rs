@@ -32,7 +32,7 @@ pub(super) fn read(file: &File, offset: u64, length: usize, scratch: &mut Scratc
 }
 
 /// Writes a new file. Its start and its end go through the page cache.
-pub(super) struct Writer {
+pub(super) struct DirectWriter {
     file: File,
     phase: Phase,
 }
@@ -43,7 +43,7 @@ enum Phase {
     Ordinary,
 }
 
-impl Writer {
+impl DirectWriter {
     pub fn new(file: File) -> Self {
         Self { file, phase: Phase::Start { left: LEAST } }
     }
@@ -165,7 +165,7 @@ mod tests {
             blake3::Hasher::new().finalize_xof().fill(&mut bytes);
             // Beside the tests' program, since the temporary directory may be in memory.
             let file = tempfile::NamedTempFile::new_in(std::env::current_exe()?.parent().unwrap())?;
-            let (mut writer, mut rest) = (Writer::new(file.reopen()?), &bytes[..]);
+            let (mut writer, mut rest) = (DirectWriter::new(file.reopen()?), &bytes[..]);
             parts.iter().try_for_each(|&length| writer.append(rest.split_off(..length).unwrap()))?;
             writer.finish()?.sync_all()?;
 

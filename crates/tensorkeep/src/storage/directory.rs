@@ -10,9 +10,10 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::temporary::{Writer, this_machine};
+use super::temporary::{ProcessId, this_machine};
 use super::{Creation, MARKER, Scratch, Stat, Storage, Sweep, Upload, direct, naming};
 use crate::util::error::{Error, Result};
+use crate::util::fail_point;
 use crate::util::process::{PerProcess, lock};
 use crate::util::system::{self, FileExt, is_lacking, sync_directory, sync_file};
 
@@ -44,7 +45,7 @@ impl Directory {
 
     /// Where an upload is written. Its key is unique, so it needs no serial number.
     fn upload_path(&self, key: &str) -> PathBuf {
-        Writer::current(self.machine).temporary(&self.root.join(key), 0)
+        ProcessId::current(self.machine).temporary(&self.root.join(key), 0)
     }
 
     fn open_new(&self, path: PathBuf, target: PathBuf) -> Result<NewFile> {
@@ -54,7 +55,7 @@ impl Directory {
         }
         let file = File::create_new(&path).map_err(failed("write", &target))?;
         system::share_like(&self.root, &file);
-        Ok(NewFile { writer: direct::Writer::new(file), target })
+        Ok(NewFile { writer: direct::DirectWriter::new(file), target })
     }
 
     /// Syncs the name even if the directory exists: whoever made it may not have got that far.
@@ -110,7 +111,7 @@ impl Directory {
         name: impl Fn(&Path) -> io::Result<()>,
     ) -> Result<io::Result<()>> {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
-        let temporary = Writer::current(self.machine).temporary(target, SERIAL.fetch_add(1, Relaxed));
+        let temporary = ProcessId::current(self.machine).temporary(target, SERIAL.fetch_add(1, Relaxed));
         let write = || {
             let mut named = Ok(());
             for _ in 0..WRITES {
@@ -125,7 +126,9 @@ impl Directory {
                 }
             }
             // After a refusal too: NFS reports one when it repeats a link that succeeded.
-            sync_directory(parent(target)).map_err(failed("sync", parent(target)))?;
+            if !fail_point::is_off("sync-entry-name") {
+                sync_directory(parent(target)).map_err(failed("sync", parent(target)))?;
+            }
             Ok(named)
         };
         let named = write();
@@ -229,7 +232,10 @@ impl Storage for Directory {
                 _ => _ = directories.insert(parent(&target).to_owned()),
             }
         }
-        directories.iter().try_for_each(|path| sync_directory(path).map_err(failed("sync", path)))?;
+        directories
+            .iter()
+            .filter(|_| !fail_point::is_off("sync-pack-names"))
+            .try_for_each(|path| sync_directory(path).map_err(failed("sync", path)))?;
         Ok(swept)
     }
 
@@ -239,8 +245,8 @@ impl Storage for Directory {
 
     fn sweep(&self, prefix: &str) -> Result<Sweep> {
         let names = self.list(prefix)?;
-        let mut by_writer: HashMap<Writer, Vec<_>> = HashMap::new();
-        for (name, (target, writer)) in names.iter().filter_map(|name| Some((name, Writer::of(name)?))) {
+        let mut by_writer: HashMap<ProcessId, Vec<_>> = HashMap::new();
+        for (name, (target, writer)) in names.iter().filter_map(|name| Some((name, ProcessId::of(name)?))) {
             let path = self.root.join(prefix).join(name);
             if let Ok(file) = fs::symlink_metadata(&path) {
                 by_writer.entry(writer).or_default().push((path, target, file));
@@ -272,7 +278,7 @@ impl Storage for Directory {
 }
 
 struct NewFile {
-    writer: direct::Writer,
+    writer: direct::DirectWriter,
     target: PathBuf,
 }
 
@@ -284,7 +290,9 @@ impl Upload for NewFile {
     fn finish(self: Box<Self>) -> Result<()> {
         let file = self.writer.finish().map_err(failed("write", &self.target))?;
         // Not retried: after a failed fsync Linux may drop the dirty pages and report success next time.
-        sync_file(&file).map_err(failed("sync", &self.target))?;
+        if !fail_point::is_off("sync-files") {
+            sync_file(&file).map_err(failed("sync", &self.target))?;
+        }
         system::close(file).map_err(failed("close", &self.target))
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind as Cause};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::temporary::Writer;
+use super::temporary::ProcessId;
 use crate::util::system::{self, is_lacking};
 
 /// How long a rival for a name is waited for. It may have been killed on another machine.
@@ -70,7 +70,9 @@ fn rivals(temporary: &Path, target: &Path, machine: u64) -> io::Result<Vec<PathB
         return Err(Cause::AlreadyExists.into());
     }
     paths.retain(|path| {
-        let Some((name, writer)) = path.file_name().and_then(|name| Writer::of(name.to_str()?)) else { return false };
+        let Some((name, writer)) = path.file_name().and_then(|name| ProcessId::of(name.to_str()?)) else {
+            return false;
+        };
         path != temporary && target.ends_with(name) && !writer.has_exited(machine)
     });
     Ok(paths)

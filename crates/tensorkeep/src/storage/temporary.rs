@@ -7,7 +7,7 @@ use crate::util::system;
 
 /// The process that writes a temporary file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Writer {
+pub(super) struct ProcessId {
     machine: u64,
     pid: u32,
 }
@@ -20,7 +20,7 @@ pub(super) fn this_machine() -> u64 {
     checksum(&[&host, &boot, container.as_os_str().as_encoded_bytes()].concat())
 }
 
-impl Writer {
+impl ProcessId {
     pub fn current(machine: u64) -> Self {
         Self { machine, pid: std::process::id() }
     }

@@ -4,7 +4,7 @@ use super::Store;
 use crate::catalog::Checkpoint;
 use crate::interop::files::{self, Files};
 use crate::interop::import::{self, Imported};
-use crate::interop::source::{Opened, SourceName};
+use crate::interop::source::{OpenedSource, SourceName};
 use crate::schema::record::{Details, Record};
 use crate::util::error::Result;
 
@@ -12,14 +12,14 @@ impl Store {
     /// Opens a checkpoint, a file, a directory or a URL. Of a directory of checkpoints, this takes the newest intact one.
     ///
     /// Only a ref needs the store to exist. Nothing is written to it.
-    pub fn open_source(&self, source: impl Into<SourceName>) -> Result<Opened> {
-        Opened::find(&self.context, &source.into())
+    pub fn open_source(&self, source: impl Into<SourceName>) -> Result<OpenedSource> {
+        OpenedSource::find(&self.context, &source.into())
     }
 
     /// The checkpoint that these files are, or are the weights of: where it matters, one that is held, and the oldest.
     pub fn origin_of(&self, files: &Files) -> Result<Option<Checkpoint>> {
         let identity = files.identity(&*self.context.watcher)?;
-        let record = Record::of_files("any", files.place(), None, Details::default())?.known_as(Some(&identity));
+        let record = Record::of_files("any", files.location(), None, Details::default())?.known_as(Some(&identity));
         self.context.read_or_empty(|catalog| Ok(catalog.same_as(&record)))
     }
 

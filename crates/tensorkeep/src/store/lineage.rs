@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde::Serialize;
 
 use super::Store;
-use crate::catalog::{Catalog, Checkpoint, Saved};
+use crate::catalog::{Catalog, Checkpoint, CheckpointEntry};
 use crate::interop::source::SourceName;
 use crate::util::error::{Error, Result};
 use crate::util::id::Id;
@@ -38,8 +38,11 @@ impl Store {
             // All of them: the one that is held may be a later copy, which knows nothing of the origin.
             let mut same: Vec<_> = catalog.with_content_of(identity.digest, &identity.members).collect();
             if same.is_empty() {
-                return Err(Error::not_found(format!("the store has no record with the content of {}", files.place()))
-                    .hint("a file is known once it is imported, tracked or restored from, and until a byte changes"));
+                return Err(Error::not_found(format!(
+                    "the store has no record with the content of {}",
+                    files.location()
+                ))
+                .hint("a file is known once it is imported, tracked or restored from, and until a byte changes"));
             }
             same.sort_by_key(|saved| age(saved));
             Ok(catalog.lineage(&same))
@@ -48,20 +51,20 @@ impl Store {
 }
 
 /// Unlike the entry's number, the time stays as it is through a rewind.
-fn age(saved: &Saved) -> impl Ord + use<> {
+fn age(saved: &CheckpointEntry) -> impl Ord + use<> {
     (saved.record.created, saved.entry, saved.record.id)
 }
 
 impl Catalog {
-    fn lineage(&self, subjects: &[&Saved]) -> Lineage {
+    fn lineage(&self, subjects: &[&CheckpointEntry]) -> Lineage {
         let mut by_age: Vec<_> = self.checkpoints.values().collect();
         by_age.sort_by_key(|saved| age(saved));
         let mut children: HashMap<Id, Vec<Id>> = HashMap::new();
-        for Saved { record, .. } in by_age {
+        for CheckpointEntry { record, .. } in by_age {
             record.details.parents.iter().for_each(|parent| children.entry(*parent).or_default().push(record.id));
         }
         let ids: HashSet<Id> = subjects.iter().map(|saved| saved.record.id).collect();
-        let has_subject = |inputs: &[&Saved]| inputs.iter().any(|input| ids.contains(&input.record.id));
+        let has_subject = |inputs: &[&CheckpointEntry]| inputs.iter().any(|input| ids.contains(&input.record.id));
         let loaders = self.inputs(|_| true).into_iter().filter(|(_, inputs)| has_subject(inputs));
         let mut loaded_by: Vec<String> = loaders.map(|(run, _)| run.into()).collect();
         loaded_by.sort();
@@ -74,7 +77,11 @@ impl Catalog {
     }
 
     /// Breadth first, and in a loop: a chain may be as long as the store.
-    fn reach<'a>(&'a self, from: &[&'a Saved], next: impl Fn(&'a Saved) -> &'a [Id]) -> Vec<Checkpoint> {
+    fn reach<'a>(
+        &'a self,
+        from: &[&'a CheckpointEntry],
+        next: impl Fn(&'a CheckpointEntry) -> &'a [Id],
+    ) -> Vec<Checkpoint> {
         let mut seen: HashSet<Id> = from.iter().map(|saved| saved.record.id).collect();
         let mut found = from.to_vec();
         let mut visited = 0;
@@ -99,7 +106,7 @@ mod tests {
             let details = Details { parents: Vec::from_iter(chain.last().copied()), ..Details::default() };
             let record = Record::of_files("run", "model.pt", None, details).unwrap();
             chain.push(record.id);
-            catalog.checkpoints.insert(record.id, Saved::new(record, None));
+            catalog.checkpoints.insert(record.id, CheckpointEntry::new(record, None));
         }
         let lineage = catalog.lineage(&[&catalog.checkpoints[&chain[50_000]]]);
         assert!(lineage.ancestors.iter().map(|one| &one.id).eq(chain[..50_000].iter().rev()));

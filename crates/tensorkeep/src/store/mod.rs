@@ -17,12 +17,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::catalog::{Catalog, Checkpoint, Filter, Run, Saved, Standing};
-use crate::checkpoint::save::{Save, Source};
+use crate::catalog::{Catalog, Checkpoint, CheckpointEntry, Filter, RetentionStatus, Run};
+use crate::checkpoint::save::{Save, TensorSource};
 use crate::chunks::Context;
 use crate::interop::reader::Reader;
 use crate::maintenance::full_disk;
-use crate::schema::layout::{self, Found};
+use crate::schema::layout::{self, Presence};
 use crate::schema::log::Change;
 use crate::schema::record::Details;
 use crate::storage::Storage;
@@ -33,7 +33,7 @@ use crate::util::id::Id;
 use crate::util::watch::Watcher;
 
 /// A larger save is worth reading the whole catalog for, so that it can share chunks with any checkpoint.
-const MOST_FOR_FOCUS: u64 = 16 << 20;
+const MAX_FOR_ONE_RUN: u64 = 16 << 20;
 
 /// A place that holds checkpoints. It is made by the first write.
 ///
@@ -83,14 +83,20 @@ impl Store {
     }
 
     /// Saves `state`, whose tensors' bytes come from `source`, and returns once that is durable. Drops nothing.
-    pub fn save(&self, run: &str, state: &State, source: &mut dyn Source, details: Details) -> Result<Checkpoint> {
-        let context = &if state.size() <= MOST_FOR_FOCUS { self.context.focused(run) } else { self.context.clone() };
+    pub fn save(
+        &self,
+        run: &str,
+        state: &State,
+        source: &mut dyn TensorSource,
+        details: Details,
+    ) -> Result<Checkpoint> {
+        let context = &if state.size() <= MAX_FOR_ONE_RUN { self.context.for_run(run) } else { self.context.clone() };
         Ok(Save { context, run, attempt: None, state, details }.run(source)?.checkpoint)
     }
 
     /// Opens a checkpoint for reading as state. [`open_source`](Self::open_source) also takes files and URLs.
     pub fn reader(&self, reference: &str) -> Result<Reader> {
-        Reader::open(&self.context.focused_on_ref(reference), reference)
+        Reader::open(&self.context.for_ref(reference), reference)
     }
 
     /// The record of a checkpoint, which may have been dropped.
@@ -132,7 +138,8 @@ impl Store {
         let storage = &*self.context.storage;
         let is_occupied = || Ok::<_, Error>(storage.list("")?.iter().any(|name| !name.starts_with(layout::MARKER)));
         // Looks again, since another process may be making the store just now.
-        if layout::look(storage)? == Found::NoStore && is_occupied()? && layout::look(storage)? == Found::NoStore {
+        if layout::look(storage)? == Presence::NoStore && is_occupied()? && layout::look(storage)? == Presence::NoStore
+        {
             return Err(layout::no_store(storage));
         }
         self.context.read_or_empty(|catalog| Ok(look(catalog)))
@@ -147,7 +154,7 @@ impl Store {
     }
 
     /// Which of a run's held checkpoints are latest and best, and why each is kept.
-    pub fn standings(&self, run: &str) -> Result<HashMap<Id, Standing>> {
+    pub fn standings(&self, run: &str) -> Result<HashMap<Id, RetentionStatus>> {
         self.context.read(|catalog| catalog.standings(run))
     }
 
@@ -167,7 +174,7 @@ impl Store {
     fn change(
         &self,
         reference: &str,
-        decide: impl Fn(&Catalog, &Saved) -> Result<Option<Change>> + Sync,
+        decide: impl Fn(&Catalog, &CheckpointEntry) -> Result<Option<Change>> + Sync,
     ) -> Result<Checkpoint> {
         let id = self.context.transact(|catalog| {
             let saved = catalog.resolve(reference)?;

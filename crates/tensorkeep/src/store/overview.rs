@@ -63,7 +63,7 @@ fn overview(catalog: &Catalog, name: &str, run: &RunState) -> RunOverview {
         checkpoints: held.len() as u64,
         damaged: held.iter().filter(|saved| saved.damaged).count() as u64,
         size: held.iter().map(|saved| saved.record.size).sum(),
-        latest: catalog.line(name).next_back().map(|saved| catalog.view(saved)),
+        latest: catalog.held_in_order(name).next_back().map(|saved| catalog.view(saved)),
         best: catalog.best(name).map(|saved| catalog.view(saved)),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Store;
 use crate::catalog::Checkpoint;
-use crate::checkpoint::ranks::{self, Part, PartWriter, Share};
+use crate::checkpoint::ranks::{self, RankWriter, WritePlan, WriteResult};
 use crate::schema::record::Details;
 use crate::util::error::Result;
 
@@ -10,16 +10,16 @@ impl Store {
     /// Makes one checkpoint of the parts of all ranks, in their order, and returns once that is durable. Drops nothing.
     ///
     /// Returns `None` if clean-up may have retired a pack that one of them names. All ranks then
-    /// [`write`](crate::PartWriter::write) again. Fails if the parts leave out any byte of a tensor, or if
-    /// their [checksums](crate::Share::checksum) differ.
-    pub fn commit_parts(&self, run: &str, parts: &[Part], details: Details) -> Result<Option<Checkpoint>> {
+    /// [`write`](crate::RankWriter::write) again. Fails if the parts leave out any byte of a tensor, or if
+    /// their [checksums](crate::WritePlan::checksum) differ.
+    pub fn commit_parts(&self, run: &str, parts: &[WriteResult], details: Details) -> Result<Option<Checkpoint>> {
         Ok(ranks::commit_parts(&self.context, run, None, parts, details)?.map(|(committed, _)| committed.checkpoint))
     }
 }
 
-impl PartWriter {
+impl RankWriter {
     /// Writes nothing yet.
-    pub fn new(store: &Store, share: Share) -> Result<Self> {
-        Self::in_context(&store.context, share)
+    pub fn new(store: &Store, plan: WritePlan) -> Result<Self> {
+        Self::in_context(&store.context, plan)
     }
 }

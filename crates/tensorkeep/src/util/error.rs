@@ -54,13 +54,13 @@ pub struct Error {
     message: String,
     hint: Option<String>,
     #[serde(default)]
-    may_pass: bool,
+    is_retryable: bool,
 }
 
 impl Error {
     /// An error without a hint.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None, may_pass: false }
+        Self { kind, message: message.into(), hint: None, is_retryable: false }
     }
 
     /// A failure of the storage while it tried to `action` (a verb) the `path`.
@@ -116,12 +116,12 @@ impl Error {
     }
 
     /// Whether the same request may well succeed later.
-    pub(crate) fn may_pass(&self) -> bool {
-        self.may_pass
+    pub(crate) fn is_retryable(&self) -> bool {
+        self.is_retryable
     }
 
-    pub(crate) fn passing(self) -> Self {
-        Self { may_pass: true, ..self }
+    pub(crate) fn retryable(self) -> Self {
+        Self { is_retryable: true, ..self }
     }
 
     pub(crate) fn is_out_of_space(&self) -> bool {
@@ -151,7 +151,7 @@ impl Error {
         Self::new(ErrorKind::Invalid, message)
     }
 
-    /// Something sound that only a later version understands.
+    /// Something valid that only a later version understands.
     pub(crate) fn too_new(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Unsupported, message).hint("a newer tensorkeep wrote it: upgrade tensorkeep")
     }

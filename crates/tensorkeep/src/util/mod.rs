@@ -2,6 +2,7 @@
 
 pub(crate) mod environment;
 pub(crate) mod error;
+pub(crate) mod fail_point;
 pub(crate) mod file_names;
 pub mod headroom;
 pub(crate) mod id;

@@ -12,7 +12,7 @@ use crossbeam_channel::RecvTimeoutError;
 use super::error::{Error, ErrorKind, Result, catch_panic};
 use super::headroom;
 use super::process::lock;
-use super::waiting::Stop;
+use super::waiting::CancelToken;
 use super::watch::Watcher;
 
 /// How long the calling thread waits before it looks at its watcher again.
@@ -91,10 +91,10 @@ impl<'a> Task<'a> {
         work: impl Fn(&mut W, J) -> Result<u64> + Sync,
     ) -> Result<()> {
         let jobs = Mutex::new(jobs);
-        let stop = Stop::default();
+        let stop = CancelToken::default();
         let next_job = || if stop.is_set() { None } else { lock(&jobs).next() };
         let drain = |worker: &mut W| {
-            stop.obey();
+            stop.set_for_this_thread();
             while let Some(job) = next_job() {
                 self.done.fetch_add(work(worker, job)?, Relaxed);
             }

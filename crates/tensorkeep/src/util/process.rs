@@ -2,6 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use super::fail_point;
+
 /// A value that starts afresh in a forked child, where the parent's copy may be locked or half changed.
 pub(crate) struct PerProcess<T> {
     pid: u32,
@@ -18,7 +20,7 @@ impl<T: Default> Default for PerProcess<T> {
 impl<T: Default> PerProcess<T> {
     pub fn get(&self) -> &T {
         match (&self.value, self.in_child.get()) {
-            (Some(value), None) if self.pid == std::process::id() => value,
+            (Some(value), None) if self.pid == std::process::id() || fail_point::is_off("state-per-process") => value,
             _ => self.in_child.get_or_init(Box::default).get(),
         }
     }

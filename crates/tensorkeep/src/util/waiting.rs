@@ -20,14 +20,14 @@ pub(crate) const READS_IN_FLIGHT: usize = 16;
 const THREAD_NAME: &str = "tensorkeep-net";
 
 thread_local! {
-    static OBEYED: OnceCell<Stop> = const { OnceCell::new() };
+    static CANCEL_TOKEN: OnceCell<CancelToken> = const { OnceCell::new() };
 }
 
 /// Tells a group of the engine's threads to give up.
 #[derive(Clone, Default)]
-pub(crate) struct Stop(Arc<AtomicBool>);
+pub(crate) struct CancelToken(Arc<AtomicBool>);
 
-impl Stop {
+impl CancelToken {
     pub fn set(&self) {
         self.0.store(true, Relaxed);
     }
@@ -37,14 +37,14 @@ impl Stop {
     }
 
     /// From now on, waits on this thread look here and never at a watcher.
-    pub fn obey(&self) {
-        OBEYED.with(|obeyed| _ = obeyed.set(self.clone()));
+    pub fn set_for_this_thread(&self) {
+        CANCEL_TOKEN.with(|token| _ = token.set(self.clone()));
     }
 }
 
 /// Fails if this thread should give up.
 pub(crate) fn check(watcher: &dyn Watcher) -> Result<()> {
-    let is_stopped = OBEYED.with(|obeyed| obeyed.get().map(Stop::is_set));
+    let is_stopped = CANCEL_TOKEN.with(|token| token.get().map(CancelToken::is_set));
     if is_stopped.unwrap_or_else(|| watcher.interrupted()) { Err(Error::interrupted()) } else { Ok(()) }
 }
 
@@ -69,7 +69,7 @@ pub(crate) fn receive<T>(watcher: &dyn Watcher, messages: &Receiver<T>) -> Resul
 }
 
 /// For `work` that cannot be stopped. After an interruption it goes on unheard, until it ends by itself.
-pub(crate) fn abandonable<T: Send + 'static>(
+pub(crate) fn run_abandonable<T: Send + 'static>(
     watcher: &dyn Watcher,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
@@ -80,12 +80,12 @@ pub(crate) fn abandonable<T: Send + 'static>(
 }
 
 /// For `work` that holds a lock while it waits: a watcher may run code that wants the same lock.
-pub(crate) fn aside<T: Send>(watcher: &dyn Watcher, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let stop = Stop::default();
+pub(crate) fn run_interruptible<T: Send>(watcher: &dyn Watcher, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let stop = CancelToken::default();
     thread::scope(|scope| {
         let (report, reports) = crossbeam_channel::bounded(1);
         let work = || {
-            stop.obey();
+            stop.set_for_this_thread();
             work()
         };
         new_thread(THREAD_NAME)?.spawn_scoped(scope, move || _ = report.send(catch_panic(work))).map_err(no_thread)?;
@@ -95,19 +95,19 @@ pub(crate) fn aside<T: Send>(watcher: &dyn Watcher, work: impl FnOnce() -> Resul
 }
 
 /// Does `work` on several items at once, and returns the results in their order. The first error stops all.
-pub(crate) fn at_once<I: Sync, T: Send>(
+pub(crate) fn par_map<I: Sync, T: Send>(
     watcher: &dyn Watcher,
     items: &[I],
     work: impl Fn(&I) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    let (stop, next) = (Stop::default(), AtomicUsize::new(0));
+    let (stop, next) = (CancelToken::default(), AtomicUsize::new(0));
     let mut done = Vec::with_capacity(items.len());
     thread::scope(|scope| {
         let (report, reports) = crossbeam_channel::unbounded();
         let (stop, next, work) = (&stop, &next, &work);
         let threads = std::iter::repeat_n(report, items.len().min(READS_IN_FLIGHT)).map(|report| {
             move || {
-                stop.obey();
+                stop.set_for_this_thread();
                 let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
                 for number in numbers.take_while(|&number| number < items.len() && !stop.is_set()) {
                     let _ = report.send((number, catch_panic(|| work(&items[number]))));

@@ -2,28 +2,28 @@
 
 use proptest::prelude::*;
 use tensorkeep::{
-    CHUNK_SIZE, Details, Dtype, ErrorKind, Extent, Holding, Part, PartWriter, Portion, Region, Result, Share, State,
-    Store, Target, Value,
+    CHUNK_SIZE, Details, Dtype, ErrorKind, Extent, Portion, RankWriter, Region, Result, Sharding, State, Store, Target,
+    Value, WritePlan, WriteResult,
 };
 
 use crate::support::*;
 
 /// One rank, with the bytes of its blocks.
-struct Rank(PartWriter, Vec<Vec<u8>>);
+struct Rank(RankWriter, Vec<Vec<u8>>);
 
 impl Rank {
-    fn new(store: &Store, state: &State, bytes: &[Vec<u8>], holdings: &[Holding], rank: usize, count: usize) -> Self {
-        let share = Share::split(state.clone(), holdings, rank, count).unwrap();
+    fn new(store: &Store, state: &State, bytes: &[Vec<u8>], holdings: &[Sharding], rank: usize, count: usize) -> Self {
+        let share = WritePlan::split(state.clone(), holdings, rank, count).unwrap();
         let block = |Portion { tensor, extent }: &Portion| match extent {
             Extent::Bytes(range) => bytes[*tensor][range.start as usize..range.end as usize].to_vec(),
             Extent::Region(region) => cut_out(&bytes[*tensor], state.tensors[*tensor].shape(), region),
         };
         let blocks = share.portions().iter().map(block).collect();
-        Self(PartWriter::new(store, share).unwrap(), blocks)
+        Self(RankWriter::new(store, share).unwrap(), blocks)
     }
 
-    fn write(&mut self) -> Result<Part> {
-        Part::from_bytes(&self.0.write(&mut self.1)?.to_bytes()?)
+    fn write(&mut self) -> Result<WriteResult> {
+        WriteResult::from_bytes(&self.0.write(&mut self.1)?.to_bytes()?)
     }
 }
 
@@ -46,7 +46,7 @@ fn one_tensor(shape: &[u64]) -> (State, Vec<Vec<u8>>) {
 /// Saves a tensor of which each rank holds one of the `shards`, and returns its bytes.
 fn save_sharded(store: &Store, shape: &[u64], shards: Vec<Region>) -> Result<Vec<u8>> {
     let ((state, mut bytes), count) = (one_tensor(shape), shards.len());
-    let write = |(rank, shard)| Rank::new(store, &state, &bytes, &[Holding::Shards(vec![shard])], rank, count).write();
+    let write = |(rank, shard)| Rank::new(store, &state, &bytes, &[Sharding::Shards(vec![shard])], rank, count).write();
     let parts = shards.into_iter().enumerate().map(write).collect::<Result<Vec<_>>>()?;
     store.commit_parts("run", &parts, Details::default())?.unwrap();
     Ok(bytes.remove(0))
@@ -113,7 +113,7 @@ fn gaps_and_overlaps_are_refused() {
         assert!(error.message().contains("w: ") && error.message().contains(fault), "{error}");
     }
     let (state, bytes) = one_tensor(&[CHUNK_SIZE as u64]);
-    let first = Rank::new(&place.open(), &state, &bytes, &[Holding::Divisible], 0, 2).write().unwrap();
+    let first = Rank::new(&place.open(), &state, &bytes, &[Sharding::Divisible], 0, 2).write().unwrap();
     assert_eq!(kind_of(place.open().commit_parts("run", &[first], Details::default())), ErrorKind::Invalid);
     assert!(held(&place.open()).is_empty());
 }
@@ -122,7 +122,7 @@ fn gaps_and_overlaps_are_refused() {
 fn packs_in_another_store_are_refused() {
     let (places, (state, bytes)) = ([Place::new(), Place::new()], one_tensor(&[CHUNK_SIZE as u64]));
     let write =
-        |rank: usize| Rank::new(&places[rank].open(), &state, &bytes, &[Holding::Divisible], rank, 2).write().unwrap();
+        |rank: usize| Rank::new(&places[rank].open(), &state, &bytes, &[Sharding::Divisible], rank, 2).write().unwrap();
     let error = places[0].open().commit_parts("run", &[write(0), write(1)], Details::default()).unwrap_err();
     assert!(error.message().contains("rank 1 does not see the same store"), "{error}");
 }
@@ -150,10 +150,10 @@ fn clean_up_at_any_point_costs_only_another_round() {
         });
         let holdings = |rank: usize| {
             let own = |(index, tensor)| Vec::from_iter((index % 2 == rank).then(|| Region::whole(tensor)));
-            state.tensors.iter().enumerate().map(own).map(Holding::Shards).collect::<Vec<_>>()
+            state.tensors.iter().enumerate().map(own).map(Sharding::Shards).collect::<Vec<_>>()
         };
         let rank = |rank: usize| {
-            let writer = PartWriter::new(&store, Share::split(state.clone(), &holdings(rank), rank, 2).unwrap());
+            let writer = RankWriter::new(&store, WritePlan::split(state.clone(), &holdings(rank), rank, 2).unwrap());
             Rank(writer.unwrap(), bytes.iter().skip(rank).step_by(2).cloned().collect())
         };
         let mut ranks = [rank(0), rank(1)];
@@ -169,7 +169,7 @@ fn clean_up_at_any_point_costs_only_another_round() {
 #[test]
 fn a_retirement_that_only_a_summary_covers_is_not_missed() {
     let (place, (state, bytes)) = (store_of(&[("old", &[1])]), state_of(&[1, 2]));
-    let mut rank = Rank::new(&place.open(), &state, &bytes, &[Holding::Divisible, Holding::Divisible], 0, 1);
+    let mut rank = Rank::new(&place.open(), &state, &bytes, &[Sharding::Divisible, Sharding::Divisible], 0, 1);
     let part = rank.write().unwrap();
     let other = place.open();
     other.remove(&["old"]).and_then(|_| other.gc()).unwrap();

@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use tensorkeep::{
-    Attempt, Details, Error, ErrorKind, Holding, Id, Keep, Options, PartWriter, Region, Result, Share, Store, Watcher,
+    Attempt, Details, Error, ErrorKind, Id, Keep, Options, RankWriter, Region, Result, Sharding, Store, Watcher,
+    WritePlan,
 };
 
 use crate::content::{ELEMENTS, Recipe, bytes_of};
@@ -140,8 +141,8 @@ impl<'a> Process<'a> {
         let (recipe, mut ranks) = (Recipe(vec![pieces.clone()]), Vec::new());
         for (rank, store) in [store.clone(), (self.open)()?].iter().enumerate() {
             let shard = Region { start: vec![rank as u64 * ELEMENTS], shape: vec![ELEMENTS] };
-            let share = Share::split(recipe.state().0, &[Holding::Shards(vec![shard])], rank, 2)?;
-            ranks.push((PartWriter::new(store, share)?, vec![bytes_of(pieces[rank])]));
+            let share = WritePlan::split(recipe.state().0, &[Sharding::Shards(vec![shard])], rank, 2)?;
+            ranks.push((RankWriter::new(store, share)?, vec![bytes_of(pieces[rank])]));
         }
         loop {
             let parts: Result<Vec<_>> = ranks.iter_mut().map(|(writer, bytes)| writer.write(bytes)).collect();

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from ... import _engine, arguments, lineage_link, process
+from ... import _engine, arguments, internal, lineage_link
 from ..._engine import Slot
 from ...arguments import Ref
 from ...errors import Damaged, Mismatch
@@ -111,21 +111,11 @@ class Reader(StorageReader):
         return done
 
     def _open(self, ref: str) -> "_Opened":
-        return _Opened(self._store._engine.reader((ref,)))
+        return _Opened(internal.reader(self._store, ref))
 
     def _newest(self, accept: Callable[[_engine.Reader], "_Opened"]) -> "_Opened":
         """The run's newest checkpoint in which `accept` finds no damage."""
-        options: dict[str, Any] = {
-            "every": None,
-            "keep": None,
-            "keep_is_default": False,
-            "restart": False,
-            "read_only": True,
-            "mirror": None,
-        }
-        options |= {"config": "null", "labels": "null", "tags": []} | process.describe()
-        found = _engine.Attempt(self._store._engine, self.checkpoint.run, options).resume(accept)
-        return found[1] if found else self._open(self._ref)
+        return internal.read_newest_intact(self._store, self.checkpoint.run, accept) or self._open(self._ref)
 
 
 class _Opened:

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import io
-import json
 import os
 import zipfile
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from ... import _engine, arguments, lineage_link
+from ... import _engine, arguments, internal, lineage_link
 from ...arguments import Metrics
 from ...errors import Conflict, Unsupported
 from ...ranks import replicas
@@ -95,7 +94,7 @@ class Writer(StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         copies = [self._held[place] for place in plan.storage_data or () if place in self._held]
         share, blocks = _share_of(plan, copies, planner, Encoder(self._allow_pickle))
-        part_writer = _engine.PartWriter(self._store._engine, share)
+        part_writer = internal.rank_writer(self._store, share)
         self._write = functools.partial(part_writer.write, functools.partial(arrays.lend, blocks))
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(MetadataIndex(""), sum(block.size for block in blocks), self._write())])
@@ -109,7 +108,7 @@ class Writer(StorageWriter):
         parts = [result.storage_data for [result] in results]
         details = (self._step, self._name, self._metrics, self._parents, "torch")
         for _ in range(_ROUNDS):
-            if json.loads(_engine.commit_parts(self._store._engine, self._run, parts, details)):
+            if internal.commit_results(self._store, self._run, parts, details):
                 return
             parts[self._rank] = write()
         raise Conflict(
@@ -141,7 +140,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def _share_of(
     plan: SavePlan, copies: list[WriteItem], planner: SavePlanner, encoder: Encoder
-) -> tuple[_engine.Share, list[Array]]:
+) -> tuple[_engine.WritePlan, list[Array]]:
     """`copies` are what other ranks hold too, whichever is to write them."""
     tree: dict[str, Any] = {}
     tensors: dict[str, _Whole] = {}
@@ -168,7 +167,7 @@ def _share_of(
     holdings = [
         [box.region() for box in one.boxes] if isinstance(one, _Whole) else "indivisible" for one in encoder.arrays
     ]
-    share = _engine.Share(encoder.finish(tree, {paths.WHOLE: containers}), holdings, None)
+    share = _engine.WritePlan(encoder.finish(tree, {paths.WHOLE: containers}), holdings, None)
     replicas.checksum(share, {}, compared)
     boxes = {index: iter(one.boxes) for index, one in enumerate(encoder.arrays) if isinstance(one, _Whole)}
     blocks = [

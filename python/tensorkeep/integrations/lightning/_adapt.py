@@ -31,7 +31,7 @@ def when_imported(plugin: "type[CheckpointIO]") -> None:
         except (ImportError, AttributeError) as error:
             problems.append(f"this {package} is not supported: {error}\nhint: see docs/trainers.md for the versions")
 
-    lineage_link.stand_ins.append(is_pointer)
+    lineage_link.pointer_tests.append(is_pointer)
     watcher = ImportWatcher(adapt)
     for package in _PACKAGES:
         if package in sys.modules:

@@ -9,7 +9,7 @@ from typing import Any
 from ..._engine import Reader, Tagged
 from ...errors import Unsupported
 from ...live import objects
-from ...state.decode import Decoder, Later
+from ...state.decode import Decoder, Deferred
 from ...store import Store
 from .._pointer import OWN_ENTRY, Pointer
 from .._saver import exactly, read
@@ -18,7 +18,7 @@ from .._saver import exactly, read
 class _SettingsDecoder(Decoder):
     """Gives hyperparameters their classes back. It imports nothing, and calls no `__init__`."""
 
-    def plan_live(self, node: Tagged, path: str) -> Later:
+    def plan_live(self, node: Tagged, path: str) -> Deferred:
         contents = super().plan_live(node, path)
         if node.tag not in ("enum", "object"):
             return contents

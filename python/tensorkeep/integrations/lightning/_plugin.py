@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ... import internal
 from ...errors import Damaged, NotFound, TensorkeepError, Unsupported
 from ...keep import Keep
 from ...live import rng
@@ -113,7 +114,7 @@ class CheckpointIO:
 
         def load_to_resume(store: Store, checkpoint: Checkpoint) -> Any:
             is_wanted = pointer and checkpoint.id == pointer.id
-            tree = plain(store._engine.reader((checkpoint.id,)).tree())
+            tree = plain(internal.reader(store, checkpoint.id).tree())
             return load(store, checkpoint) if is_wanted or "optimizer_states" in tree else None
 
         if pointer and resumes:

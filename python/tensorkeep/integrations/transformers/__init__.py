@@ -9,7 +9,7 @@ from ...errors import Conflict, Unsupported
 from ...keep import Keep, rules_of
 from ...store import Location, Store
 from .._saver import Saver, require
-from ._directories import stands_in
+from ._directories import is_pointer
 from ._session import Session
 from ._trainer import class_for
 
@@ -23,7 +23,7 @@ _PRIVATE = {
     "train": ("self", "resume_from_checkpoint", "trial"),
 }
 
-lineage_link.stand_ins.append(stands_in)
+lineage_link.pointer_tests.append(is_pointer)
 
 
 def attach(

@@ -17,7 +17,7 @@ POINTER = "tensorkeep-pointer.json"
 SCRATCH = ".tensorkeep-scratch"
 
 
-def stands_in(path: str) -> bool:
+def is_pointer(path: str) -> bool:
     return SCRATCH in Path(path).parts or os.path.isfile(os.path.join(path, POINTER))
 
 

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::Part;
+use super::WriteResult;
 use super::layout::Layout;
-use crate::checkpoint::save::{Author, Committed, Save, StoredState};
+use crate::checkpoint::save::{Committed, Save, SavingAttempt, StoredState};
 use crate::chunks::{Context, Uploads, WrittenPack};
 use crate::schema::layout::pack_key;
 use crate::schema::manifest::Manifest;
@@ -21,8 +21,8 @@ const LOOKERS: usize = 16;
 pub(crate) fn commit_parts(
     context: &Context,
     run: &str,
-    attempt: Option<&dyn Author>,
-    parts: &[Part],
+    attempt: Option<&dyn SavingAttempt>,
+    parts: &[WriteResult],
     details: Details,
 ) -> Result<Option<(Committed, State)>> {
     record::check_run_name(run)?;
@@ -46,11 +46,11 @@ pub(crate) fn commit_parts(
     }
 
     let unseen = first_unseen(context, parts)?;
-    let doubts = context.read_or_empty(|catalog| {
+    let generation = context.read_or_empty(|catalog| {
         let is_retired = reported.keys().any(|pack| catalog.retired.contains(pack));
-        Ok((entries >= catalog.retired_since && !is_retired).then_some(catalog.doubts))
+        Ok((entries >= catalog.retired_since && !is_retired).then_some(catalog.generation))
     })?;
-    let Some(doubts) = doubts else { return Ok(None) };
+    let Some(generation) = generation else { return Ok(None) };
     if let Some(rank) = unseen {
         return Err(different_stores(rank, &context.storage.location()));
     }
@@ -62,12 +62,13 @@ pub(crate) fn commit_parts(
     }
     context.add_to_index(&written);
     let save = Save { context, run, attempt, state: &state, details };
-    let committed = save.commit(save.record()?, StoredState { manifest, packs, written: &written, nan_in }, doubts)?;
+    let committed =
+        save.commit(save.record()?, StoredState { manifest, packs, written: &written, nan_in }, generation)?;
     Ok(committed.map(|committed| (committed, state)))
 }
 
 /// The first rank whose packs are not in this store. One pack of each tells.
-fn first_unseen(context: &Context, parts: &[Part]) -> Result<Option<usize>> {
+fn first_unseen(context: &Context, parts: &[WriteResult]) -> Result<Option<usize>> {
     let samples = parts.iter().enumerate().filter_map(|(rank, part)| {
         part.packs.iter().max_by_key(|(_, is_new)| *is_new).map(|(pack, _)| (rank, pack.name))
     });

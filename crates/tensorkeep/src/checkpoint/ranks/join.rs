@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Part;
+use super::WriteResult;
 use crate::tree::{State, Tagged, Tensor, Value};
 use crate::util::error::{Error, Result};
 
@@ -10,7 +10,7 @@ use crate::util::error::{Error, Result};
 const SHARED: (&str, &str) = ("shared", "id");
 
 /// The whole state, and for each part the index in it of each of the part's tensors.
-pub(super) fn join(parts: &[Part]) -> Result<(State, Vec<Vec<Option<usize>>>)> {
+pub(super) fn join(parts: &[WriteResult]) -> Result<(State, Vec<Vec<Option<usize>>>)> {
     let (mut state, mut indexes, mut per_rank) = (State::default(), Vec::new(), 0);
     for (rank, part) in parts.iter().enumerate() {
         let theirs = part.tensors.iter().map(|(dtype, shape)| Tensor::new(*dtype, shape.clone()));

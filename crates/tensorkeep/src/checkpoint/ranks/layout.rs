@@ -1,9 +1,9 @@
 //! Puts the blocks that the ranks wrote in order, and checks that they hold every byte of every tensor once.
 
-use super::Part;
+use super::WriteResult;
 use super::join::{join, unlike};
-use super::part::Block;
 use super::replicas::compare;
+use super::writer::Block;
 use crate::schema::manifest::CHUNK_SIZE;
 use crate::tree::{Extent, Region, State, Tensor, check_tiling};
 use crate::util::error::{Error, Result};
@@ -22,7 +22,7 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub fn of(parts: &[Part], watcher: &dyn Watcher) -> Result<Self> {
+    pub fn of(parts: &[WriteResult], watcher: &dyn Watcher) -> Result<Self> {
         let (state, indexes) = join(parts)?;
         state.check()?;
         compare(parts, &state, &indexes, watcher)?;

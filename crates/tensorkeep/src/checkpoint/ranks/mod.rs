@@ -1,22 +1,22 @@
-//! One checkpoint from many ranks: each writes its packs and reports a [`Part`], and one commits them all.
+//! One checkpoint from many ranks: each writes its packs and reports a [`WriteResult`], and one commits them all.
 
 mod commit;
+mod communicator;
 mod join;
 mod layout;
-mod part;
-mod peers;
+mod plan;
 mod replicas;
-mod share;
+mod writer;
 
 pub(crate) use commit::{commit_parts, different_stores};
-pub use part::{Part, PartWriter};
-pub use peers::Peers;
-pub(crate) use peers::agree;
-pub use share::{Holding, Share};
+pub use communicator::Communicator;
+pub(crate) use communicator::agree;
+pub use plan::{Sharding, WritePlan};
+pub use writer::{RankWriter, WriteResult};
 
 use crate::tree::{State, Tagged, Value};
 
-/// The tag of a value that differs from rank to rank. In a [`Share`] it holds that rank's, and once stored a list of all.
+/// The tag of a value that differs from rank to rank. In a [`WritePlan`] it holds that rank's, and once stored a list of all.
 pub const PER_RANK: &str = "per_rank";
 
 impl State {

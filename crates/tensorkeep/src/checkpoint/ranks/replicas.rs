@@ -7,9 +7,9 @@ use crc32fast::Hasher;
 use serde::{Deserialize, Serialize};
 
 use super::join::unlike;
-use super::share::SMALL;
-use super::{Part, Share};
-use crate::checkpoint::save::Source;
+use super::plan::SMALL;
+use super::{WritePlan, WriteResult};
+use crate::checkpoint::save::TensorSource;
 use crate::tree::{Extent, Portion, Region, State};
 use crate::util::error::{Error, Result};
 use crate::util::parallel::{Task, threads_for};
@@ -27,12 +27,17 @@ pub(super) struct Checksum {
     crc: u32,
 }
 
-impl Share {
+impl WritePlan {
     /// Reads this rank's copies of `portions`, which are whole tensors or shards, for the commit to compare with those
     /// of other ranks. Give it all that is [`replicated`](Self::replicated), and the shards that have replicas.
     ///
     /// `source` lends them by their positions in `portions`. For one on a device, it may lend a shorter digest instead.
-    pub fn checksum(&mut self, portions: Vec<Portion>, source: &mut dyn Source, watcher: &dyn Watcher) -> Result<()> {
+    pub fn checksum(
+        &mut self,
+        portions: Vec<Portion>,
+        source: &mut dyn TensorSource,
+        watcher: &dyn Watcher,
+    ) -> Result<()> {
         let total = portions.iter().map(|portion| portion.size(&self.state.tensors)).sum::<Result<u64>>()?;
         let task = Task::new(watcher, "comparing", total);
         let mut found = vec![(0, Hasher::new()); portions.len()];
@@ -64,7 +69,7 @@ impl Share {
 
 /// Fails if two ranks' copies differ. `indexes` tells where each part's tensors are in `state`.
 pub(super) fn compare(
-    parts: &[Part],
+    parts: &[WriteResult],
     state: &State,
     indexes: &[Vec<Option<usize>>],
     watcher: &dyn Watcher,

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::OnceLock;
 
 pub(crate) use source::Tally;
-pub use source::{Piece, Source};
+pub use source::{Piece, TensorSource};
 pub(crate) use writer::TensorWriter;
 
 use crate::catalog::retention::Candidate;
@@ -23,10 +23,11 @@ use crate::schema::pack::PackRef;
 use crate::schema::record::{self, Details, Identity, Kind, Record, Tracked};
 use crate::tree::State;
 use crate::util::error::Result;
+use crate::util::fail_point;
 use crate::util::id::Id;
 
 /// The attempt that a save belongs to.
-pub(crate) trait Author: Sync {
+pub(crate) trait SavingAttempt: Sync {
     fn id(&self) -> Id;
 
     /// The checkpoints to drop in the entry that commits the `new` one.
@@ -40,7 +41,7 @@ pub(crate) trait Author: Sync {
 pub(crate) struct Save<'a> {
     pub context: &'a Context,
     pub run: &'a str,
-    pub attempt: Option<&'a dyn Author>,
+    pub attempt: Option<&'a dyn SavingAttempt>,
     pub state: &'a State,
     pub details: Details,
 }
@@ -72,11 +73,11 @@ pub(crate) struct Committed {
 }
 
 impl Save<'_> {
-    pub fn run(&self, source: &mut dyn Source) -> Result<Committed> {
+    pub fn run(&self, source: &mut dyn TensorSource) -> Result<Committed> {
         self.run_for(source, None)
     }
 
-    pub fn run_for(&self, source: &mut dyn Source, files: Option<SavedFiles>) -> Result<Committed> {
+    pub fn run_for(&self, source: &mut dyn TensorSource, files: Option<SavedFiles>) -> Result<Committed> {
         record::check_run_name(self.run)?;
         self.details.check()?;
         self.state.check()?;
@@ -97,11 +98,11 @@ impl Save<'_> {
                 let of_files = Record { kind: Kind::Files, path: Some(path.into()), ..record.clone() };
                 record = of_files.known_as(identity.get()).tracked(tracked);
             }
-            let TensorWriter { table, written, doubts, .. } = &writer;
+            let TensorWriter { table, written, generation, .. } = &writer;
             let packs = table.hashes.iter().flatten().map(|hash| table.location(hash).map(|pack| (pack.name, pack)));
             let nan_in = table.has_nan.iter().position(|&has_nan| has_nan);
             let stored = StoredState { manifest, packs: packs.collect::<Result<_>>()?, written, nan_in };
-            self.commit(record.clone(), stored, doubts.unwrap_or_default())
+            self.commit(record.clone(), stored, generation.unwrap_or_default())
         })
     }
 
@@ -116,8 +117,8 @@ impl Save<'_> {
         Ok(Record {
             id: Id::random()?,
             run: self.run.into(),
-            place: 0,
-            attempt: self.attempt.map(Author::id),
+            sequence: 0,
+            attempt: self.attempt.map(SavingAttempt::id),
             kind: Kind::State,
             created: record::now(),
             details: self.details.clone(),
@@ -133,7 +134,7 @@ impl Save<'_> {
     }
 
     /// Returns `None` if something that the commit names has been retired, or may have been.
-    pub fn commit(&self, record: Record, stored: StoredState, doubts: u64) -> Result<Option<Committed>> {
+    pub fn commit(&self, record: Record, stored: StoredState, generation: u64) -> Result<Option<Committed>> {
         let StoredState { manifest, packs, written, nan_in } = stored;
         let new_packs = written.iter().filter(|written| packs.contains_key(&written.pack.name));
         let added = manifest.size + new_packs.map(|written| written.pack.size).sum::<u64>();
@@ -141,19 +142,24 @@ impl Save<'_> {
         let commit = &Commit { record, manifests: vec![manifest], packs: packs.into_values().collect() };
         let names =
             commit.packs.iter().map(|pack| pack.name).chain(commit.manifests.iter().map(|manifest| manifest.name));
-        let names: HashSet<Id> = names.collect();
+        let mut names: HashSet<Id> = names.collect();
+        if fail_point::is_off("no-grace-period") {
+            names.retain(|name| !written.iter().any(|written| written.pack.name == *name) && *name != manifest.name);
+        }
         let replaced = self.context.peek(|catalog| self.replaced_by(catalog, &commit.record));
         let planned = PlannedRetirement::make(self.context, commit, replaced)?;
         let committed = self.context.transact(|catalog| {
             self.check_allowed(catalog)?;
-            if catalog.doubts != doubts || !names.is_disjoint(&catalog.retired) {
+            if catalog.generation != generation
+                || !(names.is_disjoint(&catalog.retired) || fail_point::is_off("save-checks-retirements"))
+            {
                 return Ok((Vec::new(), None));
             }
             if let Some(twin) = catalog.twin_of(&commit.record) {
                 return Ok((Vec::new(), Some((twin, None))));
             }
             let mut commit = Box::new(commit.clone());
-            commit.record.place = catalog.next_place(self.run);
+            commit.record.sequence = catalog.next_sequence(self.run);
             let (id, checkpoints) = (commit.record.id, self.replaced_by(catalog, &commit.record));
             let (retiring, retired) =
                 planned.as_ref().map(|planned| planned.decide(catalog, &checkpoints)).unwrap_or_default();
@@ -168,7 +174,7 @@ impl Save<'_> {
         let view = self.context.peek(|catalog| catalog.checkpoints.get(&id).map(|saved| catalog.view(saved)));
         let checkpoint = view.ok_or_else(|| layout::no_store(&*self.context.storage))?;
         self.context.summarise_index();
-        if !self.attempt.is_some_and(Author::has_mirror) {
+        if !self.attempt.is_some_and(SavingAttempt::has_mirror) {
             purge_warning::warn_of_old_checkpoints(self.context, self.run);
         }
         Ok(Some(Committed { checkpoint, nan_in, retired: retired.unwrap_or_default() }))

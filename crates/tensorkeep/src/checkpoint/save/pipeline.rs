@@ -6,7 +6,7 @@ use std::thread;
 
 use crossbeam_channel::{Receiver, SendTimeoutError, Sender};
 
-use super::source::{Cutter, RawChunk, Source};
+use super::source::{Cutter, RawChunk, TensorSource};
 use super::writer::ChunkTable;
 use crate::chunks::reuse::Reuse;
 use crate::chunks::{Context, PackSink, Uploads, WrittenPack};
@@ -20,7 +20,7 @@ use crate::util::headroom;
 use crate::util::id::Digest;
 use crate::util::parallel::{POLL, Task, start_some, threads_for, threads_with_disk};
 use crate::util::process::lock;
-use crate::util::waiting::{self, Stop};
+use crate::util::waiting::{self, CancelToken};
 use crate::util::watch::Watcher;
 
 /// Little data goes to few workers, and so into few packs.
@@ -46,13 +46,13 @@ pub(super) struct Pipeline<'a> {
 
 impl Pipeline<'_> {
     /// Stores the `wanted` tensors, and returns the new packs once they are durable.
-    pub fn run(self, source: &mut dyn Source, wanted: &[usize]) -> Result<Vec<WrittenPack>> {
+    pub fn run(self, source: &mut dyn TensorSource, wanted: &[usize]) -> Result<Vec<WrittenPack>> {
         let total = wanted.iter().map(|&tensor| self.tensors[tensor].size()).sum();
         let threads = threads_for(total, BYTES_PER_WORKER);
         let threads = if self.context.storage.is_remote() { threads } else { threads_with_disk(total, threads) };
         let threads = headroom::threads(threads);
         headroom::check(wanted.len() * PER_TENSOR)?;
-        let (failed_sync, stop, watcher) = (OnceLock::new(), Stop::default(), &*self.context.watcher);
+        let (failed_sync, stop, watcher) = (OnceLock::new(), CancelToken::default(), &*self.context.watcher);
         let (syncers, queued) =
             if self.context.storage.is_remote() { (UPLOADS_IN_FLIGHT.max(threads), 0) } else { (threads, threads) };
         let packs = thread::scope(|scope| {
@@ -80,7 +80,7 @@ impl Pipeline<'_> {
 
     fn write(
         &self,
-        source: &mut dyn Source,
+        source: &mut dyn TensorSource,
         wanted: &[usize],
         task: Task,
         threads: usize,
@@ -159,8 +159,8 @@ impl SyncQueue<'_> {
 }
 
 /// After a failure the rest are dropped unsynced, so that no worker waits for ever.
-fn sync_all(unsynced: &Receiver<Box<dyn Upload>>, failure: &OnceLock<Error>, stop: &Stop) {
-    stop.obey();
+fn sync_all(unsynced: &Receiver<Box<dyn Upload>>, failure: &OnceLock<Error>, stop: &CancelToken) {
+    stop.set_for_this_thread();
     for upload in unsynced.iter().filter(|_| failure.get().is_none()) {
         if let Err(error) = catch_panic(|| upload.finish()) {
             let _ = failure.set(error);

@@ -20,7 +20,7 @@ pub struct Piece<'a> {
 /// Lends the bytes of a state's tensors, so that one that must be fetched or rearranged is never whole in memory.
 ///
 /// A slice, array or `Vec` with the bytes of each tensor is a source.
-pub trait Source {
+pub trait TensorSource {
     /// Passes all bytes of the `wanted` tensors to `take`, in as many calls as it likes, and stops at the first error.
     ///
     /// The pieces of one call are worked on in parallel. This is called again if clean-up gets in a save's way.
@@ -37,19 +37,19 @@ fn lend_whole<B: AsRef<[u8]>>(all: &[B], wanted: &[usize], take: &mut dyn FnMut(
     take(&wanted.iter().filter_map(piece).collect::<Vec<_>>())
 }
 
-impl<B: AsRef<[u8]>> Source for &[B] {
+impl<B: AsRef<[u8]>> TensorSource for &[B] {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
         lend_whole(self, wanted, take)
     }
 }
 
-impl<B: AsRef<[u8]>, const N: usize> Source for [B; N] {
+impl<B: AsRef<[u8]>, const N: usize> TensorSource for [B; N] {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
         lend_whole(self, wanted, take)
     }
 }
 
-impl<B: AsRef<[u8]>> Source for Vec<B> {
+impl<B: AsRef<[u8]>> TensorSource for Vec<B> {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
         lend_whole(self, wanted, take)
     }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use super::Source;
+use super::TensorSource;
 use super::pipeline::Pipeline;
 use crate::chunks::delivery::Delivery;
 use crate::chunks::reuse::Reuse;
@@ -49,7 +49,7 @@ pub(crate) struct TensorWriter {
     /// The packs that this has written, as opposed to those that it shares.
     pub written: Vec<WrittenPack>,
     /// The catalog's generation at the last write.
-    pub doubts: Option<u64>,
+    pub generation: Option<u64>,
     /// If learning the chunks of the live packs would take opening more than this many, none of those is shared.
     max_unindexed: usize,
 }
@@ -60,23 +60,23 @@ impl TensorWriter {
         let (hashes, has_nan) = (tensors.iter().map(unknown).collect(), vec![false; tensors.len()]);
         let table = ChunkTable { hashes, has_nan, locations: HashMap::new() };
         let (context, uploads) = (context.clone(), Uploads::new(context));
-        Self { context, uploads, table, written: Vec::new(), doubts: None, max_unindexed }
+        Self { context, uploads, table, written: Vec::new(), generation: None, max_unindexed }
     }
 
     /// Writes the tensors that have a chunk in no usable pack, and returns once that is durable.
     ///
     /// The caller must just have read the catalog. Returns the length of the log at that time.
-    pub fn write(&mut self, tensors: &[Tensor], source: &mut dyn Source) -> Result<u64> {
+    pub fn write(&mut self, tensors: &[Tensor], source: &mut dyn TensorSource) -> Result<u64> {
         let context = &self.context;
         prepare_store(context)?;
-        let (entries, doubts) = context.peek(|catalog| {
-            let may_have_missed_retirements = self.doubts != Some(catalog.doubts);
+        let (entries, generation) = context.peek(|catalog| {
+            let may_have_missed_retirements = self.generation != Some(catalog.generation);
             self.table.forget_unless(|pack| !may_have_missed_retirements && !catalog.retired.contains(&pack.name));
-            (catalog.next, catalog.doubts)
+            (catalog.next, catalog.generation)
         });
-        let is_retry = self.doubts.replace(doubts).is_some();
+        let is_retry = self.generation.replace(generation).is_some();
         if context.storage.is_remote() {
-            self.uploads.delivery = Some(Delivery::new(context, doubts, is_retry));
+            self.uploads.delivery = Some(Delivery::new(context, generation, is_retry));
         }
         context.index_reusable(self.max_unindexed)?;
 

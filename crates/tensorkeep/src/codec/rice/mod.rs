@@ -76,11 +76,11 @@ trait Kernel: Copy {
 #[derive(Clone, Copy)]
 struct Portable;
 
-fn places(mut mask: u64) -> impl Iterator<Item = usize> {
+fn set_bits(mut mask: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
-        let place = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        let position = (mask != 0).then(|| mask.trailing_zeros() as usize);
         mask &= mask.wrapping_sub(1);
-        place
+        position
     })
 }
 
@@ -97,11 +97,11 @@ impl Kernel for Portable {
     }
 
     fn extract(self, bits: u64, mask: u64) -> u64 {
-        places(mask).enumerate().fold(0, |packed, (i, place)| packed | (bits >> place & 1) << i)
+        set_bits(mask).enumerate().fold(0, |packed, (i, position)| packed | (bits >> position & 1) << i)
     }
 
     fn deposit(self, bits: u64, mask: u64) -> u64 {
-        places(mask).enumerate().fold(0, |spread, (i, place)| spread | (bits >> i & 1) << place)
+        set_bits(mask).enumerate().fold(0, |spread, (i, position)| spread | (bits >> i & 1) << position)
     }
 }
 
@@ -173,7 +173,7 @@ impl Encoder {
                 *length += active.count_ones() as usize;
                 active = if stream < K { active } else { bits };
             }
-            places(ranks[0] & ranks[1] & ranks[2] & ranks[3]).for_each(|place| self.escaped.push(block[place]));
+            set_bits(ranks[0] & ranks[1] & ranks[2] & ranks[3]).for_each(|position| self.escaped.push(block[position]));
         }
         lengths
     }
@@ -240,8 +240,8 @@ fn decode_streams<const K: usize>(kernel: impl Kernel, stored: &[u8], plane: &mu
             }
         }
         kernel.unrank(&bytes_by_rank, ranks, block);
-        for place in places(ranks[0] & ranks[1] & ranks[2] & ranks[3]) {
-            block[place] = *escaped.next()?;
+        for position in set_bits(ranks[0] & ranks[1] & ranks[2] & ranks[3]) {
+            block[position] = *escaped.next()?;
         }
     }
     let is_whole = positions.iter().zip(words).all(|(bits, words)| bits.div_ceil(64) == words.len());
@@ -285,9 +285,9 @@ mod tests {
         }
 
         #[test]
-        fn both_paths_take_a_mangled_plane_alike(plane in planes(), place: prop::sample::Index, byte: u8, cut in 0usize..3) {
+        fn both_paths_take_a_mangled_plane_alike(plane in planes(), position: prop::sample::Index, byte: u8, cut in 0usize..3) {
             let (mut stored, ..) = encode_both_ways(&plane);
-            *place.get_mut(&mut stored) = byte;
+            *position.get_mut(&mut stored) = byte;
             stored.truncate(stored.len() - cut);
             let (mut first, mut second) = (vec![0; plane.len()], vec![0; plane.len()]);
             prop_assert_eq!(decode(&stored, &mut first), decode_with(Portable, &stored, &mut second));

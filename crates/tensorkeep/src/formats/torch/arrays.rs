@@ -2,7 +2,7 @@
 
 use super::tree::{Builder, known};
 use crate::formats::bytes::little_endian;
-use crate::formats::contents::{Blob, Place};
+use crate::formats::contents::{Blob, Location};
 use crate::formats::limits;
 use crate::formats::nodes::{integers, tagged, text};
 use crate::formats::numpy::descr::{Descr, strides_in_order};
@@ -55,8 +55,13 @@ impl Builder {
                 let bytes = known!(data.bytes()).into_owned();
                 self.spend(bytes.len())?;
                 let (name, size) = ("a NumPy array".to_owned(), bytes.len() as u64);
-                let blob =
-                    self.contents.add_blob(Blob { name, place: Place::Memory(bytes), size, header: 0, crc: None });
+                let blob = self.contents.add_blob(Blob {
+                    name,
+                    location: Location::Memory(bytes),
+                    size,
+                    header: 0,
+                    crc: None,
+                });
                 *self.inline_blobs.entry(data.id).or_insert(blob)
             }
         };

@@ -88,9 +88,9 @@ impl Builder {
     }
 
     fn enter(&mut self, node: Node) -> Result<Value> {
-        let place = self.entered.iter().position(|&id| id == node.id);
-        if place.is_some() || self.cyclic.contains(&node.id) {
-            self.leads_back_to = self.leads_back_to.min(place.unwrap_or(usize::MAX));
+        let position = self.entered.iter().position(|&id| id == node.id);
+        if position.is_some() || self.cyclic.contains(&node.id) {
+            self.leads_back_to = self.leads_back_to.min(position.unwrap_or(usize::MAX));
             return self.spend(TAGGED_COST).map(|()| placeholder(CYCLE, Vec::new(), Value::None));
         }
         let depth = self.entered.len();
@@ -127,18 +127,18 @@ impl Builder {
 
     pub fn dict(&mut self, node: Node, entries: &[Id]) -> Result<Value> {
         let (mut dict, mut names) = (Vec::new(), HashSet::new());
-        for (place, &[key, value]) in entries.as_chunks().0.iter().enumerate() {
+        for (position, &[key, value]) in entries.as_chunks().0.iter().enumerate() {
             if let Some(name) = node.to(key).name().filter(|name| !names.insert(*name)) {
                 return Err(Error::damaged(format!("a dict in its pickle has the key {name:?} twice")));
             }
-            dict.push((as_key(self.value(node.to(key))?, place), self.value(node.to(value))?));
+            dict.push((as_key(self.value(node.to(key))?, position), self.value(node.to(value))?));
         }
         Ok(Value::Dict(dict))
     }
 
     pub fn set(&mut self, tag: &str, node: Node, items: &[Id]) -> Result<Value> {
         self.spend(TAGGED_COST)?;
-        let items = self.values(node, items)?.into_iter().enumerate().map(|(place, item)| as_key(item, place));
+        let items = self.values(node, items)?.into_iter().enumerate().map(|(position, item)| as_key(item, position));
         Ok(tagged(tag, Value::None, [("items", Value::List(items.collect()))]))
     }
 
@@ -194,8 +194,8 @@ struct Part {
 /// Paths lead only through a placeholder's value, so that takes its contents or state, and every part with tensors.
 fn assemble(class: &str, parts: Vec<Part>) -> Value {
     let (mut reachable, mut attrs) = (Vec::new(), vec![("class", text(class)), ("args", Value::Tuple(Vec::new()))]);
-    for (place, Part { name, value, has_tensors }) in parts.into_iter().enumerate() {
-        let is_main = place == 0 && ["entries", "items", "state"].contains(&name);
+    for (position, Part { name, value, has_tensors }) in parts.into_iter().enumerate() {
+        let is_main = position == 0 && ["entries", "items", "state"].contains(&name);
         if is_main || has_tensors { reachable.push((name, value)) } else { attrs.push((name, value)) }
     }
     let value = match reachable.len() {
@@ -229,15 +229,15 @@ fn is_placeholder(value: &Value) -> bool {
 }
 
 /// Placeholders cannot be hashed or told apart, so as keys they become text that says what and where they were.
-fn as_key(key: Value, place: usize) -> Value {
+fn as_key(key: Value, position: usize) -> Value {
     match key {
         Value::Tagged(tagged) if tagged.tag == UNKNOWN => {
             let attr = |name| tagged.attrs.get(name).unwrap_or(&Value::None);
             let class = if let Value::Str(class) = attr("class") { class } else { UNKNOWN };
-            Value::Str(format!("{class}{:.200} #{place}", attr("args").to_string()))
+            Value::Str(format!("{class}{:.200} #{position}", attr("args").to_string()))
         }
-        Value::Tuple(items) => Value::Tuple(items.into_iter().map(|item| as_key(item, place)).collect()),
-        Value::List(_) | Value::Dict(_) => Value::Str(format!("{:.200} #{place}", key.to_string())),
+        Value::Tuple(items) => Value::Tuple(items.into_iter().map(|item| as_key(item, position)).collect()),
+        Value::List(_) | Value::Dict(_) => Value::Str(format!("{:.200} #{position}", key.to_string())),
         other => other,
     }
 }

@@ -1,10 +1,10 @@
 //! Writes a tree as a tensor file, in bounded memory.
 
-mod feed;
 mod flat;
 mod numpy;
 mod pickler;
 mod safetensors;
+mod stream;
 mod torch;
 mod torch_tensors;
 mod torch_values;
@@ -66,8 +66,8 @@ pub(crate) fn write_bytes(
     if tensor >= state.tensors.len() {
         return Err(Error::invalid(format!("the tree names tensor {tensor}, but there are {}", state.tensors.len())));
     }
-    let mut feed = feed::Feed::new(Input { state, read, watcher }, vec![tensor])?;
-    feed.next_tensor(&mut |bytes| out.write_all(bytes).map_err(write_failure))
+    let mut stream = stream::TensorStream::new(Input { state, read, watcher }, vec![tensor])?;
+    stream.next_tensor(&mut |bytes| out.write_all(bytes).map_err(write_failure))
 }
 
 /// Like [`write`] for safetensors, the one format that never goes back in its output.

@@ -1,7 +1,7 @@
 //! Writes `.npy` and `.npz`.
 
-use super::feed::Feed;
 use super::flat::{Named, flatten};
+use super::stream::TensorStream;
 use super::zip::{Archive, Sink};
 use super::{Input, Output, Warnings, put, refusal};
 use crate::formats::nodes::integers;
@@ -30,16 +30,17 @@ pub(super) fn write_npy(input: Input, tree: &Value, out: &mut Output, warnings: 
         return Err(refusal(format!(".npy holds one array, and there are {}", named.len()))
             .hint("export to .npz, or pick one with a key"));
     };
-    Array::new(input, named, warnings)?.write(&mut Feed::new(input, vec![named.tensor])?, &mut |bytes| put(out, bytes))
+    Array::new(input, named, warnings)?
+        .write(&mut TensorStream::new(input, vec![named.tensor])?, &mut |bytes| put(out, bytes))
 }
 
 pub(super) fn write_npz(input: Input, tree: &Value, out: &mut Output, warnings: &mut Warnings) -> Result<()> {
     let named = flatten(tree, ".npz", warnings)?;
     let arrays = named.iter().map(|named| Array::new(input, named, warnings)).collect::<Result<Vec<_>>>()?;
-    let (mut feed, mut archive) =
-        (Feed::new(input, named.iter().map(|named| named.tensor).collect())?, Archive::new(out));
+    let (mut stream, mut archive) =
+        (TensorStream::new(input, named.iter().map(|named| named.tensor).collect())?, Archive::new(out));
     for (named, array) in named.iter().zip(arrays) {
-        archive.add(&format!("{}.npy", named.name), array.size, |sink| array.write(&mut feed, sink))?;
+        archive.add(&format!("{}.npy", named.name), array.size, |sink| array.write(&mut stream, sink))?;
     }
     archive.finish()
 }
@@ -69,14 +70,14 @@ impl Array {
         Ok(Self { size: header.len() as u64 + (tensor.size() << u8::from(is_widened)), header, is_widened })
     }
 
-    fn write(&self, feed: &mut Feed, sink: Sink) -> Result<()> {
+    fn write(&self, stream: &mut TensorStream, sink: Sink) -> Result<()> {
         sink(&self.header)?;
         if !self.is_widened {
-            return feed.next_tensor(sink);
+            return stream.next_tensor(sink);
         }
         // A batch may end in the middle of an element.
         let (mut is_low_byte, mut wide) = (true, Vec::new());
-        feed.next_tensor(&mut |bytes| {
+        stream.next_tensor(&mut |bytes| {
             bytes.chunks(PIECE).try_for_each(|piece| {
                 wide.clear();
                 for &byte in piece {

@@ -5,8 +5,8 @@ use std::io::Write;
 
 use serde_json::{Map, json};
 
-use super::feed::Feed;
 use super::flat::{Named, flatten};
+use super::stream::TensorStream;
 use super::{Input, Warnings, put, refusal};
 use crate::formats::limits;
 use crate::formats::safetensors::{DTYPES, METADATA};
@@ -36,8 +36,8 @@ pub(super) fn write(input: Input, tree: &Value, out: &mut impl Write, warnings: 
     limits::SAFETENSORS_HEADER.check(header.len() as u64).map_err(|error| error.hint("export to .pt"))?;
     put(out, &(header.len() as u64).to_le_bytes())?;
     put(out, &header)?;
-    let mut feed = Feed::new(input, named.iter().map(|named| named.tensor).collect())?;
-    named.iter().try_for_each(|_| feed.next_tensor(&mut |bytes| put(out, bytes)))
+    let mut stream = TensorStream::new(input, named.iter().map(|named| named.tensor).collect())?;
+    named.iter().try_for_each(|_| stream.next_tensor(&mut |bytes| put(out, bytes)))
 }
 
 fn dtype_and_shape(named: &Named, tensor: &Tensor) -> Result<(&'static str, Vec<u64>)> {

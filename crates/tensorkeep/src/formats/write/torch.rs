@@ -1,6 +1,6 @@
 //! Writes the zip archive that `torch.load` reads.
 
-use super::feed::Feed;
+use super::stream::TensorStream;
 use super::torch_values::Encoder;
 use super::zip::Archive;
 use super::{Input, Output, Warnings};
@@ -13,10 +13,10 @@ pub(super) fn write(input: Input, tree: &Value, out: &mut Output, warnings: &mut
     for (record, bytes) in [("data.pkl", &pickle[..]), ("byteorder", b"little"), ("version", b"3\n")] {
         archive.add(&format!("archive/{record}"), bytes.len() as u64, |sink| sink(bytes))?;
     }
-    let mut feed = Feed::new(input, storages.clone())?;
+    let mut stream = TensorStream::new(input, storages.clone())?;
     for (key, tensor) in storages.into_iter().enumerate() {
         archive
-            .add(&format!("archive/data/{key}"), input.state.tensors[tensor].size(), |sink| feed.next_tensor(sink))?;
+            .add(&format!("archive/data/{key}"), input.state.tensors[tensor].size(), |sink| stream.next_tensor(sink))?;
     }
     archive.finish()
 }

@@ -10,7 +10,7 @@ use distance::Tally;
 use serde::Serialize;
 
 use super::reader::Reader;
-use super::source::Opened;
+use super::source::OpenedSource;
 use crate::tree::{State, Target, Tensor, Value};
 use crate::util::error::Result;
 use crate::util::parallel::Task;
@@ -89,10 +89,10 @@ pub struct ValueDiff {
     pub after: Option<String>,
 }
 
-impl Opened {
+impl OpenedSource {
     /// How `after` differs from this. Tensors are streamed, and not read at all where the store knows them to be equal.
-    pub fn diff(&self, after: &Opened) -> Result<Diff> {
-        let digest = |opened: &Opened| opened.checkpoint()?.digest;
+    pub fn diff(&self, after: &OpenedSource) -> Result<Diff> {
+        let digest = |opened: &OpenedSource| opened.checkpoint()?.digest;
         let same_files = digest(self).is_some() && digest(self) == digest(after);
         let (a, b) = (self.reader()?.watched(Arc::new(Unwatched)), after.reader()?.watched(Arc::new(Unwatched)));
         let (left, right) = (Leaves::of(a.state()), Leaves::of(b.state()));

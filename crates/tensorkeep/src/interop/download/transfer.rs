@@ -13,7 +13,7 @@ use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::watch::Watcher;
 use crate::util::{retry, tls, waiting};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// A machine with no network must soon go on with what it has cached.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many tries in a row may get no further.
@@ -24,13 +24,13 @@ const BUFFER_SIZE: usize = 1 << 20;
 
 /// Why a try ended early.
 enum Failure {
-    Passing(Error),
-    Lasting(Error),
+    Retryable(Error),
+    Permanent(Error),
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::Lasting(error)
+        Self::Permanent(error)
     }
 }
 
@@ -49,8 +49,8 @@ pub(super) fn run(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> Result<()> {
     loop {
         let error = match transfer.try_once() {
             Ok(()) => return transfer.partial.sync_all().map_err(|cause| slot.failure(&cause)),
-            Err(Failure::Lasting(error)) => return Err(error),
-            Err(Failure::Passing(error)) => error,
+            Err(Failure::Permanent(error)) => return Err(error),
+            Err(Failure::Retryable(error)) => error,
         };
         let held = transfer.held()?;
         (fruitless, furthest) = (if held > furthest { 0 } else { fruitless + 1 }, furthest.max(held));
@@ -71,7 +71,7 @@ pub(super) fn current_version(url: &Url) -> Option<String> {
 }
 
 fn agent() -> Result<Agent> {
-    let config = tls::client(&["SSL_CERT_FILE"])?.timeout_connect(Some(PATIENCE)).timeout_per_read(Some(PATIENCE));
+    let config = tls::client(&["SSL_CERT_FILE"])?.timeout_connect(Some(TIMEOUT)).timeout_per_read(Some(TIMEOUT));
     Ok(config.build().new_agent())
 }
 
@@ -117,7 +117,7 @@ impl Transfer<'_> {
             }
             (StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE, _) => {
                 self.slot.restart(&self.partial, "")?;
-                return Err(Failure::Passing(self.failure("the server sent another part than was asked for")));
+                return Err(Failure::Retryable(self.failure("the server sent another part than was asked for")));
             }
             (status, _) => return Err(self.refusal(status)),
         };
@@ -129,10 +129,10 @@ impl Transfer<'_> {
         loop {
             let length = match body.read(&mut buffer) {
                 Ok(0) if total.is_none_or(|total| total == done) => return Ok(()),
-                Ok(0) => return Err(Failure::Passing(self.failure("the connection ended early"))),
+                Ok(0) => return Err(Failure::Retryable(self.failure("the connection ended early"))),
                 Ok(length) => length,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => 0,
-                Err(cause) => return Err(Failure::Passing(self.failure(&cause.to_string()))),
+                Err(cause) => return Err(Failure::Retryable(self.failure(&cause.to_string()))),
             };
             (&self.partial).write_all(&buffer[..length]).map_err(|cause| self.slot.failure(&cause))?;
             done += length as u64;
@@ -148,7 +148,7 @@ impl Transfer<'_> {
         match status.as_u16() {
             404 | 410 => Error::not_found(error.message()).hint("check the URL").into(),
             401 | 403 => error.hint("it needs a login, or the link has expired").into(),
-            408 | 429 | 500.. => Failure::Passing(error),
+            408 | 429 | 500.. => Failure::Retryable(error),
             _ => error.into(),
         }
     }
@@ -157,7 +157,9 @@ impl Transfer<'_> {
     fn explain(&self, cause: &ureq::Error) -> Failure {
         use ureq::Error::*;
         match cause {
-            Io(_) | Timeout(_) | ConnectionFailed | HostNotFound => Failure::Passing(self.failure(&cause.to_string())),
+            Io(_) | Timeout(_) | ConnectionFailed | HostNotFound => {
+                Failure::Retryable(self.failure(&cause.to_string()))
+            }
             TooManyRedirects | Tls(_) | Rustls(_) | InvalidProxyUrl => self.failure(&cause.to_string()).into(),
             ConnectProxyFailed(_) => self.failure("the proxy refused").into(),
             _ => self.failure("the server's answer or redirect makes no sense").into(),

@@ -7,7 +7,7 @@ use crossbeam_channel::{Receiver, Sender};
 
 use super::{Files, hash_cache};
 use crate::catalog::Checkpoint;
-use crate::checkpoint::save::{Piece, Save, SavedFiles, Source};
+use crate::checkpoint::save::{Piece, Save, SavedFiles, TensorSource};
 use crate::chunks::Context;
 use crate::schema::manifest::{CHUNK_SIZE, Listing, StoredFile};
 use crate::schema::record::{Details, Identity, Tracked};
@@ -27,31 +27,32 @@ pub(crate) fn save_files(
     details: Details,
     tracked: Option<&Tracked>,
 ) -> Result<Checkpoint> {
-    let mut cut = Cut::default();
-    cut.listing.directory = files.is_directory;
-    (0..files.entries.len()).try_for_each(|file| context.check_interrupt().and_then(|()| cut.add(files, file)))?;
+    let mut segmented = Segments::default();
+    segmented.listing.directory = files.is_directory;
+    (0..files.entries.len())
+        .try_for_each(|file| context.check_interrupt().and_then(|()| segmented.add(files, file)))?;
     let identity = OnceLock::new();
-    let save = Save { context, run, attempt: None, state: &cut.state, details };
-    let saved = SavedFiles { listing: &cut.listing, path: &files.place, identity: &identity, tracked };
-    Ok(save.run_for(&mut Lender { files, cut: &cut, identity: &identity }, Some(saved))?.checkpoint)
+    let save = Save { context, run, attempt: None, state: &segmented.state, details };
+    let saved = SavedFiles { listing: &segmented.listing, path: &files.location, identity: &identity, tracked };
+    Ok(save.run_for(&mut Lender { files, segmented: &segmented, identity: &identity }, Some(saved))?.checkpoint)
 }
 
 /// Files as tensors, which are in the order of their bytes.
 #[derive(Default)]
-struct Cut {
+struct Segments {
     state: State,
     listing: Listing,
     /// The file and the offset of each tensor.
-    places: Vec<(usize, u64)>,
+    offsets: Vec<(usize, u64)>,
 }
 
-impl Cut {
+impl Segments {
     fn add(&mut self, files: &Files, file: usize) -> Result<()> {
         let entry = &files.entries[file];
         // What cannot be parsed is stored all the same. If it cannot be read either, the save says so.
         let mut known = files.parse(entry).ok().flatten().map(|parsed| parsed.segments()).unwrap_or_default();
         known.sort_by_key(|segment| segment.offset);
-        let (first, mut position) = (self.places.len(), 0);
+        let (first, mut position) = (self.offsets.len(), 0);
         for segment in known {
             let end = segment.offset.saturating_add(segment.length);
             if segment.offset >= position && end <= entry.size && segment.length % segment.dtype.size() as u64 == 0 {
@@ -61,7 +62,7 @@ impl Cut {
             }
         }
         self.add_segment(file, position, entry.size, Dtype::UINT8)?;
-        let segments = (first..self.places.len()).collect();
+        let segments = (first..self.offsets.len()).collect();
         self.listing.files.push(StoredFile { path: entry.path.clone(), executable: entry.executable, segments });
         Ok(())
     }
@@ -69,7 +70,7 @@ impl Cut {
     fn add_segment(&mut self, file: usize, start: u64, end: u64, dtype: Dtype) -> Result<()> {
         if start < end {
             self.state.add_tensor(dtype, &[(end - start) / dtype.size() as u64])?;
-            self.places.push((file, start));
+            self.offsets.push((file, start));
         }
         Ok(())
     }
@@ -77,7 +78,7 @@ impl Cut {
 
 struct Lender<'a> {
     files: &'a Files,
-    cut: &'a Cut,
+    segmented: &'a Segments,
     identity: &'a OnceLock<Identity>,
 }
 
@@ -87,7 +88,7 @@ struct Window {
     pieces: Vec<(usize, usize, usize)>,
 }
 
-impl Source for Lender<'_> {
+impl TensorSource for Lender<'_> {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
         let lender = &*self;
         thread::scope(|scope| {
@@ -111,13 +112,13 @@ impl Source for Lender<'_> {
 impl Lender<'_> {
     /// Stops early if nobody takes the windows any more.
     fn fill(&self, wanted: &[usize], empty: &Receiver<Window>, filled: &Sender<Window>) -> Result<()> {
-        let Cut { state, places, .. } = self.cut;
-        let is_whole = wanted.iter().copied().eq(0..places.len());
+        let Segments { state, offsets, .. } = self.segmented;
+        let is_whole = wanted.iter().copied().eq(0..offsets.len());
         let mut digests = vec![Digest::of(&[]); self.files.entries.len()];
         let mut hasher = blake3::Hasher::new();
         let (mut window, mut used) = (empty.recv().map_err(|_| Error::interrupted())?, 0);
         for &tensor in wanted {
-            let ((file, start), size) = (places[tensor], state.tensors[tensor].size());
+            let ((file, start), size) = (offsets[tensor], state.tensors[tensor].size());
             let entry = &self.files.entries[file];
             for offset in (0..size).step_by(CHUNK_SIZE) {
                 let length = (size - offset).min(CHUNK_SIZE as u64) as usize;

@@ -11,31 +11,31 @@ use crate::util::id::Digest;
 /// A smaller file is hashed in about the time that a look into the cache can take.
 const MIN_SIZE: u64 = 1 << 20;
 
-/// Files share this many places, which bounds the cache. A file that loses its place is hashed again.
-const PLACES: u64 = 4096;
+/// Files share this many slots, which bounds the cache. A file that loses its slot is hashed again.
+const SLOTS: u64 = 4096;
 
-/// The file's place in the cache, and the key that says that the place is its own.
-fn place_of(entry: &FileEntry) -> Option<(PathBuf, Digest)> {
+/// The file's slot in the cache, and the key that says that the slot is its own.
+fn slot_of(entry: &FileEntry) -> Option<(PathBuf, Digest)> {
     let OnDisk { path, stamp, .. } = entry.on_disk.as_ref().filter(|_| entry.size >= MIN_SIZE)?;
     // Machines that share a home directory have their own device and inode numbers, so the path counts too.
     let (path, (_, inode)) = (std::path::absolute(path).ok()?, stamp.file);
     let key =
         Digest::of(format!("{path:?} {inode} {} {:?} {:?}", stamp.size, stamp.modified, stamp.changed).as_bytes());
-    Some((cache_root()?.join("digests").join(format!("{:03x}", key.prefix() % PLACES)), key))
+    Some((cache_root()?.join("digests").join(format!("{:03x}", key.prefix() % SLOTS)), key))
 }
 
 pub(super) fn recall(entry: &FileEntry) -> Option<Digest> {
-    let (place, key) = place_of(entry)?;
-    let bytes = fs::read(place).ok()?;
+    let (slot, key) = slot_of(entry)?;
+    let bytes = fs::read(slot).ok()?;
     let [digest, seal] = bytes.as_chunks().0 else { return None };
     (seal_of(key, Digest(*digest)).0 == *seal).then_some(Digest(*digest))
 }
 
 /// A torn entry fails its seal, so this needs no lock. A failure only costs time later.
 pub(super) fn remember(entry: &FileEntry, digest: Digest) {
-    if let Some((place, key)) = place_of(entry).filter(|_| entry.on_disk.as_ref().is_some_and(has_settled)) {
-        let _ = place.parent().map(fs::create_dir_all);
-        let _ = fs::write(place, [digest.0, seal_of(key, digest).0].concat());
+    if let Some((slot, key)) = slot_of(entry).filter(|_| entry.on_disk.as_ref().is_some_and(has_settled)) {
+        let _ = slot.parent().map(fs::create_dir_all);
+        let _ = fs::write(slot, [digest.0, seal_of(key, digest).0].concat());
     }
 }
 

@@ -36,14 +36,14 @@ impl Files {
     }
 
     /// Records them as being somewhere else, such as at the URL that they came from.
-    pub(crate) fn call_place(&mut self, place: String) {
-        self.place = place;
+    pub(crate) fn set_location(&mut self, location: String) {
+        self.location = location;
     }
 
     /// Fails if one of them is cut short, as when another process has begun to write it again.
     pub(crate) fn check_whole(&self) -> Result<()> {
         if self.size() == 0 {
-            return Err(Error::damaged(format!("{} is empty", self.place)));
+            return Err(Error::damaged(format!("{} is empty", self.location)));
         }
         self.single().and_then(|entry| self.parse(entry).err()).filter(Error::is_damage).map_or(Ok(()), Err)
     }

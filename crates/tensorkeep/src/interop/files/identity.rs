@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::{FileEntry, Files, hash_cache};
-use crate::catalog::{Catalog, Checkpoint, Saved};
+use crate::catalog::{Catalog, Checkpoint, CheckpointEntry};
 use crate::chunks::Context;
 use crate::schema::layout;
 use crate::schema::log::{Change, Commit};
@@ -82,7 +82,7 @@ impl Files {
         may_write: bool,
     ) -> Result<(Checkpoint, bool)> {
         let identity = self.identity(&*context.watcher)?;
-        let record = Record { size: self.size(), ..Record::of_files(run, &self.place, None, details)? }
+        let record = Record { size: self.size(), ..Record::of_files(run, &self.location, None, details)? }
             .known_as(Some(&identity));
         if let Some(known) = context.read_or_empty(|catalog| Ok(catalog.same_as(&record)))? {
             return Ok((known, true));
@@ -91,7 +91,7 @@ impl Files {
             Some(Ok(checkpoint)) => return Ok((checkpoint, true)),
             // Restoring does not depend on a store that can be written to.
             Some(Err(error)) if error.is_storage() => {
-                context.watcher.warning(&error.context(format!("{} is not recorded", self.place)).to_string());
+                context.watcher.warning(&error.context(format!("{} is not recorded", self.location)).to_string());
             }
             Some(Err(error)) => return Err(error),
             None => {}
@@ -109,7 +109,7 @@ pub(crate) fn record_files(
     tracked: &Tracked,
 ) -> Result<Checkpoint> {
     let identity = files.identity(&*context.watcher)?;
-    let record = Record { size: files.size(), ..Record::of_files(run, &files.place, None, details)? };
+    let record = Record { size: files.size(), ..Record::of_files(run, &files.location, None, details)? };
     commit(context, &record.known_as(Some(&identity)).tracked(Some(tracked)), false)
 }
 
@@ -122,8 +122,8 @@ fn commit(context: &Context, record: &Record, only_if_new: bool) -> Result<Check
         if let Some(known) = known {
             return Ok((Vec::new(), known));
         }
-        let place = catalog.next_place(&record.run);
-        let commit = Commit { record: Record { place, ..record.clone() }, manifests: Vec::new(), packs: Vec::new() };
+        let sequence = catalog.next_sequence(&record.run);
+        let commit = Commit { record: Record { sequence, ..record.clone() }, manifests: Vec::new(), packs: Vec::new() };
         Ok((vec![Change::Commit(Box::new(commit))], record.id))
     })?;
     context.read(|catalog| Ok(catalog.view(catalog.resolve(&id.to_string())?)))
@@ -131,18 +131,18 @@ fn commit(context: &Context, record: &Record, only_if_new: bool) -> Result<Check
 
 impl Record {
     /// A record without content.
-    pub fn of_files(run: &str, place: &str, digest: Option<Digest>, details: Details) -> Result<Self> {
+    pub fn of_files(run: &str, location: &str, digest: Option<Digest>, details: Details) -> Result<Self> {
         record::check_run_name(run)?;
         details.check()?;
         Ok(Self {
             id: Id::random()?,
             run: run.into(),
-            place: 0,
+            sequence: 0,
             attempt: None,
             kind: Kind::Files,
             created: record::now(),
             details,
-            path: Some(place.into()),
+            path: Some(location.into()),
             digest,
             members: Vec::new(),
             tracker: None,
@@ -155,6 +155,6 @@ impl Record {
 
     /// As callers see it, though no store knows its id.
     pub fn uncommitted(self) -> Checkpoint {
-        Catalog::default().view(&Saved::new(self, None))
+        Catalog::default().view(&CheckpointEntry::new(self, None))
     }
 }

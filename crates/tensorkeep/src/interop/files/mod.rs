@@ -34,7 +34,7 @@ pub struct Files {
     /// Sorted by path.
     entries: Vec<FileEntry>,
     /// Where they are, fit to be shown and stored.
-    place: String,
+    location: String,
     /// The last part of their path.
     name: String,
     is_directory: bool,
@@ -60,7 +60,7 @@ impl Files {
     pub fn from_handle(path: &Path, handle: File) -> Result<Self> {
         let name = walk::name_of(path)?;
         let entry = SteadyFile::from_handle(path, handle)?.into_entry(name.clone());
-        Ok(Self { entries: vec![entry], place: walk::place_of(path), name, is_directory: false })
+        Ok(Self { entries: vec![entry], location: walk::location_of(path), name, is_directory: false })
     }
 
     /// Open files, each with its path relative to `directory`, which is what to record them as.
@@ -80,13 +80,18 @@ impl Files {
         if let Some([twice, _]) = entries.windows(2).find(|pair| pair[0].path == pair[1].path) {
             return Err(Error::invalid(format!("{:?} is given twice", twice.path)));
         }
-        Ok(Self { entries, place: walk::place_of(directory), name: walk::name_of(directory)?, is_directory: true })
+        Ok(Self {
+            entries,
+            location: walk::location_of(directory),
+            name: walk::name_of(directory)?,
+            is_directory: true,
+        })
     }
 
     /// A downloaded file, known by its URL.
     pub(crate) fn downloaded(url: &str, name: &str, handle: File) -> Result<Self> {
         let entry = SteadyFile::from_handle(Path::new(url), handle)?.into_entry(name.into());
-        Ok(Self { entries: vec![entry], place: url.into(), name: name.into(), is_directory: false })
+        Ok(Self { entries: vec![entry], location: url.into(), name: name.into(), is_directory: false })
     }
 
     /// The files, sorted by path.
@@ -95,8 +100,8 @@ impl Files {
     }
 
     /// Where they are: an absolute path, a URL without login and query, or a checkpoint's label.
-    pub fn place(&self) -> &str {
-        &self.place
+    pub fn location(&self) -> &str {
+        &self.location
     }
 
     /// The bytes of all of them.
@@ -115,7 +120,7 @@ impl Files {
 
     /// How messages name one of them.
     pub(crate) fn label_of(&self, entry: &FileEntry) -> String {
-        if self.single().is_some() { self.place.clone() } else { format!("{} in {}", entry.path, self.place) }
+        if self.single().is_some() { self.location.clone() } else { format!("{} in {}", entry.path, self.location) }
     }
 
     /// `None` if it is in no tensor format.

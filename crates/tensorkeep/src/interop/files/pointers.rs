@@ -31,7 +31,7 @@ impl Files {
     pub(crate) fn refuse_pointer(&self) -> Result<()> {
         let entry = self.single().or_else(|| self.get(IN_DIRECTORY)).filter(|entry| entry.size <= MAX_SIZE);
         let Some(Pointer { store, run, id }) = entry.map(read).transpose()?.flatten() else { return Ok(()) };
-        Err(Error::new(ErrorKind::Unsupported, format!("{} is only a pointer to a checkpoint", self.place))
+        Err(Error::new(ErrorKind::Unsupported, format!("{} is only a pointer to a checkpoint", self.location))
             .hint(format!("use the ref {:?} of the store {store:?}; `push` and `export` copy it", id.unwrap_or(run))))
     }
 }

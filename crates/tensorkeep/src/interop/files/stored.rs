@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{FileEntry, Files};
-use crate::checkpoint::load::Stored;
+use crate::checkpoint::load::CheckpointReader;
 use crate::formats::Bytes;
 use crate::tree::Target;
 use crate::util::error::{Error, Result};
@@ -11,7 +11,7 @@ use crate::util::watch::Unwatched;
 
 impl Files {
     /// `None` for a checkpoint of state.
-    pub(crate) fn in_checkpoint(stored: &Stored) -> Option<Self> {
+    pub(crate) fn in_checkpoint(stored: &CheckpointReader) -> Option<Self> {
         let listing = &stored.contents().listing;
         // These are read in many small steps and on any thread. Whoever reads them reports the progress.
         let stored = stored.watched(Arc::new(Unwatched));
@@ -25,8 +25,8 @@ impl Files {
             let bytes = Arc::new(StoredBytes { stored: stored.clone(), segments: segments.collect() });
             FileEntry { path: file.path.clone(), size, executable: file.executable, bytes, on_disk: None }
         });
-        let (name, place) = (listing.files.first()?.path.clone(), stored.checkpoint().label());
-        Some(Self { entries: entries.collect(), place, name, is_directory: listing.directory })
+        let (name, location) = (listing.files.first()?.path.clone(), stored.checkpoint().label());
+        Some(Self { entries: entries.collect(), location, name, is_directory: listing.directory })
     }
 }
 
@@ -37,7 +37,7 @@ struct Segment {
 }
 
 struct StoredBytes {
-    stored: Stored,
+    stored: CheckpointReader,
     segments: Vec<Segment>,
 }
 

@@ -52,7 +52,7 @@ impl Files {
         if !names_in(parent).unwrap_or_default().iter().any(|path| is_sibling(&lossy_name(path))) {
             return Err(missing());
         }
-        Ok(Self { place: place_of(path), name: name.into(), ..Self::under(parent, watcher, is_sibling)? })
+        Ok(Self { location: location_of(path), name: name.into(), ..Self::under(parent, watcher, is_sibling)? })
     }
 
     fn with_shards(self, path: &Path, watcher: &dyn Watcher) -> Result<Self> {
@@ -116,7 +116,7 @@ fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-pub(super) fn place_of(path: &Path) -> String {
+pub(super) fn location_of(path: &Path) -> String {
     let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());
     absolute.components().collect::<PathBuf>().to_string_lossy().into_owned()
 }

@@ -13,8 +13,8 @@ pub(crate) use soundness::examine;
 use super::download;
 use super::files::{Files, save_files};
 use super::source::{Outside, SourceName};
-use crate::catalog::{Checkpoint, Saved};
-use crate::checkpoint::load::Stored;
+use crate::catalog::{Checkpoint, CheckpointEntry};
+use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
 use crate::schema::record::{self, Details};
 use crate::util::error::{Error, Result, split_damage};
@@ -133,20 +133,20 @@ fn add(
 
 /// Hashes the files only if all else agrees, so that a first import need not.
 fn already_in(context: &Context, run: &str, files: &Files, details: &Details) -> Result<Option<Checkpoint>> {
-    let is_alike = |Saved { record, damaged, .. }: &&Saved| {
+    let is_alike = |CheckpointEntry { record, damaged, .. }: &&CheckpointEntry| {
         (record.size, record.details.step, &record.details.name) == (files.size(), details.step, &details.name)
             && !damaged
     };
     let alike: Vec<Checkpoint> = context.read_or_empty(|catalog| {
-        Ok(catalog.line(run).rev().filter(is_alike).map(|saved| catalog.view(saved)).collect())
+        Ok(catalog.held_in_order(run).rev().filter(is_alike).map(|saved| catalog.view(saved)).collect())
     })?;
     if alike.is_empty() {
         return Ok(None);
     }
     let digest = files.digest(&*context.watcher)?;
     for known in alike.into_iter().filter(|checkpoint| checkpoint.digest == Some(digest)) {
-        // People delete the originals after an import, so the copy that stands for them must be sound.
-        if Stored::is_safely_held(context, known.id)? {
+        // People delete the originals after an import, so the copy that stands for them must be valid.
+        if CheckpointReader::is_safely_held(context, known.id)? {
             return Ok(Some(known));
         }
     }

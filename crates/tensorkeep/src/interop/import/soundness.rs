@@ -1,4 +1,4 @@
-//! Tells truncated and corrupt files from sound ones, before they are relied on.
+//! Tells truncated and corrupt files from valid ones, before they are relied on.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub(crate) fn examine(
             Err(error) if error.is_damage() && entry.path != chosen && !shards::is_shard(&entry.path) => {
                 on_damage(error)?
             }
-            // What is sound but cannot be read as state can still be kept as bytes.
+            // What is valid but cannot be read as state can still be kept as bytes.
             Err(error) if *error.kind() == ErrorKind::Unsupported => {}
             other => other?,
         }
@@ -45,7 +45,7 @@ fn check(files: &Files, entry: &FileEntry, watcher: &dyn Watcher) -> Result<()> 
     }
 }
 
-/// A few bytes, or zeros, are a wreck under the name of a tensor format, but may be sound under one that says less.
+/// A few bytes, or zeros, are a wreck under the name of a tensor format, but may be valid under one that says less.
 fn may_be_raw_data(entry: &FileEntry) -> Result<bool> {
     if entry.size == 0 || (file_names::has_tensor_suffix(&entry.path) && !entry.path.ends_with(".bin")) {
         return Ok(false);

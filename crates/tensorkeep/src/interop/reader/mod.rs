@@ -10,7 +10,7 @@ use weights::Weights;
 
 use super::files::{FileEntry, Files};
 use crate::catalog::Checkpoint;
-use crate::checkpoint::load::Stored;
+use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
 use crate::formats::Format;
 use crate::tree::{Portion, Region, State, Target, Value};
@@ -31,16 +31,16 @@ pub struct Reader {
 
 #[derive(Clone)]
 enum Tensors {
-    Stored(Stored),
+    Stored(CheckpointReader),
     InFiles(Arc<Weights>, Arc<dyn Watcher>),
 }
 
 impl Reader {
     pub(crate) fn open(context: &Context, reference: &str) -> Result<Self> {
-        Self::of_checkpoint(Stored::open(context, reference)?, &context.watcher)
+        Self::of_checkpoint(CheckpointReader::open(context, reference)?, &context.watcher)
     }
 
-    pub(crate) fn of_checkpoint(stored: Stored, watcher: &Arc<dyn Watcher>) -> Result<Self> {
+    pub(crate) fn of_checkpoint(stored: CheckpointReader, watcher: &Arc<dyn Watcher>) -> Result<Self> {
         let (checkpoint, label) = (Some(Arc::new(stored.checkpoint().clone())), stored.checkpoint().label());
         Ok(match Files::in_checkpoint(&stored) {
             Some(files) => {
@@ -53,7 +53,7 @@ impl Reader {
     /// The state in a tensor file, in shards with their index, or in the one obvious weights file of a directory.
     pub fn of_files(files: &Files, watcher: &Arc<dyn Watcher>) -> Result<Self> {
         let tensors = Tensors::InFiles(Arc::new(Weights::open(files)?), watcher.clone());
-        Ok(Self { checkpoint: None, label: files.place().into(), tensors })
+        Ok(Self { checkpoint: None, label: files.location().into(), tensors })
     }
 
     /// The same state, reporting to `watcher`.

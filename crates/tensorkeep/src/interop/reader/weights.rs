@@ -26,12 +26,12 @@ pub(crate) const USUAL_NAMES: [&str; 10] = [
 ];
 
 pub(super) struct Weights {
-    parts: Vec<Part>,
+    parts: Vec<ShardFile>,
     /// The state of all parts together, where they are shards.
     joined: Option<State>,
 }
 
-struct Part {
+struct ShardFile {
     file: TensorFile,
     entry: FileEntry,
     /// The index that its first tensor has in the whole.
@@ -56,7 +56,7 @@ pub(crate) fn choose(files: &Files) -> Result<&FileEntry> {
         [] => "none of its files is named like a tensor file".into(),
         [one, other, ..] => format!("it has several tensor files, such as {} and {}", one.path, other.path),
     };
-    Err(Error::new(ErrorKind::Unsupported, format!("cannot read {} as state: {cause}", files.place()))
+    Err(Error::new(ErrorKind::Unsupported, format!("cannot read {} as state: {cause}", files.location()))
         .hint("give the path of one file"))
 }
 
@@ -72,7 +72,7 @@ impl Weights {
         if files.single().is_none() && shards::is_shard(&chosen.path) {
             return Err(Error::damaged(format!("{} is a shard without its index", files.label_of(chosen))));
         }
-        Ok(Self { parts: vec![Part::open(files, chosen, 0)?], joined: None })
+        Ok(Self { parts: vec![ShardFile::open(files, chosen, 0)?], joined: None })
     }
 
     fn join(files: &Files, index: &[(String, String)]) -> Result<Self> {
@@ -81,8 +81,8 @@ impl Weights {
         let mut seen = HashSet::new();
         for shard in homes.values().copied().collect::<BTreeSet<_>>() {
             let missing =
-                || Error::damaged(format!("{} lacks the shard {shard:?}, which its index names", files.place()));
-            let part = Part::open(files, files.get(shard).ok_or_else(missing)?, state.tensors.len())?;
+                || Error::damaged(format!("{} lacks the shard {shard:?}, which its index names", files.location()));
+            let part = ShardFile::open(files, files.get(shard).ok_or_else(missing)?, state.tensors.len())?;
             for (name, value) in part.file.state().tree.children() {
                 if homes.get(name.as_str()).is_none_or(|home| *home == shard) && seen.insert(name.clone()) {
                     let mut value = value.clone();
@@ -94,7 +94,10 @@ impl Weights {
             parts.push(part);
         }
         if let Some((name, shard)) = index.iter().find(|(name, _)| !seen.contains(name)) {
-            return Err(Error::damaged(format!("{shard} in {} lacks {name:?}, which its index names", files.place())));
+            return Err(Error::damaged(format!(
+                "{shard} in {} lacks {name:?}, which its index names",
+                files.location()
+            )));
         }
         state.tree = Value::Dict(entries);
         Ok(Self { parts, joined: Some(state) })
@@ -132,7 +135,7 @@ impl Weights {
     /// Checks the files that hold `tensors`. Stored ones have checksums of their own, which only reading tests.
     pub fn check(&self, tensors: &[usize], are_stored: bool, watcher: &dyn Watcher) -> Result<()> {
         for part in tensors.iter().map(|&tensor| self.part_with(tensor)).collect::<Result<BTreeSet<_>>>()? {
-            let Part { file, entry, .. } = &self.parts[part];
+            let ShardFile { file, entry, .. } = &self.parts[part];
             if are_stored {
                 entry.stream(&Task::new(watcher, "checking", entry.size), |_| Ok(()))?;
             }
@@ -142,7 +145,7 @@ impl Weights {
     }
 }
 
-impl Part {
+impl ShardFile {
     fn open(files: &Files, entry: &FileEntry, first: usize) -> Result<Self> {
         let file = files.parse(entry)?.ok_or_else(|| explain_unknown(&*entry.bytes, &files.label_of(entry)))?;
         Ok(Self { file, entry: entry.clone(), first })

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use crate::chunks::pack_cache::OpenPack;
 use crate::maintenance::gc::Form;
 use crate::tree::Dtype;
+use crate::util::fail_point;
 use crate::util::id::Digest;
 
 /// No chunk is more versions than this from its base.
@@ -36,7 +37,9 @@ impl Choice {
             match chunk.base {
                 Some(base) => {
                     choice.bases.insert(chunk.hash, base.hash);
-                    choice.fix(base.hash);
+                    if !fail_point::is_off("bases-stay-self-contained") {
+                        choice.fix(base.hash);
+                    }
                 }
                 None if chunk.size >= LEAST_SIZE => _ = choice.sizes.insert(chunk.hash, chunk.size),
                 None => {}

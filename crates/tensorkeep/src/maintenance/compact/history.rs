@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::choice::Choice;
-use crate::catalog::{Catalog, Content, Saved};
+use crate::catalog::{Catalog, CheckpointEntry, Content};
 use crate::chunks::Context;
 use crate::schema::manifest::{Contents, Manifest};
 use crate::tree::Dtype;
@@ -30,16 +30,18 @@ struct Line {
 
 impl History {
     pub fn of(catalog: &Catalog) -> Self {
-        let content = |saved: &Saved| saved.held_content().ok().cloned();
+        let content = |saved: &CheckpointEntry| saved.held_content().ok().cloned();
         let (mut newest, mut lines) = (Vec::new(), Vec::new());
         let mut runs: Vec<_> = catalog.runs.iter().collect();
         runs.sort_by_key(|(_, run)| run.created);
         for (name, run) in runs {
-            let held: Vec<&Saved> = run.held.iter().filter_map(|(_, id)| catalog.checkpoints.get(id)).collect();
+            let held: Vec<&CheckpointEntry> =
+                run.held.iter().filter_map(|(_, id)| catalog.checkpoints.get(id)).collect();
             newest.extend(
                 held.last().copied().into_iter().chain(catalog.resumable(name).next_back()).filter_map(content),
             );
-            let (earlier, current) = held.split_at(held.partition_point(|saved| saved.record.place < run.first_place));
+            let (earlier, current) =
+                held.split_at(held.partition_point(|saved| saved.record.sequence < run.first_sequence));
             for line in [earlier, current].into_iter().filter(|line| line.len() > 1) {
                 let parents = line.iter().flat_map(|saved| &saved.record.details.parents);
                 let parents =

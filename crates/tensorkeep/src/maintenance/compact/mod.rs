@@ -54,9 +54,9 @@ fn explain(error: Error) -> Error {
 
 /// Returns `None` if clean-up took a pack before it could be looked into.
 fn plan(context: &Context, dry_run: bool) -> Result<Option<(Rewrite<'_>, Vec<Job>)>> {
-    let (doubts, live, reusable, history) = context.read(|catalog| {
+    let (generation, live, reusable, history) = context.read(|catalog| {
         catalog.check_complete()?;
-        Ok((catalog.doubts, catalog.packs.clone(), catalog.reusable_packs(), History::of(catalog)))
+        Ok((catalog.generation, catalog.packs.clone(), catalog.reusable_packs(), History::of(catalog)))
     })?;
     let mut names: Vec<Id> = live.keys().copied().collect();
     names.sort_by_key(|name| (live[name].first_named, *name));
@@ -71,7 +71,7 @@ fn plan(context: &Context, dry_run: bool) -> Result<Option<(Rewrite<'_>, Vec<Job
     };
     let jobs = packs.into_iter().filter_map(job).collect();
     let last_named = live.into_iter().map(|(name, pack)| (name, pack.last_named)).collect();
-    Ok(Some((Rewrite { context, doubts, last_named, dry_run }, jobs)))
+    Ok(Some((Rewrite { context, generation, last_named, dry_run }, jobs)))
 }
 
 /// Any pack may hold differences, whose bases must stay as they are. So nothing is done unless all can be read.

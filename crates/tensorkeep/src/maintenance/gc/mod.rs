@@ -22,6 +22,7 @@ use crate::chunks::{Context, Uploads};
 use crate::schema::layout::{manifest_key, pack_key};
 use crate::schema::log::{self, Change, Move, Retirement};
 use crate::util::error::{Error, Result};
+use crate::util::fail_point;
 use crate::util::id::Id;
 
 /// How often clean-up starts over because another got in its way.
@@ -110,7 +111,7 @@ impl Collector<'_> {
         let mut plan = Plan::make(context, survey, self.may_copy)?;
         if !plan.expansions.is_empty() && self.may_copy && std::mem::take(&mut self.may_expand) {
             let last_named = survey.live.iter().map(|(name, pack)| (*name, pack.last_named)).collect();
-            let rewrite = Rewrite { context, doubts: survey.doubts, last_named, dry_run: false };
+            let rewrite = Rewrite { context, generation: survey.generation, last_named, dry_run: false };
             let rewritten = rewrite.run("repacking", &plan.expansions)?;
             self.spent += rewritten.after.saturating_sub(rewritten.before);
             return Ok(Round::Again);
@@ -139,25 +140,39 @@ impl Collector<'_> {
 /// The checkpoints that are `being_dropped` earlier in the same entry no longer count as held.
 fn decide(catalog: &Catalog, survey: &Survey, plan: &Plan, being_dropped: &[Id]) -> (Vec<Change>, Option<Retirement>) {
     let is_retired = |name: &Id| catalog.retired.contains(name);
-    let named_since = |name: &Id| catalog.packs.get(name).is_some_and(|pack| pack.last_named >= survey.entries);
+    let named_since = |name: &Id| {
+        catalog
+            .packs
+            .get(name)
+            .is_some_and(|pack| pack.last_named >= survey.entries && !fail_point::is_off("gc-spares-newly-named"))
+    };
     let victims: Vec<_> = plan.victims.iter().filter(|victim| !named_since(&victim.name)).collect();
-    let lost_a_home = victims.iter().flat_map(|victim| victim.homes.values()).any(|home| is_retired(&home.name));
-    if catalog.doubts != survey.doubts || catalog.check_complete().is_err() || lost_a_home {
+    let lost_a_location =
+        victims.iter().flat_map(|victim| victim.locations.values()).any(|location| is_retired(&location.name));
+    if catalog.generation != survey.generation
+        || catalog.check_complete().is_err()
+        || (lost_a_location && !fail_point::is_off("gc-checks-remaining-packs"))
+    {
         return (Vec::new(), None);
     }
     let being_dropped: HashSet<&Id> = being_dropped.iter().collect();
     let held = catalog.held().filter(|(saved, _)| !being_dropped.contains(&saved.record.id));
     let held: HashSet<Id> = held.flat_map(|(_, content)| &content.manifests).map(|manifest| manifest.name).collect();
+    let needs_retiring = |name: &Id| {
+        !is_retired(name) && (catalog.packs.contains_key(name) || !fail_point::is_off("retire-before-delete"))
+    };
     let deletable = Retirement {
         packs: victims.iter().map(|victim| victim.name).collect(),
         manifests: survey.dead_manifests.iter().copied().filter(|name| !held.contains(name)).collect(),
         moves: Vec::new(),
     };
-    let moved = victims.iter().filter(|victim| !victim.homes.is_empty());
+    let moved = victims.iter().filter(|victim| !victim.locations.is_empty());
     let retirement = Retirement {
-        packs: deletable.packs.iter().copied().filter(|name| !is_retired(name)).collect(),
+        packs: deletable.packs.iter().copied().filter(needs_retiring).collect(),
         manifests: deletable.manifests.iter().copied().filter(|name| !is_retired(name)).collect(),
-        moves: moved.map(|victim| Move { from: victim.name, to: victim.homes.values().copied().collect() }).collect(),
+        moves: moved
+            .map(|victim| Move { from: victim.name, to: victim.locations.values().copied().collect() })
+            .collect(),
     };
     let changes = if retirement == Retirement::default() { Vec::new() } else { vec![Change::Retire(retirement)] };
     (changes, Some(deletable))

@@ -17,6 +17,7 @@ use crate::schema::manifest::Manifest;
 use crate::schema::pack::{PackRef, StoredChunk};
 use crate::schema::purge;
 use crate::util::error::{Error, Result, split_damage};
+use crate::util::fail_point;
 use crate::util::id::{Digest, Id};
 
 #[derive(Default)]
@@ -31,18 +32,18 @@ pub(super) struct Plan {
 /// A pack to retire.
 pub(super) struct Victim {
     pub name: Id,
-    /// Needed chunks that have no other sound copy.
+    /// Needed chunks that have no other valid copy.
     pub to_copy: Vec<StoredChunk>,
-    /// Needed chunks whose sound copy is in the given pack, which may itself be a victim.
+    /// Needed chunks whose valid copy is in the given pack, which may itself be a victim.
     pub elsewhere: Vec<(Digest, PackRef)>,
     /// The packs that hold its needed chunks afterwards. Filled in once they are copied.
-    pub homes: BTreeMap<Id, PackRef>,
+    pub locations: BTreeMap<Id, PackRef>,
 }
 
 impl Plan {
     pub fn make(context: &Context, survey: &Survey, may_copy: bool) -> Result<Self> {
         let mut planner =
-            Planner { context, survey, candidates: BTreeMap::new(), homes: HashMap::new(), buffer: Vec::new() };
+            Planner { context, survey, candidates: BTreeMap::new(), locations: HashMap::new(), buffer: Vec::new() };
         let mut victims = planner.open_candidates()?;
         if survey.reach < Reach::Everything {
             planner.spare_the_plainly_live()?;
@@ -56,7 +57,9 @@ impl Plan {
         let bases: Vec<_> = chunks.filter(|chunk| differences.is_base(&chunk.hash)).copied().collect();
         let otherwise_dead = bases.iter().filter(|base| !needed.contains(&base.hash));
         let expansions = differences.expansions(otherwise_dead, |name| survey.live.contains_key(name));
-        needed.extend(bases.iter().map(|base| base.hash));
+        if !fail_point::is_off("bases-are-needed") {
+            needed.extend(bases.iter().map(|base| base.hash));
+        }
         for pack in planner.candidates.clone().into_values() {
             context.check_interrupt()?;
             victims.extend(planner.judge(&pack, &needed)?.filter(|victim| may_copy || victim.to_copy.is_empty()));
@@ -73,9 +76,9 @@ struct Planner<'a> {
     context: &'a Context,
     survey: &'a Survey,
     candidates: BTreeMap<Id, Arc<OpenPack>>,
-    /// The copy that stays of each chunk that has several; `None` if none is sound.
+    /// The copy that stays of each chunk that has several; `None` if none is valid.
     /// The second hash is the base that the copy must have, if it is a difference.
-    homes: HashMap<(Digest, Option<Digest>), Option<PackRef>>,
+    locations: HashMap<(Digest, Option<Digest>), Option<PackRef>>,
     buffer: Vec<u8>,
 }
 
@@ -101,9 +104,12 @@ impl Planner<'_> {
                     return Err(Error::too_new(format!("cannot clean up: {} uses an unknown codec", pack_key(name))));
                 }
                 None if self.survey.held.iter().any(|content| content.packs.contains(&name)) => {}
-                None => {
-                    unreadable.push(Victim { name, to_copy: Vec::new(), elsewhere: Vec::new(), homes: BTreeMap::new() })
-                }
+                None => unreadable.push(Victim {
+                    name,
+                    to_copy: Vec::new(),
+                    elsewhere: Vec::new(),
+                    locations: BTreeMap::new(),
+                }),
             }
         }
         Ok(unreadable)
@@ -200,23 +206,23 @@ impl Planner<'_> {
     fn judge(&mut self, pack: &OpenPack, needed: &HashSet<Digest>) -> Result<Option<Victim>> {
         let (mut to_copy, mut elsewhere) = (Vec::new(), Vec::new());
         for chunk in pack.index.in_order().into_iter().filter(|chunk| needed.contains(&chunk.hash)) {
-            let mut home = self.home_of(chunk.hash, None, pack.name)?;
-            if let (None, Some(base)) = (home, chunk.base) {
-                home = self.home_of(chunk.hash, Some(base.hash), pack.name)?;
+            let mut location = self.home_of(chunk.hash, None, pack.name)?;
+            if let (None, Some(base)) = (location, chunk.base) {
+                location = self.home_of(chunk.hash, Some(base.hash), pack.name)?;
             }
-            match home {
-                Some(home) if home.name != pack.name => elsewhere.push((chunk.hash, home)),
+            match location {
+                Some(location) if location.name != pack.name => elsewhere.push((chunk.hash, location)),
                 _ => to_copy.push(chunk),
             }
         }
         let goes = !self.is_mostly_live(pack, to_copy.iter());
-        Ok(goes.then(|| Victim { name: pack.name, to_copy, elsewhere, homes: BTreeMap::new() }))
+        Ok(goes.then(|| Victim { name: pack.name, to_copy, elsewhere, locations: BTreeMap::new() }))
     }
 
-    /// Where a chunk that is in the candidate `here` belongs, if it has other copies: with the first that is sound.
+    /// Where a chunk that is in the candidate `here` belongs, if it has other copies: with the first that is valid.
     fn home_of(&mut self, hash: Digest, base: Option<Digest>, here: Id) -> Result<Option<PackRef>> {
-        if let Some(home) = self.homes.get(&(hash, base)) {
-            return Ok(*home);
+        if let Some(location) = self.locations.get(&(hash, base)) {
+            return Ok(*location);
         }
         let live = &self.survey.live;
         let will_stay = |name: &Id| live.get(name).is_some_and(|pack| !pack.doubtful);
@@ -230,16 +236,18 @@ impl Planner<'_> {
         holders.sort_by_key(|pack| {
             (self.age_if_old(pack), self.candidates.contains_key(&pack.name), live[&pack.name].first_named, pack.name)
         });
-        let mut home = None;
+        let mut location = None;
         for pack in holders {
             let name = pack.name;
             let fits = |chunk: &&StoredChunk| codec::is_known(chunk.codec) && chunk.base.map(|base| base.hash) == base;
             let Some(chunk) = pack.index.chunks.get(&hash).filter(fits) else { continue };
-            if split_damage(chunk.read(&*self.context.storage, name, &mut self.buffer))?.is_ok() {
-                home = Some(PackRef { name, size: live[&name].size });
+            if fail_point::is_off("check-remaining-copy")
+                || split_damage(chunk.read(&*self.context.storage, name, &mut self.buffer))?.is_ok()
+            {
+                location = Some(PackRef { name, size: live[&name].size });
                 break;
             }
         }
-        Ok(*self.homes.entry((hash, base)).or_insert(home))
+        Ok(*self.locations.entry((hash, base)).or_insert(location))
     }
 }

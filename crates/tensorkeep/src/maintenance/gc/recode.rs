@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::chunks::decode::{Unpacker, hinted, opened};
+use crate::chunks::decode::{ChunkDecoder, hinted, opened};
 use crate::chunks::pack_cache::OpenPack;
 use crate::chunks::{Context, PackSink, Uploads};
 use crate::codec::{DIFFERENCE, Encoder};
@@ -54,7 +54,7 @@ pub(super) struct Recoder<'a> {
     /// The packs in which to look for bases, with their sizes.
     live: &'a HashMap<Id, u64>,
     dry_run: bool,
-    unpacker: Unpacker,
+    chunk_decoder: ChunkDecoder,
     encoder: Encoder,
     /// The stored bytes of the chunk that was recoded last.
     recoded: Vec<u8>,
@@ -66,7 +66,7 @@ impl<'a> Recoder<'a> {
             context,
             live,
             dry_run,
-            unpacker: Unpacker::default(),
+            chunk_decoder: ChunkDecoder::default(),
             encoder: Encoder::new()?,
             recoded: Vec::new(),
         })
@@ -114,7 +114,7 @@ impl<'a> Recoder<'a> {
 
     fn read_base(&mut self, hash: Digest) -> Result<PackRef> {
         let packs = opened(self.context, hinted(self.context, self.live, hash));
-        let name = self.unpacker.read_base(&*self.context.storage, hash, packs)?;
+        let name = self.chunk_decoder.read_base(&*self.context.storage, hash, packs)?;
         Ok(PackRef { name, size: self.live[&name] })
     }
 
@@ -126,9 +126,9 @@ impl<'a> Recoder<'a> {
         dtype: Dtype,
         copy: &mut Replacement,
     ) -> Result<Option<StoredChunk>> {
-        let home = self.read_base(base)?;
-        self.unpacker.prove(copy.old.name, chunk, stored)?;
-        self.unpacker.subtract(&mut self.encoder, dtype, chunk, &mut self.recoded)?;
+        let location = self.read_base(base)?;
+        self.chunk_decoder.verify_hash(copy.old.name, chunk, stored)?;
+        self.chunk_decoder.subtract(&mut self.encoder, dtype, chunk, &mut self.recoded)?;
         let saves = chunk.length.saturating_sub(self.recoded.len() as u32 + ROW_GROWTH);
         if saves <= chunk.length / LEAST_GAIN {
             return Ok(None);
@@ -136,15 +136,21 @@ impl<'a> Recoder<'a> {
         let row = StoredChunk::new(chunk.hash, chunk.size as usize, DIFFERENCE, &self.recoded);
         let row = StoredChunk { base: Some(Base { hash: base, saves }), ..row };
         // The self-contained copy is about to go, so the way back is tried first.
-        self.unpacker.prove(copy.old.name, &row, &self.recoded).map_err(|error| Error::internal(error.message()))?;
-        copy.bases.insert(home.name, home);
+        self.chunk_decoder
+            .verify_hash(copy.old.name, &row, &self.recoded)
+            .map_err(|error| Error::internal(error.message()))?;
+        copy.bases.insert(location.name, location);
         copy.size = copy.size.saturating_sub(saves.into());
         Ok(Some(row))
     }
 
     fn expand(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<Option<StoredChunk>> {
         let bases = chunk.base.into_iter().flat_map(|base| hinted(self.context, self.live, base.hash));
-        let whole = self.unpacker.detach(&*self.context.storage, (pack, chunk, stored), opened(self.context, bases))?;
+        let whole = self.chunk_decoder.verify_and_expand(
+            &*self.context.storage,
+            (pack, chunk, stored),
+            opened(self.context, bases),
+        )?;
         Ok(whole.map(|(row, bytes)| {
             self.recoded = bytes;
             row

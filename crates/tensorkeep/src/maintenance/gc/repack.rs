@@ -9,13 +9,13 @@ use crate::util::error::{Result, split_damage};
 use crate::util::id::{Digest, Id};
 use crate::util::parallel::Task;
 
-/// Fills in each victim's homes, and returns the bytes written. A pack whose needed chunk is bad is no victim after all.
+/// Fills in each victim's locations, and returns the bytes written. A pack whose needed chunk is bad is no victim after all.
 pub(super) fn copy_out(context: &Context, uploads: &Uploads, plan: &mut Plan) -> Result<u64> {
     let total = plan.victims.iter().flat_map(|victim| &victim.to_copy).map(|chunk| u64::from(chunk.length)).sum();
     let task = Task::new(&*context.watcher, "repacking", total);
     let (mut sink, mut spared) = (PackSink::new(uploads), HashSet::<Id>::new());
     for victim in &plan.victims {
-        // Checked first, or every clean-up would copy the sound part of a damaged pack once more.
+        // Checked first, or every clean-up would copy the valid part of a damaged pack once more.
         let (chunks, mut ahead) = (&victim.to_copy, ReadAhead::new(&*context.storage, victim.name));
         if split_damage((0..chunks.len()).try_for_each(|number| ahead.first_of(&chunks[number..]).map(drop)))?.is_err()
         {
@@ -42,13 +42,13 @@ pub(super) fn copy_out(context: &Context, uploads: &Uploads, plan: &mut Plan) ->
     plan.victims.retain(|victim| !spared.contains(&victim.name));
     let going: HashSet<Id> = plan.victims.iter().map(|victim| victim.name).collect();
     for victim in &mut plan.victims {
-        let stays = |(_, home): &&(Digest, PackRef)| !going.contains(&home.name);
+        let stays = |(_, location): &&(Digest, PackRef)| !going.contains(&location.name);
         let copied =
             victim.to_copy.iter().map(|chunk| &chunk.hash).chain(victim.elsewhere.iter().map(|(hash, _)| hash));
-        let homes = copied
+        let locations = copied
             .flat_map(|hash| copies.get(hash).into_iter().flatten())
-            .chain(victim.elsewhere.iter().filter(stays).map(|(_, home)| home));
-        victim.homes = homes.map(|home| (home.name, *home)).collect();
+            .chain(victim.elsewhere.iter().filter(stays).map(|(_, location)| location));
+        victim.locations = locations.map(|location| (location.name, *location)).collect();
     }
     Ok(written.iter().map(|written| written.pack.size).sum())
 }

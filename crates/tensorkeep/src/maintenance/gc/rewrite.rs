@@ -10,6 +10,7 @@ use crate::schema::layout::pack_key;
 use crate::schema::log::{Change, Move, Retirement};
 use crate::schema::pack::PackRef;
 use crate::util::error::{ErrorKind, Result, split_damage};
+use crate::util::fail_point;
 use crate::util::id::Id;
 use crate::util::parallel::{Task, threads_for};
 use crate::util::process::lock;
@@ -34,8 +35,8 @@ pub(crate) struct Rewritten {
 
 pub(crate) struct Rewrite<'a> {
     pub context: &'a Context,
-    /// The catalog's doubts when the jobs were planned.
-    pub doubts: u64,
+    /// The catalog's generation when the jobs were planned.
+    pub generation: u64,
     /// The entry that had last named each pack by then. Whoever has named it since may need it as it is.
     pub last_named: HashMap<Id, u64>,
     pub dry_run: bool,
@@ -93,8 +94,10 @@ impl Rewrite<'_> {
     }
 
     fn is_untouched(&self, catalog: &Catalog, name: Id) -> bool {
-        let is_as_planned = |now| Some(&now) == self.last_named.get(&name);
-        catalog.doubts == self.doubts && catalog.packs.get(&name).is_some_and(|pack| is_as_planned(pack.last_named))
+        let is_as_planned =
+            |now| Some(&now) == self.last_named.get(&name) || fail_point::is_off("compaction-spares-newly-named");
+        catalog.generation == self.generation
+            && catalog.packs.get(&name).is_some_and(|pack| is_as_planned(pack.last_named))
     }
 
     fn finish(&mut self, context: &Context, replacements: &[Replacement], rewritten: &mut Rewritten) -> Result<()> {
@@ -125,7 +128,8 @@ impl Rewrite<'_> {
 
     /// A move also names the packs of the bases. That lets loads find them, and makes rivals spare them.
     fn decide<'r>(&self, catalog: &Catalog, replacements: &'r [Replacement]) -> (Vec<&'r Replacement>, Retirement) {
-        let is_unretired = |pack: &PackRef| catalog.doubts == self.doubts && !catalog.retired.contains(&pack.name);
+        let is_unretired =
+            |pack: &PackRef| catalog.generation == self.generation && !catalog.retired.contains(&pack.name);
         let (accepted, refused): (Vec<_>, Vec<_>) = replacements.iter().partition(|one| {
             self.is_untouched(catalog, one.old.name) && one.new.iter().chain(one.bases.values()).all(is_unretired)
         });

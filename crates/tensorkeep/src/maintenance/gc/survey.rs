@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::Reach;
-use crate::catalog::{Catalog, Content, LivePack, Saved};
+use crate::catalog::{Catalog, CheckpointEntry, Content, LivePack};
 use crate::chunks::Context;
 use crate::schema::layout::{self, MANIFESTS, PACKS, SUMMARIES};
 use crate::schema::log::{self, Commit};
@@ -25,7 +25,7 @@ pub(super) struct Survey {
     pub reach: Reach,
     /// How many entries the log had.
     pub entries: u64,
-    pub doubts: u64,
+    pub generation: u64,
     /// The contents of all held checkpoints, newest first.
     pub held: Vec<Arc<Content>>,
     pub live: HashMap<Id, LivePack>,
@@ -43,7 +43,7 @@ impl Survey {
         context.read(complete)?;
         // Listed before the log is read: a save that commits in between must not look like an orphan.
         let mut found =
-            if reach > Reach::Dropped { Found::list(&*context.storage, dry_run)? } else { Found::default() };
+            if reach > Reach::Dropped { Listed::list(&*context.storage, dry_run)? } else { Listed::default() };
         if reach == Reach::Leftovers {
             found.spare_suspect_orphans(context)?;
         }
@@ -52,7 +52,7 @@ impl Survey {
 
     /// As it will be once `commit` is in the log, and `dropped` are dropped.
     pub fn after(catalog: &Catalog, commit: &Commit, dropped: &[Id]) -> Self {
-        let mut survey = Self::of(catalog, Reach::Dropped, Found::default(), dropped);
+        let mut survey = Self::of(catalog, Reach::Dropped, Listed::default(), dropped);
         let packs = commit.packs.iter().map(|pack| pack.name).collect();
         survey.held.insert(0, Arc::new(Content { manifests: commit.manifests.clone(), packs }));
         for pack in &commit.packs {
@@ -61,9 +61,9 @@ impl Survey {
         survey
     }
 
-    fn of(catalog: &Catalog, reach: Reach, found: Found, being_dropped: &[Id]) -> Self {
+    fn of(catalog: &Catalog, reach: Reach, found: Listed, being_dropped: &[Id]) -> Self {
         let being_dropped: HashSet<&Id> = being_dropped.iter().collect();
-        let stays = |saved: &Saved| saved.held && !being_dropped.contains(&saved.record.id);
+        let stays = |saved: &CheckpointEntry| saved.held && !being_dropped.contains(&saved.record.id);
         let mut held: Vec<_> = catalog.held().filter(|(saved, _)| stays(saved)).collect();
         held.sort_by_key(|(saved, _)| Reverse(saved.entry));
         let held: Vec<_> = held.into_iter().map(|(_, content)| content.clone()).collect();
@@ -93,14 +93,14 @@ impl Survey {
             None => true,
         });
 
-        let (entries, doubts, live) = (catalog.next, catalog.doubts, catalog.packs.clone());
-        Self { reach, entries, doubts, held, live, candidates, dead_manifests, swept: found.swept }
+        let (entries, generation, live) = (catalog.next, catalog.generation, catalog.packs.clone());
+        Self { reach, entries, generation, held, live, candidates, dead_manifests, swept: found.swept }
     }
 }
 
 /// The objects in the storage, less those of saves that seem to be in progress.
 #[derive(Default)]
-struct Found {
+struct Listed {
     packs: Vec<Id>,
     manifests: Vec<Id>,
     in_progress: HashSet<String>,
@@ -108,7 +108,7 @@ struct Found {
     swept: u64,
 }
 
-impl Found {
+impl Listed {
     /// Forgets all that was found, with a warning, if the orphans look like checkpoints whose log entries are missing.
     fn spare_suspect_orphans(&mut self, context: &Context) -> Result<()> {
         let listed: HashSet<Id> = self.manifests.iter().copied().collect();

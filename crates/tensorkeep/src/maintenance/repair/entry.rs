@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::plan::{Findings, Orphan, Placed, Plan};
+use super::plan::{CheckpointPlan, Inspection, Orphan, Plan};
 use super::{RECOVERED, Repaired};
-use crate::catalog::{Catalog, Checkpoint, Content, Saved};
+use crate::catalog::{Catalog, Checkpoint, CheckpointEntry, Content};
 use crate::schema::log::{Change, Commit, Mended, Repair};
 use crate::schema::pack::PackRef;
 use crate::schema::record::Record;
@@ -13,19 +13,23 @@ use crate::util::error::Result;
 use crate::util::id::Id;
 
 /// There is no report if the plan is out of date.
-pub(super) fn decide(catalog: &Catalog, findings: &Findings, plan: &Plan) -> Result<(Vec<Change>, Option<Repaired>)> {
+pub(super) fn decide(
+    catalog: &Catalog,
+    inspection: &Inspection,
+    plan: &Plan,
+) -> Result<(Vec<Change>, Option<Repaired>)> {
     catalog.check_understood()?;
-    if catalog.doubts != findings.doubts {
+    if catalog.generation != inspection.generation {
         return Ok((Vec::new(), None));
     }
     let mut draft = Draft { catalog, repair: Repair::default(), changes: Vec::new(), report: Repaired::default() };
     let dropped = draft.drop_again(plan);
-    draft.write_off(findings, &dropped)?;
-    let mut named: Vec<&Placed> = Vec::new();
-    for (id, placed) in &plan.held {
+    draft.write_off(inspection, &dropped)?;
+    let mut named: Vec<&CheckpointPlan> = Vec::new();
+    for (id, planned) in &plan.held {
         if let Some(saved) = catalog.checkpoints.get(id).filter(|saved| saved.held && !dropped.contains(id)) {
-            draft.mend(saved, placed);
-            named.extend(Some(placed).filter(|placed| placed.is_news || placed.is_outdated));
+            draft.mend(saved, planned);
+            named.extend(Some(planned).filter(|planned| planned.is_new || planned.is_outdated));
         }
     }
     let mut recovered = HashSet::new();
@@ -36,13 +40,13 @@ pub(super) fn decide(catalog: &Catalog, findings: &Findings, plan: &Plan) -> Res
         // Equal states have equal manifests, so two orphans can have found one record in the mirror.
         if !catalog.checkpoints.contains_key(&orphan.record.id) && recovered.insert(orphan.record.id) {
             draft.recover(orphan);
-            named.push(&orphan.placed);
+            named.push(&orphan.planned);
         }
     }
-    let packs: BTreeMap<Id, PackRef> = named.iter().flat_map(|placed| placed.packs.clone()).collect();
-    let manifests = named.iter().flat_map(|placed| &placed.manifests).map(|manifest| &manifest.name);
+    let packs: BTreeMap<Id, PackRef> = named.iter().flat_map(|planned| planned.packs.clone()).collect();
+    let manifests = named.iter().flat_map(|planned| &planned.manifests).map(|manifest| &manifest.name);
     let names_retired = packs.keys().chain(manifests).any(|name| catalog.retired.contains(name));
-    if names_retired || named.iter().any(|placed| placed.is_outdated) {
+    if names_retired || named.iter().any(|planned| planned.is_outdated) {
         return Ok((Vec::new(), None));
     }
 
@@ -69,7 +73,7 @@ impl Draft<'_> {
     fn drop_again(&mut self, plan: &Plan) -> Vec<Id> {
         let Some((last_lost, _)) = self.catalog.lost else { return Vec::new() };
         let mut checkpoints = Vec::new();
-        for (id, _) in plan.held.iter().filter(|(_, placed)| placed.was_dropped) {
+        for (id, _) in plan.held.iter().filter(|(_, planned)| planned.was_dropped) {
             if let Some(saved) = self.catalog.checkpoints.get(id)
                 && saved.held
                 && saved.entry < last_lost
@@ -87,18 +91,18 @@ impl Draft<'_> {
         checkpoints
     }
 
-    fn write_off(&mut self, findings: &Findings, dropped: &[Id]) -> Result<()> {
+    fn write_off(&mut self, inspection: &Inspection, dropped: &[Id]) -> Result<()> {
         let catalog = self.catalog;
-        let causes = findings.audit.lost.iter().map(|cause| cause.message());
+        let causes = inspection.audit.lost.iter().map(|cause| cause.message());
         let Some((last, cause)) = &catalog.lost else {
             self.report.fixed.extend(causes.map(|cause| format!("{cause}, but what it recorded is still known")));
-            if !findings.audit.lost.is_empty() {
+            if !inspection.audit.lost.is_empty() {
                 self.repair.catalog = Some(summary::CATALOG.seal(catalog)?.into());
             }
             return Ok(());
         };
         self.repair.catalog = Some(summary::CATALOG.seal(catalog)?.into());
-        let causes = causes.chain(findings.audit.lost.is_empty().then(|| cause.message()));
+        let causes = causes.chain(inspection.audit.lost.is_empty().then(|| cause.message()));
         self.report.lost.extend(causes.map(|cause| format!("{cause}, so what it recorded is unknown")));
         let versions = catalog.lost_versions();
         self.report.lost.extend(versions.iter().map(|version| format!("the checkpoint of {version} is unknown")));
@@ -106,7 +110,7 @@ impl Draft<'_> {
         let in_doubt = catalog.packs.iter().filter(|(_, pack)| !pack.doubtful && catalog.may_be_retired(pack));
         self.repair.doubtful.extend(in_doubt.map(|(&name, pack)| PackRef { name, size: pack.size }));
         // Retention is the work of attempts. Elsewhere only the user removes checkpoints.
-        let is_exposed = |saved: &Saved| {
+        let is_exposed = |saved: &CheckpointEntry| {
             let has_attempts = catalog.runs.get(&saved.record.run).is_some_and(|run| !run.attempts.is_empty());
             saved.entry < *last && !saved.pinned && (has_attempts || saved.record.attempt.is_some())
         };
@@ -117,49 +121,49 @@ impl Draft<'_> {
         Ok(())
     }
 
-    fn mend(&mut self, saved: &Saved, placed: &Placed) {
-        let (checkpoint, damaged) = (saved.record.id, placed.fault.is_some());
-        if placed.is_news {
-            let mut packs = placed.packs.clone();
+    fn mend(&mut self, saved: &CheckpointEntry, planned: &CheckpointPlan) {
+        let (checkpoint, damaged) = (saved.record.id, planned.fault.is_some());
+        if planned.is_new {
+            let mut packs = planned.packs.clone();
             // What cannot be read stays, for whoever can do better.
             for &name in saved.content.iter().filter(|_| damaged).flat_map(|content| &content.packs) {
                 packs.extend(self.catalog.packs.get(&name).map(|pack| (name, PackRef { name, size: pack.size })));
             }
             let old = saved.content.iter().flat_map(|content| &content.manifests).map(|manifest| manifest.name);
-            let replaced = Vec::from_iter(old.filter(|name| placed.manifests.iter().all(|new| new.name != *name)));
+            let replaced = Vec::from_iter(old.filter(|name| planned.manifests.iter().all(|new| new.name != *name)));
             self.changes.extend((!replaced.is_empty()).then(|| Change::retiring(replaced)));
-            let (manifests, packs) = (placed.manifests.clone(), packs.into_values().collect());
+            let (manifests, packs) = (planned.manifests.clone(), packs.into_values().collect());
             self.repair.mended.push(Mended { checkpoint, manifests, packs });
         }
-        if !damaged && (placed.is_news || saved.damaged) {
+        if !damaged && (planned.is_new || saved.damaged) {
             self.report.healed.push(Checkpoint { damaged, ..self.catalog.view(saved) });
         }
-        self.judge(saved, placed);
+        self.report_damage(saved, planned);
     }
 
-    fn recover(&mut self, Orphan { manifest, record, placed }: &Orphan) {
+    fn recover(&mut self, Orphan { manifest, record, planned }: &Orphan) {
         let mut record: Record = record.clone();
         if record.run.is_empty() {
             // Never a run that exists, whose latest it would become.
             let names = std::iter::once(RECOVERED.into()).chain((2..).map(|number| format!("{RECOVERED}-{number}")));
             record.run = names.into_iter().find(|name| !self.catalog.runs.contains_key(name)).unwrap_or_default();
-            record.place = self.report.recovered.len() as u64;
+            record.sequence = self.report.recovered.len() as u64;
         }
-        let content = Content { manifests: placed.manifests.clone(), packs: placed.packs.keys().copied().collect() };
-        let saved = Saved::new(record.clone(), Some(content));
-        let (manifests, packs) = (placed.manifests.clone(), placed.packs.values().copied().collect());
+        let content = Content { manifests: planned.manifests.clone(), packs: planned.packs.keys().copied().collect() };
+        let saved = CheckpointEntry::new(record.clone(), Some(content));
+        let (manifests, packs) = (planned.manifests.clone(), planned.packs.values().copied().collect());
         self.changes.push(Change::Commit(Box::new(Commit { record, manifests, packs })));
         self.changes.push(Change::retiring([*manifest]));
-        self.report.recovered.push(Checkpoint { damaged: placed.fault.is_some(), ..self.catalog.view(&saved) });
-        self.judge(&saved, placed);
+        self.report.recovered.push(Checkpoint { damaged: planned.fault.is_some(), ..self.catalog.view(&saved) });
+        self.report_damage(&saved, planned);
     }
 
-    fn judge(&mut self, saved: &Saved, placed: &Placed) {
-        let damaged = placed.fault.is_some();
+    fn report_damage(&mut self, saved: &CheckpointEntry, planned: &CheckpointPlan) {
+        let damaged = planned.fault.is_some();
         if saved.damaged != damaged {
             self.changes.push(Change::Mark { checkpoint: saved.record.id, damaged });
         }
-        if let Some(fault) = &placed.fault {
+        if let Some(fault) = &planned.fault {
             self.report.lost.push(format!("{}: {}", saved.record.label(), fault.message()));
             self.report.damaged.push(Checkpoint { damaged, ..self.catalog.view(saved) });
         }

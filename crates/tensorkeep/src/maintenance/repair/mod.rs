@@ -4,14 +4,15 @@ mod entry;
 mod plan;
 mod rescue;
 
-use plan::{Findings, Plan};
+use plan::{Inspection, Plan};
 use serde::Serialize;
 
 use crate::catalog::Checkpoint;
 use crate::chunks::{Context, Uploads};
-use crate::schema::layout::{self, Found, MARKER, PACKS, SUMMARIES};
+use crate::schema::layout::{self, MARKER, PACKS, Presence, SUMMARIES};
 use crate::schema::log::Overwritten;
 use crate::util::error::{Error, Result};
+use crate::util::fail_point;
 use crate::util::id::Id;
 
 /// How often a repair starts over because clean-up or another repair got in its way.
@@ -49,17 +50,19 @@ pub struct Repaired {
 pub(crate) fn repair(context: &Context, mirror: Option<&Context>, dry_run: bool) -> Result<Repaired> {
     let overwritten = Overwritten::find(&*context.storage)?;
     for _ in 0..ROUNDS {
-        let findings = Findings::gather(context)?;
+        let inspection = Inspection::gather(context)?;
         let mut uploads = Uploads::new(context);
-        let plan = Plan::make(context, &findings, mirror, Some(&uploads).filter(|_| !dry_run))?;
+        let plan = Plan::make(context, &inspection, mirror, Some(&uploads).filter(|_| !dry_run))?;
         if !dry_run {
             // The writer of a pack that is adopted may have died before syncing its name.
-            context.storage.sync(PACKS)?;
+            if !fail_point::is_off("sync-adopted-packs") {
+                context.storage.sync(PACKS)?;
+            }
             if !uploads.publish()?.is_empty() {
                 continue;
             }
         }
-        let decide = |catalog: &_| entry::decide(catalog, &findings, &plan);
+        let decide = |catalog: &_| entry::decide(catalog, &inspection, &plan);
         let repaired = if dry_run { context.read(decide)?.1 } else { context.transact(decide)? };
         if let Some(mut repaired) = repaired {
             repaired.fixed.extend(mend_marker(context, dry_run)?);
@@ -78,7 +81,7 @@ pub(crate) fn repair(context: &Context, mirror: Option<&Context>, dry_run: bool)
 /// Comes last: the log is then known to be of this version, and it marks the store while there is no marker.
 fn mend_marker(context: &Context, dry_run: bool) -> Result<Option<String>> {
     let storage = &*context.storage;
-    if layout::look(storage)? != Found::UnmarkedStore {
+    if layout::look(storage)? != Presence::UnmarkedStore {
         return Ok(None);
     }
     if !dry_run {

@@ -1,8 +1,8 @@
-//! Gets sound chunks and manifests from wherever they are, a mirror included, and stores them under new names.
+//! Gets valid chunks and manifests from wherever they are, a mirror included, and stores them under new names.
 
 use std::collections::{HashMap, HashSet};
 
-use crate::chunks::decode::Unpacker;
+use crate::chunks::decode::ChunkDecoder;
 use crate::chunks::locate::Copies;
 use crate::chunks::{Context, PackSink, Uploads};
 use crate::maintenance::verify::Packs;
@@ -19,18 +19,18 @@ pub(super) struct Rescue<'a> {
     mirror_is_indexed: bool,
     /// `None` in a dry run.
     uploads: Option<&'a Uploads>,
-    unpacker: Unpacker,
+    chunk_decoder: ChunkDecoder,
     sink: Option<PackSink<'a>>,
     copied: HashSet<Digest>,
 }
 
 impl<'a> Rescue<'a> {
     pub fn new(context: &'a Context, mirror: Option<&'a Context>, uploads: Option<&'a Uploads>) -> Self {
-        let (unpacker, copied, sink) = (Unpacker::default(), HashSet::new(), uploads.map(PackSink::new));
-        Self { context, mirror, mirror_is_indexed: false, uploads, unpacker, sink, copied }
+        let (chunk_decoder, copied, sink) = (ChunkDecoder::default(), HashSet::new(), uploads.map(PackSink::new));
+        Self { context, mirror, mirror_is_indexed: false, uploads, chunk_decoder, sink, copied }
     }
 
-    /// Copies a chunk out of one of these packs, or else out of the mirror. Returns `false` if no copy is sound.
+    /// Copies a chunk out of one of these packs, or else out of the mirror. Returns `false` if no copy is valid.
     pub fn copy_chunk(&mut self, hash: Digest, packs: &Packs) -> Result<bool> {
         self.context.check_interrupt()?;
         let holders = |hash| packs.holders(&hash).map(|pack| pack.name).collect();
@@ -50,7 +50,8 @@ impl<'a> Rescue<'a> {
         let mut packs = holders(hash);
         let bases = Copies::in_packs(store, &packs)?.of(hash).filter_map(|(_, chunk)| chunk.base).collect::<Vec<_>>();
         packs.extend(bases.iter().flat_map(|base| holders(base.hash)));
-        let Some((chunk, stored)) = Copies::in_packs(store, &packs)?.read_valid(store, hash, &mut self.unpacker)?
+        let Some((chunk, stored)) =
+            Copies::in_packs(store, &packs)?.read_valid(store, hash, &mut self.chunk_decoder)?
         else {
             return Ok(false);
         };

@@ -10,7 +10,7 @@ use serde::de::IgnoredAny;
 
 use crate::catalog::{Checkpoint, Content};
 use crate::chunks::Context;
-use crate::schema::layout::{self, Found};
+use crate::schema::layout::{self, Presence};
 use crate::schema::log::{self, Change};
 use crate::schema::manifest::Manifest;
 use crate::schema::summary;
@@ -31,7 +31,7 @@ pub struct Report {
     pub tensors: BTreeMap<Id, Vec<String>>,
     /// What is wrong, one line for each fault.
     pub problems: Vec<String>,
-    /// Damage that costs nothing: to bytes that no checkpoint needs, or that have a sound copy.
+    /// Damage that costs nothing: to bytes that no checkpoint needs, or that have a valid copy.
     pub notes: Vec<String>,
 }
 
@@ -84,7 +84,7 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
 /// The marker, every log entry, and the summaries.
 fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     let storage = &*context.storage;
-    if layout::look(storage)? == Found::UnmarkedStore {
+    if layout::look(storage)? == Presence::UnmarkedStore {
         report.problems.push(layout::damaged_marker(storage));
     }
     let audit = context.audit_log()?;
@@ -98,7 +98,7 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     if audit.was_purged {
         report.notes.push("old log entries are gone, and a summary stands for them: do not delete summaries/".into());
     }
-    for kind in [summary::CATALOG, summary::NARROW, summary::CHUNKS] {
+    for kind in [summary::CATALOG, summary::RUNS, summary::CHUNKS] {
         for key in kind.keys(storage)? {
             if let Err(damage) = split_damage(kind.read::<IgnoredAny>(storage, &key))? {
                 report.notes.push(format!("{}; that file may be deleted", damage.message()));

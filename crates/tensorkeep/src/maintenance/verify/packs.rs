@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Mutex;
 
 use crate::chunks::Context;
-use crate::chunks::decode::{Unpacker, opened};
+use crate::chunks::decode::{ChunkDecoder, opened};
 use crate::chunks::pack_cache::OpenPack;
 use crate::schema::layout::{self, PACKS};
 use crate::schema::pack::{self, PackRef, ReadAhead, StoredChunk};
@@ -15,9 +15,9 @@ use crate::util::process::lock;
 
 #[derive(Default)]
 pub(crate) struct Packs {
-    /// The packs with a sound, self-contained copy of each chunk.
-    pub sound: HashMap<Digest, Vec<PackRef>>,
-    /// Those with a sound difference, and its base.
+    /// The packs with a valid, self-contained copy of each chunk.
+    pub valid: HashMap<Digest, Vec<PackRef>>,
+    /// Those with a valid difference, and its base.
     pub differences: HashMap<Digest, Vec<(PackRef, Digest)>>,
     /// Packs whose differences are checked once all bases are known.
     postponed: Vec<OpenPack>,
@@ -43,7 +43,7 @@ pub(crate) fn check_packs(context: &Context) -> Result<Packs> {
             packs.faults.dedup_by_key(|(pack, _)| *pack);
             return Ok(packs);
         }
-        let checker = |_| Checker { context, packs: &packs, unpacker: Unpacker::default() };
+        let checker = |_| Checker { context, packs: &packs, chunk_decoder: ChunkDecoder::default() };
         let mut workers: Vec<_> = (0..context.readers(threads_for(total, 8 << 20))).map(checker).collect();
         let task = Task::new(&*context.watcher, "verifying", total);
         task.run(&mut workers, std::mem::take(&mut names).into_iter(), Checker::check_pack)?;
@@ -55,7 +55,7 @@ pub(crate) fn check_packs(context: &Context) -> Result<Packs> {
 struct Checker<'a> {
     context: &'a Context,
     packs: &'a Mutex<Packs>,
-    unpacker: Unpacker,
+    chunk_decoder: ChunkDecoder,
 }
 
 impl Checker<'_> {
@@ -92,27 +92,27 @@ impl Checker<'_> {
         let mut ahead = ReadAhead::new(&*self.context.storage, pack.name);
         for (number, chunk) in chunks.iter().enumerate() {
             let stored = ahead.first_of(&chunks[number..]);
-            let checked = split_damage(stored.and_then(|stored| self.prove(pack.name, chunk, stored)))?;
+            let checked = split_damage(stored.and_then(|stored| self.verify_hash(pack.name, chunk, stored)))?;
             let mut packs = lock(self.packs);
             match (checked, chunk.base) {
                 (Err(damage), _) => _ = fault.get_or_insert(damage),
-                (Ok(()), None) => packs.sound.entry(chunk.hash).or_insert_with(|| Vec::with_capacity(1)).push(here),
+                (Ok(()), None) => packs.valid.entry(chunk.hash).or_insert_with(|| Vec::with_capacity(1)).push(here),
                 (Ok(()), Some(base)) => packs.differences.entry(chunk.hash).or_default().push((here, base.hash)),
             }
         }
         Ok(fault)
     }
 
-    fn prove(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
+    fn verify_hash(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
         if let Some(base) = chunk.base {
-            let homes = lock(self.packs).sound.get(&base.hash).cloned().unwrap_or_default();
-            let homes = opened(self.context, homes.into_iter().map(|home| home.name));
+            let locations = lock(self.packs).valid.get(&base.hash).cloned().unwrap_or_default();
+            let locations = opened(self.context, locations.into_iter().map(|location| location.name));
             // A base that is bad, or that clean-up has just moved, is no fault of this pack.
-            if split_damage(self.unpacker.read_base(&*self.context.storage, base.hash, homes))?.is_err() {
+            if split_damage(self.chunk_decoder.read_base(&*self.context.storage, base.hash, locations))?.is_err() {
                 return Ok(());
             }
         }
-        self.unpacker.prove(pack, chunk, stored)
+        self.chunk_decoder.verify_hash(pack, chunk, stored)
     }
 }
 
@@ -130,12 +130,12 @@ impl Packs {
     }
 
     pub fn can_give(&self, hash: &Digest) -> bool {
-        self.sound.contains_key(hash) || self.differences_of(hash).iter().any(|(_, base)| self.sound.contains_key(base))
+        self.valid.contains_key(hash) || self.differences_of(hash).iter().any(|(_, base)| self.valid.contains_key(base))
     }
 
-    /// The packs with a sound copy of a chunk in any form, self-contained ones first.
+    /// The packs with a valid copy of a chunk in any form, self-contained ones first.
     pub fn holders(&self, hash: &Digest) -> impl Iterator<Item = PackRef> {
-        self.sound
+        self.valid
             .get(hash)
             .into_iter()
             .flatten()

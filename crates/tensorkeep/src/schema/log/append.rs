@@ -6,7 +6,7 @@ use super::{Entry, MAGIC, entry_key, receipts, reserve};
 use crate::schema::envelope;
 use crate::storage::{Creation, Storage};
 use crate::util::error::{Error, Result};
-use crate::util::retry;
+use crate::util::{fail_point, retry};
 
 /// How often an entry is sent whose fate stays unknown.
 const SENDS: usize = 8;
@@ -34,6 +34,7 @@ fn create(storage: &dyn Storage, entry: &Entry, bytes: &[u8]) -> Result<bool> {
         match storage.create(&key, bytes) {
             Ok(Creation::Created) => return Ok(true),
             Ok(Creation::Taken) => {}
+            Ok(Creation::Unknown(_)) if fail_point::is_off("read-back") => return Ok(true),
             Ok(Creation::Unknown(error)) => {
                 if error.is_out_of_space() {
                     reserve::spend(storage, &entry.changes);
@@ -52,9 +53,9 @@ fn create(storage: &dyn Storage, entry: &Entry, bytes: &[u8]) -> Result<bool> {
             Err(error) => return Err(error),
         }
         match storage.read(&key)? {
-            Some(found) => return Ok(found == bytes),
+            Some(found) => return Ok(found == bytes || fail_point::is_off("lost-race")),
             // The storage has already retried until its deadline, which is also that of the entry.
-            None if failure.as_ref().is_some_and(Error::may_pass) => break,
+            None if failure.as_ref().is_some_and(Error::is_retryable) => break,
             None => std::thread::sleep(pause),
         }
     }

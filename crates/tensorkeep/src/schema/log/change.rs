@@ -34,20 +34,22 @@ pub(crate) enum Change {
         checkpoint: Id,
         pinned: bool,
     },
-    /// Moves a checkpoint to a new place, after all others of its run.
+    /// Moves a checkpoint to a new sequence number, after all others of its run.
     Rewind {
         checkpoint: Id,
-        place: u64,
+        #[serde(rename = "place")]
+        sequence: u64,
         /// When a user asked for it.
         #[serde(default, with = "jiff::fmt::serde::timestamp::microsecond::optional")]
         time: Option<Timestamp>,
     },
     Copy(Box<CopiedCheckpoint>),
     CopyAttempt(Box<CopiedAttempt>),
-    /// The run began anew in another store, and its checkpoints before `place` no longer count.
+    /// The run began anew in another store, and its checkpoints before `sequence` no longer count.
     CopyRestart {
         run: String,
-        place: u64,
+        #[serde(rename = "place")]
+        sequence: u64,
         #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
         time: Option<Timestamp>,
     },

@@ -4,6 +4,7 @@ use super::exists;
 use crate::schema::layout::{self, LOG, MANIFESTS, PACKS};
 use crate::storage::{Creation, Storage};
 use crate::util::error::Result;
+use crate::util::fail_point;
 
 /// Where a missing log goes on. It is past any real entry, so that the old ones can still be put back.
 pub(crate) const AFTER_MISSING: u64 = 1_000_000_000;
@@ -30,5 +31,8 @@ pub(crate) fn unmark_empty(storage: &dyn Storage) {
 pub(crate) fn is_missing(storage: &dyn Storage) -> Result<bool> {
     // In this order, a first save that goes on meanwhile always shows either its mark or its entry.
     let is_bare = layout::list_ids(storage, MANIFESTS)?.is_empty() && layout::list_ids(storage, PACKS)?.is_empty();
-    Ok(!is_bare && storage.stat(&empty_key())?.is_none() && !exists(storage)?)
+    Ok(!fail_point::is_off("missing-log-is-damage")
+        && !is_bare
+        && storage.stat(&empty_key())?.is_none()
+        && !exists(storage)?)
 }

@@ -17,7 +17,7 @@ pub(crate) use receipts::Overwritten;
 pub(crate) use reserve::ensure_reserve;
 use serde::{Deserialize, Serialize};
 
-use super::envelope::{self, Magic, Opened};
+use super::envelope::{self, Magic, Unsealed};
 use super::layout::LOG;
 use crate::storage::Storage;
 use crate::util::error::{Error, Result};
@@ -88,11 +88,11 @@ pub(crate) fn exists(storage: &dyn Storage) -> Result<bool> {
     Ok(first(storage)?.is_some())
 }
 
-pub(crate) fn read(storage: &dyn Storage, number: u64) -> Result<Option<Opened<Entry>>> {
+pub(crate) fn read(storage: &dyn Storage, number: u64) -> Result<Option<Unsealed<Entry>>> {
     open(number, storage.read(&entry_key(number))?)
 }
 
-fn open(number: u64, bytes: Option<Vec<u8>>) -> Result<Option<Opened<Entry>>> {
+fn open(number: u64, bytes: Option<Vec<u8>>) -> Result<Option<Unsealed<Entry>>> {
     let (key, Some(bytes)) = (entry_key(number), bytes) else { return Ok(None) };
     let opened = envelope::open::<Entry>(MAGIC, &bytes, &key)?;
     match opened.body.number == number {
@@ -103,7 +103,7 @@ fn open(number: u64, bytes: Option<Vec<u8>>) -> Result<Option<Opened<Entry>>> {
 
 /// What a walk along the log meets.
 pub(crate) enum Step {
-    Entry(Opened<Entry>),
+    Entry(Unsealed<Entry>),
     /// The entries up to and including `last` are damaged or missing.
     Lost {
         last: u64,

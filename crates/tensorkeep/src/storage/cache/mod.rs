@@ -1,4 +1,4 @@
-//! The directory of downloads. Each URL, or window of a pack, has a few files there, named by its hash and guarded by a lock.
+//! The directory of downloads. Each URL, or range of a pack, has a few files there, named by its hash and guarded by a lock.
 
 pub(crate) mod ranges;
 

@@ -1,6 +1,6 @@
 //! Keeps what loads fetch from remote packs, among the downloads. A pack never changes, and no name is used twice.
 //!
-//! A file holds the chunks that start in one window of a pack, each at its place, with holes for those not yet fetched.
+//! A file holds the chunks that start in one range of a pack, each at its place, with holes for those not yet fetched.
 //! Nothing is synced or believed: a hole or a torn write fails the chunk's checksum, and is fetched again.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,24 +16,24 @@ use crate::util::waiting;
 use crate::util::watch::Watcher;
 
 /// A load fetches at most the chunks that start in one such stretch of a pack in one request.
-pub(crate) const WINDOW: u64 = 8 << 20;
+pub(crate) const RANGE_SIZE: u64 = 8 << 20;
 
-/// How long to wait for another process that is fetching the same window, and may be suspended.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long to wait for another process that is fetching the same range, and may be suspended.
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) struct Windows {
+pub(crate) struct RangeCache {
     cache: Cache,
     may_add: bool,
     untrimmed: AtomicU64,
 }
 
-/// One window, which no other process fetches until this is dropped.
-pub(crate) struct Window<'a> {
-    windows: &'a Windows,
+/// One range, which no other process fetches until this is dropped.
+pub(crate) struct CachedRange<'a> {
+    ranges: &'a RangeCache,
     slot: Slot,
 }
 
-impl Windows {
+impl RangeCache {
     /// For a load of `bytes`. One that cannot fit adds nothing, since it would push out all else and then itself.
     pub fn open(bytes: u64) -> Result<Option<Self>> {
         let cache = cache_root().map(|_| Cache::from_environment()).transpose()?;
@@ -42,23 +42,23 @@ impl Windows {
     }
 
     /// `None` if the cache cannot be had, which only costs time.
-    pub fn claim(&self, pack: Id, offset: u64, watcher: &dyn Watcher) -> Result<Option<Window<'_>>> {
-        let key = Digest::of(format!("pack {pack} {}", offset / WINDOW).as_bytes()).to_string();
+    pub fn claim(&self, pack: Id, offset: u64, watcher: &dyn Watcher) -> Result<Option<CachedRange<'_>>> {
+        let key = Digest::of(format!("pack {pack} {}", offset / RANGE_SIZE).as_bytes()).to_string();
         let started = Instant::now();
         loop {
             match self.cache.try_claim(&key) {
                 Ok(Some(slot)) => {
                     slot.mark_used();
-                    return Ok(Some(Window { windows: self, slot }));
+                    return Ok(Some(CachedRange { ranges: self, slot }));
                 }
-                Ok(None) if started.elapsed() < PATIENCE => waiting::sleep(watcher, POLL / 5)?,
+                Ok(None) if started.elapsed() < TIMEOUT => waiting::sleep(watcher, POLL / 5)?,
                 _ => return Ok(None),
             }
         }
     }
 }
 
-impl Drop for Windows {
+impl Drop for RangeCache {
     fn drop(&mut self) {
         if !self.may_add || *self.untrimmed.get_mut() > 0 {
             self.cache.trim();
@@ -66,15 +66,15 @@ impl Drop for Windows {
     }
 }
 
-impl Window<'_> {
+impl CachedRange<'_> {
     /// Whether `buffer` was filled, with bytes that are yet to be checked. `offset` is in the pack.
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> bool {
-        self.slot.open_complete().is_some_and(|file| file.read_exact_at(buffer, offset % WINDOW).is_ok())
+        self.slot.open_complete().is_some_and(|file| file.read_exact_at(buffer, offset % RANGE_SIZE).is_ok())
     }
 
     pub fn write(&self, offset: u64, bytes: &[u8]) {
-        let Windows { cache, may_add: true, untrimmed } = self.windows else { return };
-        let _ = self.slot.open_to_patch().and_then(|file| file.write_all_at(bytes, offset % WINDOW));
+        let RangeCache { cache, may_add: true, untrimmed } = self.ranges else { return };
+        let _ = self.slot.open_to_patch().and_then(|file| file.write_all_at(bytes, offset % RANGE_SIZE));
         if untrimmed.fetch_add(bytes.len() as u64, Relaxed) > cache.limit / 16 {
             untrimmed.store(1, Relaxed);
             cache.trim();

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use object_store::aws::AmazonS3;
 
 use super::address::Address;
+use super::background_retry::BackgroundRetry;
 use super::failure::Failure;
-use super::patience::Patience;
 use super::settings::{Client, Settings};
 use crate::util::error::{Error, Result};
 use crate::util::process::{PerProcess, lock};
@@ -66,7 +66,7 @@ impl Connection {
     pub fn send<T: Send + 'static, F: Future<Output = object_store::Result<T>>>(
         &self,
         watcher: &dyn Watcher,
-        patience: &Patience,
+        background_retry: &BackgroundRetry,
         (action, key): (&str, &str),
         request: impl FnOnce(AmazonS3) -> F + Clone + Send + 'static,
     ) -> Result<Result<T, Box<Failed>>> {
@@ -75,10 +75,10 @@ impl Connection {
         loop {
             let client = self.client()?;
             let (bucket, request) = (client.bucket.clone(), request.clone());
-            let sent = waiting::abandonable(watcher, move || futures_executor::block_on(request(bucket)))?;
+            let sent = waiting::run_abandonable(watcher, move || futures_executor::block_on(request(bucket)))?;
             let sent = sent.map_err(|error| Failure::within(&error));
             sends += 1;
-            if !sent.as_ref().is_err_and(Failure::may_pass) {
+            if !sent.as_ref().is_err_and(Failure::is_retryable) {
                 self.was_there.store(true, Relaxed);
                 self.has_answered.store(true, Relaxed);
             }
@@ -92,18 +92,18 @@ impl Connection {
                 continue;
             }
             let mut error = failure.explain(action, &self.address.url(key), &client);
-            if failure.may_pass() {
+            if failure.is_retryable() {
                 let (waited, timeout) = (started.elapsed(), self.settings.timeout);
                 let is_worth_waiting = !failure.is_unreachable() || self.was_there.load(Relaxed);
                 if sends < LEAST_SENDS
                     || (is_worth_waiting && waited < timeout)
-                    || (self.has_answered.load(Relaxed) && patience.lasts(watcher, waited, timeout, &error))
+                    || (self.has_answered.load(Relaxed) && background_retry.goes_on(watcher, waited, timeout, &error))
                 {
                     waiting::sleep(watcher, pauses.next().unwrap_or_default())?;
                     continue;
                 }
                 self.was_there.store(false, Relaxed);
-                error = error.passing();
+                error = error.retryable();
             }
             return Ok(Err(Box::new(Failed { failure, error })));
         }

@@ -26,7 +26,7 @@ pub(super) enum Failure {
     #[error("no credentials came from the instance role: {0}")]
     Role(Box<Failure>),
     #[error("the answer is not that of an S3 server")]
-    Senseless,
+    InvalidResponse,
 }
 
 impl Failure {
@@ -44,9 +44,9 @@ impl Failure {
             Timeout(_) | BodyStalled => Self::Broken { cause: "the server fell silent".into(), errno: timed_out },
             HostNotFound | ConnectionFailed => unreachable(&error.to_string(), None),
             ConnectProxyFailed(_) | InvalidProxyUrl => unreachable("the proxy refused", None),
-            Protocol(_) => Self::Broken { cause: Self::Senseless.to_string(), errno: None },
+            Protocol(_) => Self::Broken { cause: Self::InvalidResponse.to_string(), errno: None },
             Tls(_) | Rustls(_) => Self::Untrusted(error.to_string()),
-            _ => Self::Senseless,
+            _ => Self::InvalidResponse,
         }
     }
 
@@ -66,7 +66,7 @@ impl Failure {
     /// Finds what the transport reported. The library's own errors quote what it could not understand.
     pub fn within(error: &object_store::Error) -> Self {
         let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-        causes.find_map(|cause| cause.downcast_ref::<Self>()).cloned().unwrap_or(Self::Senseless)
+        causes.find_map(|cause| cause.downcast_ref::<Self>()).cloned().unwrap_or(Self::InvalidResponse)
     }
 
     fn answer(&self) -> (u16, &str) {
@@ -101,10 +101,10 @@ impl Failure {
     }
 
     /// A 409 means that a rival write was under way, and says nothing of whether it succeeded.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         match self {
             Self::Unreachable { .. } | Self::Broken { .. } => true,
-            Self::Role(inner) => inner.may_pass(),
+            Self::Role(inner) => inner.is_retryable(),
             _ => matches!(
                 self.answer(),
                 (408 | 409 | 429 | 499 | 500 | 502..=504, _)
@@ -157,7 +157,7 @@ impl Failure {
                     "raise its quota or delete another object: `tensorkeep rm` and `tensorkeep gc` need a little room",
                 )
             }
-            _ if self.may_pass() => error(None, format!("{self}, again and again")).hint("try again later"),
+            _ if self.is_retryable() => error(None, format!("{self}, again and again")).hint("try again later"),
             _ => error(None, self.to_string()).hint(format!("check that {endpoint} is the S3 endpoint")),
         }
     }

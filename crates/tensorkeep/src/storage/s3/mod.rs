@@ -1,9 +1,9 @@
 //! A store under a prefix of an S3 bucket.
 
 mod address;
+mod background_retry;
 mod connection;
 mod failure;
-mod patience;
 mod profile;
 mod settings;
 mod transport;
@@ -13,13 +13,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use background_retry::BackgroundRetry;
 use bytes::Bytes;
 use connection::{Connection, Failed};
 use failure::Failure;
 use object_store::aws::AmazonS3;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
-use patience::Patience;
 use upload::{Buffers, NewObject};
 
 use super::{Creation, Stat, Storage, Sweep, Upload};
@@ -39,7 +39,7 @@ const PROBE: &str = "tensorkeep.json.probe";
 pub struct S3 {
     shared: Arc<Shared>,
     watcher: Arc<dyn Watcher>,
-    patience: Arc<Patience>,
+    background_retry: Arc<BackgroundRetry>,
 }
 
 struct Shared {
@@ -53,7 +53,7 @@ impl S3 {
     pub fn new(url: &str) -> Result<Self> {
         let connection = Connection::new(url)?;
         let shared = Shared { connection, honours_conditions: false.into(), buffers: PerProcess::default() };
-        Ok(Self { shared: Arc::new(shared), watcher: Arc::new(Unwatched), patience: Arc::default() })
+        Ok(Self { shared: Arc::new(shared), watcher: Arc::new(Unwatched), background_retry: Arc::default() })
     }
 
     fn send<T: Send + 'static, F: Future<Output = object_store::Result<T>>>(
@@ -63,7 +63,9 @@ impl S3 {
         request: impl FnOnce(AmazonS3, object_store::path::Path) -> F + Clone + Send + 'static,
     ) -> Result<Result<T, Box<Failed>>> {
         let path = self.shared.connection.address.path(key)?;
-        self.shared.connection.send(&*self.watcher, &self.patience, (action, key), move |bucket| request(bucket, path))
+        self.shared
+            .connection
+            .send(&*self.watcher, &self.background_retry, (action, key), move |bucket| request(bucket, path))
     }
 
     fn get(&self, key: &str, options: GetOptions) -> Result<Option<Bytes>> {
@@ -86,7 +88,7 @@ impl S3 {
             Ok(_) => Ok(Creation::Created),
             Err(failed) if failed.failure.is_taken() => Ok(Creation::Taken),
             Err(failed) if failed.failure.is_not_implemented() => Err(self.unconditional()),
-            Err(failed) if failed.failure.may_pass() || matches!(failed.failure, Failure::Senseless) => {
+            Err(failed) if failed.failure.is_retryable() || matches!(failed.failure, Failure::InvalidResponse) => {
                 Ok(Creation::Unknown(failed.error))
             }
             Err(failed) => Err(failed.error),
@@ -154,7 +156,7 @@ impl Storage for S3 {
     }
 
     fn watched(&self, watcher: &Arc<dyn Watcher>) -> Option<Arc<dyn Storage>> {
-        Some(Arc::new(Self { shared: self.shared.clone(), watcher: watcher.clone(), patience: Arc::default() }))
+        Some(Arc::new(Self { shared: self.shared.clone(), watcher: watcher.clone(), background_retry: Arc::default() }))
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<String>> {
@@ -179,7 +181,7 @@ impl Storage for S3 {
     }
 
     fn read_many(&self, keys: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
-        waiting::at_once(&*self.watcher, keys, |key| self.read(key))
+        waiting::par_map(&*self.watcher, keys, |key| self.read(key))
     }
 
     fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool> {

@@ -1,7 +1,7 @@
 //! The words for how a checkpoint stands.
 
 use crate::catalog::retention::Reason;
-use crate::catalog::{Checkpoint, Standing};
+use crate::catalog::{Checkpoint, RetentionStatus};
 
 /// What a mark means for whoever reads it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub enum Tone {
 }
 
 /// Such as "latest" and "pinned". A dropped checkpoint has no standing.
-pub fn marks(checkpoint: &Checkpoint, standing: Option<&Standing>) -> Vec<(&'static str, Tone)> {
+pub fn marks(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>) -> Vec<(&'static str, Tone)> {
     let marks = [
         (standing.is_some_and(|standing| standing.latest), "latest", Tone::Good),
         (standing.is_some_and(|standing| standing.best), "best", Tone::Good),
@@ -30,7 +30,7 @@ pub fn marks(checkpoint: &Checkpoint, standing: Option<&Standing>) -> Vec<(&'sta
 }
 
 /// Why retention leaves it alone, or nothing if it is not held.
-pub fn kept(checkpoint: &Checkpoint, standing: Option<&Standing>) -> String {
+pub fn kept(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>) -> String {
     match standing.map(|standing| &standing.kept[..]).unwrap_or_default() {
         [] if checkpoint.held => "until the next save".into(),
         reasons => reasons.iter().map(in_words).collect::<Vec<_>>().join(", "),

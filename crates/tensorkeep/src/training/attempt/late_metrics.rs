@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::{Attempt, Progress};
+use super::{Attempt, LoopState};
 use crate::chunks::Context;
 use crate::schema::record::{Annotation, Metrics};
 use crate::util::error::Result;
@@ -75,11 +75,12 @@ impl Attempt {
         match self.writer.late_metrics.add(&self.context, metrics) {
             Added::Nowhere => return Ok(false),
             Added::ToSaveInFlight => {
-                let Progress { in_flight, contest, .. } = &mut *self.state()?;
+                let LoopState { in_flight, best_scores, .. } = &mut *self.state()?;
                 if let Some((_, details)) = in_flight {
-                    if let Some(contest) = contest.as_mut().filter(|one| !details.metrics.contains_key(&one.rule().by))
+                    if let Some(best_scores) =
+                        best_scores.as_mut().filter(|one| !details.metrics.contains_key(&one.rule().by))
                     {
-                        contest.enter(metrics);
+                        best_scores.insert(metrics);
                     }
                     details.metrics.extend(metrics.clone());
                 }
@@ -101,7 +102,7 @@ impl Attempt {
         let lacks_all = |known: &Metrics| metrics.keys().all(|name| !known.contains_key(name));
         let in_flight = state.in_flight.as_ref().filter(|(_, details)| details.step == Some(step));
         let in_flight_lacks_all = in_flight.map(|(_, details)| lacks_all(&details.metrics));
-        let is_among_best = state.contest.as_ref().is_some_and(|contest| contest.rank(metrics).is_some());
+        let is_among_best = state.best_scores.as_ref().is_some_and(|best_scores| best_scores.rank(metrics).is_some());
         drop(state);
         if let Some(lacks_all) = in_flight_lacks_all {
             return Ok(lacks_all && self.annotate_newest(metrics)?);
@@ -143,7 +144,7 @@ impl Attempt {
                 state.forget_scores();
             }
             drop(state);
-            self.writer.thin_out(&self.context);
+            self.writer.apply_retention(&self.context);
         }
         Ok(())
     }

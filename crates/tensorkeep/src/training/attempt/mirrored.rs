@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Attempt;
 use crate::catalog::{Catalog, Checkpoint};
-use crate::checkpoint::load::Stored;
+use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
 use crate::interop::reader::Reader;
 use crate::interop::source::SourceName;
@@ -20,8 +20,8 @@ impl Attempt {
     pub fn pull_from_mirror(&self) -> Result<()> {
         let Some(mirror) = &self.mirror else { return Ok(()) };
         self.state().map(drop)?;
-        if let Some(feeder) = &self.feeder {
-            feeder.rest(&*self.context.watcher)?;
+        if let Some(mirror_worker) = &self.mirror_worker {
+            mirror_worker.wait_until_idle(&*self.context.watcher)?;
         }
         if self.restart_is_unrecorded() {
             return Ok(());
@@ -35,21 +35,21 @@ impl Attempt {
                 .context(format!("cannot tell or fetch the newest checkpoint, which may be in the mirror {mirror}")),
             false => error,
         })?;
-        if let Some(feeder) = &self.feeder {
+        if let Some(mirror_worker) = &self.mirror_worker {
             if !self.writer.has_begun() {
                 // The rules apply in the mirror too, which may hold far more than a new machine does.
                 self.writer.warn_of_stricter_rules(&[&mirror.open(&self.context)?, &self.context])?;
             }
             // Only now, so that it inherits the settings of the attempts that came with the checkpoints.
             self.writer.begin(&self.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
-            feeder.ask();
+            mirror_worker.request_sync();
         }
         Ok(())
     }
 
     /// Returns once the mirror has every checkpoint that is durable here and kept. Fails if it stays out of reach.
     pub fn wait_for_mirror(&self) -> Result<()> {
-        self.feeder.as_ref().map_or(Ok(()), |feeder| feeder.wait(&*self.context.watcher))
+        self.mirror_worker.as_ref().map_or(Ok(()), |mirror_worker| mirror_worker.wait(&*self.context.watcher))
     }
 
     pub(super) fn fetch(&self) -> Result<Option<Fetch<'_>>> {
@@ -115,7 +115,9 @@ impl Attempt {
                 return as_it_is;
             };
             // The caller loads only once, so damage has to show before that.
-            let Err(damage) = split_damage(Stored::open(&self.context, &id.to_string()).and_then(Stored::check_whole))?
+            let Err(damage) = split_damage(
+                CheckpointReader::open(&self.context, &id.to_string()).and_then(CheckpointReader::check_whole),
+            )?
             else {
                 return as_it_is;
             };

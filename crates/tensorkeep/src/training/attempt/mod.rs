@@ -1,12 +1,12 @@
 //! One start of a run: a training loop that resumes, ticks, saves and closes.
 
-mod contest;
+mod best_scores;
+mod distributed;
 mod environment;
-mod joint;
 mod late_metrics;
+mod loop_state;
 mod mirrored;
 mod pending;
-mod progress;
 mod purged;
 mod resume;
 mod rules;
@@ -17,16 +17,16 @@ mod writer;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use contest::Contest;
-pub use joint::{Due, JointSave};
+use best_scores::BestScores;
+pub use distributed::{DistributedSave, Due};
+use loop_state::LoopState;
 pub use pending::Pending;
-use progress::Progress;
 pub use resume::Resumed;
 pub use schedule::Every;
-pub use staging::{Memory, Snapshot};
-pub(crate) use writer::Writer;
+pub use staging::{Snapshot, StagingBuffer};
+pub(crate) use writer::AttemptWriter;
 
-use super::mirroring::Feeder;
+use super::mirroring::MirrorWorker;
 use crate::chunks::Context;
 use crate::replication::Mirror;
 use crate::schema::keep::Keep;
@@ -64,15 +64,15 @@ pub struct Options {
 /// It belongs to the process that started it, and is meant for one thread at a time.
 pub struct Attempt {
     context: Context,
-    writer: Arc<Writer>,
+    writer: Arc<AttemptWriter>,
     mirror: Option<Mirror>,
-    feeder: Option<Feeder>,
+    mirror_worker: Option<MirrorWorker>,
     every: Option<Every>,
     enabled: bool,
     /// Whether another rank leads, and so writes to the log.
     follows: bool,
     pid: u32,
-    state: Mutex<Progress>,
+    state: Mutex<LoopState>,
 }
 
 impl Attempt {
@@ -93,25 +93,26 @@ impl Attempt {
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
         keep.as_ref().map_or(Ok(()), Keep::check)?;
-        let state = Progress::new(restart || read_only);
+        let state = LoopState::new(restart || read_only);
         let (id, started) = (Id::random()?, record::now());
         let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags };
-        let writer = Arc::new(if keep_is_default { Writer::with_default_keep(start) } else { Writer::new(start) });
+        let writer =
+            Arc::new(if keep_is_default { AttemptWriter::with_default_keep(start) } else { AttemptWriter::new(start) });
         // With a mirror the start is recorded later, after what a restore brings in of the run's past.
         if !read_only && (restart || mirror.is_none()) {
             let warned = writer.warn_of_stricter_rules(&[&store.context]);
             warned
-                .and_then(|()| writer.begin(&store.context.focused(run)))
+                .and_then(|()| writer.begin(&store.context.for_run(run)))
                 .or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
         }
         let (context, pid) = (store.context.clone(), std::process::id());
-        let feed = |mirror| Feeder::start(&context, mirror, &writer, None);
-        let feeder = mirror.clone().filter(|_| !read_only).map(feed).transpose()?;
+        let feed = |mirror| MirrorWorker::start(&context, mirror, &writer, None);
+        let mirror_worker = mirror.clone().filter(|_| !read_only).map(feed).transpose()?;
         if restart {
-            writer.wake_feeder();
+            writer.wake_mirror_worker();
         }
         let (enabled, follows) = (!read_only, false);
-        Ok(Self { context, writer, mirror, feeder, every, enabled, follows, pid, state: Mutex::new(state) })
+        Ok(Self { context, writer, mirror, mirror_worker, every, enabled, follows, pid, state: Mutex::new(state) })
     }
 
     fn run(&self) -> &str {
@@ -126,7 +127,7 @@ impl Attempt {
         self.pid != std::process::id()
     }
 
-    fn state(&self) -> Result<MutexGuard<'_, Progress>> {
+    fn state(&self) -> Result<MutexGuard<'_, LoopState>> {
         if self.is_forked() {
             return Err(Error::conflict(format!(
                 "run {:?} is being written by the parent of this forked process",
@@ -153,35 +154,36 @@ impl Attempt {
     /// If that step has been saved already, its checkpoint gets the `metrics`, even if the loop has gone on since.
     pub fn tick(&self, step: u64, metrics: Metrics) -> Result<bool> {
         record::check_metrics(&metrics)?;
-        if self.state()?.has_news() {
+        if self.state()?.has_result() {
             self.wait_at(Some(step), &metrics)?;
         }
         if self.annotate_earlier(step, &metrics)? {
             return Ok(false);
         }
-        Ok(self.joint_tick(step, metrics)? != Due::default())
+        Ok(self.distributed_tick(step, metrics)? != Due::default())
     }
 
     /// [`tick`](Self::tick) without metrics, if that can be done without waiting, reading or warning.
     pub fn quick_tick(&self, step: u64) -> Option<bool> {
         let mut state = self.state().ok()?;
-        let is_quiet = state.has_worked && !state.closed && !state.has_news();
-        let is_quiet = is_quiet && !self.feeder.as_ref().is_some_and(Feeder::has_news);
+        let is_quiet = state.has_worked && !state.closed && !state.has_result();
+        let is_quiet = is_quiet && !self.mirror_worker.as_ref().is_some_and(MirrorWorker::has_warnings);
         let is_quiet = is_quiet && !state.in_flight.as_ref().is_some_and(|(pending, _)| pending.has_warnings());
         is_quiet.then(|| self.note_tick(&mut state, step, Metrics::new(), false) != Due::default())
     }
 
     /// Like [`tick`](Self::tick), but leaves an earlier failure to [`wait`](Self::wait), since ranks learn of it at different ticks.
-    pub fn joint_tick(&self, step: u64, metrics: Metrics) -> Result<Due> {
+    pub fn distributed_tick(&self, step: u64, metrics: Metrics) -> Result<Due> {
         record::check_metrics(&metrics)?;
         self.prepare(&metrics)?;
         let is_annotated = self.annotate_saved(step, &metrics)?;
         let mut state = self.state()?;
-        let is_best = !is_annotated && state.contest.as_ref().is_some_and(|contest| contest.rank(&metrics).is_some());
+        let is_best =
+            !is_annotated && state.best_scores.as_ref().is_some_and(|best_scores| best_scores.rank(&metrics).is_some());
         Ok(self.note_tick(&mut state, step, metrics, is_best))
     }
 
-    fn note_tick(&self, state: &mut Progress, step: u64, metrics: Metrics, by_metric: bool) -> Due {
+    fn note_tick(&self, state: &mut LoopState, step: u64, metrics: Metrics, by_metric: bool) -> Due {
         let scheduled = self.every.filter(|every| self.enabled && every.is_due(step, state.step, state.last_save));
         let (by_step, by_clock) =
             (matches!(scheduled, Some(Every::Steps(_))), matches!(scheduled, Some(Every::Period(_))));
@@ -225,10 +227,10 @@ impl Attempt {
         if let Some(pending) = in_flight.filter(Pending::has_warnings) {
             pending.wait(Some(std::time::Duration::ZERO), &*self.context.watcher)?;
         }
-        if let Some(feeder) = &self.feeder {
-            feeder.pass_on_warnings(&*self.context.watcher);
+        if let Some(mirror_worker) = &self.mirror_worker {
+            mirror_worker.pass_on_warnings(&*self.context.watcher);
             if !may_write {
-                feeder.check_run_is_new(&*self.context.watcher)?;
+                mirror_worker.check_run_is_new(&*self.context.watcher)?;
             }
         }
         if !has_worked && self.enabled && !self.follows {
@@ -242,7 +244,7 @@ impl Attempt {
         self.look_up_scores()?;
         let mut state = self.state()?;
         (state.may_write, state.has_worked) = (true, true);
-        let warning = state.contest.as_mut().and_then(|contest| contest.hear(metrics));
+        let warning = state.best_scores.as_mut().and_then(|best_scores| best_scores.observe(metrics));
         drop(state);
         warning.inspect(|warning| self.context.watcher.warning(warning));
         Ok(())
@@ -253,7 +255,7 @@ impl Attempt {
         if !self.enabled || self.follows {
             return Ok(());
         }
-        if self.state()?.contest.get_or_insert_with(|| Contest::new(rule.clone())).scores.is_some() {
+        if self.state()?.best_scores.get_or_insert_with(|| BestScores::new(rule.clone())).scores.is_some() {
             return Ok(());
         }
         let ranked = self.context.peek_whole(|catalog| {
@@ -265,7 +267,7 @@ impl Attempt {
             )
         })?;
         let scores: Vec<f64> = ranked.into_iter().map(|((), score)| score).collect();
-        self.state()?.contest.iter_mut().for_each(|contest| contest.scores = Some(scores.clone()));
+        self.state()?.best_scores.iter_mut().for_each(|best_scores| best_scores.scores = Some(scores.clone()));
         Ok(())
     }
 
@@ -292,22 +294,24 @@ impl Attempt {
         if std::mem::replace(&mut state.closed, true) {
             return waited;
         }
-        lock(&state.spare).take();
+        lock(&state.idle_buffer).take();
         let expects_metric = state.has_worked && status == Status::Finished && !self.writer.keep_is_default;
         let warnings = [
-            state.contest.as_ref().and_then(Contest::never_reported).filter(|_| expects_metric),
+            state.best_scores.as_ref().and_then(BestScores::never_reported).filter(|_| expects_metric),
             state.left_unsaved(self.run()).filter(|_| self.enabled && !self.follows && waited.is_ok()),
         ];
         drop(state);
         warnings.iter().flatten().for_each(|warning| self.context.watcher.warning(warning));
         if self.writer.has_begun()
             && let Err(error) =
-                self.writer.end(&self.context.focused(self.run()), if waited.is_ok() { status } else { Status::Failed })
+                self.writer.end(&self.context.for_run(self.run()), if waited.is_ok() { status } else { Status::Failed })
         {
             self.context
                 .watcher
                 .warning(&error.context(format!("run {:?} stays marked as running", self.run())).to_string());
         }
-        waited.and(self.feeder.as_ref().map_or(Ok(()), |feeder| feeder.close(&*self.context.watcher)))
+        waited.and(
+            self.mirror_worker.as_ref().map_or(Ok(()), |mirror_worker| mirror_worker.close(&*self.context.watcher)),
+        )
     }
 }

@@ -97,7 +97,7 @@ impl Pending {
     }
 
     /// True only the first time that anyone learns of the failure.
-    pub(super) fn is_news(&self) -> bool {
+    pub(super) fn is_new(&self) -> bool {
         !self.shared.failure_was_seen.swap(true, Ordering::Relaxed)
     }
 }

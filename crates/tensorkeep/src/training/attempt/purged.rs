@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::catalog::Content;
-use crate::checkpoint::load::Stored;
+use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
 use crate::schema::layout::{self, MANIFESTS, PACKS};
 use crate::schema::log::Change;
@@ -35,7 +35,9 @@ pub(super) fn mark_purged(context: &Context, run: &str) -> Result<()> {
     let mut lost = Vec::new();
     // Its chunks may have fresh copies in other packs. Finding that out takes a read, so it is done once.
     for (id, label) in suspects.into_iter().filter(|(id, _)| context.is_first_time(format!("files of {id}"))) {
-        if split_damage(Stored::open(context, &id.to_string()).and_then(Stored::check_whole))?.is_err() {
+        if split_damage(CheckpointReader::open(context, &id.to_string()).and_then(CheckpointReader::check_whole))?
+            .is_err()
+        {
             lost.push((id, label));
         }
     }

@@ -6,7 +6,7 @@ use super::Attempt;
 use crate::catalog::Checkpoint;
 use crate::chunks::Context;
 use crate::interop::reader::Reader;
-use crate::interop::source::{Opened, SourceName};
+use crate::interop::source::{OpenedSource, SourceName};
 use crate::maintenance::repair::is_recovered_run;
 use crate::schema::log::Change;
 use crate::schema::record::Config;
@@ -34,8 +34,8 @@ impl Attempt {
         self.pull_from_mirror()?;
         let mut load = |reader| self.begin_load().and_then(|()| load(reader));
         let (mut skipped, mut newest_damage) = (Vec::<Checkpoint>::new(), None);
-        let focused = self.context.focused(self.run());
-        let context = |skipped: &[Checkpoint]| if skipped.is_empty() { &focused } else { &self.context };
+        let for_run = self.context.for_run(self.run());
+        let context = |skipped: &[Checkpoint]| if skipped.is_empty() { &for_run } else { &self.context };
         while let Some(checkpoint) = self.newest_but(context(&skipped), &skipped)? {
             match self.load_from_either(context(&skipped), &checkpoint, &mut load) {
                 Ok(loaded) => {
@@ -91,7 +91,7 @@ impl Attempt {
         self.wait()?;
         self.pull_from_mirror()?;
         let (context, source) = self.locate(source)?;
-        let opened = Opened::find(&context, &source)?;
+        let opened = OpenedSource::find(&context, &source)?;
         let reader = opened.reader()?;
         self.begin_load()?;
         let Some(checkpoint) = opened.checkpoint().cloned() else {
@@ -108,7 +108,7 @@ impl Attempt {
     /// Files outside the store get a record, so that they can be a parent.
     fn load_files<T>(
         &self,
-        opened: &Opened,
+        opened: &OpenedSource,
         reader: Reader,
         resumes: bool,
         load: impl FnOnce(Reader) -> Result<T>,
@@ -122,7 +122,7 @@ impl Attempt {
             self.context.watcher.warning(&format!(
                 "{} holds the step {entry}, but the run goes on from {named}, which is in its name\n\
                  hint: if that number is no step, take it out of the name",
-                files.place()
+                files.location()
             ));
         }
         let (checkpoint, is_recorded) = files.identify(&self.context, self.run(), details, self.enabled)?;
@@ -227,13 +227,13 @@ impl Attempt {
             damaged.iter().map(|checkpoint| (checkpoint.id, true)).chain(intact.map(|one| (one.id, false))).collect();
         if self.enabled && !verdicts.is_empty() {
             let _ = self.context.transact(|catalog| {
-                let is_news = |(id, damaged): &&(Id, bool)| {
+                let is_new = |(id, damaged): &&(Id, bool)| {
                     catalog.checkpoints.get(id).is_some_and(|saved| saved.damaged != *damaged)
                 };
                 Ok((
                     verdicts
                         .iter()
-                        .filter(is_news)
+                        .filter(is_new)
                         .map(|&(checkpoint, damaged)| Change::Mark { checkpoint, damaged })
                         .collect(),
                     (),

@@ -26,7 +26,7 @@ pub(super) struct StricterRules {
 
 pub(super) fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep, is_default: bool) -> Option<StricterRules> {
     let known = catalog.runs.get(run)?;
-    let due_now = catalog.unkept(run, keep, &[]);
+    let due_now = catalog.expired(run, keep, &[]);
     // A run that was only saved or imported into has no rules of its own.
     if known.attempts.is_empty() && (!is_default || due_now.is_empty()) {
         return None;
@@ -36,8 +36,8 @@ pub(super) fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep, is_defau
     let next = Candidate::new(&details, record::now(), false);
     let coming = vec![next; keep.last.unwrap_or(1).min(MAX_LOOKAHEAD) as usize];
     let due_anyway: HashSet<Id> =
-        known.keep().into_iter().flat_map(|keep| catalog.unkept(run, keep, &coming)).collect();
-    let mut at_risk = catalog.unkept(run, keep, &coming);
+        known.keep().into_iter().flat_map(|keep| catalog.expired(run, keep, &coming)).collect();
+    let mut at_risk = catalog.expired(run, keep, &coming);
     at_risk.retain(|id| !due_anyway.contains(id));
     let newest = catalog.checkpoints.get(at_risk.last()?)?.record.label();
     let rules = if is_default { "without `keep`, so the default" } else { "with a stricter Keep, which" };

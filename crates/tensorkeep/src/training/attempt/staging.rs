@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Once, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::checkpoint::save::{Piece, Source, Tally};
+use crate::checkpoint::save::{Piece, Tally, TensorSource};
 use crate::tree::State;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::headroom;
@@ -22,7 +22,7 @@ const ALIGNMENT: usize = 64;
 const COPY_SIZE: usize = 32 << 20;
 
 /// Anonymous memory that is kept from save to save, since touching fresh pages costs more than the copy does.
-pub struct Memory {
+pub struct StagingBuffer {
     /// Its bytes are reached only through the one `Snapshot` that an attempt has at a time, or under the `warmed` lock
     /// before there is any.
     mapping: MmapRaw,
@@ -32,7 +32,7 @@ pub struct Memory {
     is_exposed: AtomicBool,
 }
 
-impl Memory {
+impl StagingBuffer {
     /// Leaves room for the state to grow, which costs nothing until it is touched.
     pub(super) fn with_room_for(bytes: usize) -> Result<Arc<Self>> {
         let map = |size: usize| {
@@ -103,7 +103,7 @@ pub struct Snapshot {
     pub(super) state: State,
     /// Where each tensor begins, and where the last ends.
     offsets: Vec<usize>,
-    pub(super) memory: Arc<Memory>,
+    pub(super) memory: Arc<StagingBuffer>,
     filling: Vec<Filling>,
     /// Random bytes for both ends of each unfilled tensor. A direct write shows in that they are gone.
     sentinel: [u8; 8],
@@ -111,15 +111,16 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Uses `spare`, which no other snapshot may have, if it is large enough.
-    pub(super) fn new(state: State, spare: Option<Arc<Memory>>) -> Result<Self> {
+    /// Uses `idle_buffer`, which no other snapshot may have, if it is large enough.
+    pub(super) fn new(state: State, idle_buffer: Option<Arc<StagingBuffer>>) -> Result<Self> {
         let mut offsets = vec![0usize];
         let mut end = 0usize;
         for tensor in &state.tensors {
             end = end.saturating_add((tensor.size() as usize).next_multiple_of(ALIGNMENT));
             offsets.push(end);
         }
-        let memory = spare.filter(|memory| memory.size() >= end).map_or_else(|| Memory::with_room_for(end), Ok)?;
+        let memory =
+            idle_buffer.filter(|memory| memory.size() >= end).map_or_else(|| StagingBuffer::with_room_for(end), Ok)?;
         *lock(&memory.warmed) = None;
         let (filling, sentinel) = (vec![Filling::NotBegun; state.tensors.len()], random_sentinel()?);
         let snapshot = Self { state, offsets, memory, filling, sentinel, has_sentinels: Once::new() };
@@ -169,7 +170,7 @@ impl Snapshot {
     }
 
     /// The memory that it lies in. A device may fill a tensor by writing all its bytes there.
-    pub fn memory(&self) -> &Arc<Memory> {
+    pub fn memory(&self) -> &Arc<StagingBuffer> {
         self.memory.is_exposed.store(true, Relaxed);
         self.place_sentinels();
         &self.memory
@@ -181,7 +182,7 @@ impl Snapshot {
     }
 
     /// Copies the `wanted` tensors from `source`, on several threads.
-    pub fn fill(&mut self, source: &mut dyn Source, wanted: &[usize], watcher: &dyn Watcher) -> Result<()> {
+    pub fn fill(&mut self, source: &mut dyn TensorSource, wanted: &[usize], watcher: &dyn Watcher) -> Result<()> {
         if let Some(tensor) = wanted.iter().find(|&&tensor| tensor >= self.filling.len()) {
             return Err(Error::invalid(format!("there is no tensor {tensor}")));
         }
@@ -218,7 +219,7 @@ fn random_sentinel() -> Result<[u8; 8]> {
     getrandom::u64().map(u64::to_ne_bytes).map_err(Error::internal)
 }
 
-impl Source for &Snapshot {
+impl TensorSource for &Snapshot {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
         self.check_filled()?;
         let piece = |&tensor: &usize| {

@@ -9,14 +9,14 @@ use super::purged;
 use super::rules::{self, StricterRules};
 use crate::catalog::retention::Candidate;
 use crate::catalog::{Catalog, Checkpoint};
-use crate::checkpoint::save::{Author, Committed, Save, Source};
+use crate::checkpoint::save::{Committed, Save, SavingAttempt, TensorSource};
 use crate::chunks::Context;
 use crate::maintenance::gc::{self, Reach};
 use crate::schema::keep::Keep;
 use crate::schema::layout;
 use crate::schema::log::Change;
 use crate::schema::record::{self, Details, Start, Status};
-use crate::training::mirroring::Signal;
+use crate::training::mirroring::WorkerState;
 use crate::tree::State;
 use crate::util::error::{ErrorKind, Result};
 use crate::util::id::Id;
@@ -25,7 +25,7 @@ use crate::util::process::lock;
 /// How often an attempt lists the store, for what killed saves left behind and for what a purge took.
 const LEFTOVERS_INTERVAL: Duration = Duration::from_secs(600);
 
-pub(crate) struct Writer {
+pub(crate) struct AttemptWriter {
     pub start: Start,
     /// Whether the user left `keep` out.
     pub(super) keep_is_default: bool,
@@ -36,14 +36,15 @@ pub(crate) struct Writer {
     saved_nan: AtomicBool,
     leftovers_cleared: Mutex<Option<Instant>>,
     looked_for_purged: Mutex<Option<Instant>>,
-    feeder: OnceLock<Arc<Signal>>,
+    mirror_worker: OnceLock<Arc<WorkerState>>,
     /// The checkpoint on its way to the mirror, and whether retention would have dropped it meanwhile.
-    spared: Mutex<Option<(Id, bool)>>,
+    protected: Mutex<Option<(Id, bool)>>,
 }
 
-impl Writer {
+impl AttemptWriter {
     pub fn new(start: Start) -> Self {
-        let (settled_keep, late_metrics, started, saved_nan, leftovers_cleared, feeder, spared) = Default::default();
+        let (settled_keep, late_metrics, started, saved_nan, leftovers_cleared, mirror_worker, protected) =
+            Default::default();
         Self {
             start,
             keep_is_default: false,
@@ -54,8 +55,8 @@ impl Writer {
             saved_nan,
             leftovers_cleared,
             looked_for_purged: Mutex::default(),
-            feeder,
-            spared,
+            mirror_worker,
+            protected,
         }
     }
 
@@ -63,37 +64,37 @@ impl Writer {
         Self { keep_is_default: true, ..Self::new(start) }
     }
 
-    /// Has each save wake this feeder.
-    pub fn feeds(&self, feeder: Arc<Signal>) {
-        let _ = self.feeder.set(feeder);
+    /// Has each save wake this mirror worker.
+    pub fn set_mirror_worker(&self, mirror_worker: Arc<WorkerState>) {
+        let _ = self.mirror_worker.set(mirror_worker);
     }
 
-    pub fn wake_feeder(&self) {
-        self.feeder.get().map(|feeder| feeder.ask());
+    pub fn wake_mirror_worker(&self) {
+        self.mirror_worker.get().map(|mirror_worker| mirror_worker.request_sync());
     }
 
     /// Puts off dropping this checkpoint. Otherwise a mirror that is slower than the saves would never get a whole one.
-    pub fn spare(&self, checkpoint: Id) {
-        *lock(&self.spared) = Some((checkpoint, false));
+    pub fn protect(&self, checkpoint: Id) {
+        *lock(&self.protected) = Some((checkpoint, false));
     }
 
-    pub fn leave_out_spared(&self, unkept: &mut Vec<Id>) {
-        if let Some((spared, is_due)) = &mut *lock(&self.spared) {
-            *is_due |= unkept.contains(spared);
-            unkept.retain(|checkpoint| checkpoint != spared);
+    pub fn leave_out_protected(&self, expired: &mut Vec<Id>) {
+        if let Some((protected, is_due)) = &mut *lock(&self.protected) {
+            *is_due |= expired.contains(protected);
+            expired.retain(|checkpoint| checkpoint != protected);
         }
     }
 
-    /// Ends [`spare`](Self::spare), and makes up for it. If that fails, the next save does.
-    pub fn release(&self, context: &Context) {
-        let Some((spared, true)) = lock(&self.spared).take() else { return };
+    /// Ends [`protect`](Self::protect), and makes up for it. If that fails, the next save does.
+    pub fn unprotect(&self, context: &Context) {
+        let Some((protected, true)) = lock(&self.protected).take() else { return };
         let dropped = context.transact(|catalog| {
-            let goes = catalog.checkpoints.get(&spared).is_some_and(|saved| match saved.record.tracker {
+            let goes = catalog.checkpoints.get(&protected).is_some_and(|saved| match saved.record.tracker {
                 Some(_) => saved.held && !saved.pinned && saved.versions.is_empty(),
-                None => self.unkept(catalog).contains(&spared),
+                None => self.expired(catalog).contains(&protected),
             });
             catalog.check_complete()?;
-            Ok((Vec::from_iter(goes.then(|| Change::Drop { checkpoints: vec![spared] })), ()))
+            Ok((Vec::from_iter(goes.then(|| Change::Drop { checkpoints: vec![protected] })), ()))
         });
         let _ = dropped.and_then(|()| self.clean_up(context, false));
     }
@@ -155,7 +156,7 @@ impl Writer {
 
     fn stricter_rules(&self, context: &Context) -> Result<Option<StricterRules>> {
         let Start { run, keep: Some(_), restart: false, .. } = &self.start else { return Ok(None) };
-        let changed_rules = context.focused(run).read_or_empty(|catalog| {
+        let changed_rules = context.for_run(run).read_or_empty(|catalog| {
             Ok(self
                 .keep_in(catalog)
                 .filter(|keep| catalog.runs.get(run).is_some_and(|known| known.keep() != Some(keep))))
@@ -186,7 +187,7 @@ impl Writer {
         &self,
         context: &Context,
         state: &State,
-        source: &mut dyn Source,
+        source: &mut dyn TensorSource,
         details: Details,
     ) -> Result<Checkpoint> {
         self.begin_unless_known(context)?;
@@ -217,13 +218,13 @@ impl Writer {
             // Only a listing finds them again.
             lock(&self.leftovers_cleared).take();
         }
-        self.thin_out(context);
+        self.apply_retention(context);
         checkpoint
     }
 
     /// Applies the attempt's `Keep`, cleans up and tells the mirror. Trouble is only a warning.
-    pub fn thin_out(&self, context: &Context) {
-        let thinned = self.drop_unkept(context).and_then(|()| {
+    pub fn apply_retention(&self, context: &Context) {
+        let thinned = self.drop_expired(context).and_then(|()| {
             let is_due = lock(&self.leftovers_cleared).is_none_or(|when| when.elapsed() >= LEFTOVERS_INTERVAL);
             let has_work =
                 is_due || context.peek(|catalog| catalog.has_dropped_content() || catalog.check_complete().is_err());
@@ -234,32 +235,32 @@ impl Writer {
             Err(error) => context.watcher.warning(&error.context("old checkpoints stay for now").to_string()),
             Ok(_) => {}
         }
-        self.wake_feeder();
+        self.wake_mirror_worker();
     }
 
     /// Those that the attempt's `Keep` drops. After a takeover, the newer attempt's rules decide.
-    pub fn unkept(&self, catalog: &Catalog) -> Vec<Id> {
-        self.unkept_after(catalog, &[])
+    pub fn expired(&self, catalog: &Catalog) -> Vec<Id> {
+        self.expired_after(catalog, &[])
     }
 
-    fn unkept_after(&self, catalog: &Catalog, coming: &[Candidate]) -> Vec<Id> {
+    fn expired_after(&self, catalog: &Catalog, coming: &[Candidate]) -> Vec<Id> {
         let Start { run, id, .. } = &self.start;
         match self.keep() {
             Some(keep) if catalog.run(run).and_then(|known| known.check_owner(run, *id)).is_ok() => {
-                catalog.unkept(run, keep, coming)
+                catalog.expired(run, keep, coming)
             }
             _ => Vec::new(),
         }
     }
 
-    fn drop_unkept(&self, context: &Context) -> Result<()> {
+    fn drop_expired(&self, context: &Context) -> Result<()> {
         // The commit has usually dropped them already.
-        if context.peek(|catalog| self.unkept(catalog).is_empty()) {
+        if context.peek(|catalog| self.expired(catalog).is_empty()) {
             return Ok(());
         }
         context.transact(|catalog| {
-            let mut checkpoints = self.unkept(catalog);
-            self.leave_out_spared(&mut checkpoints);
+            let mut checkpoints = self.expired(catalog);
+            self.leave_out_protected(&mut checkpoints);
             if checkpoints.is_empty() {
                 return Ok((Vec::new(), ()));
             }
@@ -278,18 +279,18 @@ impl Writer {
     }
 }
 
-impl Author for Writer {
+impl SavingAttempt for AttemptWriter {
     fn id(&self) -> Id {
         self.start.id
     }
 
     fn replaced_by(&self, catalog: &Catalog, new: Candidate) -> Vec<Id> {
-        let mut checkpoints = self.unkept_after(catalog, &[new]);
-        self.leave_out_spared(&mut checkpoints);
+        let mut checkpoints = self.expired_after(catalog, &[new]);
+        self.leave_out_protected(&mut checkpoints);
         checkpoints
     }
 
     fn has_mirror(&self) -> bool {
-        self.feeder.get().is_some()
+        self.mirror_worker.get().is_some()
     }
 }

@@ -4,4 +4,4 @@ mod sync;
 mod worker;
 
 pub(crate) use sync::TrackedRules;
-pub(crate) use worker::{Feeder, Signal};
+pub(crate) use worker::{MirrorWorker, WorkerState};

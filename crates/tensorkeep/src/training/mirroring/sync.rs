@@ -1,54 +1,59 @@
-//! One turn at feeding a mirror: update what it holds, agree on the order, apply retention there, and send one checkpoint.
+//! One round at feeding a mirror: update what it holds, agree on the order, apply retention there, and send one checkpoint.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::catalog::{Catalog, Saved};
+use crate::catalog::{Catalog, CheckpointEntry};
 use crate::chunks::Context;
 use crate::replication::Mirror;
-use crate::replication::agree::{Pair, change};
 use crate::replication::fetch::{holds, mark_damaged};
-use crate::replication::line::{Arrival, Line, Placed};
+use crate::replication::history::{HistoryEntry, Placement, RunHistory};
+use crate::replication::reconcile::{Histories, change};
 use crate::replication::records::Records;
 use crate::replication::transfer::Transfer;
 use crate::replication::update::Updates;
 use crate::schema::log::Change;
 use crate::schema::record::Start;
-use crate::training::attempt::Writer;
+use crate::training::attempt::AttemptWriter;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::id::Id;
 
 /// Says which of the mirror's tracked files go. It is also given those that the local store has dropped meanwhile.
 pub(crate) type TrackedRules = Box<dyn Fn(&Catalog, &HashSet<Id>) -> Vec<Id> + Send + Sync>;
 
-pub(crate) struct Feed {
+pub(crate) struct MirrorSync {
     local: Context,
     mirror: Mirror,
-    writer: Arc<Writer>,
+    writer: Arc<AttemptWriter>,
     /// `None` for a training loop, which feeds all but tracked files.
     tracked_rules: Option<TrackedRules>,
     /// The same attempt, as the mirror has it.
-    remote: Option<Writer>,
-    /// Those that were held here at some turn, and those that could not be read.
+    remote: Option<AttemptWriter>,
+    /// Those that were held here at some round, and those that could not be read.
     seen: HashSet<Id>,
     damaged: HashSet<Id>,
     sent_the_newest: bool,
     /// The length of the local log when there was last nothing to do.
     settled_at: Option<u64>,
-    /// Its length when the mirror was last updated between turns.
+    /// Its length when the mirror was last updated between rounds.
     updated_at: Option<u64>,
 }
 
-/// How a turn ended.
-pub(super) enum Turn {
+/// How a round ended.
+pub(super) enum SyncOutcome {
     More,
     Settled,
     /// The mirror is there, and the run in it is not ours to write to.
     Refused(Error),
 }
 
-impl Feed {
-    pub fn new(local: Context, mirror: Mirror, writer: Arc<Writer>, tracked_rules: Option<TrackedRules>) -> Self {
+impl MirrorSync {
+    pub fn new(
+        local: Context,
+        mirror: Mirror,
+        writer: Arc<AttemptWriter>,
+        tracked_rules: Option<TrackedRules>,
+    ) -> Self {
         let (seen, damaged) = Default::default();
         Self {
             local,
@@ -72,24 +77,28 @@ impl Feed {
         self.tracked_rules.is_some()
     }
 
-    fn line(&self, catalog: &Catalog) -> Line {
-        if self.is_tracking() { Line::of(catalog, self.run()) } else { Line::resumable(catalog, self.run()) }
+    fn history(&self, catalog: &Catalog) -> RunHistory {
+        if self.is_tracking() {
+            RunHistory::of(catalog, self.run())
+        } else {
+            RunHistory::resumable(catalog, self.run())
+        }
     }
 
     /// For a loop that began with neither a restore nor a restart.
-    pub(super) fn check_run_is_new(&self) -> Result<Turn> {
+    pub(super) fn check_run_is_new(&self) -> Result<SyncOutcome> {
         let mirror = self.mirror.ensure(&self.local)?;
-        let theirs = mirror.read(|catalog| Ok(self.line(catalog)))?;
-        Ok(theirs.head().map_or(Turn::More, |latest| {
+        let theirs = mirror.read(|catalog| Ok(self.history(catalog)))?;
+        Ok(theirs.head().map_or(SyncOutcome::More, |latest| {
             let (run, mirror, latest) = (self.run(), &self.mirror, &latest.label);
             let error =
                 Error::conflict(format!("run {run:?} already has checkpoints in the mirror {mirror}, up to {latest}"));
-            Turn::Refused(error.hint("call restore() first to continue it, or pass restart=True to begin anew"))
+            SyncOutcome::Refused(error.hint("call restore() first to continue it, or pass restart=True to begin anew"))
         }))
     }
 
     /// Passes on what other processes have pinned, registered or annotated, without waiting for the next save.
-    pub(super) fn update_between_turns(&mut self) -> Result<()> {
+    pub(super) fn update_while_idle(&mut self) -> Result<()> {
         // Looking into a bucket every few seconds would cost money.
         if self.settled_at.is_none() || self.local.storage.is_remote() {
             return Ok(());
@@ -103,29 +112,29 @@ impl Feed {
         Ok(())
     }
 
-    /// Makes the next turn a whole one if the mirror has lost a checkpoint. One that is out of reach has lost nothing.
+    /// Makes the next round a whole one if the mirror has lost a checkpoint. One that is out of reach has lost nothing.
     pub(super) fn look_for_losses(&mut self) {
         let is_settled = |catalog: &Catalog| self.settled_at == Some(catalog.next);
-        let Some(ours) = self.local.peek(|catalog| is_settled(catalog).then(|| self.line(catalog))) else { return };
+        let Some(ours) = self.local.peek(|catalog| is_settled(catalog).then(|| self.history(catalog))) else { return };
         let lacks_one = |catalog: &Catalog| {
-            let is_sound = |id| catalog.checkpoints.get(&id).is_some_and(|saved| saved.held && !saved.damaged);
-            Ok(ours.held.iter().any(|one| one.tracked == self.is_tracking() && !one.damaged && !is_sound(one.id)))
+            let is_valid = |id| catalog.checkpoints.get(&id).is_some_and(|saved| saved.held && !saved.damaged);
+            Ok(ours.held.iter().any(|one| one.tracked == self.is_tracking() && !one.damaged && !is_valid(one.id)))
         };
         if matches!(self.mirror.open(&self.local).and_then(|mirror| mirror.read_or_empty(lacks_one)), Ok(true)) {
             self.settled_at = None;
         }
     }
 
-    pub(super) fn turn(&mut self) -> Result<Turn> {
-        match self.try_turn() {
+    pub(super) fn sync_once(&mut self) -> Result<SyncOutcome> {
+        match self.try_sync_once() {
             Err(error) if *error.kind() == ErrorKind::RunTakenOver => {
-                Ok(Turn::Refused(error.context(format!("in the mirror {}", self.mirror))))
+                Ok(SyncOutcome::Refused(error.context(format!("in the mirror {}", self.mirror))))
             }
             other => other,
         }
     }
 
-    fn try_turn(&mut self) -> Result<Turn> {
+    fn try_sync_once(&mut self) -> Result<SyncOutcome> {
         let id = self.writer.start.id;
         let own = self.local.read_or_empty(|catalog| {
             let run = catalog.runs.get(self.run()).filter(|_| self.settled_at != Some(catalog.next));
@@ -133,29 +142,30 @@ impl Feed {
             let attempt = &run.attempts[position];
             let start = Start { restart: self.writer.start.restart, ..attempt.as_start(self.run()) };
             let end = attempt.ended.map(|ended| (attempt.status, ended));
-            Ok(Some((start, end, run.owner == Some(position), self.line(catalog), catalog.next)))
+            Ok(Some((start, end, run.owner == Some(position), self.history(catalog), catalog.next)))
         })?;
-        let Some((start, end, leads, ours, entries)) = own else { return Ok(Turn::Settled) };
-        self.seen.extend(ours.held.iter().map(|placed| placed.id));
+        let Some((start, end, leads, ours, entries)) = own else { return Ok(SyncOutcome::Settled) };
+        self.seen.extend(ours.held.iter().map(|entry| entry.id));
 
         let mirror = self.mirror.open(&self.local)?;
         let has_start = |catalog: &Catalog| catalog.runs.get(&start.run).is_some_and(|run| run.position(id).is_some());
-        let remote = self.remote.get_or_insert_with(|| Writer::new(start.clone()));
+        let remote = self.remote.get_or_insert_with(|| AttemptWriter::new(start.clone()));
         if !mirror.read_or_empty(|catalog| Ok(has_start(catalog)))? {
             self.mirror.ensure(&self.local)?;
             remote.begin(&mirror)?;
         }
         // Before anything there is judged, and also if the run has become another attempt's.
         Updates::of(self.run(), &self.local, &mirror).send_to_mirror(&mirror)?;
-        if self.agree(&mirror, ours, leads)? {
+        if self.reconcile(&mirror, ours, leads)? {
             self.amend(&mirror)?;
             let next = self.next_to_send(&mirror);
-            let outcome =
-                self.thin_out(&mirror, next.is_none()).and_then(|()| next.map_or(Ok(()), |id| self.send(&mirror, id)));
-            self.writer.release(&self.local);
+            let outcome = self
+                .apply_retention(&mirror, next.is_none())
+                .and_then(|()| next.map_or(Ok(()), |id| self.send(&mirror, id)));
+            self.writer.unprotect(&self.local);
             outcome?;
             if next.is_some() {
-                return Ok(Turn::More);
+                return Ok(SyncOutcome::More);
             }
         }
         if let Some((status, ended)) = end {
@@ -167,7 +177,7 @@ impl Feed {
             })?;
         }
         self.settled_at = Some(entries);
-        Ok(Turn::Settled)
+        Ok(SyncOutcome::Settled)
     }
 
     fn check_owner(&self, catalog: &Catalog) -> Result<()> {
@@ -176,12 +186,12 @@ impl Feed {
     }
 
     /// Returns whether checkpoints may be sent. Until the attempt `leads`, by saving or restarting, it passes over nothing.
-    fn agree(&self, mirror: &Context, ours: Line, leads: bool) -> Result<bool> {
-        let pair = Pair { ours, theirs: mirror.peek(|catalog| self.line(catalog)) };
+    fn reconcile(&self, mirror: &Context, ours: RunHistory, leads: bool) -> Result<bool> {
+        let histories = Histories { ours, theirs: mirror.peek(|catalog| self.history(catalog)) };
         if self.is_tracking() {
-            return pair.append(&self.local, mirror).map(|()| true);
+            return histories.append(&self.local, mirror).map(|()| true);
         }
-        if !leads && (pair.mirror_is_ahead() || mirror.peek(|catalog| self.check_owner(catalog)).is_err()) {
+        if !leads && (histories.mirror_is_ahead() || mirror.peek(|catalog| self.check_owner(catalog)).is_err()) {
             return Ok(false);
         }
         // An older attempt may have slipped one in between our looking and our commit.
@@ -190,10 +200,11 @@ impl Feed {
             let latest = catalog.resumable(self.run()).next_back().filter(|saved| saved.rewound.is_none());
             let latest = latest.map(|saved| &saved.record);
             Ok(leads
-                && latest.is_some_and(|latest| latest.attempt.is_some() && !pair.ours.known.contains_key(&latest.id)))
+                && latest
+                    .is_some_and(|latest| latest.attempt.is_some() && !histories.ours.known.contains_key(&latest.id)))
         })?;
-        if pair.settle(&self.local, mirror, false, overtakes)?
-            && let Some(warning) = pair.warning(false, &self.mirror.to_string())
+        if histories.reconcile(&self.local, mirror, false, overtakes)?
+            && let Some(warning) = histories.warning(false, &self.mirror.to_string())
         {
             self.local.watcher.warning(&warning);
         }
@@ -204,7 +215,7 @@ impl Feed {
     fn amend(&self, mirror: &Context) -> Result<()> {
         let (changes, records) = self.local.peek(|catalog| {
             let mut changes = Vec::new();
-            for Saved { record, .. } in catalog.line(self.run()) {
+            for CheckpointEntry { record, .. } in catalog.held_in_order(self.run()) {
                 let checkpoint = record.id;
                 if let (Some(path), true) = (record.path.clone(), record.tracker.is_some()) {
                     let (name, step) = (record.details.name.clone(), record.details.step);
@@ -225,7 +236,7 @@ impl Feed {
         });
         let amended = change(mirror, |catalog| {
             let held = |id: &Id| catalog.checkpoints.get(id).filter(|saved| saved.held);
-            let is_news = |change: &&Change| match change {
+            let is_new = |change: &&Change| match change {
                 Change::Rename { checkpoint, path, .. } => {
                     held(checkpoint).is_some_and(|saved| saved.record.path.as_ref() != Some(path))
                 }
@@ -238,7 +249,7 @@ impl Feed {
                 .update_for(catalog, None)
                 .changes
                 .into_iter()
-                .chain(changes.iter().filter(is_news).cloned())
+                .chain(changes.iter().filter(is_new).cloned())
                 .collect()
         });
         amended.map(drop)
@@ -246,31 +257,32 @@ impl Feed {
 
     /// The newest and the oldest take turns, so that a slow mirror stays fresh and still gets what is kept for long.
     fn next_to_send(&mut self, mirror: &Context) -> Option<Id> {
-        let sound: HashSet<Id> = mirror.peek(|catalog| {
+        let valid: HashSet<Id> = mirror.peek(|catalog| {
             let held = catalog.runs.get(self.run()).into_iter().flat_map(|run| &run.held);
             held.map(|(_, id)| *id)
                 .filter(|id| catalog.checkpoints.get(id).is_some_and(|saved| !saved.damaged))
                 .collect()
         });
-        // Chosen and spared under the lock that retention decides under.
+        // Chosen and protected under the lock that retention decides under.
         let (next, is_newest) = self.local.peek(|catalog| {
-            let (line, doomed) =
-                (self.line(catalog), if self.is_tracking() { Vec::new() } else { self.writer.unkept(catalog) });
-            let is_ours = |placed: &&Placed| placed.tracked == self.is_tracking() && !doomed.contains(&placed.id);
-            // One that was saved since this turn began has no agreed place yet.
+            let (history, doomed) =
+                (self.history(catalog), if self.is_tracking() { Vec::new() } else { self.writer.expired(catalog) });
+            let is_ours = |entry: &&HistoryEntry| entry.tracked == self.is_tracking() && !doomed.contains(&entry.id);
+            // One that was saved since this round began has no agreed sequence number yet.
             let is_ready =
-                |one: &&Placed| self.seen.contains(&one.id) && !one.damaged && !self.damaged.contains(&one.id);
-            let mut waiting = line.held.iter().filter(is_ours).filter(is_ready).filter(|one| !sound.contains(&one.id));
+                |one: &&HistoryEntry| self.seen.contains(&one.id) && !one.damaged && !self.damaged.contains(&one.id);
+            let mut waiting =
+                history.held.iter().filter(is_ours).filter(is_ready).filter(|one| !valid.contains(&one.id));
             let next = if self.sent_the_newest { waiting.next() } else { waiting.next_back() }?.id;
-            self.writer.spare(next);
-            Some((next, line.head().is_some_and(|head| head.id == next)))
+            self.writer.protect(next);
+            Some((next, history.head().is_some_and(|head| head.id == next)))
         })?;
         self.sent_the_newest = is_newest;
         Some(next)
     }
 
     fn send(&mut self, mirror: &Context, id: Id) -> Result<()> {
-        let arrange = |catalog: &Catalog| self.check_owner(catalog).map(|()| Arrival::default());
+        let arrange = |catalog: &Catalog| self.check_owner(catalog).map(|()| Placement::default());
         match (Transfer { from: &self.local, to: mirror, id, named: None }).run(&arrange) {
             Err(error) if error.is_damage() => {
                 self.damaged.insert(id);
@@ -288,26 +300,26 @@ impl Feed {
     }
 
     /// What is held here stays there, so nothing is sent twice. Trouble with this is only a warning, as it is locally.
-    fn thin_out(&self, mirror: &Context, has_all: bool) -> Result<()> {
+    fn apply_retention(&self, mirror: &Context, has_all: bool) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
         let held: HashSet<Id> =
-            self.local.peek(|catalog| catalog.line(self.run()).map(|saved| saved.record.id).collect());
+            self.local.peek(|catalog| catalog.held_in_order(self.run()).map(|saved| saved.record.id).collect());
         let gone = self.seen.difference(&held).copied().filter(|_| has_all).collect();
-        let unkept = |catalog: &Catalog| {
+        let expired = |catalog: &Catalog| {
             let is_owner = catalog.runs.get(self.run()).is_some_and(|run| run.owner == run.position(remote.start.id));
-            let mut unkept = match &self.tracked_rules {
+            let mut expired = match &self.tracked_rules {
                 Some(rules) => rules(catalog, &gone),
-                None if is_owner => remote.unkept(catalog),
+                None if is_owner => remote.expired(catalog),
                 None => Vec::new(),
             };
-            unkept.retain(|id| !held.contains(id));
-            unkept
+            expired.retain(|id| !held.contains(id));
+            expired
         };
-        if mirror.peek(unkept).is_empty() {
+        if mirror.peek(expired).is_empty() {
             return Ok(());
         }
         let dropped = mirror.transact(|catalog| {
-            let checkpoints = unkept(catalog);
+            let checkpoints = expired(catalog);
             catalog.check_complete()?;
             Ok((Vec::from_iter((!checkpoints.is_empty()).then_some(Change::Drop { checkpoints })), ()))
         });

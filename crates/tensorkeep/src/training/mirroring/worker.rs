@@ -1,13 +1,13 @@
-//! The thread that feeds a mirror, tries again while it is down, and lets others wait for it.
+//! The thread that keeps a mirror up to date, tries again while it is down, and lets others wait for it.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::sync::{Feed, TrackedRules, Turn};
+use super::sync::{MirrorSync, SyncOutcome, TrackedRules};
 use crate::chunks::Context;
 use crate::replication::Mirror;
-use crate::training::attempt::Writer;
+use crate::training::attempt::AttemptWriter;
 use crate::util::error::{Error, Result, catch_panic};
 use crate::util::parallel::{POLL, new_thread, no_thread};
 use crate::util::process::lock;
@@ -20,48 +20,48 @@ const LAST_PAUSE: Duration = Duration::from_secs(60);
 
 /// A wait gives up after so many failures, or after one that comes this late: a storage has retries of its own.
 const TRIES: u32 = 3;
-const PATIENCE: Duration = Duration::from_secs(10);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a first tick waits to hear whether the mirror has the run already.
-const GLANCE: Duration = Duration::from_secs(5);
+const FIRST_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How often the thread looks for what other processes have saved, pinned, registered or annotated.
-const LOOK_INTERVAL: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Belongs to the process that started it: in a forked child every method does nothing. Dropping it ends the thread.
-pub(crate) struct Feeder {
+pub(crate) struct MirrorWorker {
     pub mirror: Mirror,
-    shared: Arc<Signal>,
+    shared: Arc<WorkerState>,
 }
 
 /// What the thread and the others share.
-pub(crate) struct Signal {
+pub(crate) struct WorkerState {
     pid: u32,
-    state: Mutex<State>,
+    state: Mutex<SyncStatus>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct SyncStatus {
     /// Requests are numbered. These are the last one made, the last one met, and the last one that met a failure.
-    asked: u64,
+    requested: u64,
     settled: u64,
     failed: u64,
-    /// Why the mirror is behind, until a turn succeeds.
+    /// Why the mirror is behind, until a round succeeds.
     failure: Option<Error>,
     refusal: Option<Error>,
     refusal_was_seen: bool,
     /// Whether nobody has looked yet if the mirror has the run.
-    is_blind: bool,
+    is_run_unchecked: bool,
     warnings: Vec<String>,
-    /// Each turn would repeat what the two stores disagree on.
+    /// Each round would repeat what the two stores disagree on.
     warned: HashSet<String>,
     progress: Option<(&'static str, u64, u64)>,
     stopped: bool,
 }
 
 /// Holds back what the thread reports for the next caller.
-impl Watcher for Signal {
+impl Watcher for WorkerState {
     fn progress(&self, task: &'static str, done: u64, total: u64) {
         lock(&self.state).progress = Some((task, done, total));
     }
@@ -78,59 +78,62 @@ impl Watcher for Signal {
     }
 }
 
-impl Signal {
-    fn state(&self) -> Option<MutexGuard<'_, State>> {
+impl WorkerState {
+    fn state(&self) -> Option<MutexGuard<'_, SyncStatus>> {
         (self.pid == std::process::id()).then(|| lock(&self.state))
     }
 
     /// Says that there may be something new to send. Returns the number of this request.
-    pub fn ask(&self) -> u64 {
+    pub fn request_sync(&self) -> u64 {
         let Some(mut state) = self.state() else { return 0 };
-        state.asked += 1;
+        state.requested += 1;
         self.changed.notify_all();
-        state.asked
+        state.requested
     }
 
-    fn work(&self, mut feed: Feed, mirror: &Mirror) {
+    fn work(&self, mut sync: MirrorSync, mirror: &Mirror) {
         let (mut tried, mut pause, mut failures) = (0, None, 0);
         loop {
-            let nap = pause.unwrap_or(LOOK_INTERVAL);
-            let is_idle = |state: &mut State| state.asked == tried && !state.stopped;
-            let waited = self.changed.wait_timeout_while(lock(&self.state), nap, is_idle);
+            let timeout = pause.unwrap_or(POLL_INTERVAL);
+            let is_idle = |state: &mut SyncStatus| state.requested == tried && !state.stopped;
+            let waited = self.changed.wait_timeout_while(lock(&self.state), timeout, is_idle);
             let state = waited.unwrap_or_else(PoisonError::into_inner).0;
-            let is_blind = state.is_blind;
+            let is_run_unchecked = state.is_run_unchecked;
             if state.stopped {
                 return;
             }
-            let was_asked = tried != state.asked;
-            tried = state.asked;
+            let was_requested = tried != state.requested;
+            tried = state.requested;
             drop(state);
-            if !was_asked && pause.is_none() && !feed.is_tracking() {
-                // The next turn does the same, and reports a failure.
-                let _ = catch_panic(|| feed.update_between_turns());
+            if !was_requested && pause.is_none() && !sync.is_tracking() {
+                // The next round does the same, and reports a failure.
+                let _ = catch_panic(|| sync.update_while_idle());
                 continue;
             }
-            let turn = catch_panic(|| {
-                if is_blind {
-                    return feed.check_run_is_new();
+            let outcome = catch_panic(|| {
+                if is_run_unchecked {
+                    return sync.check_run_is_new();
                 }
-                if was_asked {
-                    feed.look_for_losses();
+                if was_requested {
+                    sync.look_for_losses();
                 }
-                feed.turn()
+                sync.sync_once()
             });
 
             let mut state = lock(&self.state);
-            failures = if turn.is_err() { failures + 1 } else { 0 };
-            match turn {
-                Ok(Turn::More) => (state.is_blind, pause) = (state.is_blind && !is_blind, Some(Duration::ZERO)),
-                Ok(Turn::Settled) => {
+            failures = if outcome.is_err() { failures + 1 } else { 0 };
+            match outcome {
+                Ok(SyncOutcome::More) => {
+                    (state.is_run_unchecked, pause) =
+                        (state.is_run_unchecked && !is_run_unchecked, Some(Duration::ZERO))
+                }
+                Ok(SyncOutcome::Settled) => {
                     (state.settled, pause) = (tried, None);
                     if state.failure.take().is_some() {
                         state.warnings.push(format!("the mirror {mirror} has caught up"));
                     }
                 }
-                Ok(Turn::Refused(error)) => (state.settled, state.refusal, pause) = (tried, Some(error), None),
+                Ok(SyncOutcome::Refused(error)) => (state.settled, state.refusal, pause) = (tried, Some(error), None),
                 Err(error) => {
                     if state.failure.is_none() {
                         let cause = error.message();
@@ -148,23 +151,29 @@ impl Signal {
     }
 }
 
-impl Feeder {
+impl MirrorWorker {
     /// It does nothing until it is first asked to, which `writer` does after each save.
-    pub fn start(local: &Context, mirror: Mirror, writer: &Arc<Writer>, rules: Option<TrackedRules>) -> Result<Self> {
-        let shared = Arc::new(Signal { pid: std::process::id(), state: Mutex::default(), changed: Condvar::new() });
-        let feed = Feed::new(local.watched(shared.clone()), mirror.clone(), writer.clone(), rules);
+    pub fn start(
+        local: &Context,
+        mirror: Mirror,
+        writer: &Arc<AttemptWriter>,
+        rules: Option<TrackedRules>,
+    ) -> Result<Self> {
+        let shared =
+            Arc::new(WorkerState { pid: std::process::id(), state: Mutex::default(), changed: Condvar::new() });
+        let sync = MirrorSync::new(local.watched(shared.clone()), mirror.clone(), writer.clone(), rules);
         let (signal, name) = (shared.clone(), mirror.clone());
         let thread = new_thread("tensorkeep-mirror")?;
-        thread.spawn(move || signal.work(feed, &name)).map_err(no_thread)?;
-        writer.feeds(shared.clone());
+        thread.spawn(move || signal.work(sync, &name)).map_err(no_thread)?;
+        writer.set_mirror_worker(shared.clone());
         Ok(Self { mirror, shared })
     }
 
-    pub fn ask(&self) {
-        self.shared.ask();
+    pub fn request_sync(&self) {
+        self.shared.request_sync();
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn has_warnings(&self) -> bool {
         self.shared.state().is_some_and(|state| !state.warnings.is_empty())
     }
 
@@ -182,18 +191,18 @@ impl Feeder {
 
     /// Fails if the mirror has checkpoints of the run. If it does not answer soon, that comes out at a later save.
     pub fn check_run_is_new(&self, watcher: &dyn Watcher) -> Result<()> {
-        self.shared.state().into_iter().for_each(|mut state| state.is_blind = true);
-        let (request, started) = (self.shared.ask(), Instant::now());
-        let is_answered = |state: &State| !state.is_blind || state.settled.max(state.failed) >= request;
-        self.until(watcher, |state| is_answered(state) || started.elapsed() > GLANCE)?;
+        self.shared.state().into_iter().for_each(|mut state| state.is_run_unchecked = true);
+        let (request, started) = (self.shared.request_sync(), Instant::now());
+        let is_answered = |state: &SyncStatus| !state.is_run_unchecked || state.settled.max(state.failed) >= request;
+        self.wait_until(watcher, |state| is_answered(state) || started.elapsed() > FIRST_CHECK_TIMEOUT)?;
         self.check_allowed()
     }
 
     /// Returns once the thread has nothing in hand, and forgets what stopped a loop that had not restored.
-    pub fn rest(&self, watcher: &dyn Watcher) -> Result<()> {
-        self.until(watcher, |state| state.settled.max(state.failed) >= state.asked)?;
-        if let Some(mut state) = self.shared.state().filter(|state| state.is_blind) {
-            (state.is_blind, state.refusal, state.refusal_was_seen) = (false, None, false);
+    pub fn wait_until_idle(&self, watcher: &dyn Watcher) -> Result<()> {
+        self.wait_until(watcher, |state| state.settled.max(state.failed) >= state.requested)?;
+        if let Some(mut state) = self.shared.state().filter(|state| state.is_run_unchecked) {
+            (state.is_run_unchecked, state.refusal, state.refusal_was_seen) = (false, None, false);
         }
         Ok(())
     }
@@ -202,26 +211,26 @@ impl Feeder {
     pub fn wait(&self, watcher: &dyn Watcher) -> Result<()> {
         let (started, mut tries) = (Instant::now(), 0);
         loop {
-            let request = self.shared.ask();
-            self.until(watcher, |state| state.settled.max(state.failed) >= request)?;
-            let is_behind = |state: &MutexGuard<State>| state.settled < request && !state.stopped;
+            let request = self.shared.request_sync();
+            self.wait_until(watcher, |state| state.settled.max(state.failed) >= request)?;
+            let is_behind = |state: &MutexGuard<SyncStatus>| state.settled < request && !state.stopped;
             let Some(failure) = self.shared.state().filter(is_behind).and_then(|state| state.failure.clone()) else {
                 return self.check_allowed();
             };
             tries += 1;
-            if tries == TRIES || started.elapsed() > PATIENCE {
+            if tries == TRIES || started.elapsed() > WAIT_TIMEOUT {
                 let hint =
                     "the local store has every checkpoint; the next start sends them, and so does `tensorkeep push`";
                 return Err(failure.context(format!("the mirror {} is behind", self.mirror)).hint(hint));
             }
             let again = Instant::now() + FIRST_PAUSE * tries;
-            self.until(watcher, |state| state.settled >= request || Instant::now() > again)?;
+            self.wait_until(watcher, |state| state.settled >= request || Instant::now() > again)?;
         }
     }
 
-    fn until(&self, watcher: &dyn Watcher, is_over: impl Fn(&State) -> bool) -> Result<()> {
+    fn wait_until(&self, watcher: &dyn Watcher, is_over: impl Fn(&SyncStatus) -> bool) -> Result<()> {
         while let Some(state) = self.shared.state() {
-            let goes_on = |state: &mut State| !is_over(state) && !state.stopped;
+            let goes_on = |state: &mut SyncStatus| !is_over(state) && !state.stopped;
             let waited = self.shared.changed.wait_timeout_while(state, POLL, goes_on);
             let (mut state, wait) = waited.unwrap_or_else(PoisonError::into_inner);
             let progress = state.progress.take();
@@ -255,7 +264,7 @@ impl Feeder {
     }
 }
 
-impl Drop for Feeder {
+impl Drop for MirrorWorker {
     fn drop(&mut self) {
         self.stop();
     }

@@ -1,6 +1,6 @@
 //! Records the files that a script saves and loads, on a thread of its own, and follows what becomes of them.
 
-mod books;
+mod events;
 mod naming;
 mod queue;
 mod scope;
@@ -8,14 +8,14 @@ mod scope;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use books::Books;
+use events::EventWriter;
 pub use naming::run_name_for;
 use queue::{Job, Queue};
 use scope::Directories;
 
-use super::attempt::Writer;
-use super::mirroring::Feeder;
-use crate::catalog::{Checkpoint, Saved};
+use super::attempt::AttemptWriter;
+use super::mirroring::MirrorWorker;
+use crate::catalog::{Checkpoint, CheckpointEntry};
 use crate::interop::download::Url;
 use crate::interop::files::Files;
 use crate::replication::Mirror;
@@ -87,11 +87,11 @@ pub struct Used {
 /// anything overwrites it in place; otherwise it is found to have changed, and is not recorded.
 pub struct Tracker {
     store: Store,
-    books: Arc<Books>,
+    events: Arc<EventWriter>,
     queue: Arc<Queue>,
     directories: Directories,
     blocking: bool,
-    feeder: Option<Feeder>,
+    mirror_worker: Option<MirrorWorker>,
 }
 
 impl Tracker {
@@ -109,27 +109,27 @@ impl Tracker {
         let (id, started) = (join.map_or_else(Id::random, Ok)?, record::now());
         let start =
             Start { id, run: run.into(), started, environment, restart: false, keep: rules, config, labels, tags };
-        let books = Books {
+        let events = EventWriter {
             store: quiet,
-            writer: Arc::new(Writer::new(start)),
+            writer: Arc::new(AttemptWriter::new(start)),
             is_guest: join.is_some(),
             tracker: Id::random()?,
             without_content,
             keep,
         };
         let feed = |mirror| {
-            Feeder::start(&store.context, mirror, &books.writer, Some(books.keep.clone().in_mirror(run.into())))
+            MirrorWorker::start(&store.context, mirror, &events.writer, Some(events.keep.clone().in_mirror(run.into())))
         };
-        let feeder = mirror.filter(|_| join.is_none()).map(feed).transpose()?;
-        let (books, directories) = (Arc::new(books), Directories::default());
-        let tracker = Self { store: store.clone(), books, queue, directories, blocking, feeder };
-        if let Err(error) = tracker.books.begin() {
+        let mirror_worker = mirror.filter(|_| join.is_none()).map(feed).transpose()?;
+        let (events, directories) = (Arc::new(events), Directories::default());
+        let tracker = Self { store: store.clone(), events, queue, directories, blocking, mirror_worker };
+        if let Err(error) = tracker.events.begin() {
             store
                 .context
                 .watcher
                 .warning(&error.context(format!("run {run:?} cannot be recorded for now")).to_string());
         } else if join.is_none()
-            && let Ok(Some(warning)) = tracker.books.stricter_rules()
+            && let Ok(Some(warning)) = tracker.events.stricter_rules()
         {
             store.context.watcher.warning(&warning);
         }
@@ -138,7 +138,7 @@ impl Tracker {
 
     /// The attempt, for other processes to join.
     pub fn attempt(&self) -> Id {
-        self.books.writer.start.id
+        self.events.writer.start.id
     }
 
     /// Call before a save to `path` begins.
@@ -164,10 +164,10 @@ impl Tracker {
 
     fn will_move(&self, from: &Path, to: Option<PathBuf>) -> Result<()> {
         if self.queue.wants_paths() {
-            self.queue.know_paths(self.books.paths());
+            self.queue.know_paths(self.events.paths());
         }
         if self.queue.expect(scope::absolute(from), to) {
-            self.queue.ensure_worker(&self.books)?;
+            self.queue.ensure_worker(&self.events)?;
         }
         Ok(())
     }
@@ -175,7 +175,7 @@ impl Tracker {
     /// Call once a save has returned.
     pub fn saved(&self, used: Used) -> Result<()> {
         let mut files = self.directories.saved(&used)?;
-        let exposed = files.hold(self.books.without_content)?;
+        let exposed = files.hold(self.events.without_content)?;
         let (details, tags) = describe(&mut files, used)?;
         self.submit(Job::Save { files, details, tags }, exposed).map(drop)
     }
@@ -195,9 +195,11 @@ impl Tracker {
     }
 
     fn submit(&self, job: Job, exposed: Vec<(u64, u64)>) -> Result<usize> {
-        self.queue.ensure_worker(&self.books)?;
+        self.queue.ensure_worker(&self.events)?;
         let ticket = self.queue.push(job, exposed, &*self.store.context.watcher)?;
-        self.feeder.iter().for_each(|feeder| feeder.pass_on_warnings(&*self.store.context.watcher));
+        self.mirror_worker
+            .iter()
+            .for_each(|mirror_worker| mirror_worker.pass_on_warnings(&*self.store.context.watcher));
         if self.blocking { self.wait().map(|()| ticket) } else { Ok(ticket) }
     }
 
@@ -211,13 +213,13 @@ impl Tracker {
     /// All that this process has loaded. `store` gets the records that it lacks, so that it can name them as parents.
     pub fn parents_in(&self, store: &Store) -> Result<Vec<Id>> {
         let parents = self.queue.wait_for_loads(&*self.store.context.watcher, |loads| loads.parents.clone())?;
-        books::copy_records(&self.store, store, &parents).map(|()| parents)
+        events::copy_records(&self.store, store, &parents).map(|()| parents)
     }
 
     /// What the attempt has loaded, in any of its processes, oldest first.
     pub fn inputs(&self) -> Result<Vec<Checkpoint>> {
         self.store.context.read_or_empty(|catalog| {
-            let inputs = catalog.runs.get(self.books.run()).into_iter().flat_map(|run| &run.inputs);
+            let inputs = catalog.runs.get(self.events.run()).into_iter().flat_map(|run| &run.inputs);
             let own = inputs.filter(|(attempt, _)| *attempt == self.attempt());
             Ok(own.filter_map(|(_, input)| catalog.checkpoints.get(input)).map(|saved| catalog.view(saved)).collect())
         })
@@ -226,7 +228,7 @@ impl Tracker {
     /// What the attempt has saved, in any of its processes, oldest first. Some may have been dropped.
     pub fn outputs(&self) -> Result<Vec<Checkpoint>> {
         self.store.context.read_or_empty(|catalog| {
-            let is_own = |saved: &&Saved| saved.record.attempt == Some(self.attempt());
+            let is_own = |saved: &&CheckpointEntry| saved.record.attempt == Some(self.attempt());
             let mut outputs: Vec<_> = catalog.checkpoints.values().filter(is_own).collect();
             outputs.sort_by_key(|saved| saved.entry);
             Ok(outputs.into_iter().map(|saved| catalog.view(saved)).collect())
@@ -241,7 +243,7 @@ impl Tracker {
     /// Returns once the mirror has all that is on record, or a warning has said why not.
     pub fn wait_for_mirror(&self) -> Result<()> {
         let watcher = &*self.store.context.watcher;
-        match self.feeder.as_ref().map_or(Ok(()), |feeder| feeder.wait(watcher)) {
+        match self.mirror_worker.as_ref().map_or(Ok(()), |mirror_worker| mirror_worker.wait(watcher)) {
             Err(error) if *error.kind() == ErrorKind::Interrupted => return Err(error),
             Err(error) => watcher.warning(&error.to_string()),
             Ok(()) => {}
@@ -253,12 +255,13 @@ impl Tracker {
     pub fn close(&self, status: Status) -> Result<()> {
         let waited = self.wait();
         self.queue.close();
-        if self.books.writer.has_begun() && !waited.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted)
+        if self.events.writer.has_begun()
+            && !waited.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted)
         {
-            self.books.writer.end(&self.store.context, status)?;
+            self.events.writer.end(&self.store.context, status)?;
         }
         let mirrored = waited.and_then(|()| self.wait_for_mirror());
-        self.feeder.iter().for_each(Feeder::stop);
+        self.mirror_worker.iter().for_each(MirrorWorker::stop);
         mirrored
     }
 }
@@ -279,6 +282,6 @@ fn describe(files: &mut Files, Used { path, place, details, tags, .. }: Used) ->
     details.check()?;
     record::check_tags(&tags)?;
     let shown = |place: String| Url::parse(&place).ok().flatten().map_or(place, |url| url.shown);
-    files.call_place(place.map_or_else(|| scope::absolute(&path).to_string_lossy().into_owned(), shown));
+    files.set_location(place.map_or_else(|| scope::absolute(&path).to_string_lossy().into_owned(), shown));
     Ok((details, tags))
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::books::Books;
+use super::events::EventWriter;
 use crate::interop::files::{Files, Stamp};
 use crate::schema::record::Details;
 use crate::store::Store;
@@ -20,7 +20,7 @@ use crate::util::watch::Watcher;
 const MAX_JOBS: usize = 8;
 
 /// A rename or deletion that has not happened by then has failed.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How often to look for the paths that other processes have saved to.
 const PATHS_INTERVAL: Duration = Duration::from_secs(1);
@@ -72,7 +72,7 @@ pub(super) struct Loads {
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     open: VecDeque<Open>,
     tickets: usize,
     expected: Vec<Expected>,
@@ -87,7 +87,7 @@ struct State {
 
 pub(super) struct Queue {
     pid: u32,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     changed: Condvar,
 }
 
@@ -102,10 +102,10 @@ fn file_at(path: &Path) -> Option<(u64, u64)> {
     fs::symlink_metadata(path).ok().map(|seen| Stamp::of(&seen).file)
 }
 
-impl State {
+impl QueueState {
     fn push(&mut self, job: Job, exposed: Vec<(u64, u64)>) -> usize {
         match &job {
-            Job::Save { files, .. } => _ = self.paths.insert(files.place().into()),
+            Job::Save { files, .. } => _ = self.paths.insert(files.location().into()),
             Job::Move { from, to } => {
                 let moved: Vec<_> = self.paths_under(from).cloned().collect();
                 moved.iter().for_each(|path| _ = self.paths.remove(path));
@@ -133,7 +133,7 @@ impl State {
                 if to.as_deref().is_none_or(|to| file_at(to).is_some()) {
                     self.push(Job::Move { from, to }, Vec::new());
                 }
-            } else if expected.since.elapsed() < PATIENCE {
+            } else if expected.since.elapsed() < TIMEOUT {
                 self.expected.push(expected);
             }
         }
@@ -142,17 +142,17 @@ impl State {
 
 impl Queue {
     pub fn new(parents: Vec<Id>) -> Self {
-        let state = State { loads: Loads { parents, ..Loads::default() }, ..State::default() };
+        let state = QueueState { loads: Loads { parents, ..Loads::default() }, ..QueueState::default() };
         Self { pid: std::process::id(), state: Mutex::new(state), changed: Condvar::new() }
     }
 
-    fn state(&self) -> Result<MutexGuard<'_, State>> {
+    fn state(&self) -> Result<MutexGuard<'_, QueueState>> {
         let forked = || Error::conflict("this tracker belongs to the parent process");
         if self.pid == std::process::id() { Ok(lock(&self.state)) } else { Err(forked()) }
     }
 
     /// Waits until `act` returns something, and passes on warnings meanwhile.
-    fn when<T>(&self, watcher: &dyn Watcher, mut act: impl FnMut(&mut State) -> Option<T>) -> Result<T> {
+    fn when<T>(&self, watcher: &dyn Watcher, mut act: impl FnMut(&mut QueueState) -> Option<T>) -> Result<T> {
         loop {
             let mut state = self.state()?;
             state.confirm();
@@ -226,20 +226,20 @@ impl Queue {
     }
 
     /// Many processes that join a run never save or load, so the thread is started late.
-    pub fn ensure_worker(self: &Arc<Self>, books: &Arc<Books>) -> Result<()> {
+    pub fn ensure_worker(self: &Arc<Self>, events: &Arc<EventWriter>) -> Result<()> {
         let mut state = self.state()?;
         if !state.has_worker {
-            let (queue, books) = (self.clone(), books.clone());
-            new_thread("tensorkeep-track")?.spawn(move || queue.work(&books)).map_err(no_thread)?;
+            let (queue, events) = (self.clone(), events.clone());
+            new_thread("tensorkeep-track")?.spawn(move || queue.work(&events)).map_err(no_thread)?;
             state.has_worker = true;
         }
         Ok(())
     }
 
-    fn work(&self, books: &Books) {
+    fn work(&self, events: &EventWriter) {
         while let Some((job, parents)) = self.next_job() {
-            let outcome = catch_panic(|| books.enter(job, parents));
-            books.writer.wake_feeder();
+            let outcome = catch_panic(|| events.apply(job, parents));
+            events.writer.wake_mirror_worker();
             let mut state = lock(&self.state);
             match (state.open.pop_front(), outcome) {
                 (Some(Open { ticket, .. }), Ok(Some(input))) => {
@@ -265,7 +265,7 @@ impl Queue {
                 state.has_worker = false;
                 return None;
             }
-            let nap = if state.expected.is_empty() { PATIENCE } else { POLL };
+            let nap = if state.expected.is_empty() { TIMEOUT } else { POLL };
             state = self.changed.wait_timeout(state, nap).unwrap_or_else(PoisonError::into_inner).0;
             state.confirm();
         }

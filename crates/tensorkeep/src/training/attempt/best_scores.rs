@@ -3,7 +3,7 @@
 use crate::schema::keep::Best;
 use crate::schema::record::Metrics;
 
-pub(super) struct Contest {
+pub(super) struct BestScores {
     rule: Best,
     /// The best scores that are saved or being saved, the very best first. `None` until they are looked up.
     pub scores: Option<Vec<f64>>,
@@ -11,7 +11,7 @@ pub(super) struct Contest {
     warned: bool,
 }
 
-impl Contest {
+impl BestScores {
     pub fn new(rule: Best) -> Self {
         Self { rule, scores: None, reported: false, warned: false }
     }
@@ -21,7 +21,7 @@ impl Contest {
     }
 
     /// Returns a warning if one of the names looks like a misspelling of the metric.
-    pub fn hear(&mut self, metrics: &Metrics) -> Option<String> {
+    pub fn observe(&mut self, metrics: &Metrics) -> Option<String> {
         self.reported |= metrics.contains_key(&self.rule.by);
         if self.reported || self.warned {
             return None;
@@ -51,7 +51,7 @@ impl Contest {
         ((rank as u64) < self.rule.count).then_some((rank, score))
     }
 
-    pub fn enter(&mut self, metrics: &Metrics) {
+    pub fn insert(&mut self, metrics: &Metrics) {
         if let (Some((rank, score)), Some(scores)) = (self.rank(metrics), &mut self.scores) {
             scores.insert(rank, score);
             scores.truncate(self.rule.count as usize);

@@ -9,7 +9,7 @@ _GRACE = 2.0
 """Seconds for which messages that are on their way may still arrive, once a rank is gone."""
 
 
-class Meetings:
+class SaveBarrier:
     """A thread on each rank asks a few times a second whether any wants to meet.
 
     If one does, they hold their ticks for a moment, and settle on the first that no rank has passed.

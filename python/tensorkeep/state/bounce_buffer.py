@@ -34,13 +34,13 @@ class Block(NamedTuple):
         size = self.tensor.numel() * self.stored_dtype.itemsize
         return size + -size % _ALIGNMENT
 
-    def stand_in(self, memory: torch.Tensor, offset: int) -> torch.Tensor:
+    def host_copy(self, memory: torch.Tensor, offset: int) -> torch.Tensor:
         elements = memory[offset : offset + self.room()].view(self.stored_dtype)
         return elements[: self.tensor.numel()].view(self.tensor.shape)
 
-    def take(self, stand_in: torch.Tensor) -> None:
+    def take(self, host_copy: torch.Tensor) -> None:
         with torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
-            copy(self.tensor, stand_in)
+            copy(self.tensor, host_copy)
 
 
 def batches(blocks: list[Block]) -> Iterator[list[tuple[Block, torch.Tensor]]]:
@@ -62,6 +62,6 @@ def batches(blocks: list[Block]) -> Iterator[list[tuple[Block, torch.Tensor]]]:
         if used + room > size:
             yield batch
             batch, used = [], 0
-        batch.append((block, block.stand_in(memory, used)))
+        batch.append((block, block.host_copy(memory, used)))
         used += room
     yield batch

@@ -3,13 +3,13 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::contest::Contest;
-use super::{Memory, Pending};
+use super::best_scores::BestScores;
+use super::{Pending, StagingBuffer};
 use crate::schema::record::{Details, Metrics};
 use crate::util::id::Id;
 
 /// The lock on this is never held while waiting, nor while calling the watcher.
-pub(super) struct Progress {
+pub(super) struct LoopState {
     /// Of the last tick, save or restore.
     pub step: Option<u64>,
     /// The metrics of the last tick, while its step is unsaved.
@@ -24,13 +24,13 @@ pub(super) struct Progress {
     pub closed: bool,
     pub last_save: Instant,
     pub parents: Vec<Id>,
-    pub contest: Option<Contest>,
+    pub best_scores: Option<BestScores>,
     pub in_flight: Option<(Pending, Details)>,
     /// The staging memory, while no snapshot has it.
-    pub spare: Arc<Mutex<Option<Arc<Memory>>>>,
+    pub idle_buffer: Arc<Mutex<Option<Arc<StagingBuffer>>>>,
 }
 
-impl Progress {
+impl LoopState {
     pub fn new(may_write: bool) -> Self {
         Self {
             step: None,
@@ -42,9 +42,9 @@ impl Progress {
             closed: false,
             last_save: Instant::now(),
             parents: Vec::new(),
-            contest: None,
+            best_scores: None,
             in_flight: None,
-            spare: Arc::default(),
+            idle_buffer: Arc::default(),
         }
     }
 
@@ -80,13 +80,13 @@ impl Progress {
     }
 
     /// Whether a save has ended, and nobody has looked at how.
-    pub fn has_news(&self) -> bool {
+    pub fn has_result(&self) -> bool {
         self.in_flight.as_ref().is_some_and(|(pending, _)| pending.done())
     }
 
     pub fn forget_scores(&mut self) {
-        if let Some(contest) = &mut self.contest {
-            contest.scores = None;
+        if let Some(best_scores) = &mut self.best_scores {
+            best_scores.scores = None;
         }
     }
 

@@ -11,14 +11,14 @@ const TIMEOUTS_IN_BACKGROUND: u32 = 60;
 
 /// Shared by the requests of one piece of work, so that it warns once and waits long only once.
 #[derive(Default)]
-pub(super) struct Patience {
+pub(super) struct BackgroundRetry {
     has_warned: AtomicBool,
     is_spent: AtomicBool,
 }
 
-impl Patience {
+impl BackgroundRetry {
     /// Whether to go on with a request that would otherwise end with `error`, after it has `waited` so long.
-    pub fn lasts(&self, watcher: &dyn Watcher, waited: Duration, timeout: Duration, error: &Error) -> bool {
+    pub fn goes_on(&self, watcher: &dyn Watcher, waited: Duration, timeout: Duration, error: &Error) -> bool {
         if !watcher.is_in_background() || self.is_spent.load(Relaxed) {
             return false;
         }

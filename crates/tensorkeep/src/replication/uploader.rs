@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use super::origin::{Located, Origin, Scratch};
+use super::source_reader::{Located, ReadBuffers, SourceReader};
 use crate::catalog::Catalog;
 use crate::chunks::delivery::deliver;
 use crate::chunks::reuse::Reuse;
@@ -19,17 +19,17 @@ use crate::util::watch::Unwatched;
 /// Packs are delivered one, two, four and so on at a time, up to this many. That bounds what a kill costs.
 const MAX_DELIVERY: usize = 32;
 
-pub(crate) struct Cargo<'a> {
+pub(crate) struct ChunkUploader<'a> {
     to: &'a Context,
-    origin: &'a Origin,
-    progress: Mutex<Progress>,
+    source_reader: &'a SourceReader,
+    state: Mutex<UploadState>,
 }
 
 #[derive(Default)]
-struct Progress {
-    /// The catalog's doubts when the homes were last checked against it.
-    doubts: Option<u64>,
-    homes: HashMap<Digest, PackRef>,
+struct UploadState {
+    /// The catalog's generation when the locations were last checked against it.
+    generation: Option<u64>,
+    locations: HashMap<Digest, PackRef>,
     /// Our packs that no entry names yet.
     undelivered: Vec<PackRef>,
     delivered: usize,
@@ -38,44 +38,44 @@ struct Progress {
     uploads: Vec<Uploads>,
 }
 
-impl<'a> Cargo<'a> {
-    pub fn new(to: &'a Context, origin: &'a Origin) -> Self {
-        Self { to, origin, progress: Mutex::default() }
+impl<'a> ChunkUploader<'a> {
+    pub fn new(to: &'a Context, source_reader: &'a SourceReader) -> Self {
+        Self { to, source_reader, state: Mutex::default() }
     }
 
     pub fn sent(&self) -> u64 {
-        lock(&self.progress).sent
+        lock(&self.state).sent
     }
 
-    /// Sends the chunks of which the destination has no sound copy. Returns the packs that hold them all, unless
+    /// Sends the chunks of which the destination has no valid copy. Returns the packs that hold them all, unless
     /// clean-up has swept one away.
     pub fn send_chunks(&self) -> Result<Option<Vec<PackRef>>> {
         self.to.read(|catalog| {
-            let mut progress = lock(&self.progress);
-            let trusted = progress.doubts.replace(catalog.doubts) == Some(catalog.doubts);
+            let mut state = lock(&self.state);
+            let trusted = state.generation.replace(catalog.generation) == Some(catalog.generation);
             let stands = |pack: &PackRef| trusted && !catalog.retired.contains(&pack.name);
-            progress.homes.retain(|_, pack| stands(pack));
-            progress.undelivered.retain(stands);
+            state.locations.retain(|_, pack| stands(pack));
+            state.undelivered.retain(stands);
             Ok(())
         })?;
         self.to.index_reusable(usize::MAX)?;
-        self.share()?;
-        let missing = self.homeless();
+        self.reuse_existing()?;
+        let missing = self.missing();
         if !missing.is_empty() {
-            self.send(&self.origin.locate(missing)?)?;
+            self.send(&self.source_reader.locate(missing)?)?;
         }
-        let homes = &lock(&self.progress).homes;
-        let packs: BTreeMap<Id, PackRef> = homes.values().map(|pack| (pack.name, *pack)).collect();
-        Ok((homes.len() == self.origin.chunks.len()).then(|| packs.into_values().collect()))
+        let locations = &lock(&self.state).locations;
+        let packs: BTreeMap<Id, PackRef> = locations.values().map(|pack| (pack.name, *pack)).collect();
+        Ok((locations.len() == self.source_reader.chunks.len()).then(|| packs.into_values().collect()))
     }
 
-    fn homeless(&self) -> HashSet<Digest> {
-        let homes = &lock(&self.progress).homes;
-        self.origin.chunks.iter().copied().filter(|hash| !homes.contains_key(hash)).collect()
+    fn missing(&self) -> HashSet<Digest> {
+        let locations = &lock(&self.state).locations;
+        self.source_reader.chunks.iter().copied().filter(|hash| !locations.contains_key(hash)).collect()
     }
 
-    fn share(&self) -> Result<()> {
-        let (reuse, mut hinted) = (Reuse::new(self.to), self.homeless());
+    fn reuse_existing(&self) -> Result<()> {
+        let (reuse, mut hinted) = (Reuse::new(self.to), self.missing());
         let index = self.to.index();
         hinted.retain(|&hash| index.packs_with(hash).next().is_some());
         drop(index);
@@ -83,8 +83,8 @@ impl<'a> Cargo<'a> {
         let (each, total) = (CHUNK_SIZE as u64, (hinted.len() * CHUNK_SIZE) as u64);
         let mut buffers = vec![Vec::new(); threads_for(total, 4 * each)];
         Task::new(&*self.to.watcher, "checking", total).run(&mut buffers, hinted.into_iter(), |buffer, hash| {
-            let home = reuse.find(hash, buffer);
-            lock(&self.progress).homes.extend(home.map(|pack| (hash, pack)));
+            let location = reuse.find(hash, buffer);
+            lock(&self.state).locations.extend(location.map(|pack| (hash, pack)));
             Ok(each)
         })?;
         if let Some(damage) = reuse.into_damage() {
@@ -104,13 +104,13 @@ impl<'a> Cargo<'a> {
             filled >= TARGET_SIZE
         });
         let packs: Vec<_> = packs.collect();
-        let mut workers: Vec<_> = (0..threads_for(total, TARGET_SIZE)).map(|_| Scratch::default()).collect();
+        let mut workers: Vec<_> = (0..threads_for(total, TARGET_SIZE)).map(|_| ReadBuffers::default()).collect();
         let task = Task::new(&*self.to.watcher, "copying", total);
         let sent = task.run(&mut workers, packs.iter(), |scratch, chunks| {
             self.send_pack(chunks, scratch)?;
             let is_due = {
-                let progress = lock(&self.progress);
-                progress.undelivered.len() > progress.delivered.min(MAX_DELIVERY - 1)
+                let state = lock(&self.state);
+                state.undelivered.len() > state.delivered.min(MAX_DELIVERY - 1)
             };
             if is_due && packs.len() > 1 {
                 self.deliver()?;
@@ -121,20 +121,20 @@ impl<'a> Cargo<'a> {
         sent.inspect_err(|_| _ = self.deliver())
     }
 
-    fn send_pack(&self, chunks: &[Located], scratch: &mut Scratch) -> Result<()> {
+    fn send_pack(&self, chunks: &[Located], scratch: &mut ReadBuffers) -> Result<()> {
         let mut uploads = Uploads::new(self.to);
         let mut sink = PackSink::new(&uploads);
-        self.origin.read(chunks, scratch, |chunk, stored| sink.add(chunk, stored))?;
+        self.source_reader.read(chunks, scratch, |chunk, stored| sink.add(chunk, stored))?;
         let written = sink.close()?;
         if uploads.publish()?.is_empty() {
             self.to.add_to_index(&written);
-            let mut progress = lock(&self.progress);
+            let mut state = lock(&self.state);
             for WrittenPack { pack, hashes } in written {
-                progress.homes.extend(hashes.into_iter().map(|hash| (hash, pack)));
-                progress.undelivered.push(pack);
-                progress.sent += pack.size;
+                state.locations.extend(hashes.into_iter().map(|hash| (hash, pack)));
+                state.undelivered.push(pack);
+                state.sent += pack.size;
             }
-            progress.uploads.push(uploads);
+            state.uploads.push(uploads);
         }
         Ok(())
     }
@@ -142,33 +142,33 @@ impl<'a> Cargo<'a> {
     /// Only packs that are live in the log may be shared, so this is what lets a later transfer continue.
     fn deliver(&self) -> Result<()> {
         let packs = {
-            let mut progress = lock(&self.progress);
-            progress.delivered += progress.undelivered.len();
-            std::mem::take(&mut progress.undelivered)
+            let mut state = lock(&self.state);
+            state.delivered += state.undelivered.len();
+            std::mem::take(&mut state.undelivered)
         };
-        let doubts = lock(&self.progress).doubts;
-        match doubts {
-            Some(doubts) if !packs.is_empty() => deliver(&self.to.watched(Arc::new(Unwatched)), &packs, doubts),
+        let generation = lock(&self.state).generation;
+        match generation {
+            Some(generation) if !packs.is_empty() => deliver(&self.to.watched(Arc::new(Unwatched)), &packs, generation),
             _ => Ok(()),
         }
     }
 
     /// Whether an object that was written or found since [`send_chunks`](Self::send_chunks) began may still be named.
     pub fn is_unretired(&self, catalog: &Catalog, name: Id) -> bool {
-        lock(&self.progress).doubts == Some(catalog.doubts) && !catalog.retired.contains(&name)
+        lock(&self.state).generation == Some(catalog.generation) && !catalog.retired.contains(&name)
     }
 
     /// They get new names, since the old ones may have been used and retired here. `None` if one was swept away.
     pub fn send_manifests(&self) -> Result<Option<Vec<ManifestRef>>> {
         let (mut uploads, mut manifests) = (Uploads::new(self.to), Vec::new());
-        for sealed in &self.origin.manifests {
+        for sealed in &self.source_reader.manifests {
             self.to.check_interrupt()?;
             manifests.push(uploads.write_manifest(sealed)?);
         }
         let swept = uploads.publish()?;
-        let mut progress = lock(&self.progress);
-        progress.uploads.push(uploads);
-        progress.sent += manifests.iter().map(|manifest| manifest.size).sum::<u64>();
+        let mut state = lock(&self.state);
+        state.uploads.push(uploads);
+        state.sent += manifests.iter().map(|manifest| manifest.size).sum::<u64>();
         Ok(swept.is_empty().then_some(manifests))
     }
 }

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::Share;
+use super::WritePlan;
 use super::replicas::Checksum;
-use crate::checkpoint::save::{Source, TensorWriter};
+use crate::checkpoint::save::{TensorSource, TensorWriter};
 use crate::chunks::{Context, until_committed};
 use crate::schema::pack::PackRef;
 use crate::tree::{Dtype, Portion, Tensor, Value};
@@ -18,7 +18,7 @@ const FOREIGN_PACKS: usize = 256;
 
 /// What one rank has written of a checkpoint. It is never stored: it travels to the rank that commits.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Part {
+pub struct WriteResult {
     pub(super) tree: Value,
     pub(super) resume: Value,
     pub(super) tensors: Vec<(Dtype, Vec<u64>)>,
@@ -40,35 +40,35 @@ pub(super) struct Block {
     pub has_nan: bool,
 }
 
-impl Part {
+impl WriteResult {
     /// The form in which it travels, between processes that run one version of tensorkeep.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        super::peers::pack(self)
+        super::communicator::pack(self)
     }
 
     /// Undoes [`to_bytes`](Self::to_bytes).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        super::peers::unpack(bytes)
+        super::communicator::unpack(bytes)
     }
 }
 
 /// Writes one rank's share. Keep it until the commit, so that clean-up can tell its packs from those of a dead save.
-pub struct PartWriter {
-    share: Share,
+pub struct RankWriter {
+    plan: WritePlan,
     blocks: Vec<Tensor>,
     writer: TensorWriter,
 }
 
-impl PartWriter {
-    pub(crate) fn in_context(context: &Context, share: Share) -> Result<Self> {
-        let blocks = share.blocks()?;
-        Ok(Self { writer: TensorWriter::new(context, &blocks, FOREIGN_PACKS), share, blocks })
+impl RankWriter {
+    pub(crate) fn in_context(context: &Context, plan: WritePlan) -> Result<Self> {
+        let blocks = plan.blocks()?;
+        Ok(Self { writer: TensorWriter::new(context, &blocks, FOREIGN_PACKS), plan, blocks })
     }
 
-    /// Returns once the share is durable. `source` lends its [`blocks`](Share::blocks).
+    /// Returns once the share is durable. `source` lends its [`blocks`](WritePlan::blocks).
     ///
     /// A later call writes only what clean-up has retired since.
-    pub fn write(&mut self, source: &mut dyn Source) -> Result<Part> {
+    pub fn write(&mut self, source: &mut dyn TensorSource) -> Result<WriteResult> {
         let Self { blocks, writer, .. } = self;
         let entries = until_committed(|| {
             writer.context.read_or_empty(|catalog| catalog.check_writable())?;
@@ -78,11 +78,11 @@ impl PartWriter {
         self.report(entries)
     }
 
-    fn report(&self, entries: u64) -> Result<Part> {
+    fn report(&self, entries: u64) -> Result<WriteResult> {
         let TensorWriter { table, written, .. } = &self.writer;
         let written: HashSet<Id> = written.iter().map(|written| written.pack.name).collect();
         let (mut blocks, mut packs, mut named) = (Vec::new(), Vec::new(), HashSet::new());
-        for ((portion, hashes), &has_nan) in self.share.portions.iter().zip(&table.hashes).zip(&table.has_nan) {
+        for ((portion, hashes), &has_nan) in self.plan.portions.iter().zip(&table.hashes).zip(&table.has_nan) {
             let mut chunks = Vec::new();
             for hash in hashes {
                 let pack = table.location(hash)?;
@@ -93,10 +93,10 @@ impl PartWriter {
             }
             blocks.push(Block { portion: portion.clone(), chunks, has_nan });
         }
-        let Share { state, is_partial, checksums, .. } = &self.share;
+        let WritePlan { state, is_partial, checksums, .. } = &self.plan;
         let tensors = state.tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape().to_vec())).collect();
         let (tree, resume) = (state.tree.clone(), state.resume.clone());
-        Ok(Part {
+        Ok(WriteResult {
             tree,
             resume,
             tensors,

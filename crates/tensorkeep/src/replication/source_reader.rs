@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::catalog::Content;
 use crate::chunks::Context;
-use crate::chunks::decode::{Unpacker, opened};
+use crate::chunks::decode::{ChunkDecoder, opened};
 use crate::chunks::locate::{self, in_no_pack};
 use crate::chunks::pack_cache::OpenPack;
 use crate::codec::grow;
@@ -18,7 +18,7 @@ use crate::util::watch::Unwatched;
 /// Chunks that lie side by side are fetched together, up to this many bytes.
 const READ_SIZE: u64 = 8 << 20;
 
-pub(crate) struct Origin {
+pub(crate) struct SourceReader {
     context: Context,
     id: Id,
     /// In their stored form.
@@ -36,24 +36,24 @@ pub(crate) struct Located {
 }
 
 #[derive(Default)]
-pub(crate) struct Scratch {
-    unpacker: Unpacker,
+pub(crate) struct ReadBuffers {
+    chunk_decoder: ChunkDecoder,
     stored: Vec<u8>,
 }
 
-impl Origin {
+impl SourceReader {
     pub fn open(context: &Context, id: Id) -> Result<Self> {
         // Workers read too, and a watcher is only for the calling thread.
         let context = context.watched(Arc::new(Unwatched));
-        let mut origin = Self { context, id, manifests: Vec::new(), chunks: HashSet::new() };
-        for manifest in &origin.content()?.manifests {
+        let mut source_reader = Self { context, id, manifests: Vec::new(), chunks: HashSet::new() };
+        for manifest in &source_reader.content()?.manifests {
             // It is no damage if the checkpoint was dropped just now.
-            let (manifest, sealed) = Manifest::read_sealed(&*origin.context.storage, manifest)
-                .or_else(|error| origin.content().and(Err(error)))?;
-            origin.chunks.extend(manifest.chunks().map(|(_, hash)| hash));
-            origin.manifests.push(sealed);
+            let (manifest, sealed) = Manifest::read_sealed(&*source_reader.context.storage, manifest)
+                .or_else(|error| source_reader.content().and(Err(error)))?;
+            source_reader.chunks.extend(manifest.chunks().map(|(_, hash)| hash));
+            source_reader.manifests.push(sealed);
         }
-        Ok(origin)
+        Ok(source_reader)
     }
 
     fn content(&self) -> Result<Arc<Content>> {
@@ -82,18 +82,18 @@ impl Origin {
         Ok(found)
     }
 
-    /// Passes each chunk to `take` in a sound, self-contained stored form. All that leaves a store goes through here.
+    /// Passes each chunk to `take` in a valid, self-contained stored form. All that leaves a store goes through here.
     pub fn read(
         &self,
         mut chunks: &[Located],
-        scratch: &mut Scratch,
+        scratch: &mut ReadBuffers,
         mut take: impl FnMut(StoredChunk, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (storage, Scratch { unpacker, stored }) = (&*self.context.storage, scratch);
+        let (storage, ReadBuffers { chunk_decoder, stored }) = (&*self.context.storage, scratch);
         while let Some(first) = chunks.first() {
             let start = first.chunk.offset;
-            let continues = |pair: &&[Located]| {
-                let (before, Located { pack, chunk, .. }) = (pair[0].chunk, pair[1]);
+            let continues = |histories: &&[Located]| {
+                let (before, Located { pack, chunk, .. }) = (histories[0].chunk, histories[1]);
                 pack == first.pack && before.end() == chunk.offset && chunk.end() - start <= READ_SIZE
             };
             let span;
@@ -102,10 +102,9 @@ impl Origin {
             let read = split_damage(pack::read_exactly(storage, first.pack, start, bytes))?;
             for Located { pack, chunk, base_in } in span {
                 let bytes = &bytes[(chunk.offset - start) as usize..][..chunk.length as usize];
-                let checked = read
-                    .clone()
-                    .and_then(|()| chunk.check(*pack, bytes))
-                    .and_then(|()| unpacker.detach(storage, (*pack, chunk, bytes), opened(&self.context, *base_in)));
+                let checked = read.clone().and_then(|()| chunk.check(*pack, bytes)).and_then(|()| {
+                    chunk_decoder.verify_and_expand(storage, (*pack, chunk, bytes), opened(&self.context, *base_in))
+                });
                 let damage = match split_damage(checked)? {
                     Ok(whole) => {
                         let (chunk, bytes) = whole.as_ref().map_or((chunk, bytes), |(chunk, bytes)| (chunk, bytes));
@@ -116,7 +115,7 @@ impl Origin {
                 };
                 let mut other = None;
                 locate::search(&self.context, self.id, |copies| {
-                    other = copies.read_valid(&self.context, chunk.hash, unpacker)?;
+                    other = copies.read_valid(&self.context, chunk.hash, chunk_decoder)?;
                     Ok(if other.is_some() { HashSet::new() } else { HashSet::from([chunk.hash]) })
                 })?;
                 let (chunk, bytes) = other.ok_or(damage)?;

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, Memory, Options, Pending, Snapshot, Writer};
+use super::{Attempt, AttemptWriter, Options, Pending, Snapshot, StagingBuffer};
 use crate::catalog::{Catalog, Checkpoint};
-use crate::checkpoint::ranks::{self, Part, PartWriter, Peers, Share, agree};
-use crate::checkpoint::save::Source;
+use crate::checkpoint::ranks::{self, Communicator, RankWriter, WritePlan, WriteResult, agree};
+use crate::checkpoint::save::TensorSource;
 use crate::chunks::{Context, until_committed};
 use crate::interop::reader::Reader;
-use crate::interop::source::{Opened, SourceName};
+use crate::interop::source::{OpenedSource, SourceName};
 use crate::schema::record::Details;
 use crate::store::Store;
 use crate::util::error::{Error, ErrorKind, Result, catch_panic};
@@ -40,13 +40,13 @@ enum Decision {
 }
 
 /// One rank's side of a save that has begun, and that the other ranks wait for.
-pub struct JointSave {
+pub struct DistributedSave {
     context: Context,
-    writer: Arc<Writer>,
-    share: Option<Share>,
+    writer: Arc<AttemptWriter>,
+    plan: Option<WritePlan>,
     details: Details,
     pending: Pending,
-    spare: Arc<Mutex<Option<Arc<Memory>>>>,
+    idle_buffer: Arc<Mutex<Option<Arc<StagingBuffer>>>>,
 }
 
 impl Attempt {
@@ -77,8 +77,10 @@ impl Attempt {
     pub fn follow_reader(&self, source: impl Into<SourceName>) -> Result<Reader> {
         let source = source.into();
         self.state()?.has_failed_restore = true;
-        match (Opened::find(&self.context, &source), self.fetch()?) {
-            (Err(error), Some(fetch)) if *error.kind() == ErrorKind::NotFound => Opened::find(&fetch.mirror, &source),
+        match (OpenedSource::find(&self.context, &source), self.fetch()?) {
+            (Err(error), Some(fetch)) if *error.kind() == ErrorKind::NotFound => {
+                OpenedSource::find(&fetch.mirror, &source)
+            }
             (opened, _) => opened,
         }?
         .reader()
@@ -90,48 +92,50 @@ impl Attempt {
     }
 
     /// Whether a save has ended, and [`wait`](Self::wait) has not told how.
-    pub fn has_news(&self) -> bool {
-        self.state().is_ok_and(|state| state.has_news())
+    pub fn has_result(&self) -> bool {
+        self.state().is_ok_and(|state| state.has_result())
     }
 
     /// Begins a save that all ranks take part in. `details` come from [`plan_save`](Self::plan_save).
-    pub fn begin_joint_save(&self, share: Share, details: Details) -> Result<JointSave> {
+    pub fn begin_distributed_save(&self, plan: WritePlan, details: Details) -> Result<DistributedSave> {
         let pending = self.launch(&details)?;
-        let (context, writer, spare) = (self.context.clone(), self.writer.clone(), self.state()?.spare.clone());
-        Ok(JointSave { context, writer, share: Some(share), details, pending, spare })
+        let (context, writer, idle_buffer) =
+            (self.context.clone(), self.writer.clone(), self.state()?.idle_buffer.clone());
+        Ok(DistributedSave { context, writer, plan: Some(plan), details, pending, idle_buffer })
     }
 
     /// For a rank that cannot begin a save that the others do: makes it fail with `cause`, so that they do not wait.
-    pub fn decline(peers: &dyn Peers, cause: &str) {
+    pub fn decline(communicator: &dyn Communicator, cause: &str) {
         let failure = Error::new(ErrorKind::RankFailed, cause);
-        let _ =
-            agree::<(Option<u64>, Part), Decision>(peers, Err(failure.clone()), |reports| reports.and(Err(failure)));
+        let _ = agree::<(Option<u64>, WriteResult), Decision>(communicator, Err(failure.clone()), |reports| {
+            reports.and(Err(failure))
+        });
     }
 }
 
-impl JointSave {
+impl DistributedSave {
     /// Where the outcome appears.
     pub fn pending(&self) -> &Pending {
         &self.pending
     }
 
     /// Writes this rank's share from `source`, and returns once the checkpoint is committed or has failed.
-    pub fn run(mut self, peers: &dyn Peers, source: &mut dyn Source) {
-        let outcome = catch_panic(|| self.save(peers, source));
+    pub fn run(mut self, communicator: &dyn Communicator, source: &mut dyn TensorSource) {
+        let outcome = catch_panic(|| self.save(communicator, source));
         self.pending.finish(outcome);
     }
 
     /// [`run`](Self::run) for another thread than the caller's, from a snapshot of the share's blocks.
-    pub fn run_from(mut self, peers: &dyn Peers, snapshot: Snapshot) {
+    pub fn run_from(mut self, communicator: &dyn Communicator, snapshot: Snapshot) {
         self.context = self.context.watched(self.pending.watcher());
-        let outcome = catch_panic(|| self.save(peers, &mut &snapshot));
-        *lock(&self.spare) = Some(snapshot.memory);
+        let outcome = catch_panic(|| self.save(communicator, &mut &snapshot));
+        *lock(&self.idle_buffer) = Some(snapshot.memory);
         self.pending.finish(outcome);
     }
 
-    fn save(&mut self, peers: &dyn Peers, source: &mut dyn Source) -> Result<Checkpoint> {
-        let share = self.share.take().ok_or_else(|| Error::internal("a save ran twice"));
-        let mut writer = share.and_then(|share| PartWriter::in_context(&self.context, share));
+    fn save(&mut self, communicator: &dyn Communicator, source: &mut dyn TensorSource) -> Result<Checkpoint> {
+        let plan = self.plan.take().ok_or_else(|| Error::internal("a save ran twice"));
+        let mut writer = plan.and_then(|plan| RankWriter::in_context(&self.context, plan));
         let mut may_make_room = true;
         until_committed(|| {
             let part = catch_panic(|| writer.as_mut().map_err(|error| error.clone())?.write(source));
@@ -147,14 +151,14 @@ impl JointSave {
                 }
                 decision => decision,
             };
-            let Decision::Committed(id) = agree(peers, report, decide)? else { return Ok(None) };
+            let Decision::Committed(id) = agree(communicator, report, decide)? else { return Ok(None) };
             let view = |catalog: &Catalog| catalog.checkpoints.get(&id).map(|saved| catalog.view(saved));
-            let unseen = || ranks::different_stores(peers.rank(), &self.context.storage.location());
+            let unseen = || ranks::different_stores(communicator.rank(), &self.context.storage.location());
             await_entry(&self.context, view)?.ok_or_else(unseen).map(Some)
         })
     }
 
-    fn commit(&self, reports: Vec<(Option<u64>, Part)>) -> Result<Decision> {
+    fn commit(&self, reports: Vec<(Option<u64>, WriteResult)>) -> Result<Decision> {
         let (steps, parts): (Vec<_>, Vec<_>) = reports.into_iter().unzip();
         if let Some(rank) = steps.iter().position(|step| *step != self.details.step) {
             let [first, other] = [self.details.step, steps[rank]].map(Option::unwrap_or_default);
@@ -171,7 +175,7 @@ impl JointSave {
     }
 }
 
-impl Drop for JointSave {
+impl Drop for DistributedSave {
     fn drop(&mut self) {
         if !self.pending.done() {
             self.pending.finish(Err(Error::new(ErrorKind::RankFailed, "the save was given up before it began")));

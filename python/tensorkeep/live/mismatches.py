@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Findings:
+class Mismatches:
     lines: list[tuple[str, str]] = field(default_factory=list)
     """Each difference: its path, and what it is."""
     missing: list[str] = field(default_factory=list)
@@ -31,7 +31,7 @@ class Findings:
         self._module_entries += entries
         self._loaded_module_entries += loaded
 
-    def add(self, other: "Findings") -> None:
+    def add(self, other: "Mismatches") -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
 

@@ -1,6 +1,6 @@
-//! Narrow catalogs, which know one run and only its newest checkpoints. They make a large store as quick to open as a small one.
+//! Run summaries, which know one run and only its newest checkpoints. They make a large store as quick to open as a small one.
 //!
-//! What such a catalog says of that run's latest checkpoint, attempts and next place is what the whole would say.
+//! What such a catalog says of that run's latest checkpoint, attempts and next sequence number is what the whole would say.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -14,24 +14,25 @@ use crate::schema::summary;
 use crate::util::error::Result;
 
 /// With fewer checkpoints than this, the whole catalog is read quickly enough.
-pub(crate) const LEAST_FOR_NARROW: usize = 1000;
+pub(crate) const MIN_FOR_RUN_SUMMARIES: usize = 1000;
 
 /// Only the runs that were used last get one, which bounds their summary.
 const MAX_RUNS: usize = 1024;
 
-/// A narrow catalog for each run, sealed, so that a reader decodes only one.
+/// A run summary for each run, sealed, so that a reader decodes only one.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Narrow {
+pub(crate) struct RunSummaries {
     runs: BTreeMap<String, ByteBuf>,
 }
 
-impl Narrow {
+impl RunSummaries {
     pub fn of(catalog: &Catalog) -> Result<Self> {
         let mut runs: Vec<_> = catalog.runs.iter().collect();
         runs.sort_by_key(|(_, run)| Reverse(run.updated));
-        let narrowed = runs.into_iter().filter_map(|(name, run)| Some((name, catalog.narrowed(name, run)?)));
+        let runs_summarised =
+            runs.into_iter().filter_map(|(name, run)| Some((name, catalog.runs_summarised(name, run)?)));
         let seal = |(name, narrow): (&String, _)| Ok((name.clone(), summary::CATALOG.seal(&narrow)?.into()));
-        narrowed.take(MAX_RUNS).map(seal).collect::<Result<_>>().map(|runs| Self { runs })
+        runs_summarised.take(MAX_RUNS).map(seal).collect::<Result<_>>().map(|runs| Self { runs })
     }
 
     pub fn open(&self, run: &str) -> Option<Catalog> {
@@ -41,13 +42,13 @@ impl Narrow {
 
 impl Catalog {
     /// It also has the records of the latest's parents, which a resume asks about.
-    fn narrowed(&self, name: &str, run: &RunState) -> Option<Self> {
-        let latest = self.line(name).next_back().filter(|saved| saved.record.tracker.is_none())?;
+    fn runs_summarised(&self, name: &str, run: &RunState) -> Option<Self> {
+        let latest = self.held_in_order(name).next_back().filter(|saved| saved.record.tracker.is_none())?;
         let (id, content) = (latest.record.id, latest.content.as_ref()?);
         let parents = latest.record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
-        let bare = parents.map(|parent| super::Saved { content: None, ..parent.clone() });
+        let bare = parents.map(|parent| super::CheckpointEntry { content: None, ..parent.clone() });
         let run = RunState {
-            held: [(latest.record.place, id)].into(),
+            held: [(latest.record.sequence, id)].into(),
             attempts: run.attempts.clone(),
             inputs: Vec::new(),
             ..*run
@@ -63,15 +64,15 @@ impl Catalog {
         })
     }
 
-    /// Whether this narrow catalog still knows where `run` stands.
+    /// Whether this run summary still knows where `run` stands.
     pub fn is_enough_for(&self, run: &str) -> bool {
         self.check_complete().is_ok() && self.resumable(run).next_back().is_some()
     }
 }
 
 impl Change {
-    /// Whether it has the same effect on what a narrow catalog knows as on the whole.
-    pub fn suits_narrow(&self) -> bool {
+    /// Whether it has the same effect on what a run summary knows as on the whole.
+    pub fn suits_one_run(&self) -> bool {
         use Change::*;
         matches!(self, Start(_) | End { .. } | Commit(_) | Drop { .. } | Retire(_) | Input { .. } | Rename { .. })
             || matches!(self, Pin { .. } | Mark { .. } | Annotate { .. } | Deliver { .. })

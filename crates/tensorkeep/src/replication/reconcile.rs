@@ -3,24 +3,24 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use super::line::{Line, Placed};
-use crate::catalog::{Catalog, Saved};
+use super::history::{HistoryEntry, RunHistory};
+use crate::catalog::{Catalog, CheckpointEntry};
 use crate::chunks::Context;
 use crate::schema::log::Change;
 use crate::util::error::Result;
 use crate::util::id::Id;
 
 /// The same run in the local store and in the mirror.
-pub(crate) struct Pair {
-    pub ours: Line,
-    pub theirs: Line,
+pub(crate) struct Histories {
+    pub ours: RunHistory,
+    pub theirs: RunHistory,
 }
 
-impl Pair {
-    /// Whether each has gone on without the other's latest, so that places cannot tell which is newer.
+impl Histories {
+    /// Whether each has gone on without the other's latest, so that sequence numbers cannot tell which is newer.
     fn has_diverged(&self) -> bool {
         let (Some(our), Some(their)) = (self.ours.head(), self.theirs.head()) else { return false };
-        let is_tie = our.place == their.place && our.id != their.id;
+        let is_tie = our.sequence == their.sequence && our.id != their.id;
         is_tie || !(self.ours.knows(their) || self.theirs.knows(our))
     }
 
@@ -30,29 +30,30 @@ impl Pair {
 
     pub fn mirror_is_ahead(&self) -> bool {
         let Self { ours, theirs } = self;
-        let age = |line: &Line| line.head().map(|head| head.age).max(line.restarted.map(|time| (time, time)));
-        let place = |line: &Line| line.head().map(|head| head.place);
+        let age =
+            |history: &RunHistory| history.head().map(|head| head.age).max(history.restarted.map(|time| (time, time)));
+        let sequence = |history: &RunHistory| history.head().map(|head| head.sequence);
         if self.has_two_restarts() || self.has_diverged() {
             age(theirs) > age(ours)
         } else {
-            place(theirs) > place(ours)
+            sequence(theirs) > sequence(ours)
         }
     }
 
-    fn ranked(&self, mirror_wins: bool) -> (&Line, &Line) {
+    fn ranked(&self, mirror_wins: bool) -> (&RunHistory, &RunHistory) {
         if mirror_wins { (&self.theirs, &self.ours) } else { (&self.ours, &self.theirs) }
     }
 
     /// The checkpoints of both, in the order in which a restore tries them.
     pub fn newest_first(&self) -> Vec<Id> {
         let (winner, loser) = self.ranked(self.mirror_is_ahead());
-        let counts = |placed: &&Placed| !self.has_two_restarts() && placed.place >= winner.first_place;
+        let counts = |entry: &&HistoryEntry| !self.has_two_restarts() && entry.sequence >= winner.first_sequence;
         let mut all: Vec<_> = winner.held.iter().rev().chain(loser.held.iter().rev().filter(counts)).collect();
         if !self.has_diverged() {
-            all.sort_by_key(|placed| Reverse(placed.place));
+            all.sort_by_key(|entry| Reverse(entry.sequence));
         }
         let mut seen = HashSet::new();
-        all.into_iter().map(|placed| placed.id).filter(|id| seen.insert(*id)).collect()
+        all.into_iter().map(|entry| entry.id).filter(|id| seen.insert(*id)).collect()
     }
 
     /// What to tell the user if the winner passes over a checkpoint that it has never heard of.
@@ -73,40 +74,46 @@ impl Pair {
     /// Moves the winner's checkpoints up past the loser's where need be, and has the loser follow. Nothing is dropped.
     ///
     /// `overtakes` counts the two as diverged even if the loser has the winner's latest. Returns whether any moved up.
-    pub fn settle(&self, local: &Context, mirror: &Context, mirror_wins: bool, overtakes: bool) -> Result<bool> {
+    pub fn reconcile(&self, local: &Context, mirror: &Context, mirror_wins: bool, overtakes: bool) -> Result<bool> {
         let (winner, loser) = self.ranked(mirror_wins);
         let (leader, follower) = if mirror_wins { (mirror, local) } else { (local, mirror) };
         let leaves_behind = self.has_two_restarts() && !loser.held.is_empty();
-        let first_place = winner.first_place.max(if leaves_behind { loser.next_place } else { loser.first_place });
+        let first_sequence =
+            winner.first_sequence.max(if leaves_behind { loser.next_sequence } else { loser.first_sequence });
         let rival = loser.head().filter(|_| overtakes || self.has_diverged());
         let restart = |catalog: &Catalog| {
-            let known = catalog.runs.get(&winner.run).map_or((0, None), |run| (run.first_place, run.restarted));
+            let known = catalog.runs.get(&winner.run).map_or((0, None), |run| (run.first_sequence, run.restarted));
             let (run, time) = (winner.run.clone(), winner.restarted);
-            (known.0 < first_place || known.1 != time).then_some(Change::CopyRestart { run, place: first_place, time })
+            (known.0 < first_sequence || known.1 != time).then_some(Change::CopyRestart {
+                run,
+                sequence: first_sequence,
+                time,
+            })
         };
-        let is_new = |saved: &Saved| {
+        let is_new = |saved: &CheckpointEntry| {
             winner.head().is_some_and(|head| head.id == saved.record.id)
-                || !loser.has(saved.record.id, saved.record.place)
+                || !loser.has(saved.record.id, saved.record.sequence)
         };
-        let lifted = change(leader, |catalog| {
-            let mut changes = lift(catalog, loser, |_| true, first_place, first_place);
+        let renumbered = change(leader, |catalog| {
+            let mut changes = renumber(catalog, loser, |_| true, first_sequence, first_sequence);
             if let (true, Some(rival)) = (changes.is_empty(), rival) {
-                changes = lift(catalog, loser, is_new, rival.place + 1, first_place);
+                changes = renumber(catalog, loser, is_new, rival.sequence + 1, first_sequence);
             }
             changes.into_iter().chain(restart(catalog)).collect()
         })?;
-        let winner = leader.peek(|catalog| Line::of(catalog, &winner.run));
+        let winner = leader.peek(|catalog| RunHistory::of(catalog, &winner.run));
         change(follower, |catalog| follow(catalog, &winner).chain(restart(catalog)).collect())?;
-        Ok(lifted)
+        Ok(renumbered)
     }
 
     /// For tracked files, which have no history to continue: what is new here simply comes after what is there.
     pub fn append(&self, local: &Context, mirror: &Context) -> Result<()> {
         let Self { ours, theirs } = self;
-        let past_head = theirs.head().filter(|head| !ours.knows(head)).map_or(0, |head| head.place + 1);
-        let is_new = |saved: &Saved| saved.record.tracker.is_some() && !theirs.known.contains_key(&saved.record.id);
-        change(local, |catalog| lift(catalog, theirs, is_new, past_head.max(theirs.first_place), 0))?;
-        let ours = local.peek(|catalog| Line::of(catalog, &ours.run));
+        let past_head = theirs.head().filter(|head| !ours.knows(head)).map_or(0, |head| head.sequence + 1);
+        let is_new =
+            |saved: &CheckpointEntry| saved.record.tracker.is_some() && !theirs.known.contains_key(&saved.record.id);
+        change(local, |catalog| renumber(catalog, theirs, is_new, past_head.max(theirs.first_sequence), 0))?;
+        let ours = local.peek(|catalog| RunHistory::of(catalog, &ours.run));
         change(mirror, |catalog| follow(catalog, &ours).collect()).map(drop)
     }
 }
@@ -123,22 +130,33 @@ pub(crate) fn change(context: &Context, decide: impl Fn(&Catalog) -> Vec<Change>
     })
 }
 
-/// Moves the line, from the first that `begins` on, past all of `other` and to `least` or more, if that one is below `floor`.
-fn lift(catalog: &Catalog, other: &Line, begins: impl Fn(&Saved) -> bool, floor: u64, least: u64) -> Vec<Change> {
-    let moved: Vec<_> = catalog.line(&other.run).skip_while(|saved| !begins(saved)).collect();
-    if moved.first().is_none_or(|first| first.record.place >= floor) {
+/// Moves the history, from the first that `begins` on, past all of `other` and to `least` or more, if that one is below `floor`.
+fn renumber(
+    catalog: &Catalog,
+    other: &RunHistory,
+    begins: impl Fn(&CheckpointEntry) -> bool,
+    floor: u64,
+    least: u64,
+) -> Vec<Change> {
+    let moved: Vec<_> = catalog.held_in_order(&other.run).skip_while(|saved| !begins(saved)).collect();
+    if moved.first().is_none_or(|first| first.record.sequence >= floor) {
         return Vec::new();
     }
-    let next = catalog.next_place(&other.run).max(other.next_place).max(least);
-    let rewind = |(saved, place): (&Saved, u64)| Change::Rewind { checkpoint: saved.record.id, place, time: None };
+    let next = catalog.next_sequence(&other.run).max(other.next_sequence).max(least);
+    let rewind = |(saved, sequence): (&CheckpointEntry, u64)| Change::Rewind {
+        checkpoint: saved.record.id,
+        sequence,
+        time: None,
+    };
     moved.into_iter().zip(next..).map(rewind).collect()
 }
 
-/// Gives each held checkpoint the place that it has in `other`, if that is later.
-fn follow(catalog: &Catalog, other: &Line) -> impl Iterator<Item = Change> {
-    let is_behind = |placed: &&Placed| {
-        catalog.checkpoints.get(&placed.id).is_some_and(|saved| saved.held && saved.record.place < placed.place)
+/// Gives each held checkpoint the sequence number that it has in `other`, if that is later.
+fn follow(catalog: &Catalog, other: &RunHistory) -> impl Iterator<Item = Change> {
+    let is_behind = |entry: &&HistoryEntry| {
+        catalog.checkpoints.get(&entry.id).is_some_and(|saved| saved.held && saved.record.sequence < entry.sequence)
     };
-    let rewind = |placed: &Placed| Change::Rewind { checkpoint: placed.id, place: placed.place, time: placed.rewound };
+    let rewind =
+        |entry: &HistoryEntry| Change::Rewind { checkpoint: entry.id, sequence: entry.sequence, time: entry.rewound };
     other.held.iter().filter(is_behind).map(rewind)
 }

@@ -7,22 +7,22 @@ use std::sync::Arc;
 use super::queue::Job;
 use super::{PathKeep, naming};
 use crate::catalog::retention::{self, Reason};
-use crate::catalog::{Catalog, Saved};
+use crate::catalog::{Catalog, CheckpointEntry};
 use crate::interop::files::{self, Files};
 use crate::schema::keep::Keep;
 use crate::schema::layout;
 use crate::schema::log::{Change, Commit};
 use crate::schema::record::{Annotation, Details, Record, Tracked};
 use crate::store::{Store, display};
-use crate::training::attempt::Writer;
+use crate::training::attempt::AttemptWriter;
 use crate::training::mirroring::TrackedRules;
 use crate::util::error::Result;
 use crate::util::file_names;
 use crate::util::id::Id;
 
-pub(super) struct Books {
+pub(super) struct EventWriter {
     pub store: Store,
-    pub writer: Arc<Writer>,
+    pub writer: Arc<AttemptWriter>,
     /// Whether the attempt is another process's to start and end.
     pub is_guest: bool,
     pub tracker: Id,
@@ -30,7 +30,7 @@ pub(super) struct Books {
     pub keep: PathKeep,
 }
 
-impl Books {
+impl EventWriter {
     pub fn run(&self) -> &str {
         &self.writer.start.run
     }
@@ -39,11 +39,11 @@ impl Books {
         if self.is_guest { Ok(()) } else { self.writer.begin(&self.store.context) }
     }
 
-    /// Each save thins out its path, so whatever is due already was kept by more generous rules.
+    /// Each save applies retention to its path, so whatever is due already was kept by more generous rules.
     pub fn stricter_rules(&self) -> Result<Option<String>> {
         let (run, paths) = (self.run(), self.paths());
         self.store.context.read_or_empty(|catalog| {
-            let due = self.keep.unkept(catalog, run, &paths, false);
+            let due = self.keep.expired(catalog, run, &paths, false);
             let newest = due.iter().filter_map(|id| catalog.checkpoints.get(id)).max_by_key(|saved| saved.entry);
             Ok(newest.map(|newest| {
                 format!(
@@ -63,16 +63,16 @@ impl Books {
     }
 
     /// For a load, returns the checkpoint that it was of.
-    pub fn enter(&self, job: Job, parents: Vec<Id>) -> Result<Option<Id>> {
+    pub fn apply(&self, job: Job, parents: Vec<Id>) -> Result<Option<Id>> {
         let unrecorded = |what: &str, place: &str| format!("the {what} of {place} is not recorded");
         match job {
             Job::Save { files, details, tags } => {
                 let saved = self.save(&files, Details { parents, ..details }, tags);
-                saved.map_err(|error| error.context(unrecorded("save", files.place())))?;
-                self.thin_out(&[files.place().into()], false).map(|()| None)
+                saved.map_err(|error| error.context(unrecorded("save", files.location())))?;
+                self.apply_retention(&[files.location().into()], false).map(|()| None)
             }
             Job::Load { files, details, tags } => {
-                self.load(&files, details, tags).map_err(|error| error.context(unrecorded("load", files.place())))
+                self.load(&files, details, tags).map_err(|error| error.context(unrecorded("load", files.location())))
             }
             Job::LoadCheckpoint { from, checkpoint } => {
                 let noted = self
@@ -81,10 +81,10 @@ impl Books {
                     .and_then(|()| self.note_input(checkpoint));
                 noted.map_err(|error| error.context(unrecorded("load", &checkpoint.short())))
             }
-            Job::Move { from, to: Some(to) } => self.thin_out(&self.rename(&from, &to)?, false).map(|()| None),
+            Job::Move { from, to: Some(to) } => self.apply_retention(&self.rename(&from, &to)?, false).map(|()| None),
             Job::Move { from, to: None } => {
                 let paths: Vec<_> = self.paths().into_iter().filter(|path| path.starts_with(&from)).collect();
-                self.thin_out(&paths, true).map(|()| None)
+                self.apply_retention(&paths, true).map(|()| None)
             }
         }
     }
@@ -126,7 +126,7 @@ impl Books {
     /// Only the newest version at each path is the file that moved. Returns the new paths.
     fn rename(&self, from: &Path, to: &Path) -> Result<Vec<PathBuf>> {
         self.store.context.transact(|catalog| {
-            let newest: BTreeMap<&Path, &Saved> = catalog.tracked(self.run()).into_iter().collect();
+            let newest: BTreeMap<&Path, &CheckpointEntry> = catalog.tracked(self.run()).into_iter().collect();
             let moved = newest.into_iter().filter_map(|(old, saved)| {
                 let new: PathBuf = to.join(old.strip_prefix(from).ok()?).components().collect();
                 Some((renamed(&saved.record, old, &new), new))
@@ -135,13 +135,13 @@ impl Books {
         })
     }
 
-    fn thin_out(&self, paths: &[PathBuf], were_deleted: bool) -> Result<()> {
+    fn apply_retention(&self, paths: &[PathBuf], were_deleted: bool) -> Result<()> {
         if matches!(self.keep, PathKeep::All) {
             return Ok(());
         }
         let dropped = self.store.context.transact(|catalog| {
-            let mut checkpoints = self.keep.unkept(catalog, self.run(), paths, were_deleted);
-            self.writer.leave_out_spared(&mut checkpoints);
+            let mut checkpoints = self.keep.expired(catalog, self.run(), paths, were_deleted);
+            self.writer.leave_out_protected(&mut checkpoints);
             match checkpoints.is_empty() {
                 true => Ok((Vec::new(), false)),
                 false => catalog.check_complete().map(|()| (vec![Change::Drop { checkpoints }], true)),
@@ -172,7 +172,7 @@ impl PathKeep {
     }
 
     /// The versions at these paths that go.
-    fn unkept(&self, catalog: &Catalog, run: &str, paths: &[PathBuf], were_deleted: bool) -> Vec<Id> {
+    fn expired(&self, catalog: &Catalog, run: &str, paths: &[PathBuf], were_deleted: bool) -> Vec<Id> {
         let (keep, were_deleted) = match self {
             Self::All => return Vec::new(),
             Self::Rules(keep) => (keep.clone(), false),
@@ -189,8 +189,8 @@ impl PathKeep {
                 tracked.iter().filter(|(at, saved)| at == path && saved.held).map(|(_, saved)| *saved).collect();
             let reasons =
                 retention::reasons(&versions.iter().map(|saved| saved.candidate()).collect::<Vec<_>>(), &keep);
-            let unkept = versions.iter().zip(reasons).filter(|(_, reasons)| !reasons.iter().any(stays));
-            checkpoints.extend(unkept.map(|(saved, _)| saved.record.id));
+            let expired = versions.iter().zip(reasons).filter(|(_, reasons)| !reasons.iter().any(stays));
+            checkpoints.extend(expired.map(|(saved, _)| saved.record.id));
         }
         checkpoints
     }
@@ -200,12 +200,13 @@ impl PathKeep {
         Box::new(move |catalog, gone| {
             let tracked = catalog.tracked(&run);
             let paths: Vec<PathBuf> = tracked.iter().map(|(path, _)| path.into()).collect();
-            let is_deleted = |(path, saved): &&(&Path, &Saved)| gone.contains(&saved.record.id) && !path.exists();
+            let is_deleted =
+                |(path, saved): &&(&Path, &CheckpointEntry)| gone.contains(&saved.record.id) && !path.exists();
             let deleted: Vec<PathBuf> = tracked.iter().filter(is_deleted).map(|(path, _)| path.into()).collect();
-            let mut unkept = self.unkept(catalog, &run, &deleted, true);
-            unkept.retain(|id| gone.contains(id));
-            unkept.extend(self.unkept(catalog, &run, &paths, false));
-            unkept
+            let mut expired = self.expired(catalog, &run, &deleted, true);
+            expired.retain(|id| gone.contains(id));
+            expired.extend(self.expired(catalog, &run, &paths, false));
+            expired
         })
     }
 }

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use crate::util::error::{Error, ErrorKind, Result};
 
 /// A connection between all ranks, which serves one save at a time. Rank 0 decides.
-pub trait Peers {
+pub trait Communicator {
     /// The rank of this process.
     fn rank(&self) -> usize;
 
@@ -21,13 +21,13 @@ pub trait Peers {
 
 /// Has rank 0 `decide` on what all ranks report. The failure of any rank is that of all.
 pub(crate) fn agree<M: Serialize + DeserializeOwned, D: Serialize + DeserializeOwned>(
-    peers: &dyn Peers,
+    communicator: &dyn Communicator,
     report: Result<M>,
     decide: impl FnOnce(Result<Vec<M>>) -> Result<D>,
 ) -> Result<D> {
     let own_failure = report.as_ref().err().cloned();
-    let gathered = peers.gather(pack(&report.map_err(|error| from_rank(peers.rank(), error)))?);
-    let decision = if peers.rank() == 0 {
+    let gathered = communicator.gather(pack(&report.map_err(|error| from_rank(communicator.rank(), error)))?);
+    let decision = if communicator.rank() == 0 {
         let reports =
             gathered.and_then(|messages| messages.iter().map(|message| unpack::<Result<M>>(message)?).collect());
         let decision = crate::util::error::catch_panic(|| decide(reports));
@@ -36,10 +36,10 @@ pub(crate) fn agree<M: Serialize + DeserializeOwned, D: Serialize + DeserializeO
             _ => error.clone(),
         });
         // What is decided stands, whether or not the others hear of it.
-        let _ = peers.broadcast(pack(&for_others)?);
+        let _ = communicator.broadcast(pack(&for_others)?);
         decision
     } else {
-        gathered.and_then(|_| unpack::<Result<D>>(&peers.broadcast(Vec::new())?)?)
+        gathered.and_then(|_| unpack::<Result<D>>(&communicator.broadcast(Vec::new())?)?)
     };
     decision.map_err(|error| own_failure.unwrap_or(error))
 }

@@ -15,7 +15,7 @@ const LEAST_PER_RANK: u64 = 256 << 10;
 
 /// What a rank has of a tensor.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Holding {
+pub enum Sharding {
     /// All of it, as every rank has. It can lend any stretch of its bytes.
     Divisible,
     /// All of it, as every rank has. It can only lend it whole.
@@ -28,7 +28,7 @@ pub enum Holding {
 
 /// One rank's view of a state, with tensors in their full shapes, and the portions of them that it writes.
 #[derive(Debug, Clone)]
-pub struct Share {
+pub struct WritePlan {
     pub(super) state: State,
     pub(super) portions: Vec<Portion>,
     pub(super) is_partial: bool,
@@ -36,20 +36,20 @@ pub struct Share {
     pub(super) checksums: Vec<Checksum>,
 }
 
-impl Share {
+impl WritePlan {
     /// The share of `rank` among `count`, given what it holds of each tensor.
     ///
     /// Of plain values the first rank's count, except within the tag [`PER_RANK`](super::PER_RANK).
-    pub fn split(state: State, holdings: &[Holding], rank: usize, count: usize) -> Result<Self> {
+    pub fn split(state: State, shardings: &[Sharding], rank: usize, count: usize) -> Result<Self> {
         state.check()?;
-        if holdings.len() != state.tensors.len() || rank >= count {
+        if shardings.len() != state.tensors.len() || rank >= count {
             return Err(Error::invalid("a share needs a holding for each tensor, and a rank below the count"));
         }
         let size = |tensor: usize| state.tensors[tensor].size();
         let (common, own) = common_and_own(&state);
-        let is_sharded = |&tensor: &usize| matches!(holdings[tensor], Holding::Shards(_));
+        let is_sharded = |&tensor: &usize| matches!(shardings[tensor], Sharding::Shards(_));
         let (firsts, shared): (Vec<_>, Vec<_>) = (common.into_iter().filter(|tensor| !is_sharded(tensor)))
-            .partition(|&tensor| holdings[tensor] == Holding::FirstRanks || size(tensor) < SMALL);
+            .partition(|&tensor| shardings[tensor] == Sharding::FirstRanks || size(tensor) < SMALL);
 
         let mut position: u64 = firsts.iter().copied().map(size).sum();
         let total = position + shared.iter().copied().map(size).sum::<u64>();
@@ -58,7 +58,7 @@ impl Share {
             own.into_iter().filter(|tensor| !is_sharded(tensor)).chain(firsts.into_iter().filter(|_| rank == 0));
         let mut stretches: Vec<(usize, Range<u64>)> = whole.map(|tensor| (tensor, 0..size(tensor))).collect();
         for &tensor in &shared {
-            let unit = if holdings[tensor] == Holding::Divisible { CHUNK_SIZE as u64 } else { size(tensor) };
+            let unit = if shardings[tensor] == Sharding::Divisible { CHUNK_SIZE as u64 } else { size(tensor) };
             let units =
                 (0..size(tensor).div_ceil(unit)).map(|number| number * unit..size(tensor).min((number + 1) * unit));
             let mine = units.filter(|unit| (position + unit.start.midpoint(unit.end)) / quota == rank as u64);
@@ -68,8 +68,8 @@ impl Share {
 
         let stretches = stretches.into_iter().map(|(tensor, range)| Portion { tensor, extent: Extent::Bytes(range) });
         let mut portions: Vec<_> = stretches.collect();
-        for (tensor, holding) in holdings.iter().enumerate() {
-            let Holding::Shards(regions) = holding else { continue };
+        for (tensor, sharding) in shardings.iter().enumerate() {
+            let Sharding::Shards(regions) = sharding else { continue };
             portions.extend(regions.iter().map(|region| Portion { tensor, extent: Extent::Region(region.clone()) }));
         }
         portions.iter().try_for_each(|portion| portion.size(&state.tensors).map(drop))?;
@@ -79,8 +79,8 @@ impl Share {
     /// The share of a rank that writes all that it holds, and whose tree has only some of the entries.
     ///
     /// The trees of all ranks are united. In a list, none holds the place of an item that another rank has.
-    pub fn partial(state: State, holdings: &[Holding]) -> Result<Self> {
-        Ok(Self { is_partial: true, ..Self::split(state, holdings, 0, 1)? })
+    pub fn partial(state: State, shardings: &[Sharding]) -> Result<Self> {
+        Ok(Self { is_partial: true, ..Self::split(state, shardings, 0, 1)? })
     }
 
     /// What this rank writes. The shards of a tensor are in the order in which they were given.
@@ -95,7 +95,7 @@ impl Share {
         &self.replicated
     }
 
-    /// Each portion as a tensor of its own. The [`Source`](crate::Source) of a share lends these.
+    /// Each portion as a tensor of its own. The [`TensorSource`](crate::TensorSource) of a share lends these.
     pub fn blocks(&self) -> Result<Vec<Tensor>> {
         let block = |portion: &Portion| {
             let dtype = self.state.tensors[portion.tensor].dtype();

@@ -8,7 +8,7 @@ use crate::util::parallel::Task;
 
 const BATCH: u64 = 64 << 20;
 
-pub(super) struct Feed<'a> {
+pub(super) struct TensorStream<'a> {
     input: Input<'a>,
     task: Task<'a>,
     order: Vec<usize>,
@@ -21,7 +21,7 @@ pub(super) struct Feed<'a> {
     ready: std::ops::Range<usize>,
 }
 
-impl<'a> Feed<'a> {
+impl<'a> TensorStream<'a> {
     pub fn new(input: Input<'a>, order: Vec<usize>) -> Result<Self> {
         let total = order.iter().fold(0, |sum: u64, &tensor| sum.saturating_add(input.state.tensors[tensor].size()));
         let task = Task::new(input.watcher, "exporting", total);
@@ -47,13 +47,13 @@ impl<'a> Feed<'a> {
     fn read_batch(&mut self) -> Result<()> {
         let (mut targets, mut free, mut filled) = (Vec::new(), &mut self.buffer[..], 0);
         while let Some(&tensor) = self.order.get(self.unread.0).filter(|_| !free.is_empty()) {
-            let ((place, offset), size) = (self.unread, self.input.state.tensors[tensor].size());
+            let ((position, offset), size) = (self.unread, self.input.state.tensors[tensor].size());
             let length = (size - offset).min(free.len() as u64);
             let bytes;
             (bytes, free) = free.split_at_mut(length as usize);
             targets.push(Target { tensor, offset, bytes });
             filled += length;
-            self.unread = if offset + length == size { (place + 1, 0) } else { (place, offset + length) };
+            self.unread = if offset + length == size { (position + 1, 0) } else { (position, offset + length) };
         }
         (self.input.read)(targets)?;
         self.ready = 0..filled as usize;

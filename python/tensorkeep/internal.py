@@ -1,0 +1,79 @@
+"""What the integrations need of a `Store` and a `Checkpointer` beyond the public API. None of this is promised."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from . import _engine, lineage_link, process
+from ._engine import Reader
+from .checkpointer import Checkpointer
+from .keep import Keep
+from .records import Checkpoint, checkpoint_from
+from .store import Store
+
+T = TypeVar("T")
+
+
+def reader(store: Store, ref: str) -> Reader:
+    """`ref` is never taken for a path."""
+    return store._engine.reader((ref,))
+
+
+def resumable(store: Store, run: str) -> list[Checkpoint]:
+    """The run's held checkpoints since it last began anew, newest first."""
+    return [checkpoint_from(fields) for fields in json.loads(store._engine.resumable(run))]
+
+
+def best_rule(store: Store, run: str) -> Keep | None:
+    """The most recent `best` rule of the run."""
+    rule = json.loads(store._engine.best_rule(run))
+    return Keep(best=rule["count"], by=rule["by"], mode=rule["mode"]) if rule else None
+
+
+def read_newest_intact(store: Store, run: str, load: Callable[[Reader], T]) -> T | None:
+    """Tries the run's checkpoints, newest first, until `load` finds no damage. Writes nothing."""
+    options = {"every": None, "keep": None, "keep_is_default": False, "restart": False, "read_only": True}
+    settings: dict[str, Any] = {"mirror": None, "config": "null", "labels": "null", "tags": []}
+    found = _engine.Attempt(store._engine, run, options | settings | process.describe()).resume(load)
+    return found[1] if found else None
+
+
+def rank_writer(store: Store, plan: _engine.WritePlan) -> _engine.RankWriter:
+    return _engine.RankWriter(store._engine, plan)
+
+
+def commit_results(store: Store, run: str, results: list[bytes], details: Any) -> bool:
+    """Makes one checkpoint of what all ranks have written. Returns `False` if they have to write again."""
+    return bool(json.loads(_engine.commit_parts(store._engine, run, results, details)))
+
+
+def reserve(checkpointer: Checkpointer, size: int) -> None:
+    """Gets the memory for a background save of so many bytes ready."""
+    checkpointer._attempt.reserve(size)
+
+
+def resume(checkpointer: Checkpointer, load: Callable[[Reader], T]) -> tuple[Checkpoint, T] | None:
+    """Like `restore()`, but `load` takes the place of the registered objects."""
+    outcome = _attempt_of(checkpointer).resume(load)
+    if outcome is None:
+        return None
+    checkpoint = checkpoint_from(json.loads(outcome[0])[0])
+    lineage_link.note_load(checkpointer.store, checkpoint.id)
+    return checkpoint, outcome[1]
+
+
+def restore(checkpointer: Checkpointer, checkpoint: Checkpoint, load: Callable[[Reader], T]) -> T:
+    """Like `restore(checkpoint)`, but `load` takes the place of the registered objects."""
+    loaded = _attempt_of(checkpointer).restore((checkpoint.id,), load)[1]
+    lineage_link.note_load(checkpointer.store, checkpoint.id)
+    return loaded
+
+
+def continue_from(checkpointer: Checkpointer, checkpoint: Checkpoint) -> None:
+    """Makes a checkpoint that the trainer has already loaded the parent of the next saves."""
+    _attempt_of(checkpointer).restore((checkpoint.id,), lambda _: None)
+
+
+def _attempt_of(checkpointer: Checkpointer) -> _engine.Attempt:
+    """An integration saves from one process."""
+    return cast(_engine.Attempt, checkpointer._attempt)
