@@ -32,18 +32,7 @@ RULES = {
     "missing_log": ["missing-log-is-damage"],
 }
 
-COMMAND = [
-    "cargo",
-    "test",
-    "--locked",
-    "--quiet",
-    "-p",
-    "tensorkeep",
-    "--features",
-    "fail-points",
-    "--test",
-    "simulation",
-]
+COMMAND = ["cargo", "test", "--locked", "--package=tensorkeep", "--features=fail-points", "--test=simulation"]
 
 
 def is_caught(rule, harness):

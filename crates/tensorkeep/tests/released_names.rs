@@ -22,6 +22,7 @@ macro_rules! exist {
     ($($owner:ty: $($method:ident)*;)*) => { $($(let _ = <$owner>::$method;)*)* };
 }
 
+/// Never called: it only has to compile.
 pub fn methods() {
     exist! {
         Attempt: begin_joint_save close decline follow follow_restore has_news has_unsaved id joint_tick plan_save

@@ -42,10 +42,10 @@ impl CatalogCache {
     }
 
     /// Makes the store ready for packs and manifests, as far as the last catch-up showed a need for that.
-    pub fn ensure_store(&mut self, storage: &dyn Storage, focus: Option<&str>) -> Result<()> {
+    pub fn ensure_store(&mut self, storage: &dyn Storage, wanted_run: Option<&str>) -> Result<()> {
         if self.found != Some(Presence::Store) {
             layout::ensure(storage)?;
-            self.catch_up(storage, focus)?;
+            self.catch_up(storage, wanted_run)?;
         }
         if self.catalog.next == 0 {
             log::mark_empty(storage)?;
@@ -54,19 +54,19 @@ impl CatalogCache {
         Ok(())
     }
 
-    /// With a `focus`, the catalog may be a run summary of that run.
-    pub fn catch_up(&mut self, storage: &dyn Storage, focus: Option<&str>) -> Result<()> {
+    /// Reads the new log entries. With a `wanted_run`, the catalog may come from that run's summary and know no other.
+    pub fn catch_up(&mut self, storage: &dyn Storage, wanted_run: Option<&str>) -> Result<()> {
         let found = layout::look(storage)?;
         if found == Presence::UnmarkedStore && self.found != Some(found) {
             self.warnings.push(layout::damaged_marker(storage));
         }
         let is_first_look = self.found.is_none();
-        if is_first_look && found == Presence::Store {
-            focus.inspect(|run| self.start_with_one_run(storage, run));
+        if let Some(run) = wanted_run.filter(|_| is_first_look && found == Presence::Store) {
+            self.start_with_one_run(storage, run);
         }
         if self.only_run.is_some() {
             self.found = Some(found);
-            if self.only_run.as_deref() == focus && self.catch_up_one_run(storage)? {
+            if self.only_run.as_deref() == wanted_run && self.catch_up_one_run(storage)? {
                 return Ok(());
             }
         }
@@ -151,11 +151,11 @@ impl CatalogCache {
     pub fn transact<T>(
         &mut self,
         storage: &dyn Storage,
-        focus: Option<&str>,
+        wanted_run: Option<&str>,
         mut decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)>,
     ) -> Result<T> {
         loop {
-            self.catch_up(storage, focus)?;
+            self.catch_up(storage, wanted_run)?;
             if !self.has_store() {
                 return Err(layout::no_store(storage));
             }

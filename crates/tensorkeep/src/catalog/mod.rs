@@ -1,4 +1,7 @@
-//! The log, folded into runs, checkpoints, models and live packs.
+//! What the log adds up to: runs, checkpoints, models and live packs.
+//!
+//! A [`Catalog`] is built by applying the log's entries in order, and [`cache`] keeps one up to date and appends to the
+//! log. Refs and retention are pure functions of a catalog.
 
 pub(crate) mod cache;
 mod copies;
@@ -59,7 +62,7 @@ pub(crate) struct Catalog {
     /// From this entry on, no retirement is missing from `retired`.
     #[serde(skip)]
     pub retired_since: u64,
-    /// Rises whenever retirements may have gone unseen. Work that sees it rise can rely on nothing that it wrote.
+    /// Rises whenever this process may have missed a retirement. A save that sees it change must write its packs again.
     #[serde(skip)]
     pub generation: u64,
     /// The last entry that is damaged or missing, and how.

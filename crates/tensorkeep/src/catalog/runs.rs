@@ -153,7 +153,7 @@ impl Catalog {
         sequences.filter_map(|(_, id)| self.checkpoints.get(id))
     }
 
-    /// The part of the [`line`](Self::line) that a training loop resumes from and applies retention to: all but tracked files.
+    /// Those of [`held_in_order`](Self::held_in_order) that a training loop resumes from and applies retention to: all but tracked files.
     pub fn resumable(&self, run: &str) -> impl DoubleEndedIterator<Item = &CheckpointEntry> {
         self.held_in_order(run).filter(|saved| saved.record.tracker.is_none())
     }

@@ -297,7 +297,9 @@ impl CheckpointReader {
             return Ok(false);
         }
         pack::read_exactly(&*self.context.storage, name, start, buffer)?;
-        range.inspect(|range| range.write(start, buffer));
+        if let Some(range) = range {
+            range.write(start, buffer);
+        }
         Ok(true)
     }
 

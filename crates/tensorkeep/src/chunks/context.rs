@@ -21,7 +21,7 @@ use crate::util::watch::{Unwatched, Watcher};
 
 #[derive(Default)]
 struct Caches {
-    catalog_cache: Mutex<CatalogCache>,
+    catalog: Mutex<CatalogCache>,
     index: Mutex<ChunkIndex>,
     packs: PackCache,
     warned_of: Mutex<HashSet<String>>,
@@ -32,7 +32,7 @@ pub(crate) struct Context {
     pub storage: Arc<dyn Storage>,
     pub watcher: Arc<dyn Watcher>,
     caches: Arc<PerProcess<Caches>>,
-    focus: Option<Arc<str>>,
+    wanted_run: Option<Arc<str>>,
 }
 
 impl Context {
@@ -45,7 +45,7 @@ impl Context {
         if !storage.is_remote() {
             layout::look(&*storage)?;
         }
-        Ok(Self { storage, watcher: Arc::new(Unwatched), caches: Arc::default(), focus: None })
+        Ok(Self { storage, watcher: Arc::new(Unwatched), caches: Arc::default(), wanted_run: None })
     }
 
     pub fn watched(&self, watcher: Arc<dyn Watcher>) -> Self {
@@ -57,7 +57,7 @@ impl Context {
     ///
     /// It may be shown a run summary. Reading through any other context makes that whole.
     pub fn for_run(&self, run: &str) -> Self {
-        Self { focus: Some(run.into()), ..self.clone() }
+        Self { wanted_run: Some(run.into()), ..self.clone() }
     }
 
     /// [`for_run`](Self::for_run), if the ref can only be that of a run's latest.
@@ -67,7 +67,7 @@ impl Context {
     }
 
     fn has_only_one_run(&self) -> bool {
-        lock(&self.caches.get().catalog_cache).only_run.is_some()
+        lock(&self.caches.get().catalog).only_run.is_some()
     }
 
     /// Does `work`, which uses the storage, under a lock. The watcher can end a wait for the network, or for the lock.
@@ -106,46 +106,45 @@ impl Context {
     }
 
     fn with_catalog_cache<T: Send>(&self, work: impl FnOnce(&mut CatalogCache) -> Result<T> + Send) -> Result<T> {
-        let (outcome, warnings) = self.locked(&self.caches.get().catalog_cache, |catalog_cache| {
-            Ok((work(catalog_cache), std::mem::take(&mut catalog_cache.warnings)))
-        })?;
+        let (outcome, warnings) =
+            self.locked(&self.caches.get().catalog, |cache| Ok((work(cache), std::mem::take(&mut cache.warnings))))?;
         warnings.iter().for_each(|warning| self.watcher.warning(warning));
         outcome
     }
 
     /// Looks at the catalog as of now. Fails where there is no store.
     pub fn read<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
-        self.with_catalog_cache(|catalog_cache| {
-            catalog_cache.catch_up(&*self.storage, self.focus.as_deref())?;
-            if catalog_cache.has_store() { look(&catalog_cache.catalog) } else { Err(layout::no_store(&*self.storage)) }
+        self.with_catalog_cache(|cache| {
+            cache.catch_up(&*self.storage, self.wanted_run.as_deref())?;
+            if cache.has_store() { look(&cache.catalog) } else { Err(layout::no_store(&*self.storage)) }
         })
     }
 
     /// Like [`read`](Self::read), but a store that is yet to be made counts as empty.
     pub fn read_or_empty<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
-        self.with_catalog_cache(|catalog_cache| {
-            catalog_cache.catch_up(&*self.storage, self.focus.as_deref()).and_then(|()| look(&catalog_cache.catalog))
+        self.with_catalog_cache(|cache| {
+            cache.catch_up(&*self.storage, self.wanted_run.as_deref()).and_then(|()| look(&cache.catalog))
         })
     }
 
-    /// Looks at the catalog as it was last seen, without touching the storage. It is whole after a read without a focus.
+    /// Looks at the catalog as it was last seen, without touching the storage. It knows all runs, unless every read so far was [for one](Self::for_run).
     pub fn peek<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
-        look(&lock(&self.caches.get().catalog_cache).catalog)
+        look(&lock(&self.caches.get().catalog).catalog)
     }
 
-    /// [`peek`](Self::peek) for a context without a focus that may not have read yet.
+    /// [`peek`](Self::peek) that first reads all runs if only one is known.
     pub fn peek_whole<T: Send>(&self, look: impl FnOnce(&Catalog) -> T + Send) -> Result<T> {
         if self.has_only_one_run() { self.read_or_empty(|catalog| Ok(look(catalog))) } else { Ok(self.peek(look)) }
     }
 
     /// See [`CatalogCache::transact`].
     pub fn transact<T: Send>(&self, decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)> + Send) -> Result<T> {
-        self.with_catalog_cache(|catalog_cache| catalog_cache.transact(&*self.storage, self.focus.as_deref(), decide))
+        self.with_catalog_cache(|cache| cache.transact(&*self.storage, self.wanted_run.as_deref(), decide))
     }
 
     /// See [`CatalogCache::ensure_store`].
     pub fn ensure_store(&self) -> Result<()> {
-        self.with_catalog_cache(|catalog_cache| catalog_cache.ensure_store(&*self.storage, self.focus.as_deref()))
+        self.with_catalog_cache(|cache| cache.ensure_store(&*self.storage, self.wanted_run.as_deref()))
     }
 
     /// Reads every entry afresh.

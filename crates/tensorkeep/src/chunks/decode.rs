@@ -126,7 +126,7 @@ impl ChunkDecoder {
         Ok((StoredChunk::new(chunk.hash, raw.len(), best.0, &best.1), best.1))
     }
 
-    /// Puts into `out` how the chunk that has just been [proved](Self::verify_hash) differs from the base that was read.
+    /// Puts into `out` how the chunk that has just been [verified](Self::verify_hash) differs from the base that was read.
     ///
     /// The base's hash is checked too: a copy with other bytes than its hash says may one day give way to a true one.
     pub fn subtract(

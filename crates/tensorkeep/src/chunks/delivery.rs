@@ -18,7 +18,7 @@ const INTERVAL: Duration = Duration::from_secs(600);
 
 pub(crate) struct Delivery {
     context: Context,
-    /// The catalog's, when the packs were begun.
+    /// The catalog's generation when the packs were begun.
     generation: u64,
     interval: Duration,
     /// The packs that are yet to be named, and when the last were.
@@ -55,7 +55,7 @@ impl Delivery {
     }
 }
 
-/// Makes packs live that no checkpoint names yet, unless they may have been retired since the catalog had these `generation`.
+/// Makes packs live that no checkpoint names yet, unless they may have been retired since the catalog had this `generation`.
 pub(crate) fn deliver(context: &Context, packs: &[PackRef], generation: u64) -> Result<()> {
     context.transact(|catalog| {
         let mut packs = packs.to_vec();

@@ -56,7 +56,9 @@ impl ChunkIndex {
             };
             let known = self.indexed.len();
             for (pack, index) in found {
-                index.inspect(|index| self.add(pack, index.mentioned()));
+                if let Some(index) = index {
+                    self.add(pack, index.mentioned());
+                }
             }
             if self.indexed.len() > known && started.elapsed() > 4 * POLL {
                 return Ok(false);

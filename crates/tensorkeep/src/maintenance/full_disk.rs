@@ -44,7 +44,7 @@ pub(crate) fn collect(context: &Context) -> Result<Collected> {
                 catalog.check_complete()?;
                 let dropped = catalog.checkpoints.values().filter(|saved| !saved.held);
                 let manifests: Vec<_> = dropped.flat_map(manifests_of).take(MANIFESTS_AT_ONCE).collect();
-                Ok((Vec::from_iter((!manifests.is_empty()).then(|| retiring(&manifests))), manifests))
+                Ok((if !manifests.is_empty() { vec![retiring(&manifests)] } else { Vec::new() }, manifests))
             })?;
             if manifests.is_empty() {
                 return gc::collect(context, Reach::Everything);

@@ -148,6 +148,6 @@ pub(crate) fn holds(catalog: &Catalog, id: Id) -> bool {
 pub(crate) fn mark_damaged(context: &Context, checkpoint: Id) {
     let _ = change(context, |catalog| {
         let is_new = catalog.checkpoints.get(&checkpoint).is_some_and(|saved| !saved.damaged);
-        Vec::from_iter(is_new.then_some(Change::Mark { checkpoint, damaged: true }))
+        if is_new { vec![Change::Mark { checkpoint, damaged: true }] } else { Vec::new() }
     });
 }

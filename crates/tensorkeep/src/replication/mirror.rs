@@ -8,7 +8,7 @@ use crate::chunks::Context;
 use crate::schema::layout;
 use crate::util::error::{Error, Result};
 
-/// A second store that is fed in the background.
+/// A second store that is kept up to date in the background.
 #[derive(Clone)]
 pub struct Mirror {
     location: PathBuf,

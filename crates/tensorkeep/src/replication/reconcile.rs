@@ -130,7 +130,8 @@ pub(crate) fn change(context: &Context, decide: impl Fn(&Catalog) -> Vec<Change>
     })
 }
 
-/// Moves the history, from the first that `begins` on, past all of `other` and to `least` or more, if that one is below `floor`.
+/// Finds the first checkpoint for which `begins` holds. If its sequence number is below `floor`, it and those after it
+/// get new numbers that follow all of `other`'s, and that start at `least` or higher.
 fn renumber(
     catalog: &Catalog,
     other: &RunHistory,

@@ -1,4 +1,6 @@
-//! The public door to a store.
+//! The public API of a store, and the views that the command line and the web page show.
+//!
+//! Most methods only hand the store's context to an operation in a lower layer.
 
 mod annotate;
 pub mod display;
@@ -192,7 +194,7 @@ impl Store {
         };
         let removed = self.context.transact(|catalog| {
             let (checkpoints, removed) = choose(catalog)?;
-            Ok((Vec::from_iter((!checkpoints.is_empty()).then_some(Change::Drop { checkpoints })), removed))
+            Ok((if !checkpoints.is_empty() { vec![Change::Drop { checkpoints }] } else { Vec::new() }, removed))
         });
         match removed {
             Err(error) if error.is_out_of_space() && !self.context.storage.is_remote() => {

@@ -93,7 +93,7 @@ impl Descr {
     /// Adds the array that fills a blob after its header. `strides` count elements.
     pub fn add_array(&self, contents: &mut Contents, blob: usize, shape: &[u64], strides: Vec<u64>) -> Result<Value> {
         let is_fortran = !is_row_major(shape, &strides) && strides == fortran_strides(shape) && !shape.contains(&0);
-        let mut attrs = Vec::from_iter(is_fortran.then(|| ("order", text("F"))));
+        let mut attrs = if is_fortran { vec![("order", text("F"))] } else { Vec::new() };
         let mut view = View { offset: contents.blobs[blob].header, ..View::of(blob) };
         let tensor = match self {
             Self::Number { dtype, big_endian } => {

@@ -110,7 +110,7 @@ impl Rewrite<'_> {
                 let named = retirement.moves.iter().flat_map(|moved| &moved.to).map(|pack| pack.name);
                 let ours: Vec<Id> = named.filter(|&name| self.is_untouched(catalog, name)).collect();
                 let changes =
-                    Vec::from_iter((!retirement.packs.is_empty()).then(|| Change::Retire(retirement.clone())));
+                    if !retirement.packs.is_empty() { vec![Change::Retire(retirement.clone())] } else { Vec::new() };
                 Ok((changes, (accepted, retirement, catalog.next, ours)))
             })?;
             // That this very work names a pack of bases is no reason to spare it later on.

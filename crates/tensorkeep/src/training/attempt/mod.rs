@@ -47,7 +47,7 @@ pub struct Options {
     pub restart: bool,
     /// Writes nothing, and still restores.
     pub read_only: bool,
-    /// A second store, which is fed in the background and which restores look into.
+    /// A second store, which is kept up to date in the background and which restores look into.
     pub mirror: Option<Mirror>,
     /// The run's settings. `None` leaves them as they were.
     pub config: Option<Config>,
@@ -246,7 +246,9 @@ impl Attempt {
         (state.may_write, state.has_worked) = (true, true);
         let warning = state.best_scores.as_mut().and_then(|best_scores| best_scores.observe(metrics));
         drop(state);
-        warning.inspect(|warning| self.context.watcher.warning(warning));
+        if let Some(warning) = warning {
+            self.context.watcher.warning(&warning);
+        }
         Ok(())
     }
 

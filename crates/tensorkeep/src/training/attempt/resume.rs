@@ -126,7 +126,7 @@ impl Attempt {
             ));
         }
         let (checkpoint, is_recorded) = files.identify(&self.context, self.run(), details, self.enabled)?;
-        self.begin_from(step.filter(|_| resumes), Vec::from_iter(is_recorded.then_some(checkpoint.id)), None)?;
+        self.begin_from(step.filter(|_| resumes), if is_recorded { vec![checkpoint.id] } else { Vec::new() }, None)?;
         Ok(Resumed { checkpoint, skipped: opened.skipped(self.run())?, loaded })
     }
 

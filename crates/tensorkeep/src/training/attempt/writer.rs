@@ -70,7 +70,9 @@ impl AttemptWriter {
     }
 
     pub fn wake_mirror_worker(&self) {
-        self.mirror_worker.get().map(|mirror_worker| mirror_worker.request_sync());
+        if let Some(worker) = self.mirror_worker.get() {
+            worker.request_sync();
+        }
     }
 
     /// Puts off dropping this checkpoint. Otherwise a mirror that is slower than the saves would never get a whole one.
@@ -85,7 +87,7 @@ impl AttemptWriter {
         }
     }
 
-    /// Ends [`protect`](Self::protect), and makes up for it. If that fails, the next save does.
+    /// Ends [`protect`](Self::protect), and drops the checkpoint if it expired meanwhile. If that fails, the next save drops it.
     pub fn unprotect(&self, context: &Context) {
         let Some((protected, true)) = lock(&self.protected).take() else { return };
         let dropped = context.transact(|catalog| {
@@ -94,7 +96,7 @@ impl AttemptWriter {
                 None => self.expired(catalog).contains(&protected),
             });
             catalog.check_complete()?;
-            Ok((Vec::from_iter(goes.then(|| Change::Drop { checkpoints: vec![protected] })), ()))
+            Ok((if goes { vec![Change::Drop { checkpoints: vec![protected] }] } else { Vec::new() }, ()))
         });
         let _ = dropped.and_then(|()| self.clean_up(context, false));
     }
@@ -123,7 +125,7 @@ impl AttemptWriter {
             // If a damaged entry held the start, recording it again must not restart the run a second time.
             let restart = self.start.restart && !self.has_begun();
             let start = Start { restart, keep: keep.clone(), ..self.start.clone() };
-            Ok((Vec::from_iter((!self.is_known_to(catalog)).then(|| Change::Start(Box::new(start)))), keep))
+            Ok((if !self.is_known_to(catalog) { vec![Change::Start(Box::new(start))] } else { Vec::new() }, keep))
         })?;
         if let Some(keep) = keep {
             let _ = self.settled_keep.set(keep);

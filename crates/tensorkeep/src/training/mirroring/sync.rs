@@ -1,4 +1,4 @@
-//! One round at feeding a mirror: update what it holds, agree on the order, apply retention there, and send one checkpoint.
+//! One round of bringing a mirror up to date: update what it holds, agree on the order, apply retention there, and send one checkpoint.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub(crate) struct MirrorSync {
     local: Context,
     mirror: Mirror,
     writer: Arc<AttemptWriter>,
-    /// `None` for a training loop, which feeds all but tracked files.
+    /// `None` for a training loop, which mirrors all but tracked files.
     tracked_rules: Option<TrackedRules>,
     /// The same attempt, as the mirror has it.
     remote: Option<AttemptWriter>,
@@ -173,7 +173,7 @@ impl MirrorSync {
             change(&mirror, |catalog| {
                 let attempt = catalog.runs.get(&run).and_then(|run| run.attempts.get(run.position(id)?));
                 let is_open = attempt.is_some_and(|attempt| attempt.ended.is_none());
-                Vec::from_iter(is_open.then(|| Change::End { run: run.clone(), attempt: id, status, ended }))
+                if is_open { vec![Change::End { run: run.clone(), attempt: id, status, ended }] } else { Vec::new() }
             })?;
         }
         self.settled_at = Some(entries);
@@ -185,7 +185,8 @@ impl MirrorSync {
         run.map_or(Ok(()), |run| run.check_owner(self.run(), self.writer.start.id))
     }
 
-    /// Returns whether checkpoints may be sent. Until the attempt `leads`, by saving or restarting, it passes over nothing.
+    /// Returns whether checkpoints may be sent. Until the attempt `leads`, which it does once it has saved or
+    /// restarted, it sends nothing to a mirror that is ahead.
     fn reconcile(&self, mirror: &Context, ours: RunHistory, leads: bool) -> Result<bool> {
         let histories = Histories { ours, theirs: mirror.peek(|catalog| self.history(catalog)) };
         if self.is_tracking() {
@@ -321,7 +322,7 @@ impl MirrorSync {
         let dropped = mirror.transact(|catalog| {
             let checkpoints = expired(catalog);
             catalog.check_complete()?;
-            Ok((Vec::from_iter((!checkpoints.is_empty()).then_some(Change::Drop { checkpoints })), ()))
+            Ok((if !checkpoints.is_empty() { vec![Change::Drop { checkpoints }] } else { Vec::new() }, ()))
         });
         match dropped.and_then(|()| remote.clean_up(mirror, false)) {
             Err(error) if error.is_storage() || *error.kind() == ErrorKind::Interrupted => return Err(error),

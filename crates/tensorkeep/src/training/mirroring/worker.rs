@@ -191,7 +191,9 @@ impl MirrorWorker {
 
     /// Fails if the mirror has checkpoints of the run. If it does not answer soon, that comes out at a later save.
     pub fn check_run_is_new(&self, watcher: &dyn Watcher) -> Result<()> {
-        self.shared.state().into_iter().for_each(|mut state| state.is_run_unchecked = true);
+        if let Some(mut state) = self.shared.state() {
+            state.is_run_unchecked = true;
+        }
         let (request, started) = (self.shared.request_sync(), Instant::now());
         let is_answered = |state: &SyncStatus| !state.is_run_unchecked || state.settled.max(state.failed) >= request;
         self.wait_until(watcher, |state| is_answered(state) || started.elapsed() > FIRST_CHECK_TIMEOUT)?;
@@ -235,7 +237,9 @@ impl MirrorWorker {
             let (mut state, wait) = waited.unwrap_or_else(PoisonError::into_inner);
             let progress = state.progress.take();
             drop(state);
-            progress.inspect(|&(task, done, total)| watcher.progress(task, done, total));
+            if let Some((task, done, total)) = progress {
+                watcher.progress(task, done, total);
+            }
             self.pass_on_warnings(watcher);
             if !wait.timed_out() {
                 break;

@@ -117,7 +117,7 @@ impl EventWriter {
         self.store.context.transact(|catalog| {
             let is_new = catalog.runs.get(run).is_none_or(|run| !run.inputs.contains(&(attempt, checkpoint)));
             Ok((
-                Vec::from_iter(is_new.then(|| Change::Input { run: run.into(), attempt, checkpoint })),
+                if is_new { vec![Change::Input { run: run.into(), attempt, checkpoint }] } else { Vec::new() },
                 Some(checkpoint),
             ))
         })

@@ -52,7 +52,7 @@ pub struct TrackOptions {
     pub join: Option<Id>,
     /// What this process has loaded already.
     pub parents: Vec<Id>,
-    /// A second store, which is fed in the background with what all processes of the attempt record.
+    /// A second store, which is kept up to date in the background with what all processes of the attempt record.
     pub mirror: Option<Mirror>,
     /// The run's settings.
     pub config: Option<Config>,
