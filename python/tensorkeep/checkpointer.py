@@ -1,23 +1,25 @@
 """Saves and resumes a training loop."""
 
+import contextlib
 import functools
 import json
 import logging
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from . import _engine, arguments, lineage_link, process, ranks
 from .arguments import Metrics, Source
-from .errors import Invalid, Preempted, StorageError, TensorkeepError, Unsupported
+from .errors import Invalid, Preempted, TensorkeepError, Unsupported
 from .keep import Keep, rules_of
-from .live.capture import Capturer
 from .live.registered import Registry
 from .live.restore import Loader
 from .records import Pending, Restored, Status, checkpoint_from
 from .signals import Signals
-from .state.staging import Stager
+from .state.staging import Lender, Stager
 from .store import Location, Store, location_of
 
 log = logging.getLogger("tensorkeep")
@@ -69,8 +71,8 @@ class Checkpointer:
     ) -> None:
         self.store = store if isinstance(store, Store) else Store(store)
         self._run = arguments.text("the run's name", run)
-        joint = ranks.span(group)
-        self._registry = Registry(rng, allow_pickle, *((joint.rank, joint.count) if joint else ()))
+        group = ranks.process_group(group)
+        self._registry = Registry(rng, allow_pickle, *((group.rank(), group.size()) if group else ()))
         if not isinstance(state, Mapping | None):
             raise Unsupported(f'state is a {type(state).__name__}\nhint: name each object, as in {{"model": model}}')
         for name, obj in (state or {}).items():
@@ -82,6 +84,7 @@ class Checkpointer:
             "every": _schedule(every),
             "keep": rules_of(keep),
             "keep_is_default": keep is _DEFAULT_KEEP,
+            "on_signal": self._signals.is_wanted,
             "restart": bool(restart),
             "read_only": not enabled,
             "mirror": None if mirror is None else location_of(mirror),
@@ -89,10 +92,11 @@ class Checkpointer:
             "labels": arguments.labels(labels),
             "tags": arguments.texts("tags", tags),
         }
-        start = self.store._engine, run, options | process.describe()
-        self._attempt = joint.start(*start, keep, self._signals) if joint else _engine.Attempt(*start)
+        self._working: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        """Marks work for which other ranks must wait, however long it takes."""
+        self._attempt = self._start(options | process.describe(), group)
         self._errors_at_tick = process.errors()
-        self._signals.install()
+        self._signals.install(self._attempt.request_stop)
         process.close_when_forgotten(self, self._attempt, self._signals)
 
     def __repr__(self) -> str:
@@ -130,17 +134,8 @@ class Checkpointer:
         if source is not None and start_from is not None:
             raise Invalid("restore got both a source and start_from\nhint: give one of them")
         names = None if only is None else self._registry.known(arguments.texts("only", only))
-        outcome: tuple[str, Loader] | None
-        if source is not None:
-            loader = Loader(self._registry, names, strict, check_first=True)
-            outcome = self._attempt.restore(arguments.source(lineage_link.overridden(self.store, source)), loader)
-        elif start_from is None:
-            outcome = self._attempt.resume(Loader(self._registry, names, strict))
-        else:
-            start = arguments.source(lineage_link.overridden(self.store, start_from))
-            loader = Loader(self._registry, names, strict, check_first=True, starts_anew=True)
-            outcome = self._attempt.resume(Loader(self._registry, None, strict=True))
-            outcome = outcome or self._attempt.start_from(start, loader)
+        with self._working():
+            outcome = self._load(source, start_from, names, strict)
         if outcome is None:
             return None
         (record, skipped), loader = json.loads(outcome[0]), outcome[1]
@@ -155,13 +150,14 @@ class Checkpointer:
         If the step is saved already, its checkpoint gets the `metrics`.
         """
         self._errors_at_tick = process.errors()
-        is_due = None if metrics is not None else self._attempt.quick_tick(step)
-        if is_due is None:
-            is_due = self._full_tick(step, metrics)
-        if self._signals.received and (is_due or not self._attempt.is_between_steps()):
+        values = None if metrics is None else arguments.metrics(metrics)
+        is_due, must_stop = self._attempt.tick(arguments.count("step", step), values)
+        if must_stop:
             self._save_unsaved()
             self.wait()
-            raise self._preempted()
+            self._raise_if_preempted()
+        if not self._has_reserved:
+            self._reserve()
         return self.save() if is_due else None
 
     def save(
@@ -173,22 +169,15 @@ class Checkpointer:
         extras: Mapping[str, Any] | None = None,
     ) -> Pending:
         """Saves the state as it is now, after waiting for the save before. `extras` come back from `restore`."""
-        capture = functools.partial(self._capture, step, name, metrics, extras)
-        if not isinstance(self._attempt, _engine.Attempt):
-            return Pending(self._attempt.save(capture, self._stager))
-        if (captured := capture(self._attempt)) is None:
-            return Pending(None)
-        state, encoder, details = captured
-        if self._stager is None:
-            return Pending(self._attempt.save(state, encoder.lend, details))
-        snapshot = self._attempt.snapshot(state)
-        self._stager.fill(snapshot, encoder)
-        return Pending(self._attempt.save_in_background(snapshot, details))
+        save = functools.partial(self._save, step, name, metrics, extras)
+        with self._working():
+            return Pending(self._attempt.save_on_all_ranks(save) if self._registry.ranks > 1 else save())
 
     def wait(self) -> None:
         """Returns once every save so far is durable, in the mirror too, or raises why one is not."""
-        self._attempt.wait()
-        self._attempt.wait_for_mirror()
+        with self._working():
+            self._attempt.wait()
+            self._attempt.wait_for_mirror()
 
     def close(self) -> None:
         """Saves the last ticked step if it is unsaved, waits until that is durable, and ends the attempt.
@@ -212,52 +201,81 @@ class Checkpointer:
         else:
             self._abandon(error)
 
-    def _capture(
-        self,
-        step: int | None,
-        name: str | None,
-        metrics: Metrics | None,
-        extras: Mapping[str, Any] | None,
-        attempt: _engine.Attempt,
-    ) -> tuple[Any, Capturer, Any] | None:
-        """The state, what lends its tensors, and the details. `None` if nothing is to be written."""
+    def _start(self, options: dict[str, Any], group: Any) -> _engine.Attempt:
+        if group is None:
+            return _engine.Attempt(self.store._engine, self._run, options)
+        from .ranks.gloo import GlooGroup
+
+        gloo = GlooGroup(group, owner=self)
+        self._working = gloo.watchdog.working
+        try:
+            with self._working():
+                return _engine.Attempt(self.store._engine, self._run, options, gloo)
+        except BaseException:
+            gloo.close()
+            raise
+
+    def _load(
+        self, source: Source | None, start_from: Source | None, names: list[str] | None, strict: bool
+    ) -> tuple[str, Loader] | None:
+        attempt = self._attempt
+        loader = functools.partial(Loader, self._registry, attempt.check_other_ranks)
+        if source is not None:
+            source_name = arguments.source(lineage_link.overridden(self.store, source))
+            return attempt.restore(source_name, loader(names, strict, check_first=True))
+        if start_from is None:
+            return attempt.resume(loader(names, strict))
+        source_name = arguments.source(lineage_link.overridden(self.store, start_from))
+        resumed = attempt.resume(loader(None, strict=True))
+        return resumed or attempt.start_from(source_name, loader(names, strict, check_first=True, starts_anew=True))
+
+    def _save(
+        self, step: int | None, name: str | None, metrics: Metrics | None, extras: Mapping[str, Any] | None
+    ) -> _engine.Pending | None:
+        attempt, registry = self._attempt, self._registry
         step, name = arguments.optional_count("step", step), arguments.optional_text("name", name)
         planned = attempt.plan_save((step, name, arguments.metrics(metrics), [], None))
         if planned is None:
             return None
         log.info("saving %s@%d", self._run, planned[0])
-        state, encoder = self._registry.capture({} if extras is None else extras)
+        state, capturer = registry.capture({} if extras is None else extras)
         parents = list(dict.fromkeys([*planned[3], *lineage_link.parents_in(self.store)]))
-        return state, encoder, (*planned[:3], parents, encoder.framework)
+        details = (*planned[:3], parents, capturer.framework)
+        tensors: Lender = capturer
+        plan = None
+        if registry.ranks > 1:
+            from .ranks.share import RankShare
 
-    def _full_tick(self, step: int, metrics: Metrics | None) -> bool:
-        try:
-            is_due = self._attempt.tick(arguments.count("step", step), arguments.metrics(metrics))
-        except StorageError:
-            # That was the save before. After a signal, this step gets no later chance.
-            if self._signals.received and self._attempt.has_unsaved():
-                self.save().result()
-            raise
-        if not self._has_reserved:
-            self._has_reserved = True
-            self._attempt.reserve(self._registry.estimate_size())
-        return is_due
+            share = RankShare(state, capturer, registry.rank, registry.ranks)
+            state, tensors, plan = share.blocks(), share, share.plan
+        if self._stager is None:
+            return attempt.save(state, tensors.lend, details, plan)
+        snapshot = attempt.snapshot(state)
+        self._stager.fill(snapshot, tensors)
+        return attempt.save_in_background(snapshot, details, plan)
+
+    def _reserve(self) -> None:
+        self._has_reserved = True
+        # The estimate counts only this rank's part of a `DTensor`, but all of any other tensor.
+        sharing = 1 if "torch.distributed.tensor" in sys.modules else self._registry.ranks
+        self._attempt.reserve(self._registry.estimate_size() // sharing)
 
     def _save_unsaved(self) -> None:
         """A failure of the save before is raised too, but only after this one has had its chance."""
         try:
-            self._attempt.wait()
+            with self._working():
+                self._attempt.wait()
         except TensorkeepError:
-            if self._attempt.has_unsaved():
+            if self._attempt.needs_last_save():
                 self.save().result()
             raise
-        if self._attempt.has_unsaved():
+        if self._attempt.needs_last_save():
             self.save()
 
-    def _preempted(self) -> Preempted:
-        number = self._signals.take()
-        log.warning("signal %d: run %r stops at step %d", number, self._run, self.step)
-        return Preempted(128 + number)
+    def _raise_if_preempted(self) -> None:
+        if number := self._attempt.take_stop_signal():
+            log.warning("signal %d: run %r stops at step %d", number, self._run, self.step)
+            raise Preempted(128 + number)
 
     def _finish(self) -> None:
         try:
@@ -265,9 +283,8 @@ class Checkpointer:
         except BaseException as error:
             self._abandon(error)
             raise
-        self._end("preempted" if self._signals.any_came else "finished")
-        if self._signals.received:
-            raise self._preempted()
+        self._end("preempted" if self._attempt.was_asked_to_stop() else "finished")
+        self._raise_if_preempted()
 
     def _abandon(self, cause: BaseException) -> None:
         """Ends without a save, and without hiding `cause` behind another error."""
@@ -279,7 +296,8 @@ class Checkpointer:
 
     def _end(self, status: Status) -> None:
         try:
-            self._attempt.close(status)
+            with self._working():
+                self._attempt.close(status)
         finally:
             self._errors_at_tick = None, None
             self._signals.uninstall()

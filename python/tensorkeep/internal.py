@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from . import _engine, lineage_link, process
 from ._engine import Reader
@@ -33,7 +33,7 @@ def best_rule(store: Store, run: str) -> Keep | None:
 def read_newest_intact(store: Store, run: str, load: Callable[[Reader], T]) -> T | None:
     """Tries the run's checkpoints, newest first, until `load` finds no damage. Writes nothing."""
     options = {"every": None, "keep": None, "keep_is_default": False, "restart": False, "read_only": True}
-    settings: dict[str, Any] = {"mirror": None, "config": "null", "labels": "null", "tags": []}
+    settings: dict[str, Any] = {"mirror": None, "on_signal": False, "config": "null", "labels": "null", "tags": []}
     found = _engine.Attempt(store._engine, run, options | settings | process.describe()).resume(load)
     return found[1] if found else None
 
@@ -54,7 +54,7 @@ def reserve(checkpointer: Checkpointer, size: int) -> None:
 
 def resume(checkpointer: Checkpointer, load: Callable[[Reader], T]) -> tuple[Checkpoint, T] | None:
     """Like `restore()`, but `load` takes the place of the registered objects."""
-    outcome = _attempt_of(checkpointer).resume(load)
+    outcome = checkpointer._attempt.resume(load)
     if outcome is None:
         return None
     checkpoint = checkpoint_from(json.loads(outcome[0])[0])
@@ -64,16 +64,16 @@ def resume(checkpointer: Checkpointer, load: Callable[[Reader], T]) -> tuple[Che
 
 def restore(checkpointer: Checkpointer, checkpoint: Checkpoint, load: Callable[[Reader], T]) -> T:
     """Like `restore(checkpoint)`, but `load` takes the place of the registered objects."""
-    loaded = _attempt_of(checkpointer).restore((checkpoint.id,), load)[1]
+    loaded = checkpointer._attempt.restore((checkpoint.id,), load)[1]
     lineage_link.note_load(checkpointer.store, checkpoint.id)
     return loaded
 
 
 def continue_from(checkpointer: Checkpointer, checkpoint: Checkpoint) -> None:
     """Makes a checkpoint that the trainer has already loaded the parent of the next saves."""
-    _attempt_of(checkpointer).restore((checkpoint.id,), lambda _: None)
+    checkpointer._attempt.restore((checkpoint.id,), lambda _: None)
 
 
-def _attempt_of(checkpointer: Checkpointer) -> _engine.Attempt:
-    """An integration saves from one process."""
-    return cast(_engine.Attempt, checkpointer._attempt)
+def from_leader(channel: object, find: Callable[[], str | None]) -> str | None:
+    """Runs `find` on rank 0, and gives its result or its error to every rank. `channel` has `rank` and `broadcast`."""
+    return _engine.from_leader(channel, find)

@@ -4,14 +4,11 @@ import logging
 import os
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import _engine, arguments
 from .errors import TensorkeepError
 from .signals import Signals
-
-if TYPE_CHECKING:
-    from .ranks.attempt import DistributedAttempt
 
 _LIBRARIES = ["torch", "numpy", "jax", "lightning", "pytorch_lightning", "transformers", "sklearn", "xgboost"]
 
@@ -46,7 +43,7 @@ def error_since(before: Errors) -> BaseException | None:
     return None
 
 
-def close_when_forgotten(owner: object, attempt: "_engine.Attempt | DistributedAttempt", signals: Signals) -> None:
+def close_when_forgotten(owner: object, attempt: _engine.Attempt, signals: Signals) -> None:
     """Waits for the save in flight when `owner` is collected or the process exits, and logs a failure."""
     finalizer = weakref.finalize(owner, _close, attempt, signals, getattr(sys, "last_value", None))
     multiprocessing = sys.modules.get("multiprocessing")
@@ -55,10 +52,10 @@ def close_when_forgotten(owner: object, attempt: "_engine.Attempt | DistributedA
         sys.modules["multiprocessing.util"].Finalize(None, finalizer, exitpriority=0)
 
 
-def _close(attempt: "_engine.Attempt | DistributedAttempt", signals: Signals, error_before: object) -> None:
+def _close(attempt: _engine.Attempt, signals: Signals, error_before: object) -> None:
     signals.uninstall()
     crashed = getattr(sys, "last_value", None) is not error_before
     try:
-        attempt.close("preempted" if signals.any_came else "failed" if crashed else "finished")
+        attempt.close("preempted" if attempt.was_asked_to_stop() else "failed" if crashed else "finished")
     except (TensorkeepError, MemoryError) as error:
         logging.getLogger("tensorkeep").error("a background save failed: %s", error)

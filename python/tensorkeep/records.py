@@ -59,7 +59,7 @@ class Checkpoint(Row):
 
     def _cells(self) -> dict[str, object]:
         own: dict[str, object] = {"id": self.id[:8], "run": self.run, "step": self.step, "name": self.name}
-        own |= {"created": self.created, "size": _engine.spell_size(self.size)}
+        own |= {"created": self.created, "size": _engine.display_size(self.size)}
         own |= {"metrics": self.metrics, "tags": self.tags}
         marks = {"pinned": self.pinned, "damaged": self.damaged, "NaN": self.has_nan, "not held": not self.held}
         return own | {"marks": [*self.versions, *(mark for mark, applies in marks.items() if applies)]}

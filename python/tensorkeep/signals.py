@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -11,49 +11,35 @@ from .errors import Invalid
 
 
 class Signals:
-    """Once installed, `received` is the first of the signals to arrive since the last `take`."""
+    """Once installed, it reports each of the wanted signals."""
 
     def __init__(self, wanted: bool | int | Iterable[int] | None) -> None:
-        self.received: int | None = None
-        self.any_came = False
-        self.needs_agreement = False
-        """Under several ranks a signal is only `heard`, until all `adopt` it at the same tick."""
-        self.heard: int | None = None
         self._wanted = _signals_of(wanted)
         self.is_wanted = bool(self._wanted)
         self._earlier: dict[int, Any] = {}
         self._pid = os.getpid()
-        self._listening = False
+        self._report: Callable[[int], None] | None = None
         if self._wanted and threading.current_thread() is not threading.main_thread():
             raise Invalid("on_signal works only on the main thread\nhint: make the Checkpointer there")
 
-    def install(self) -> None:
-        self._listening = True
+    def install(self, report: Callable[[int], None]) -> None:
+        self._report = report
         for number in self._wanted:
             self._earlier[number] = signal.signal(number, self._handle) or signal.SIG_DFL
 
     def uninstall(self) -> None:
         """A handler that was set after ours stays, and may go on calling ours, which then only passes signals on."""
-        self._listening = False
+        self._report = None
         if threading.current_thread() is threading.main_thread():
             for number, earlier in self._earlier.items():
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, earlier)
 
-    def adopt(self, number: int) -> None:
-        self.received, self.any_came = self.received or number, True
-
-    def take(self) -> int:
-        number, self.received, self.heard = self.received or 0, None, None
-        return number
-
     def _handle(self, number: int, frame: FrameType | None) -> None:
         earlier = self._earlier.get(number)
         # A forked child never ticks, and must stay as easy to stop as it would be without us.
-        if self._listening and os.getpid() == self._pid:
-            self.heard = self.heard or number
-            if not self.needs_agreement:
-                self.adopt(number)
+        if self._report and os.getpid() == self._pid:
+            self._report(number)
             if callable(earlier) and earlier is not signal.default_int_handler:
                 earlier(number, frame)
         elif callable(earlier):

@@ -246,16 +246,17 @@ def a_save_needs_no_thread():
 
 
 def ranks_wait_for_one_that_works_and_not_for_one_that_hangs():
-    from tensorkeep.ranks import attempt, link
+    from tensorkeep.live.restore import Loader
+    from tensorkeep.ranks import gloo
 
-    x, lead = noise(1, 5000), attempt.lead
+    x, load = noise(1, 5000), Loader.__call__
     with Checkpointer("far", "run", state={"x": x}) as ckpt:
         ckpt.save(1)
     x.zero_()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(link, "_TIMEOUT", timedelta(seconds=2))
+        patch.setattr(gloo, "_TIMEOUT", timedelta(seconds=2))
         # This stands for a long pull from the mirror.
-        patch.setattr(attempt, "lead", lambda *arguments: time.sleep(3) or lead(*arguments))
+        patch.setattr(Loader, "__call__", lambda *arguments: time.sleep(0 if RANK else 3) or load(*arguments))
         dist.barrier()
         ckpt = Checkpointer("near", "run", state={"x": x}, mirror="far")
         assert ckpt.restore().step == 1
@@ -268,7 +269,7 @@ def ranks_wait_for_one_that_works_and_not_for_one_that_hangs():
 
 
 def ranks_write_again_what_clean_up_retired():
-    from tensorkeep.ranks.link import Channel
+    from tensorkeep.ranks.gloo import Channel
 
     data, gather, rounds = noise(8, 4 << 20), Channel.gather, []
     if RANK == 0:
@@ -289,7 +290,7 @@ def ranks_write_again_what_clean_up_retired():
 
 def a_rank_is_killed_during_a_save():
     """The last of its launch."""
-    from tensorkeep.ranks.link import Channel
+    from tensorkeep.ranks.gloo import Channel
 
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     data = noise(1, 4 << 20)

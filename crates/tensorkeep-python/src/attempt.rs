@@ -7,11 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use tensorkeep::{Best, Due, Environment, Error, Every, Id, Metrics, Mirror, Options, Resumed, StagingBuffer};
+use tensorkeep::{
+    Best, Contents, Environment, Error, Every, Metrics, Mirror, Options, Resumed, StagingBuffer, StartOptions, State,
+};
 
-use crate::call::{Logger, call, call_back, call_for_json, exception, from_json};
+use crate::call::{Logger, call, call_back_for_ranks, call_for_json, exception, from_json};
+use crate::group::Group;
 use crate::memory::Lender;
-use crate::ranks::{Communicator, DistributedSave, WritePlan};
+use crate::ranks::WritePlan;
 use crate::reader::Reader;
 use crate::source::SourceArgument;
 use crate::store::Store;
@@ -53,6 +56,7 @@ struct OptionParts {
     every: Option<EveryArgument>,
     keep: Option<Py<Keep>>,
     keep_is_default: bool,
+    on_signal: bool,
     restart: bool,
     read_only: bool,
     mirror: Option<PathBuf>,
@@ -84,7 +88,7 @@ fn outcome(resumed: Resumed<Py<PyAny>>) -> tensorkeep::Result<Outcome> {
 }
 
 fn load_with(load: &Py<PyAny>) -> impl FnMut(tensorkeep::Reader) -> tensorkeep::Result<Py<PyAny>> {
-    |reader| call_back(|py| load.call1(py, (Reader(reader),)))
+    |reader| call_back_for_ranks(|py| load.call1(py, (Reader(reader),)))
 }
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
@@ -93,19 +97,15 @@ pub struct Attempt(tensorkeep::Attempt);
 #[pymethods]
 impl Attempt {
     #[new]
-    #[pyo3(signature = (store, run, parts, rank = 0, leader = None))]
-    fn new(
-        py: Python,
-        store: &Store,
-        run: &str,
-        parts: &Bound<PyAny>,
-        rank: usize,
-        leader: Option<&str>,
-    ) -> PyResult<Self> {
-        let (OptionParts { every, keep, keep_is_default, restart, read_only, mirror }, start) =
+    #[pyo3(signature = (store, run, parts, group = None))]
+    fn new(py: Python, store: &Store, run: &str, parts: &Bound<PyAny>, group: Option<Bound<PyAny>>) -> PyResult<Self> {
+        let (OptionParts { every, keep, keep_is_default, on_signal, restart, read_only, mirror }, start) =
             (parts.extract()?, parts.extract::<StartParts>()?);
         let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
         let keep = keep.map(|keep| keep.get().0.clone());
+        let mut more = StartOptions::default();
+        (more.group, more.on_signal, more.keep_is_default) =
+            (group.map(Group::wrap).transpose()?, on_signal, keep_is_default);
         call(py, || {
             let every = match every {
                 Some(EveryArgument::Steps(steps)) => Some(Every::Steps(steps)),
@@ -115,11 +115,7 @@ impl Attempt {
             let (environment, tags) = (start.environment(), start.tags);
             let mirror = mirror.map(Mirror::at).transpose()?;
             let options = Options { every, keep, restart, read_only, mirror, config, labels, tags, environment };
-            match rank {
-                0 if keep_is_default => tensorkeep::Attempt::start_with_default_keep(&store.0, run, options).map(Self),
-                0 => tensorkeep::Attempt::start(&store.0, run, options).map(Self),
-                _ => tensorkeep::Attempt::follow(&store.0, run, options, rank, leader.and_then(Id::parse)).map(Self),
-            }
+            tensorkeep::Attempt::start_with(&store.0, run, options, more).map(Self)
         })
     }
 
@@ -127,25 +123,34 @@ impl Attempt {
         self.0.step().map_err(exception)
     }
 
-    /// `None` also for a step that is no plain number, which the full tick then explains.
-    fn quick_tick(&self, step: &Bound<PyAny>) -> Option<bool> {
-        self.0.quick_tick(step.extract().ok()?)
+    /// Whether to save, and whether to stop. Most ticks keep the GIL, since getting it back can take milliseconds.
+    fn tick(&self, py: Python, step: u64, metrics: Option<Metrics>) -> PyResult<(bool, bool)> {
+        if metrics.is_none()
+            && self.0.stop_signal().is_none()
+            && let Some(is_due) = self.0.quick_tick(step)
+        {
+            return Ok((is_due, false));
+        }
+        call(py, || {
+            let is_due = self.0.tick(step, metrics.unwrap_or_default())?;
+            Ok((is_due, self.0.must_stop(is_due)?))
+        })
     }
 
-    fn tick(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<bool> {
-        call(py, || self.0.tick(step, metrics))
+    fn needs_last_save(&self, py: Python) -> PyResult<bool> {
+        call(py, || self.0.needs_last_save())
     }
 
-    fn has_unsaved(&self) -> bool {
-        self.0.has_unsaved()
+    fn request_stop(&self, signal: i32) {
+        self.0.request_stop(signal);
     }
 
-    fn is_between_steps(&self) -> bool {
-        self.0.is_between_steps()
+    fn take_stop_signal(&self) -> Option<i32> {
+        self.0.take_stop_signal()
     }
 
-    fn ranked_by(&self) -> Option<String> {
-        self.0.ranked_by()
+    fn was_asked_to_stop(&self) -> bool {
+        self.0.was_asked_to_stop()
     }
 
     fn reserve(&self, py: Python, bytes: usize) -> PyResult<()> {
@@ -156,9 +161,21 @@ impl Attempt {
         call(py, || Ok(self.0.plan_save(details.into())?.map(Into::into)))
     }
 
-    fn save(&self, py: Python, state: StateParts, lend: Py<PyAny>, details: DetailParts) -> PyResult<Pending> {
-        let state = state.into_state()?;
-        call(py, || self.0.save(&state, &mut Lender(lend), details.into()).map(Pending))
+    fn save_on_all_ranks(&self, py: Python, save: Py<PyAny>) -> PyResult<Py<PyAny>> {
+        call(py, || self.0.save_on_all_ranks(|| call_back_for_ranks(|py| save.call0(py))))
+    }
+
+    /// With a `plan`, `state` holds the plan's blocks.
+    fn save(
+        &self,
+        py: Python,
+        state: StateParts,
+        lend: Py<PyAny>,
+        details: DetailParts,
+        plan: Option<&WritePlan>,
+    ) -> PyResult<Pending> {
+        let contents = contents(state.into_state()?, plan);
+        call(py, || self.0.save_from(contents, &mut Lender(lend), details.into()).map(Pending))
     }
 
     fn snapshot(&self, py: Python, state: StateParts) -> PyResult<Snapshot> {
@@ -166,47 +183,22 @@ impl Attempt {
         call(py, || Ok(Snapshot(Some(self.0.snapshot(state)?))))
     }
 
-    fn save_in_background(&self, py: Python, snapshot: &mut Snapshot, details: DetailParts) -> PyResult<Pending> {
+    fn save_in_background(
+        &self,
+        py: Python,
+        snapshot: &mut Snapshot,
+        details: DetailParts,
+        plan: Option<&WritePlan>,
+    ) -> PyResult<Pending> {
         let snapshot = snapshot.0.take().ok_or_else(used_up)?;
-        call(py, || self.0.save_in_background(snapshot, details.into()).map(Pending))
+        call(py, || {
+            let (state, source) = snapshot.into_source()?;
+            self.0.save_in_background_from(contents(state, plan), source, details.into()).map(Pending)
+        })
     }
 
-    fn id(&self) -> Option<String> {
-        self.0.id().map(|id| id.to_string())
-    }
-
-    fn position(&self) -> PyResult<Option<u64>> {
-        self.0.position().map_err(exception)
-    }
-
-    fn follow_reader(&self, py: Python, source: SourceArgument) -> PyResult<Reader> {
-        call(py, || self.0.follow_reader(source).map(Reader))
-    }
-
-    fn follow_restore(&self, position: Option<u64>) -> PyResult<()> {
-        self.0.follow_restore(position).map_err(exception)
-    }
-
-    fn distributed_tick(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<(bool, bool, bool)> {
-        let Due { by_step, by_clock, by_metric } = call(py, || self.0.distributed_tick(step, metrics))?;
-        Ok((by_step, by_clock, by_metric))
-    }
-
-    fn annotate_earlier(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<bool> {
-        call(py, || self.0.annotate_earlier(step, &metrics))
-    }
-
-    fn has_result(&self) -> bool {
-        self.0.has_result()
-    }
-
-    fn begin_distributed_save(&self, py: Python, plan: &WritePlan, details: DetailParts) -> PyResult<DistributedSave> {
-        call(py, || Ok(DistributedSave(Some(self.0.begin_distributed_save(plan.0.clone(), details.into())?))))
-    }
-
-    #[staticmethod]
-    fn decline(py: Python, communicator: Communicator, cause: &str) {
-        py.detach(|| tensorkeep::Attempt::decline(&communicator, cause));
+    fn check_other_ranks(&self, py: Python) -> PyResult<()> {
+        call(py, || self.0.check_other_ranks())
     }
 
     fn resume(&self, py: Python, load: Py<PyAny>) -> PyResult<Option<Outcome>> {
@@ -233,6 +225,10 @@ impl Attempt {
         let status = from_json("status", &format!("{status:?}"))?;
         call(py, || self.0.close(status))
     }
+}
+
+fn contents(state: State, plan: Option<&WritePlan>) -> Contents {
+    plan.map_or(Contents::Whole(state), |plan| Contents::Share(plan.0.clone()))
 }
 
 fn used_up() -> PyErr {

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::PyMemoryError;
+use pyo3::exceptions::{PyException, PyMemoryError};
 use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -45,23 +45,56 @@ pub fn from_json<T: DeserializeOwned>(what: &str, json: &str) -> PyResult<T> {
 
 /// Runs Python code from within [`call`]. The engine acts on damage; any other exception passes through it unchanged.
 pub fn call_back<T>(work: impl FnOnce(Python) -> PyResult<T>) -> tensorkeep::Result<T> {
+    call_back_for_ranks(work).map_err(|error| match error.kind() {
+        ErrorKind::Damaged | ErrorKind::NotFound => error,
+        _ => Error::new(ErrorKind::Interrupted, "interrupted"),
+    })
+}
+
+/// Like [`call_back`], but the engine gets an error that describes the exception, to pass on to other ranks.
+pub fn call_back_for_ranks<T>(work: impl FnOnce(Python) -> PyResult<T>) -> tensorkeep::Result<T> {
     Python::attach(|py| {
         work(py).map_err(|raised| {
-            let is = |name| class(py, name).is_ok_and(|class| raised.is_instance(py, &class));
-            let kind = [("Damaged", ErrorKind::Damaged), ("NotFound", ErrorKind::NotFound)]
-                .into_iter()
-                .find(|(name, _)| is(name));
-            let Some((_, kind)) = kind else {
+            let error = describe(py, &raised);
+            if !matches!(error.kind(), ErrorKind::Damaged | ErrorKind::NotFound) {
                 RAISED.set(Some(raised));
-                return Error::new(ErrorKind::Interrupted, "interrupted");
-            };
-            let text = raised.value(py).to_string();
-            match text.split_once("\nhint: ") {
-                Some((message, hint)) => Error::new(kind, message).hint(hint),
-                None => Error::new(kind, text),
             }
+            error
         })
     })
+}
+
+/// The classes of `tensorkeep.errors`, each before the one that it derives from.
+const CLASSES: [(&str, ErrorKind); 8] = [
+    ("NotFound", ErrorKind::NotFound),
+    ("Damaged", ErrorKind::Damaged),
+    ("Mismatch", ErrorKind::Mismatch),
+    ("Unsupported", ErrorKind::Unsupported),
+    ("RunTakenOver", ErrorKind::RunTakenOver),
+    ("Conflict", ErrorKind::Conflict),
+    ("Invalid", ErrorKind::Invalid),
+    ("TensorkeepError", ErrorKind::RankFailed),
+];
+
+fn describe(py: Python, raised: &PyErr) -> Error {
+    if !raised.is_instance_of::<PyException>(py) {
+        return Error::new(ErrorKind::Interrupted, "interrupted");
+    }
+    let is = |name| class(py, name).is_ok_and(|class| raised.is_instance(py, &class));
+    let kind = if is("StorageError") {
+        let errno = raised.value(py).getattr("errno").and_then(|errno| errno.extract()).unwrap_or_default();
+        let path = raised.value(py).getattr("filename").and_then(|path| path.extract()).unwrap_or_default();
+        ErrorKind::Storage { errno, path }
+    } else if let Some((_, kind)) = CLASSES.into_iter().find(|(name, _)| is(name)) {
+        kind
+    } else {
+        return Error::new(ErrorKind::RankFailed, raised.to_string());
+    };
+    let text = raised.value(py).to_string();
+    match text.split_once("\nhint: ") {
+        Some((message, hint)) => Error::new(kind, message).hint(hint),
+        None => Error::new(kind, text),
+    }
 }
 
 fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
@@ -71,15 +104,9 @@ fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
 pub fn exception(error: Error) -> PyErr {
     let text = error.to_string();
     let name = match error.kind() {
-        ErrorKind::NotFound => "NotFound",
-        ErrorKind::Damaged => "Damaged",
-        ErrorKind::Unsupported => "Unsupported",
-        ErrorKind::Conflict => "Conflict",
-        ErrorKind::RunTakenOver => "RunTakenOver",
-        ErrorKind::Invalid => "Invalid",
         ErrorKind::Storage { .. } => "StorageError",
         ErrorKind::OutOfMemory => return PyMemoryError::new_err(text),
-        _ => "TensorkeepError",
+        kind => CLASSES.iter().find(|(_, known)| known == kind).map_or("TensorkeepError", |(name, _)| name),
     };
     Python::attach(|py| {
         let made = class(py, name).and_then(|class| match error.kind() {

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod call;
+mod group;
 mod memory;
 mod ranks;
 mod reader;
@@ -19,7 +20,9 @@ mod _engine {
     #[pymodule_export]
     use crate::attempt::{Attempt, Keep, Pending, Snapshot, Staging};
     #[pymodule_export]
-    use crate::ranks::{DistributedSave, RankWriter, WritePlan, commit_parts};
+    use crate::group::from_leader;
+    #[pymodule_export]
+    use crate::ranks::{RankWriter, WritePlan, commit_parts};
     #[pymodule_export]
     use crate::reader::Reader;
     #[pymodule_export]
@@ -41,7 +44,7 @@ mod _engine {
     }
 
     #[pyfunction]
-    fn spell_size(size: u64) -> String {
+    fn display_size(size: u64) -> String {
         tensorkeep::display::size(size)
     }
 

@@ -2,9 +2,8 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorkeep::{Error, ErrorKind, Extent, Portion, Region, Sharding, WriteResult};
+use tensorkeep::{Extent, Portion, Region, Sharding, WriteResult};
 
-use crate::attempt::{Pending, Snapshot};
 use crate::call::{Logger, call, call_for_json, exception};
 use crate::memory::Lender;
 use crate::store::Store;
@@ -83,68 +82,6 @@ impl WritePlan {
     fn checksum(&mut self, py: Python, copies: Vec<(usize, CopyArgument)>, lend: Py<PyAny>) -> PyResult<()> {
         let portions = copies.into_iter().map(|(tensor, copy)| Portion { tensor, extent: copy.into() }).collect();
         call(py, || self.0.checksum(portions, &mut Lender(lend), &Logger))
-    }
-}
-
-/// A Python object with `rank`, `gather` and `broadcast`.
-#[derive(FromPyObject)]
-pub struct Communicator {
-    rank: usize,
-    gather: Py<PyAny>,
-    broadcast: Py<PyAny>,
-}
-
-fn failed(py: Python, raised: &PyErr) -> Error {
-    if !raised.is_instance_of::<pyo3::exceptions::PyException>(py) {
-        // Such as Ctrl-C, which the caller must get as it is.
-        let _ = crate::call::call_back::<()>(|py| Err(raised.clone_ref(py)));
-    }
-    Error::new(ErrorKind::RankFailed, raised.value(py).to_string())
-}
-
-impl tensorkeep::Communicator for Communicator {
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn gather(&self, message: Vec<u8>) -> tensorkeep::Result<Vec<Vec<u8>>> {
-        Python::attach(|py| {
-            self.gather.call1(py, (message,)).and_then(|all| all.extract(py)).map_err(|e| failed(py, &e))
-        })
-    }
-
-    fn broadcast(&self, message: Vec<u8>) -> tensorkeep::Result<Vec<u8>> {
-        Python::attach(|py| {
-            self.broadcast.call1(py, (message,)).and_then(|one| one.extract(py)).map_err(|e| failed(py, &e))
-        })
-    }
-}
-
-#[pyclass(module = "tensorkeep._engine")]
-pub struct DistributedSave(pub Option<tensorkeep::DistributedSave>);
-
-fn over() -> PyErr {
-    exception(Error::internal("a save was used after it ran"))
-}
-
-#[pymethods]
-impl DistributedSave {
-    fn pending(&self) -> PyResult<Pending> {
-        Ok(Pending(self.0.as_ref().ok_or_else(over)?.pending().clone()))
-    }
-
-    fn run(&mut self, py: Python, communicator: Communicator, lend: Py<PyAny>) -> PyResult<()> {
-        let save = self.0.take().ok_or_else(over)?;
-        call(py, || {
-            save.run(&communicator, &mut Lender(lend));
-            Ok(())
-        })
-    }
-
-    fn run_from(&mut self, py: Python, communicator: Communicator, snapshot: &mut Snapshot) -> PyResult<()> {
-        let (save, snapshot) = self.0.take().zip(snapshot.0.take()).ok_or_else(over)?;
-        py.detach(|| save.run_from(&communicator, snapshot));
-        Ok(())
     }
 }
 

@@ -41,7 +41,7 @@ mod util;
 
 pub use catalog::retention::Reason;
 pub use catalog::{AttemptRecord, Checkpoint, Filter, ModelVersion, RetentionStatus, Run, VersionStatus};
-pub use checkpoint::ranks::{Communicator, PER_RANK, RankWriter, Sharding, WritePlan, WriteResult};
+pub use checkpoint::ranks::{Communicator, PER_RANK, RankWriter, Sharding, WritePlan, WriteResult, from_leader};
 pub use checkpoint::save::{Piece, TensorSource};
 pub use deprecated::*;
 pub use interop::diff::{Diff, Distance, TensorDiff, ValueDiff, Verdict};
@@ -65,7 +65,10 @@ pub use store::lineage::Lineage;
 pub use store::overview::RunOverview;
 pub use store::savings::Savings;
 pub use store::usage::{RunUsage, Usage};
-pub use training::attempt::{Attempt, DistributedSave, Due, Every, Options, Pending, Resumed, Snapshot, StagingBuffer};
+pub use training::attempt::{
+    Attempt, Contents, Due, Every, Options, Pending, Resumed, Snapshot, StagingBuffer, StartOptions,
+};
+pub use training::ranks::{Job, ProcessGroup};
 pub use training::track::{PathKeep, TrackOptions, Tracker, Used, run_name_for};
 pub use tree::{Dtype, Extent, MAX_DEPTH, Portion, Region, State, Tagged, Target, Tensor, Value};
 pub use util::error::{Error, ErrorKind, Result, catch_panic};

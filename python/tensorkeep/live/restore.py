@@ -28,6 +28,7 @@ class Loader:
     def __init__(
         self,
         registry: Registry,
+        check_other_ranks: Callable[[], None],
         only: list[str] | None,
         strict: bool,
         *,
@@ -35,14 +36,15 @@ class Loader:
         starts_anew: bool = False,
     ) -> None:
         self._registry, self._only, self._strict = registry, only, strict
+        self._check_other_ranks = check_other_ranks
+        """Raises if another rank has failed. It is called before each change to live objects."""
         self._check_first, self._starts_anew = check_first or not strict, starts_anew
         self.extras: dict[Any, Any] = {}
         self.missing: list[str] = []
         self.unexpected: list[str] = []
 
     @with_room
-    def __call__(self, reader: Reader, keep_in_step: Callable[[], None] = lambda: None) -> Self:
-        """`keep_in_step` raises if another rank has failed. It is called before each change to live objects."""
+    def __call__(self, reader: Reader) -> Self:
         registry, label = self._registry, reader.label()
         names = self._only if self._only is not None else list(registry.entries)
         if self._starts_anew and self._only is None:
@@ -69,9 +71,9 @@ class Loader:
         values.read()
         if self._check_first or merger.fills_attributes or any(registry.entries[name].optional for name in steps):
             merger.check()
-        keep_in_step()
+        self._check_other_ranks()
         merger.read()
-        keep_in_step()
+        self._check_other_ranks()
 
         self.missing, self.unexpected = mismatches.missing, mismatches.unexpected + unregistered
         self.extras = {name: extra() for name, extra in extras.items()}

@@ -19,26 +19,26 @@ class RankShare:
 
     def __init__(self, state: Any, capturer: Capturer, rank: int, count: int) -> None:
         buffers = _buffers(state, capturer)
-        holdings: list[Any] = []
+        shardings: list[Any] = []
         shards: dict[int, Iterator[Box]] = {}
         replicated_shards: list[tuple[int, Box]] = []
         for index, array in enumerate(capturer.arrays):
             if array.is_sharded:
                 own = _own_boxes(array, turn=0 if index in buffers else len(shards))
-                holdings.append([box.region() for box in own])
+                shardings.append([box.region() for box in own])
                 shards[index] = iter(own)
                 replicated_shards += [(index, box) for box in _replicated_boxes(array) if index not in buffers]
             # Bytes are plain values. Among them are pickles, which differ even for equal objects.
             elif index in buffers or isinstance(array, arrays.Bytes):
-                holdings.append("first")
+                shardings.append("first")
             else:
-                holdings.append("divisible" if _is_divisible(array) else "indivisible")
-        self.engine = _engine.WritePlan(state, holdings, (rank, count))
-        whole = {index: capturer.arrays[index] for index in self.engine.replicated()}
-        replicas.checksum(self.engine, whole, replicated_shards)
+                shardings.append("divisible" if _is_divisible(array) else "indivisible")
+        self.plan = _engine.WritePlan(state, shardings, (rank, count))
+        whole = {index: capturer.arrays[index] for index in self.plan.replicated()}
+        replicas.checksum(self.plan, whole, replicated_shards)
         self.arrays = [
-            _stretch(capturer.arrays[index], *stretch) if stretch else TorchArray(next(shards[index]).tensor)
-            for index, stretch in self.engine.portions()
+            _byte_range(capturer.arrays[index], *span) if span else TorchArray(next(shards[index]).tensor)
+            for index, span in self.plan.portions()
         ]
 
     def blocks(self) -> Any:
@@ -52,8 +52,8 @@ class RankShare:
 def _buffers(state: Any, capturer: Capturer) -> set[int]:
     """Their indexes. DDP keeps no buffers alike: it sends rank 0's to the others before each step."""
     live = (buffer for module in capturer.modules.values() for buffer in module.buffers())
-    places = {array.identity() for array in map(libraries.writable, live) if array}
-    found = {index for index, array in enumerate(capturer.arrays) if array.identity() in places}
+    identities = {array.identity() for array in map(libraries.writable, live) if array}
+    found = {index for index, array in enumerate(capturer.arrays) if array.identity() in identities}
     # A state dict may hold copies of them.
     named = [item for node in dicts_in(state[0]) for name, item in node.items() if replicas.is_statistic(name)]
     for path, module in capturer.modules.items():
@@ -76,16 +76,16 @@ def _is_divisible(array: Array) -> bool:
     return array.tensor.is_contiguous() if isinstance(array, TorchArray) else array.span() is not None
 
 
-def _stretch(array: Array, start: int, stop: int) -> Array:
+def _byte_range(array: Array, start: int, stop: int) -> Array:
     if stop - start == array.size:
         return array
     if isinstance(array, TorchArray):
         width = ELEMENT_SIZES[array.dtype]
         return TorchArray(array.tensor.detach().view(-1)[start // width : stop // width])
-    return _Stretch(array, start, stop)
+    return _ByteRange(array, start, stop)
 
 
-class _Stretch(Array):
+class _ByteRange(Array):
     def __init__(self, whole: Array, start: int, stop: int) -> None:
         super().__init__(whole.dtype, ((stop - start) // ELEMENT_SIZES[whole.dtype],))
         self._whole, self._start = whole, start

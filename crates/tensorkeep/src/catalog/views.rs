@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::retention::Reason;
 use super::{Catalog, CheckpointEntry, RunState};
@@ -14,7 +14,7 @@ use crate::util::error::Result;
 use crate::util::id::{Digest, Id};
 
 /// The record of a checkpoint.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Checkpoint {
     /// Its name in every store.
@@ -80,6 +80,9 @@ impl Checkpoint {
 }
 
 fn spell_non_finite<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S::Ok, S::Error> {
+    if !serializer.is_human_readable() {
+        return metrics.serialize(serializer);
+    }
     let spell = |&number: &f64| match number {
         f64::INFINITY => "Infinity".into(),
         f64::NEG_INFINITY => "-Infinity".into(),

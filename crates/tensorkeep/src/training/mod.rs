@@ -5,4 +5,5 @@
 
 pub(crate) mod attempt;
 mod mirroring;
+pub(crate) mod ranks;
 pub(crate) mod track;

@@ -16,6 +16,8 @@ pub enum ErrorKind {
     NotFound,
     /// Stored bytes are missing or fail their check.
     Damaged,
+    /// A checkpoint does not fit what it is loaded into.
+    Mismatch,
     /// Sound data that this version cannot handle.
     Unsupported,
     /// The request clashes with what the store holds.
@@ -24,7 +26,7 @@ pub enum ErrorKind {
     RunTakenOver,
     /// An argument makes no sense.
     Invalid,
-    /// The [`Watcher`](crate::Watcher) or the [`Source`](crate::Source) asked to stop.
+    /// The [`Watcher`](crate::Watcher) or the [`TensorSource`](crate::TensorSource) asked to stop.
     Interrupted,
     /// Another rank is gone, or could not take part.
     RankFailed,

@@ -59,7 +59,13 @@ fn a_tensor_may_be_written_directly() {
 fn a_background_save_takes_any_source_in_place_of_one() {
     let place = Place::new();
     let (attempt, (state, bytes)) = (attempt(&place.open(), "run", 1).unwrap(), state_of(&[1, 2]));
-    attempt.save_in_background_from(state, bytes, attempt.plan_save(Details::default()).unwrap().unwrap()).unwrap();
+    attempt
+        .save_in_background_from(
+            tensorkeep::Contents::Whole(state),
+            bytes,
+            attempt.plan_save(Details::default()).unwrap().unwrap(),
+        )
+        .unwrap();
     attempt.wait().unwrap();
     assert_eq!(load(&place.open(), "run").unwrap(), [1, 2]);
 }

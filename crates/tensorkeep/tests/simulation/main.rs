@@ -13,11 +13,13 @@ mod interleavings;
 mod memory;
 mod missing_log;
 mod narrow;
+mod network;
 mod oracle;
 #[cfg(target_os = "linux")]
 mod power;
 mod purges;
 mod random;
+mod ranks;
 mod rivals;
 mod scheduler;
 mod starts;

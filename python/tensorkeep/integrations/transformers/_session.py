@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from ... import internal
 from ..._engine import Reader
 from ...errors import NotFound, TensorkeepError, Unsupported
 from ...keep import Keep
@@ -283,23 +284,19 @@ def _utils() -> Any:
     return importlib.import_module("accelerate.utils")
 
 
+class _Channel:
+    """Takes rank 0's message to the trainer's other processes."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.rank: int = trainer.args.process_index
+
+    def broadcast(self, message: bytes) -> bytes:
+        return bytes(_utils().broadcast_object_list([message])[0])
+
+
 def _from_first_rank(trainer: Any, work: Callable[[], str | None]) -> str | None:
-    """Rank 0 does the work. If that fails, so do the others, rather than wait for it."""
-    if trainer.args.world_size == 1:
-        return work()
-    if trainer.args.process_index == 0:
-        try:
-            result = work()
-        except Exception as error:
-            _utils().broadcast_object_list([None, str(error)])
-            raise
-        _utils().broadcast_object_list([result, None])
-        return result
-    told: list[str | None] = _utils().broadcast_object_list([None, None])
-    result, failure = told
-    if failure is not None:
-        raise TensorkeepError(f"on rank 0: {failure}")
-    return result
+    """Rank 0 does the work. If that fails, the others fail too, rather than wait for it."""
+    return work() if trainer.args.world_size == 1 else internal.from_leader(_Channel(trainer), work)
 
 
 def _ranked_by(settings: Any) -> str | None:

@@ -3,9 +3,9 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::error::{Error, ErrorKind, Result, catch_panic};
 
-/// A connection between all ranks, which serves one save at a time. Rank 0 decides.
+/// A connection between all ranks, which serves one exchange at a time. Rank 0 decides.
 pub trait Communicator {
     /// The rank of this process.
     fn rank(&self) -> usize;
@@ -20,6 +20,8 @@ pub trait Communicator {
 }
 
 /// Has rank 0 `decide` on what all ranks report. The failure of any rank is that of all.
+///
+/// Damage makes the ranks fall back to another checkpoint, so any other failure takes precedence over it.
 pub(crate) fn agree<M: Serialize + DeserializeOwned, D: Serialize + DeserializeOwned>(
     communicator: &dyn Communicator,
     report: Result<M>,
@@ -27,26 +29,39 @@ pub(crate) fn agree<M: Serialize + DeserializeOwned, D: Serialize + DeserializeO
 ) -> Result<D> {
     let own_failure = report.as_ref().err().cloned();
     let gathered = communicator.gather(pack(&report.map_err(|error| from_rank(communicator.rank(), error)))?);
-    let decision = if communicator.rank() == 0 {
-        let reports =
-            gathered.and_then(|messages| messages.iter().map(|message| unpack::<Result<M>>(message)?).collect());
-        let decision = crate::util::error::catch_panic(|| decide(reports));
-        let for_others = decision.as_ref().map_err(|error| match error.kind() {
-            ErrorKind::Interrupted => from_rank(0, error.clone()),
-            _ => error.clone(),
-        });
-        // What is decided stands, whether or not the others hear of it.
-        let _ = communicator.broadcast(pack(&for_others)?);
-        decision
-    } else {
-        gathered.and_then(|_| unpack::<Result<D>>(&communicator.broadcast(Vec::new())?)?)
+    let decision = match gathered {
+        Err(error) if communicator.rank() != 0 => Err(error),
+        gathered => from_leader(communicator, || decide(gathered.and_then(|messages| open_reports(&messages)))),
     };
-    decision.map_err(|error| own_failure.unwrap_or(error))
+    decision.map_err(|error| own_failure.filter(|own| !own.is_damage() || error.is_damage()).unwrap_or(error))
+}
+
+fn open_reports<M: DeserializeOwned>(messages: &[Vec<u8>]) -> Result<Vec<M>> {
+    let reports: Vec<Result<M>> = messages.iter().map(|message| unpack(message)).collect::<Result<_>>()?;
+    match reports.iter().filter_map(|report| report.as_ref().err()).find(|error| !error.is_damage()) {
+        Some(error) => Err(error.clone()),
+        None => reports.into_iter().collect(),
+    }
+}
+
+/// Runs `find` on rank 0, and gives its result or its failure to every rank.
+pub fn from_leader<D: Serialize + DeserializeOwned>(
+    communicator: &dyn Communicator,
+    find: impl FnOnce() -> Result<D>,
+) -> Result<D> {
+    if communicator.rank() != 0 {
+        return unpack::<Result<D>>(&communicator.broadcast(Vec::new())?)?;
+    }
+    let found = catch_panic(find);
+    // What is decided stands, whether or not the others hear of it.
+    let _ = communicator.broadcast(pack(&found.as_ref().map_err(|error| from_rank(0, error.clone())))?);
+    found
 }
 
 fn from_rank(rank: usize, error: Error) -> Error {
     match error.kind() {
         ErrorKind::Interrupted => Error::new(ErrorKind::RankFailed, format!("rank {rank} was interrupted")),
+        _ if rank == 0 && error.message().starts_with("rank ") => error,
         _ => error.context(format!("rank {rank}")),
     }
 }

@@ -9,8 +9,8 @@ mod replicas;
 mod writer;
 
 pub(crate) use commit::{commit_parts, different_stores};
-pub use communicator::Communicator;
 pub(crate) use communicator::agree;
+pub use communicator::{Communicator, from_leader};
 pub use plan::{Sharding, WritePlan};
 pub use writer::{RankWriter, WriteResult};
 

@@ -93,8 +93,7 @@ impl Attempt {
     /// Takes a tick that goes back to a saved step for a late result, unless that checkpoint has one of the metrics.
     ///
     /// Returns whether it did. Otherwise the loop itself has gone back, as one that counts from 0 in each epoch does.
-    #[doc(hidden)]
-    pub fn annotate_earlier(&self, step: u64, metrics: &Metrics) -> Result<bool> {
+    pub(super) fn annotate_earlier(&self, step: u64, metrics: &Metrics) -> Result<bool> {
         let state = self.state()?;
         if metrics.is_empty() || !self.enabled || self.follows || state.closed || state.step <= Some(step) {
             return Ok(false);

@@ -1,10 +1,10 @@
 //! Where an attempt's loop stands: its step, and whether the live state is still that step's.
 
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use super::Pending;
 use super::best_scores::BestScores;
-use super::{Pending, StagingBuffer};
+use super::staging::IdleBuffer;
 use crate::schema::record::{Details, Metrics};
 use crate::util::id::Id;
 
@@ -26,8 +26,9 @@ pub(super) struct LoopState {
     pub parents: Vec<Id>,
     pub best_scores: Option<BestScores>,
     pub in_flight: Option<(Pending, Details)>,
+    pub saves_begun: u64,
     /// The staging memory, while no snapshot has it.
-    pub idle_buffer: Arc<Mutex<Option<Arc<StagingBuffer>>>>,
+    pub idle_buffer: IdleBuffer,
 }
 
 impl LoopState {
@@ -44,7 +45,8 @@ impl LoopState {
             parents: Vec::new(),
             best_scores: None,
             in_flight: None,
-            idle_buffer: Arc::default(),
+            saves_begun: 0,
+            idle_buffer: IdleBuffer::default(),
         }
     }
 

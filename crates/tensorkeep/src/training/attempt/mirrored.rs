@@ -49,7 +49,8 @@ impl Attempt {
 
     /// Returns once the mirror has every checkpoint that is durable here and kept. Fails if it stays out of reach.
     pub fn wait_for_mirror(&self) -> Result<()> {
-        self.mirror_worker.as_ref().map_or(Ok(()), |mirror_worker| mirror_worker.wait(&*self.context.watcher))
+        let waited = self.mirror_worker.as_ref().map_or(Ok(()), |worker| worker.wait(&*self.context.watcher));
+        self.with_all_ranks_if_stopping(waited)
     }
 
     pub(super) fn fetch(&self) -> Result<Option<Fetch<'_>>> {

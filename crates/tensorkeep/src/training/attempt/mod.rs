@@ -1,63 +1,45 @@
 //! One start of a run: a training loop that resumes, ticks, saves and closes.
 
+mod active_save;
 mod best_scores;
-mod distributed;
 mod environment;
 mod late_metrics;
 mod loop_state;
 mod mirrored;
 mod pending;
 mod purged;
+mod restore_ranks;
 mod resume;
 mod rules;
 mod saving;
 mod schedule;
 mod staging;
+mod start;
+mod tick;
 mod writer;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub use active_save::Contents;
+pub(crate) use active_save::{ActiveSave, decline_save};
 use best_scores::BestScores;
-pub use distributed::{DistributedSave, Due};
 use loop_state::LoopState;
 pub use pending::Pending;
 pub use resume::Resumed;
 pub use schedule::Every;
 pub use staging::{Snapshot, StagingBuffer};
+pub use start::{Options, StartOptions};
+pub use tick::Due;
 pub(crate) use writer::AttemptWriter;
 
 use super::mirroring::MirrorWorker;
+use super::ranks::Ranks;
 use crate::chunks::Context;
 use crate::replication::Mirror;
-use crate::schema::keep::Keep;
-use crate::schema::record::{self, Config, Environment, Labels, Metrics, Start, Status};
-use crate::store::Store;
+use crate::schema::record::{Metrics, Status};
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::id::Id;
 use crate::util::process::lock;
-
-/// How an [`Attempt`] behaves, and what it records of itself.
-#[derive(Debug, Clone, Default)]
-pub struct Options {
-    /// When [`Attempt::tick`] calls for a save.
-    pub every: Option<Every>,
-    /// Which checkpoints stay. `None` keeps all.
-    pub keep: Option<Keep>,
-    /// Begins the run anew. Its earlier checkpoints stay, but are no longer latest or best, and `keep` ignores them.
-    pub restart: bool,
-    /// Writes nothing, and still restores.
-    pub read_only: bool,
-    /// A second store, which is kept up to date in the background and which restores look into.
-    pub mirror: Option<Mirror>,
-    /// The run's settings. `None` leaves them as they were.
-    pub config: Option<Config>,
-    /// The run's class names. `None` leaves them as they were.
-    pub labels: Option<Labels>,
-    /// Added to the run's tags.
-    pub tags: Vec<String>,
-    /// Where and how the process was started.
-    pub environment: Environment,
-}
 
 /// One start of a run. It decides when to save, has one save in flight at a time, and drops what `keep` does not keep.
 ///
@@ -71,50 +53,12 @@ pub struct Attempt {
     enabled: bool,
     /// Whether another rank leads, and so writes to the log.
     follows: bool,
+    ranks: Ranks,
     pid: u32,
     state: Mutex<LoopState>,
 }
 
 impl Attempt {
-    /// Records the start. If the storage refuses that, restoring still works, and the first tick or save tries again.
-    pub fn start(store: &Store, run: &str, options: Options) -> Result<Self> {
-        Self::open(store, run, options, false)
-    }
-
-    /// [`start`](Self::start), where `keep` is a default that the user left as it is. The run's `best` rule joins it.
-    #[doc(hidden)]
-    pub fn start_with_default_keep(store: &Store, run: &str, options: Options) -> Result<Self> {
-        Self::open(store, run, options, true)
-    }
-
-    fn open(store: &Store, run: &str, options: Options, keep_is_default: bool) -> Result<Self> {
-        let Options { every, keep, restart, read_only, mirror, config, labels, tags, environment } = options;
-        mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(&store.context))?;
-        record::check_run_name(run)?;
-        record::check_tags(&tags)?;
-        keep.as_ref().map_or(Ok(()), Keep::check)?;
-        let state = LoopState::new(restart || read_only);
-        let (id, started) = (Id::random()?, record::now());
-        let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags };
-        let writer =
-            Arc::new(if keep_is_default { AttemptWriter::with_default_keep(start) } else { AttemptWriter::new(start) });
-        // With a mirror the start is recorded later, after what a restore brings in of the run's past.
-        if !read_only && (restart || mirror.is_none()) {
-            let warned = writer.warn_of_stricter_rules(&[&store.context]);
-            warned
-                .and_then(|()| writer.begin(&store.context.for_run(run)))
-                .or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
-        }
-        let (context, pid) = (store.context.clone(), std::process::id());
-        let feed = |mirror| MirrorWorker::start(&context, mirror, &writer, None);
-        let mirror_worker = mirror.clone().filter(|_| !read_only).map(feed).transpose()?;
-        if restart {
-            writer.wake_mirror_worker();
-        }
-        let (enabled, follows) = (!read_only, false);
-        Ok(Self { context, writer, mirror, mirror_worker, every, enabled, follows, pid, state: Mutex::new(state) })
-    }
-
     fn run(&self) -> &str {
         &self.writer.start.run
     }
@@ -143,60 +87,29 @@ impl Attempt {
         Ok(self.state()?.step.unwrap_or(0))
     }
 
+    /// The step of the last tick, save or restore, if there was one.
+    pub fn position(&self) -> Result<Option<u64>> {
+        Ok(self.state()?.step)
+    }
+
+    /// The attempt's id, once its start is in the log.
+    pub fn id(&self) -> Option<Id> {
+        self.writer.has_begun().then_some(self.writer.start.id)
+    }
+
+    /// Whether a save has ended, and [`wait`](Self::wait) has not told how.
+    pub fn has_result(&self) -> bool {
+        self.state().is_ok_and(|state| state.has_result())
+    }
+
     /// The metric that the attempt ranks checkpoints by, as far as that is settled.
-    #[doc(hidden)]
-    pub fn ranked_by(&self) -> Option<String> {
+    fn ranked_by(&self) -> Option<String> {
         Some(self.writer.keep()?.best.as_ref()?.by.clone()).filter(|_| self.enabled)
-    }
-
-    /// Notes that `step` is finished, and returns whether to save now. Fails if an earlier save did.
-    ///
-    /// If that step has been saved already, its checkpoint gets the `metrics`, even if the loop has gone on since.
-    pub fn tick(&self, step: u64, metrics: Metrics) -> Result<bool> {
-        record::check_metrics(&metrics)?;
-        if self.state()?.has_result() {
-            self.wait_at(Some(step), &metrics)?;
-        }
-        if self.annotate_earlier(step, &metrics)? {
-            return Ok(false);
-        }
-        Ok(self.distributed_tick(step, metrics)? != Due::default())
-    }
-
-    /// [`tick`](Self::tick) without metrics, if that can be done without waiting, reading or warning.
-    pub fn quick_tick(&self, step: u64) -> Option<bool> {
-        let mut state = self.state().ok()?;
-        let is_quiet = state.has_worked && !state.closed && !state.has_result();
-        let is_quiet = is_quiet && !self.mirror_worker.as_ref().is_some_and(MirrorWorker::has_warnings);
-        let is_quiet = is_quiet && !state.in_flight.as_ref().is_some_and(|(pending, _)| pending.has_warnings());
-        is_quiet.then(|| self.note_tick(&mut state, step, Metrics::new(), false) != Due::default())
-    }
-
-    /// Like [`tick`](Self::tick), but leaves an earlier failure to [`wait`](Self::wait), since ranks learn of it at different ticks.
-    pub fn distributed_tick(&self, step: u64, metrics: Metrics) -> Result<Due> {
-        record::check_metrics(&metrics)?;
-        self.prepare(&metrics)?;
-        let is_annotated = self.annotate_saved(step, &metrics)?;
-        let mut state = self.state()?;
-        let is_best =
-            !is_annotated && state.best_scores.as_ref().is_some_and(|best_scores| best_scores.rank(&metrics).is_some());
-        Ok(self.note_tick(&mut state, step, metrics, is_best))
-    }
-
-    fn note_tick(&self, state: &mut LoopState, step: u64, metrics: Metrics, by_metric: bool) -> Due {
-        let scheduled = self.every.filter(|every| self.enabled && every.is_due(step, state.step, state.last_save));
-        let (by_step, by_clock) =
-            (matches!(scheduled, Some(Every::Steps(_))), matches!(scheduled, Some(Every::Period(_))));
-        if state.note_tick(step, metrics, by_metric || scheduled.is_some()) {
-            Due { by_step, by_clock, by_metric }
-        } else {
-            Due::default()
-        }
     }
 
     /// Waits in a loop that has reached `step`. A failure must not hide that, or closing would save under an older step.
     fn wait_at(&self, step: Option<u64>, metrics: &Metrics) -> Result<()> {
-        let waited = self.wait();
+        let waited = self.wait_for_save();
         if let (Err(error), Some(step)) = (&waited, step)
             && *error.kind() != ErrorKind::RunTakenOver
         {
@@ -269,7 +182,9 @@ impl Attempt {
             )
         })?;
         let scores: Vec<f64> = ranked.into_iter().map(|((), score)| score).collect();
-        self.state()?.best_scores.iter_mut().for_each(|best_scores| best_scores.scores = Some(scores.clone()));
+        if let Some(best_scores) = &mut self.state()?.best_scores {
+            best_scores.scores = Some(scores);
+        }
         Ok(())
     }
 
@@ -279,15 +194,20 @@ impl Attempt {
             && self.state().is_ok_and(|state| state.unsaved.is_some() && !state.closed && !state.has_failed_restore)
     }
 
-    /// Whether the last tick repeated a step that is unsaved. A save would then hold part of the next step.
-    #[doc(hidden)]
-    pub fn is_between_steps(&self) -> bool {
-        self.has_unsaved() && self.state().is_ok_and(|state| state.is_repeated)
+    /// Whether any rank [has an unsaved step](Self::has_unsaved). All ranks ask this as they are about to stop.
+    pub fn needs_last_save(&self) -> Result<bool> {
+        let [has_unsaved] = self.ranks.any([self.has_unsaved()])?;
+        self.ranks.expect_all_to_close();
+        Ok(has_unsaved)
     }
 
     /// Waits for the save in flight, records how the attempt ended, and waits for the mirror. It saves nothing itself.
     pub fn close(&self, status: Status) -> Result<()> {
-        let waited = self.wait();
+        self.ranks.leave(status != Status::Failed, self.close_this_rank(status))
+    }
+
+    fn close_this_rank(&self, status: Status) -> Result<()> {
+        let waited = self.wait_for_save();
         if waited.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted) || self.is_forked() {
             return waited;
         }

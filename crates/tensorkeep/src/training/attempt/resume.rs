@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Attempt;
+use super::restore_ranks::Load;
 use crate::catalog::Checkpoint;
 use crate::chunks::Context;
 use crate::interop::reader::Reader;
@@ -30,7 +31,10 @@ impl Attempt {
     ///
     /// Returns `None` if the run has none, and fails if all are damaged. Any other error ends the search at once.
     pub fn resume<T>(&self, mut load: impl FnMut(Reader) -> Result<T>) -> Result<Option<Resumed<T>>> {
-        self.wait()?;
+        self.restore_on_all_ranks(None, &mut load, |load| self.load_newest_intact(load))
+    }
+
+    fn load_newest_intact<T>(&self, load: Load<T>) -> Result<Option<Resumed<T>>> {
         self.pull_from_mirror()?;
         let mut load = |reader| self.begin_load().and_then(|()| load(reader));
         let (mut skipped, mut newest_damage) = (Vec::<Checkpoint>::new(), None);
@@ -70,7 +74,7 @@ impl Attempt {
         source: impl Into<SourceName>,
         load: impl FnOnce(Reader) -> Result<T>,
     ) -> Result<Resumed<T>> {
-        self.load_one(&source.into(), true, load)
+        self.restore_one(&source.into(), true, load)
     }
 
     /// Begins at step 0 with what `load` takes from this source.
@@ -79,7 +83,20 @@ impl Attempt {
         source: impl Into<SourceName>,
         load: impl FnOnce(Reader) -> Result<T>,
     ) -> Result<Resumed<T>> {
-        self.load_one(&source.into(), false, load)
+        self.restore_one(&source.into(), false, load)
+    }
+
+    fn restore_one<T>(
+        &self,
+        source: &SourceName,
+        resumes: bool,
+        load: impl FnOnce(Reader) -> Result<T>,
+    ) -> Result<Resumed<T>> {
+        let unlike = || Error::invalid("the ranks restore in different ways").hint("make the same call on every rank");
+        let mut load = Some(load);
+        let mut load_once = |reader| load.take().ok_or_else(unlike)?(reader);
+        let search = |load: Load<T>| self.load_one(source, resumes, load).map(Some);
+        self.restore_on_all_ranks(Some(source), &mut load_once, search)?.ok_or_else(unlike)
     }
 
     fn load_one<T>(
@@ -88,7 +105,6 @@ impl Attempt {
         resumes: bool,
         load: impl FnOnce(Reader) -> Result<T>,
     ) -> Result<Resumed<T>> {
-        self.wait()?;
         self.pull_from_mirror()?;
         let (context, source) = self.locate(source)?;
         let opened = OpenedSource::find(&context, &source)?;

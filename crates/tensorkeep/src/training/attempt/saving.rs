@@ -1,14 +1,12 @@
 //! Starting a save, and waiting for it. One is in flight at a time.
 
-use super::{Attempt, AttemptWriter, Pending, Snapshot, StagingBuffer};
-use crate::catalog::Checkpoint;
+use super::{ActiveSave, Attempt, Contents, Pending, Snapshot, StagingBuffer, decline_save};
 use crate::checkpoint::save::TensorSource;
-use crate::chunks::Context;
 use crate::schema::record::Details;
 use crate::training::mirroring::MirrorWorker;
+use crate::training::ranks::Job;
 use crate::tree::State;
-use crate::util::error::{ErrorKind, Result, catch_panic};
-use crate::util::parallel::{new_thread, no_thread};
+use crate::util::error::{Error, ErrorKind, Result, catch_panic};
 use crate::util::process::lock;
 
 impl Attempt {
@@ -59,71 +57,128 @@ impl Attempt {
         allowed.map(|()| Some(details))
     }
 
+    /// Runs `save`, which plans a save, captures the state and begins to write it. Every rank must call this.
+    ///
+    /// If `save` fails before it has begun, the other ranks are told, since they would wait for this one.
+    pub fn save_on_all_ranks<T>(&self, save: impl FnOnce() -> Result<T>) -> Result<T> {
+        if !self.ranks.has_peers() {
+            return save();
+        }
+        let is_interrupted = |error: &Error| *error.kind() == ErrorKind::Interrupted;
+        // Other ranks may have reported a failure of the last save already, so it must not keep this rank from the next.
+        let last_save = match self.wait_for_save() {
+            Err(error) if is_interrupted(&error) => return Err(error),
+            outcome => outcome,
+        };
+        self.ranks.reset_timer();
+        let begun_before = self.state()?.saves_begun;
+        let outcome = catch_panic(save);
+        if let Err(error) = &outcome
+            && !is_interrupted(error)
+            && self.state()?.saves_begun == begun_before
+        {
+            decline_save(self.ranks.group.saves(), &error.to_string());
+        }
+        last_save.and(outcome)
+    }
+
     /// Saves without a copy, and returns once that is durable. `details` come from [`plan_save`](Self::plan_save).
     pub fn save(&self, state: &State, source: &mut dyn TensorSource, details: Details) -> Result<Pending> {
-        let pending = self.launch(&details)?;
-        pending.finish(catch_panic(|| self.writer.save(&self.context, state, source, details)));
-        self.wait().map(|()| pending)
+        self.check_is_alone()?;
+        let save = self.begin_save(details)?;
+        let pending = save.pending.clone();
+        save.run(|save| save.write_whole(state, source));
+        self.wait_for_save().map(|()| pending)
+    }
+
+    /// Like [`save`](Self::save), for a whole state or for a rank's share.
+    pub fn save_from(&self, contents: Contents, source: &mut dyn TensorSource, details: Details) -> Result<Pending> {
+        let save = self.begin_save_of(&contents, details)?;
+        let pending = save.pending.clone();
+        save.run(|save| save.write(contents, self.ranks.group.saves(), source));
+        self.wait_for_save().map(|()| pending)
     }
 
     /// A place for a copy of `state`, in memory that is kept from save to save.
     pub fn snapshot(&self, state: State) -> Result<Snapshot> {
         state.check()?;
-        self.wait()?;
-        let idle_buffer = lock(&self.state()?.idle_buffer).take();
+        self.wait_for_save()?;
+        let idle_buffer = self.state()?.idle_buffer.clone();
         Snapshot::new(state, idle_buffer)
     }
 
     /// Saves a filled snapshot on another thread. `details` come from [`plan_save`](Self::plan_save).
     pub fn save_in_background(&self, snapshot: Snapshot, details: Details) -> Result<Pending> {
-        snapshot.check_filled()?;
-        let idle_buffer = self.state()?.idle_buffer.clone();
-        self.spawn_save(details, move |writer, context, details| {
-            let outcome = catch_panic(|| writer.save(context, &snapshot.state, &mut &snapshot, details));
-            *lock(&idle_buffer) = Some(snapshot.memory);
-            outcome
-        })
+        let (state, source) = snapshot.into_source()?;
+        self.save_in_background_from(Contents::Whole(state), source, details)
     }
 
-    /// Like [`save`](Self::save), on another thread. The bytes that `source` lends must stay as they are until it is dropped.
+    /// Like [`save_from`](Self::save_from), on another thread. The bytes that `source` lends must not change while it lives.
     pub fn save_in_background_from(
         &self,
-        state: State,
-        mut source: impl TensorSource + Send + 'static,
+        contents: Contents,
+        source: impl TensorSource + Send + 'static,
         details: Details,
     ) -> Result<Pending> {
-        self.spawn_save(details, move |writer, context, details| writer.save(context, &state, &mut source, details))
-    }
-
-    fn spawn_save(
-        &self,
-        details: Details,
-        save: impl FnOnce(&AttemptWriter, &Context, Details) -> Result<Checkpoint> + Send + 'static,
-    ) -> Result<Pending> {
-        let pending = self.launch(&details)?;
-        let (writer, context, finished) =
-            (self.writer.clone(), self.context.watched(pending.watcher()), pending.clone());
-        let work = move || finished.finish(catch_panic(|| save(&writer, &context, details)));
-        if let Err(error) = new_thread("tensorkeep-save").and_then(|thread| thread.spawn(work).map_err(no_thread)) {
-            pending.finish(Err(error));
-            self.wait()?;
+        let mut save = self.begin_save_of(&contents, details)?;
+        save.move_to_background();
+        let (pending, group) = (save.pending.clone(), self.ranks.group.clone());
+        let job = Job::new(false, move || {
+            save.run(move |save| {
+                // The source is dropped here, so that its memory is free again when the save is seen to end.
+                let mut source = source;
+                save.write(contents, group.saves(), &mut source)
+            });
+        });
+        if self.ranks.group.spawn(job.clone()).is_err() {
+            // Other ranks may be waiting for this save, so it runs here instead.
+            job.run();
+            if pending.done() {
+                self.wait_for_save()?;
+            }
         }
         Ok(pending)
     }
 
-    pub(super) fn launch(&self, details: &Details) -> Result<Pending> {
-        self.wait()?;
+    fn check_is_alone(&self) -> Result<()> {
+        if self.ranks.is_alone() {
+            return Ok(());
+        }
+        Err(Error::invalid("a rank cannot save a whole state").hint("save its share, from `WritePlan::split`"))
+    }
+
+    fn begin_save_of(&self, contents: &Contents, details: Details) -> Result<ActiveSave> {
+        if matches!(contents, Contents::Whole(_)) {
+            self.check_is_alone()?;
+        }
+        self.begin_save(details)
+    }
+
+    pub(crate) fn begin_save(&self, details: Details) -> Result<ActiveSave> {
+        self.wait_for_save()?;
         self.look_up_scores()?;
         let (mut state, pending) = (self.state()?, Pending::new());
-        state.best_scores.iter_mut().for_each(|best_scores| best_scores.insert(&details.metrics));
+        if let Some(best_scores) = &mut state.best_scores {
+            best_scores.insert(&details.metrics);
+        }
         state.move_to(details.step);
+        state.saves_begun += 1;
         self.writer.late_metrics.begin_save();
         state.in_flight = Some((pending.clone(), details.clone()));
-        Ok(pending)
+        Ok(ActiveSave { context: self.context.clone(), writer: self.writer.clone(), details, pending })
     }
 
     /// Returns once no save is in flight. Fails if the last one did, unless that was reported before.
     pub fn wait(&self) -> Result<()> {
+        self.with_all_ranks_if_stopping(self.wait_for_save())
+    }
+
+    /// Once a rank exits, a launcher ends the others. So before a stop, each waits until the leader's work is done.
+    pub(super) fn with_all_ranks_if_stopping(&self, waited: Result<()>) -> Result<()> {
+        if self.ranks.signal().is_some() { self.ranks.all_waited(waited) } else { waited }
+    }
+
+    pub(super) fn wait_for_save(&self) -> Result<()> {
         let Some((pending, details)) = self.state().ok().and_then(|state| state.in_flight.clone()) else {
             return Ok(());
         };

@@ -100,10 +100,11 @@ enum Filling {
 ///
 /// The memory still holds the save before, so a save refuses a snapshot with a tensor that was not filled.
 pub struct Snapshot {
-    pub(super) state: State,
+    state: State,
     /// Where each tensor begins, and where the last ends.
     offsets: Vec<usize>,
-    pub(super) memory: Arc<StagingBuffer>,
+    memory: Arc<StagingBuffer>,
+    idle_buffer: IdleBuffer,
     filling: Vec<Filling>,
     /// Random bytes for both ends of each unfilled tensor. A direct write shows in that they are gone.
     sentinel: [u8; 8],
@@ -111,19 +112,20 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Uses `idle_buffer`, which no other snapshot may have, if it is large enough.
-    pub(super) fn new(state: State, idle_buffer: Option<Arc<StagingBuffer>>) -> Result<Self> {
+    /// Takes the memory out of `idle_buffer`, and uses it if it is large enough.
+    pub(super) fn new(state: State, idle_buffer: IdleBuffer) -> Result<Self> {
         let mut offsets = vec![0usize];
         let mut end = 0usize;
         for tensor in &state.tensors {
             end = end.saturating_add((tensor.size() as usize).next_multiple_of(ALIGNMENT));
             offsets.push(end);
         }
+        let idle = lock(&idle_buffer).take();
         let memory =
-            idle_buffer.filter(|memory| memory.size() >= end).map_or_else(|| StagingBuffer::with_room_for(end), Ok)?;
+            idle.filter(|memory| memory.size() >= end).map_or_else(|| StagingBuffer::with_room_for(end), Ok)?;
         *lock(&memory.warmed) = None;
         let (filling, sentinel) = (vec![Filling::NotBegun; state.tensors.len()], random_sentinel()?);
-        let snapshot = Self { state, offsets, memory, filling, sentinel, has_sentinels: Once::new() };
+        let snapshot = Self { state, offsets, memory, idle_buffer, filling, sentinel, has_sentinels: Once::new() };
         if snapshot.memory.is_exposed.load(Relaxed) {
             snapshot.place_sentinels();
         }
@@ -160,13 +162,21 @@ impl Snapshot {
         }
     }
 
-    pub(super) fn check_filled(&self) -> Result<()> {
+    fn check_filled(&self) -> Result<()> {
         let Some(tensor) = (0..self.filling.len()).find(|&tensor| !self.is_filled(tensor)) else { return Ok(()) };
         // The blocks of a rank's share have no paths.
         let path = self.state.tensor_paths().into_iter().nth(tensor).filter(|path| !path.is_empty());
         let name = path.map_or(String::new(), |path| format!(" ({path})"));
         Err(Error::invalid(format!("tensor {tensor}{name} of the snapshot has not been filled"))
             .hint("fill every tensor before the save"))
+    }
+
+    /// Its state, and what lends the tensors to a save. Fails unless all are filled.
+    pub fn into_source(mut self) -> Result<(State, impl TensorSource + Send + 'static)> {
+        self.check_filled()?;
+        let (tensors, state) = (self.state.tensors.clone(), std::mem::take(&mut self.state));
+        self.state.tensors = tensors;
+        Ok((state, FilledSnapshot(self)))
     }
 
     /// The memory that it lies in. A device may fill a tensor by writing all its bytes there.
@@ -212,6 +222,28 @@ impl Snapshot {
         tally.finish()?;
         wanted.iter().for_each(|&tensor| self.filling[tensor] = Filling::Done);
         Ok(())
+    }
+}
+
+/// Where an attempt keeps its staging memory while no snapshot has it.
+pub(super) type IdleBuffer = Arc<Mutex<Option<Arc<StagingBuffer>>>>;
+
+/// Gives its memory back for the next snapshot when it is dropped.
+struct FilledSnapshot(Snapshot);
+
+impl TensorSource for FilledSnapshot {
+    fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
+        (&self.0).lend(wanted, take)
+    }
+
+    fn is_steady(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for FilledSnapshot {
+    fn drop(&mut self) {
+        *lock(&self.0.idle_buffer) = Some(self.0.memory.clone());
     }
 }
 

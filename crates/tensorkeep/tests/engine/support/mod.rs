@@ -156,8 +156,8 @@ impl Point {
 
 /// Runs `case` on a copy of `start` for each point, until there is one that its work does not reach.
 pub fn at_every_point(start: &Place, mut case: impl FnMut(&Place, &Point)) {
-    // Without a marker, opening takes a second operation.
-    let first = if start.path("tensorkeep.json").exists() { 1 } else { 2 };
+    // Without a marker, opening takes two more operations.
+    let first = if start.path("tensorkeep.json").exists() { 1 } else { 3 };
     for number in first.. {
         let point = Point { number, reached: Arc::default() };
         eprintln!("at operation {number}");

@@ -1,0 +1,158 @@
+//! Starting an attempt, on one rank or on many.
+
+use std::sync::{Arc, Mutex};
+
+use super::active_save::await_entry;
+use super::{Attempt, AttemptWriter, Every, LoopState};
+use crate::catalog::Catalog;
+use crate::checkpoint::ranks::different_stores;
+use crate::replication::Mirror;
+use crate::schema::keep::Keep;
+use crate::schema::record::{self, Config, Environment, Labels, Start, Status};
+use crate::store::Store;
+use crate::training::mirroring::MirrorWorker;
+use crate::training::ranks::{ProcessGroup, Ranks};
+use crate::util::error::Result;
+use crate::util::id::Id;
+
+/// How an [`Attempt`] behaves, and what it records of itself.
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    /// When [`Attempt::tick`] calls for a save.
+    pub every: Option<Every>,
+    /// Which checkpoints stay. `None` keeps all.
+    pub keep: Option<Keep>,
+    /// Begins the run anew. Its earlier checkpoints stay, but are no longer latest or best, and `keep` ignores them.
+    pub restart: bool,
+    /// Writes nothing, and still restores.
+    pub read_only: bool,
+    /// A second store, which is kept up to date in the background and which restores look into.
+    pub mirror: Option<Mirror>,
+    /// The run's settings. `None` leaves them as they were.
+    pub config: Option<Config>,
+    /// The run's class names. `None` leaves them as they were.
+    pub labels: Option<Labels>,
+    /// Added to the run's tags.
+    pub tags: Vec<String>,
+    /// Where and how the process was started.
+    pub environment: Environment,
+}
+
+impl Options {
+    /// What all ranks must give alike, spelled as in Python.
+    fn shared_settings(&self, run: &str, on_signal: bool) -> Vec<(&'static str, String)> {
+        let flag = |is_set: bool| String::from(if is_set { "True" } else { "False" });
+        let every = match self.every {
+            Some(Every::Steps(steps)) => steps.to_string(),
+            Some(Every::Period(period)) => format!("'{period}'"),
+            None => "None".into(),
+        };
+        vec![
+            ("run", format!("{run:?}")),
+            ("every", every),
+            ("keep", self.keep.as_ref().map_or("'all'".into(), |keep| serde_json::json!(keep).to_string())),
+            ("restart", flag(self.restart)),
+            ("enabled", flag(!self.read_only)),
+            ("on_signal", flag(on_signal)),
+            // The location stays out, since a message would quote it, and it may hold a key.
+            ("mirror", String::from(if self.mirror.is_some() { "'given'" } else { "None" })),
+        ]
+    }
+}
+
+/// More options, for [`Attempt::start_with`].
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct StartOptions {
+    /// The ranks that the attempt spans. Each of them makes the same calls. `None` is this process alone.
+    pub group: Option<Arc<dyn ProcessGroup>>,
+    /// Whether [`Attempt::request_stop`] may be called.
+    pub on_signal: bool,
+    /// Whether `keep` is a default that the user left as it is. The run's `best` rule then joins it.
+    pub keep_is_default: bool,
+}
+
+impl Attempt {
+    /// Records the start. If the storage refuses that, restoring still works, and the first tick or save tries again.
+    pub fn start(store: &Store, run: &str, options: Options) -> Result<Self> {
+        Self::start_with(store, run, options, StartOptions::default())
+    }
+
+    /// Like [`start`](Self::start). It fails on every rank if their options differ, or if they see different stores.
+    pub fn start_with(store: &Store, run: &str, options: Options, more: StartOptions) -> Result<Self> {
+        let ranks = Ranks::new(more.group);
+        ranks.check_alike(&options.shared_settings(run, more.on_signal))?;
+        if more.on_signal || matches!(options.every, Some(Every::Period(_))) {
+            ranks.enable_barrier();
+        }
+        let mut leader = None;
+        let leader_id = ranks
+            .ask_leader(|| Ok(leader.insert(Self::open(store, run, options.clone(), more.keep_is_default)?).id()))?;
+        let opened = leader.map_or_else(|| Self::open_follower(store, run, options, ranks.rank(), leader_id), Ok);
+        let all_opened = ranks.all_succeed(opened.as_ref().map(drop).map_err(Clone::clone));
+        let attempt = opened?;
+        if let Err(error) = all_opened.and_then(|()| ranks.share_metric(attempt.ranked_by())) {
+            let _ = attempt.close(Status::Failed);
+            return Err(error);
+        }
+        Ok(Self { ranks, ..attempt })
+    }
+
+    /// Opens the leader, or a read-only attempt.
+    fn open(store: &Store, run: &str, options: Options, keep_is_default: bool) -> Result<Self> {
+        let Options { every, keep, restart, read_only, mirror, config, labels, tags, environment } = options;
+        mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(&store.context))?;
+        record::check_run_name(run)?;
+        record::check_tags(&tags)?;
+        keep.as_ref().map_or(Ok(()), Keep::check)?;
+        let state = LoopState::new(restart || read_only);
+        let (id, started) = (Id::random()?, record::now());
+        let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags };
+        let writer =
+            Arc::new(if keep_is_default { AttemptWriter::with_default_keep(start) } else { AttemptWriter::new(start) });
+        // With a mirror the start is recorded later, after what a restore brings in of the run's past.
+        if !read_only && (restart || mirror.is_none()) {
+            let warned = writer.warn_of_stricter_rules(&[&store.context]);
+            warned
+                .and_then(|()| writer.begin(&store.context.for_run(run)))
+                .or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
+        }
+        let (context, pid) = (store.context.clone(), std::process::id());
+        let start_worker = |mirror| MirrorWorker::start(&context, mirror, &writer, None);
+        let mirror_worker = mirror.clone().filter(|_| !read_only).map(start_worker).transpose()?;
+        if restart {
+            writer.wake_mirror_worker();
+        }
+        let (enabled, follows, ranks) = (!read_only, false, Ranks::new(None));
+        Ok(Self {
+            context,
+            writer,
+            mirror,
+            mirror_worker,
+            every,
+            enabled,
+            follows,
+            ranks,
+            pid,
+            state: Mutex::new(state),
+        })
+    }
+
+    /// Opens a rank other than 0. Fails unless it sees the start of the `leader`, if that has been recorded.
+    pub(crate) fn open_follower(
+        store: &Store,
+        run: &str,
+        options: Options,
+        rank: usize,
+        leader: Option<Id>,
+    ) -> Result<Self> {
+        let has_started = |catalog: &Catalog| catalog.runs.get(run)?.position(leader?);
+        if leader.is_some() && await_entry(&store.context, has_started)?.is_none() {
+            return Err(different_stores(rank, &store.context.storage.location()));
+        }
+        let (enabled, may_write) = (!options.read_only, options.read_only || options.restart);
+        let attempt = Self::open(store, run, Options { read_only: true, ..options }, false)?;
+        attempt.state()?.may_write = may_write;
+        Ok(Self { enabled, follows: true, ..attempt })
+    }
+}
