@@ -35,6 +35,9 @@ pub(crate) struct CatalogCache {
     has_marked_empty: bool,
 }
 
+/// Gives the changes that are to be appended to a catalog.
+pub(crate) type Decide<'a> = dyn FnMut(&Catalog) -> Result<Vec<Change>> + Send + 'a;
+
 impl CatalogCache {
     /// Whether there was a store at the last catch-up.
     pub fn has_store(&self) -> bool {
@@ -148,12 +151,7 @@ impl CatalogCache {
     }
 
     /// Appends the changes that `decide` returns, if any. After a lost race it is asked again.
-    pub fn transact<T>(
-        &mut self,
-        storage: &dyn Storage,
-        wanted_run: Option<&str>,
-        mut decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)>,
-    ) -> Result<T> {
+    pub fn transact(&mut self, storage: &dyn Storage, wanted_run: Option<&str>, decide: &mut Decide) -> Result<()> {
         loop {
             self.catch_up(storage, wanted_run)?;
             if !self.has_store() {
@@ -163,9 +161,9 @@ impl CatalogCache {
             if log_is_old && self.only_run.is_some() {
                 self.catch_up(storage, None)?;
             }
-            let (changes, outcome) = decide(&self.catalog)?;
+            let changes = decide(&self.catalog)?;
             if changes.is_empty() {
-                return Ok(outcome);
+                return Ok(());
             }
             self.catalog.check_writable()?;
             // Its writer may have died before syncing it, and a power cut must leave no gap before ours.
@@ -184,7 +182,7 @@ impl CatalogCache {
                 self.summarise(storage, log_is_old);
                 // The log alone marks a store well enough, and the next entry tries again.
                 let _ = layout::renew_if_old(storage);
-                return Ok(outcome);
+                return Ok(());
             }
         }
     }

@@ -8,7 +8,7 @@ use super::WrittenPack;
 use super::index::ChunkIndex;
 use super::pack_cache::PackCache;
 use crate::catalog::Catalog;
-use crate::catalog::cache::{CatalogCache, trusted_summary};
+use crate::catalog::cache::{CatalogCache, Decide, trusted_summary};
 use crate::schema::layout;
 use crate::schema::log::{self, Audit, Change};
 use crate::storage::{self, Storage};
@@ -72,17 +72,26 @@ impl Context {
 
     /// Does `work`, which uses the storage, under a lock. The watcher can end a wait for the network, or for the lock.
     fn locked<S: Send, T: Send>(&self, state: &Mutex<S>, work: impl FnOnce(&mut S) -> Result<T> + Send) -> Result<T> {
+        let (mut work, mut result) = (Some(work), None);
+        self.under_lock(state, &mut |state| result = work.take().map(|work| work(state)))?;
+        result.ok_or_else(|| Error::internal("work under a lock did not run"))?
+    }
+
+    fn under_lock<S: Send>(&self, state: &Mutex<S>, work: &mut (dyn FnMut(&mut S) + Send)) -> Result<()> {
         if !self.storage.is_remote() {
-            return work(&mut lock(state));
+            work(&mut lock(state));
+            return Ok(());
         }
-        waiting::run_interruptible(&*self.watcher, || {
-            loop {
+        waiting::run_interruptible(&*self.watcher, &mut || {
+            let mut state = loop {
                 match state.try_lock() {
-                    Ok(mut state) => return work(&mut state),
-                    Err(TryLockError::Poisoned(state)) => return work(&mut state.into_inner()),
+                    Ok(state) => break state,
+                    Err(TryLockError::Poisoned(state)) => break state.into_inner(),
                     Err(TryLockError::WouldBlock) => waiting::sleep(&*self.watcher, POLL / 25)?,
                 }
-            }
+            };
+            work(&mut state);
+            Ok(())
         })
     }
 
@@ -138,7 +147,17 @@ impl Context {
     }
 
     /// See [`CatalogCache::transact`].
-    pub fn transact<T: Send>(&self, decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)> + Send) -> Result<T> {
+    pub fn transact<T: Send>(&self, mut decide: impl FnMut(&Catalog) -> Result<(Vec<Change>, T)> + Send) -> Result<T> {
+        let mut result = None;
+        self.append_decided(&mut |catalog| {
+            let (changes, decided) = decide(catalog)?;
+            result = Some(decided);
+            Ok(changes)
+        })?;
+        result.ok_or_else(|| Error::internal("a transaction decided nothing"))
+    }
+
+    fn append_decided(&self, decide: &mut Decide) -> Result<()> {
         self.with_catalog_cache(|cache| cache.transact(&*self.storage, self.wanted_run.as_deref(), decide))
     }
 

@@ -12,7 +12,7 @@ use crossbeam_channel::RecvTimeoutError;
 use super::error::{Error, ErrorKind, Result, catch_panic};
 use super::headroom;
 use super::process::lock;
-use super::waiting::CancelToken;
+use super::waiting::{self, CancelToken};
 use super::watch::Watcher;
 
 /// How long the calling thread waits before it looks at its watcher again.
@@ -63,23 +63,32 @@ pub(crate) fn start_some<'scope>(
     Ok(())
 }
 
+type ThreadWork<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
+
 /// A piece of long work, which may span several calls of [`Task::run`].
 pub(crate) struct Task<'a> {
     watcher: &'a dyn Watcher,
-    name: &'static str,
+    /// `None` if it reports no progress.
+    name: Option<&'static str>,
     total: u64,
     done: AtomicU64,
 }
 
 impl<'a> Task<'a> {
     pub fn new(watcher: &'a dyn Watcher, name: &'static str, total: u64) -> Self {
-        Self { watcher, name, total, done: AtomicU64::new(0) }
+        Self { watcher, name: Some(name), total, done: AtomicU64::new(0) }
+    }
+
+    /// A task that reports no progress, and so may run on any thread.
+    pub fn silent(watcher: &'a dyn Watcher) -> Self {
+        Self { watcher, name: None, total: 0, done: AtomicU64::new(0) }
     }
 
     /// Counts `bytes` more as done, and fails if the watcher wants to stop. Only for the calling thread.
     pub fn advance(&self, bytes: u64) -> Result<()> {
         let done = self.done.fetch_add(bytes, Relaxed) + bytes;
-        self.watcher.progress(self.name, done.min(self.total), self.total);
+        let Some(name) = self.name else { return waiting::check(self.watcher) };
+        self.watcher.progress(name, done.min(self.total), self.total);
         if self.watcher.interrupted() { Err(Error::interrupted()) } else { Ok(()) }
     }
 
@@ -100,11 +109,16 @@ impl<'a> Task<'a> {
             }
             Ok(())
         };
+        let threads = workers.iter_mut().map(|worker| Box::new(|| drain(worker)) as ThreadWork);
+        self.run_threads(threads.collect(), &stop)
+    }
+
+    fn run_threads(&self, threads: Vec<ThreadWork>, stop: &CancelToken) -> Result<()> {
         thread::scope(|scope| {
             let (report, reports) = crossbeam_channel::unbounded();
-            let threads = workers.iter_mut().map(|worker| {
-                let (report, drain) = (report.clone(), &drain);
-                move || _ = report.send(catch_panic(|| drain(worker)))
+            let threads = threads.into_iter().map(|work| {
+                let report = report.clone();
+                move || _ = report.send(catch_panic(work))
             });
             let mut outcome = start_some(scope, "tensorkeep", threads);
             drop(report);

@@ -3,15 +3,16 @@
 //! Only the thread that called the store may ask the watcher. It passes the answer on to the threads that it started.
 
 use std::cell::OnceCell;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::error::{Error, Result, catch_panic};
-use super::parallel::{POLL, new_thread, no_thread, start_some};
+use super::parallel::{POLL, Task, new_thread, no_thread};
+use super::process::lock;
 use super::watch::Watcher;
 
 /// How many reads of a remote store one operation has in flight. They wait for the network, not for a core.
@@ -68,19 +69,31 @@ pub(crate) fn receive<T>(watcher: &dyn Watcher, messages: &Receiver<T>) -> Resul
     }
 }
 
-/// For `work` that cannot be stopped. After an interruption it goes on unheard, until it ends by itself.
+/// For `work` that cannot be stopped. After an interruption it goes on unobserved, until it ends by itself.
 pub(crate) fn run_abandonable<T: Send + 'static>(
     watcher: &dyn Watcher,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
+    let result = Arc::new(Mutex::new(None));
+    let slot = result.clone();
+    run_boxed(watcher, Box::new(move || *lock(&slot) = Some(work())))?;
+    lock(&result).take().ok_or_else(vanished)
+}
+
+// The functions that start threads take trait objects. Generic ones were a quarter of all the code to compile.
+fn run_boxed(watcher: &dyn Watcher, work: Box<dyn FnOnce() + Send>) -> Result<()> {
     check(watcher)?;
     let (report, reports) = crossbeam_channel::bounded(1);
-    new_thread(THREAD_NAME)?.spawn(move || _ = report.send(catch_panic(|| Ok(work())))).map_err(no_thread)?;
-    receive(watcher, &reports)?.ok_or_else(|| Error::internal("a thread vanished"))?
+    let work = || {
+        work();
+        Ok(())
+    };
+    new_thread(THREAD_NAME)?.spawn(move || _ = report.send(catch_panic(work))).map_err(no_thread)?;
+    receive(watcher, &reports)?.ok_or_else(vanished)?
 }
 
 /// For `work` that holds a lock while it waits: a watcher may run code that wants the same lock.
-pub(crate) fn run_interruptible<T: Send>(watcher: &dyn Watcher, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub(crate) fn run_interruptible(watcher: &dyn Watcher, work: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
     let stop = CancelToken::default();
     thread::scope(|scope| {
         let (report, reports) = crossbeam_channel::bounded(1);
@@ -90,7 +103,7 @@ pub(crate) fn run_interruptible<T: Send>(watcher: &dyn Watcher, work: impl FnOnc
         };
         new_thread(THREAD_NAME)?.spawn_scoped(scope, move || _ = report.send(catch_panic(work))).map_err(no_thread)?;
         let outcome = receive(watcher, &reports).inspect_err(|_| stop.set());
-        outcome?.ok_or_else(|| Error::internal("a thread vanished"))?
+        outcome?.ok_or_else(vanished)?
     })
 }
 
@@ -100,30 +113,15 @@ pub(crate) fn par_map<I: Sync, T: Send>(
     items: &[I],
     work: impl Fn(&I) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    let (stop, next) = (CancelToken::default(), AtomicUsize::new(0));
-    let mut done = Vec::with_capacity(items.len());
-    thread::scope(|scope| {
-        let (report, reports) = crossbeam_channel::unbounded();
-        let (stop, next, work) = (&stop, &next, &work);
-        let threads = std::iter::repeat_n(report, items.len().min(READS_IN_FLIGHT)).map(|report| {
-            move || {
-                stop.set_for_this_thread();
-                let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-                for number in numbers.take_while(|&number| number < items.len() && !stop.is_set()) {
-                    let _ = report.send((number, catch_panic(|| work(&items[number]))));
-                }
-            }
-        });
-        start_some(scope, THREAD_NAME, threads)?;
-        let mut gather = || {
-            while let Some((number, outcome)) = receive(watcher, &reports)? {
-                done.push((number, outcome?));
-                check(watcher)?;
-            }
-            Ok::<_, Error>(())
-        };
-        gather().inspect_err(|_| stop.set())
+    let mut results: Vec<Option<T>> = items.iter().map(|_| None).collect();
+    let mut workers = vec![(); items.len().min(READS_IN_FLIGHT)];
+    Task::silent(watcher).run(&mut workers, items.iter().zip(&mut results), |(), (item, result)| {
+        *result = Some(work(item)?);
+        Ok(0)
     })?;
-    done.sort_by_key(|(number, _)| *number);
-    Ok(done.into_iter().map(|(_, result)| result).collect())
+    results.into_iter().map(|result| result.ok_or_else(vanished)).collect()
+}
+
+fn vanished() -> Error {
+    Error::internal("a thread vanished")
 }

@@ -94,6 +94,7 @@ impl Attempt {
     ///
     /// Returns whether it did. Otherwise the loop itself has gone back, as one that counts from 0 in each epoch does.
     pub(super) fn annotate_earlier(&self, step: u64, metrics: &Metrics) -> Result<bool> {
+        self.look_up_scores()?;
         let state = self.state()?;
         if metrics.is_empty() || !self.enabled || self.follows || state.closed || state.step <= Some(step) {
             return Ok(false);
