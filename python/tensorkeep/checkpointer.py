@@ -149,15 +149,11 @@ class Checkpointer:
 
         If the step is saved already, its checkpoint gets the `metrics`.
         """
-        self._errors_at_tick = process.errors()
-        values = None if metrics is None else arguments.metrics(metrics)
-        is_due, must_stop = self._attempt.tick(arguments.count("step", step), values)
-        if must_stop:
-            self._save_unsaved()
-            self.wait()
-            self._raise_if_preempted()
-        if not self._has_reserved:
-            self._reserve()
+        # This is `process.errors()`, spelled out because a call would add a fifth to an idle tick.
+        self._errors_at_tick = sys.exception(), sys.__dict__.get("last_value")
+        is_due = self._attempt.quick_tick(step) if metrics is None else None
+        if is_due is None:
+            is_due = self._full_tick(step, metrics)
         return self.save() if is_due else None
 
     def save(
@@ -253,6 +249,16 @@ class Checkpointer:
         snapshot = attempt.snapshot(state)
         self._stager.fill(snapshot, tensors)
         return attempt.save_in_background(snapshot, details, plan)
+
+    def _full_tick(self, step: int, metrics: Metrics | None) -> bool:
+        is_due, must_stop = self._attempt.tick(arguments.count("step", step), arguments.metrics(metrics))
+        if must_stop:
+            self._save_unsaved()
+            self.wait()
+            self._raise_if_preempted()
+        if not self._has_reserved:
+            self._reserve()
+        return is_due
 
     def _reserve(self) -> None:
         self._has_reserved = True

@@ -96,6 +96,7 @@ def test_a_damaged_checkpoint_does_not_take_the_place_of_an_intact_one(tmp_path)
 
 
 @pytest.mark.parametrize("frozen", [0, 7], ids=["all change", "most are frozen"])
+@pytest.mark.slow
 def test_the_space_comes_back_by_itself_over_500_saves(tmp_path, frozen):
     layers = [noise() for _ in range(8)]
     with Checkpointer(tmp_path, "run", state={"layers": layers}, every=1, keep=Keep(last=2), rng=False) as ckpt:

@@ -92,6 +92,7 @@ def test_git_ignores_the_store_and_nothing_else(tmp_path, location):
     assert status == f"?? {Path(location, 'train.py')}\n"
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_anywhere_never_yields_wrong_values(store):
     shared = np.linspace(0, 1, 100, dtype=np.float32)
     store.save(shared, "run")

@@ -109,6 +109,7 @@ def test_a_cycle_is_refused(store):
 
 
 @pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {"k": x}, lambda x: OrderedDict(k=x), lambda x: deque([x])])
+@pytest.mark.slow
 def test_depth_is_refused_by_the_save_and_never_by_the_load(reload, wrap):
     value, depth = np.arange(2), 0
     with pytest.raises(Unsupported, match="deep"):

@@ -115,6 +115,7 @@ def test_what_a_load_will_lack_is_named_once(store, caplog, monkeypatch, make, w
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_lack_of_memory_raises_and_loses_nothing(python):
     done = python("""
         import os, resource

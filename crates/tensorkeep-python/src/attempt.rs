@@ -123,16 +123,15 @@ impl Attempt {
         self.0.step().map_err(exception)
     }
 
-    /// Whether to save, and whether to stop. Most ticks keep the GIL, since getting it back can take milliseconds.
-    fn tick(&self, py: Python, step: u64, metrics: Option<Metrics>) -> PyResult<(bool, bool)> {
-        if metrics.is_none()
-            && self.0.stop_signal().is_none()
-            && let Some(is_due) = self.0.quick_tick(step)
-        {
-            return Ok((is_due, false));
-        }
+    /// Most ticks keep the GIL, since getting it back can take milliseconds. `None` calls for a full [`tick`](Self::tick).
+    fn quick_tick(&self, step: &Bound<PyAny>) -> Option<bool> {
+        self.0.quick_tick(step.extract().ok().filter(|_| self.0.stop_signal().is_none())?)
+    }
+
+    /// Whether to save, and whether to stop.
+    fn tick(&self, py: Python, step: u64, metrics: Metrics) -> PyResult<(bool, bool)> {
         call(py, || {
-            let is_due = self.0.tick(step, metrics.unwrap_or_default())?;
+            let is_due = self.0.tick(step, metrics)?;
             Ok((is_due, self.0.must_stop(is_due)?))
         })
     }
