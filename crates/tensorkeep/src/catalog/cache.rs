@@ -1,4 +1,4 @@
-//! Keeps a catalog up with the log, and adds entries that were decided on the very latest one.
+//! Keeps a catalog up to date with the log, and appends entries that were decided on its latest state.
 
 use super::{Catalog, MIN_FOR_RUN_SUMMARIES, RunSummaries};
 use crate::schema::envelope::FORMAT_VERSION;
@@ -10,32 +10,32 @@ use crate::util::error::{Error, Result, split_damage};
 use crate::util::fail_point;
 use crate::util::id::Id;
 
-/// A summary is written after this many entries at the least.
+/// The minimum number of entries between two summaries.
 const SUMMARY_INTERVAL: u64 = 100;
-/// Where each entry since then costs a request.
+/// The minimum for a remote store, where each entry after the summary costs a request.
 const REMOTE_SUMMARY_INTERVAL: u64 = 8;
 
 #[derive(Default)]
 pub(crate) struct CatalogCache {
     pub catalog: Catalog,
-    /// For the caller to pass on once it holds no lock.
+    /// The caller passes these to the watcher once it holds no lock.
     pub warnings: Vec<String>,
     found: Option<Presence>,
     /// How many entries the newest known summary covers.
     summarised: u64,
-    /// The same for run summaries.
+    /// How many entries the newest known run summaries cover.
     runs_summarised: u64,
-    /// The one run that the catalog is about, while it is a run summary. Once whole, it stays so.
+    /// The name of the run, while `catalog` is a run summary. Once the whole catalog is loaded, it stays loaded.
     pub only_run: Option<String>,
-    /// The last entry that this has written, and so knows to be durable.
+    /// The last entry that this cache wrote, which is therefore known to be durable.
     own_entry: Option<Id>,
-    /// The newest summary, if its last entry was not found, until the log has been read to its end.
+    /// The newest summary whose last entry was not found. It is compared with the log once that has been read.
     unconfirmed: Option<Catalog>,
-    /// Whether this has marked the log as empty, and written no entry since.
+    /// Whether this cache has marked the log as empty, and has written no entry since.
     has_marked_empty: bool,
 }
 
-/// Gives the changes that are to be appended to a catalog.
+/// Returns the changes to append, given the current catalog.
 pub(crate) type Decide<'a> = dyn FnMut(&Catalog) -> Result<Vec<Change>> + Send + 'a;
 
 impl CatalogCache {
@@ -44,7 +44,7 @@ impl CatalogCache {
         matches!(self.found, Some(Presence::Store | Presence::UnmarkedStore))
     }
 
-    /// Makes the store ready for packs and manifests, as far as the last catch-up showed a need for that.
+    /// Prepares the store for packs and manifests, if the last catch-up showed that it is not ready.
     pub fn ensure_store(&mut self, storage: &dyn Storage, wanted_run: Option<&str>) -> Result<()> {
         if self.found != Some(Presence::Store) {
             layout::ensure(storage)?;
@@ -120,7 +120,7 @@ impl CatalogCache {
         }
     }
 
-    /// Returns `false` if the whole catalog is needed after all. That is also so once new run summaries are due.
+    /// Returns `false` if the whole catalog is needed after all, which includes when new run summaries are due.
     fn catch_up_one_run(&mut self, storage: &dyn Storage) -> Result<bool> {
         let mut suits =
             self.catalog.next < self.runs_summarised + least_interval(storage) && continues(storage, &self.catalog)?;
@@ -140,7 +140,7 @@ impl CatalogCache {
         Ok(suits && is_recent && self.only_run.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
     }
 
-    /// For a first look, and for a store that was replaced or mended under us.
+    /// Starts over from the newest trusted summary: on first use, or after the store was replaced or restored.
     fn reload(&mut self, storage: &dyn Storage) {
         let generation = self.catalog.generation + 1;
         self.unconfirmed = None;
@@ -166,7 +166,7 @@ impl CatalogCache {
                 return Ok(());
             }
             self.catalog.check_writable()?;
-            // Its writer may have died before syncing it, and a power cut must leave no gap before ours.
+            // The previous entry's writer may have died before syncing it, and a power cut must leave no gap.
             if let Some((before, _)) = self.catalog.last_entry.filter(|(_, id)| Some(*id) != self.own_entry)
                 && !fail_point::is_off("sync-previous-entry")
             {
@@ -180,20 +180,20 @@ impl CatalogCache {
                 }
                 self.catalog.apply(entry, FORMAT_VERSION);
                 self.summarise(storage, log_is_old);
-                // The log alone marks a store well enough, and the next entry tries again.
+                // A failure is ignored: the log is enough to identify the store, and the next entry tries again.
                 let _ = layout::renew_if_old(storage);
                 return Ok(());
             }
         }
     }
 
-    /// Whether opening the store takes an entry that a purge may soon delete.
+    /// Whether opening the store needs an entry that a purge may soon delete.
     fn relies_on_old_entries(&self, storage: &dyn Storage) -> Result<bool> {
         if !storage.may_be_purged() || self.catalog.next == 0 {
             return Ok(false);
         }
         let reach = summary::CATALOG.reach(storage).unwrap_or(0);
-        // A summary that this has neither read nor written may be damaged.
+        // A summary that this cache has neither read nor written may be damaged.
         let covered = if self.only_run.is_some() { reach } else { reach.min(self.summarised) };
         purge::is_old_or_gone(storage, &log::entry_key(covered.saturating_sub(1)))
     }
@@ -226,7 +226,7 @@ fn least_interval(storage: &dyn Storage) -> u64 {
     if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL }
 }
 
-/// The newest catalog summary that is of this store's log. The newest of the others is left in `unconfirmed`.
+/// The newest catalog summary that matches this store's log. The newest one that does not is left in `unconfirmed`.
 pub(crate) fn trusted_summary(storage: &dyn Storage, unconfirmed: &mut Option<Catalog>) -> Option<Catalog> {
     summary::CATALOG.newest(storage, |mut catalog: Catalog| {
         if continues(storage, &catalog).unwrap_or(false) {
@@ -254,14 +254,14 @@ fn outlives_its_entries(storage: &dyn Storage, summary: &Catalog) -> Result<bool
     Ok(false)
 }
 
-/// Whether the store's log is still the one that `catalog` was folded from.
+/// Whether the store's log is still the one that `catalog` was built from.
 fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, id)) = catalog.last_entry else { return Ok(true) };
     let entry = split_damage(log::read(storage, number))?;
     Ok(matches!(entry, Ok(Some(entry)) if entry.body.id == id))
 }
 
-/// Whether the last entry that `catalog` had to step over can be read now.
+/// Whether the last entry that `catalog` had to skip can be read now.
 fn lost_entry_is_back(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, _)) = catalog.lost else { return Ok(false) };
     if catalog.has_lost_its_log() && catalog.next == log::AFTER_MISSING && catalog.last_entry.is_none() {

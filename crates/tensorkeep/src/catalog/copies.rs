@@ -19,7 +19,7 @@ impl Catalog {
             return;
         }
         let before = self.checkpoints.remove(&record.id);
-        // They are orphans from now on. Retiring them must not drop the checkpoint again.
+        // The old manifests become orphans, so that retiring them does not drop the checkpoint again.
         for old in before.iter().filter_map(|before| before.content.as_ref()).flat_map(|content| &content.manifests) {
             self.manifests.remove(&old.name);
         }
@@ -33,7 +33,7 @@ impl Catalog {
                 CheckpointEntry { content: Some(Arc::new(content)), damaged: false, ..before }
             }
             before => {
-                // In listings it comes no later than those that follow it in its run.
+                // It takes the entry number of its successor in the run, so that listings keep the run's order.
                 let following = run.held.range((record.sequence.saturating_add(1), Id::MIN)..).next();
                 let entry = following.and_then(|(_, id)| self.checkpoints.get(id)).map_or(self.next, |next| next.entry);
                 let settings = settings.and_then(|attempt| run.position(attempt));
@@ -47,7 +47,7 @@ impl Catalog {
         self.checkpoints.insert(saved.record.id, saved);
     }
 
-    /// It goes in by the time of its start, and changes neither the order of the others nor who owns the run.
+    /// Inserts the attempt by its start time. The order of the others and the run's owner stay the same.
     pub(super) fn copy_attempt(&mut self, CopiedAttempt { start, status, ended }: CopiedAttempt) {
         let Start { id, run: name, started, environment, keep, config, labels, tags, .. } = start;
         let run = self.runs.entry(name.clone()).or_default();
@@ -87,7 +87,7 @@ impl RunState {
         }
         if held {
             self.sequence(record.id, record.sequence);
-            // To an attempt that was started here, as in a mirror, this is a save like any other.
+            // If its attempt was started in this store, as in a mirror, the copy counts as a save by that attempt.
             let position = record.attempt.filter(|_| record.tracker.is_none()).and_then(|id| self.position(id));
             self.owner = self.owner.max(position.filter(|&position| !self.attempts[position].foreign));
         }
@@ -107,7 +107,7 @@ impl RunState {
         }
     }
 
-    /// Copies arrive in any order.
+    /// Widens the run's `created` and `updated` times to include `time`, since copies arrive in any order.
     fn span(&mut self, time: Timestamp) {
         self.created = Some(self.created.map_or(time, |created| created.min(time)));
         self.updated = self.updated.max(Some(time));

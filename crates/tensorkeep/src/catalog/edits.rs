@@ -1,4 +1,4 @@
-//! When each field of a checkpoint's annotations was last edited, which tells a newer value from a stale one across stores.
+//! The time of the last edit to each annotation of a checkpoint. Copies between stores use it to pick the newer value.
 //!
 //! An edit is dated after the one that it replaces, whatever the clock says. So clocks decide only between edits
 //! that two stores made without knowing of each other.
@@ -12,7 +12,7 @@ use crate::schema::record::{self, Annotation};
 /// Microseconds since 1970, by [`Field::key`]. A tag or note that was removed keeps its time.
 pub(crate) type EditTimes = BTreeMap<String, i64>;
 
-/// What can be edited by itself.
+/// A part of the annotations that is edited and dated separately.
 #[derive(Clone, Copy)]
 pub(crate) enum Field<'a> {
     Note,
@@ -31,7 +31,7 @@ impl Field<'_> {
 }
 
 impl CheckpointEntry {
-    /// The change that makes this edit now.
+    /// The log change that applies this annotation, with the times of its edits.
     pub fn annotating(&self, annotation: Annotation) -> Change {
         let now = record::now().as_microsecond();
         let dated = |key: String| {
@@ -43,7 +43,7 @@ impl CheckpointEntry {
     }
 
     pub(super) fn apply_edit(&mut self, annotation: Annotation, edited: EditTimes) {
-        // Earlier releases give no times. Their edit still comes after the one that it replaces.
+        // Entries from earlier releases have no times. Such an edit is still dated after the one that it replaces.
         for key in self.keys_edited_by(&annotation) {
             if let Some(time) = self.edited.get_mut(&key) {
                 *time = time.saturating_add(1);

@@ -53,7 +53,7 @@ pub(crate) struct Catalog {
     pub packs: HashMap<Id, LivePack>,
     /// The checkpoint of each manifest that is committed and not retired.
     pub manifests: HashMap<Id, Id>,
-    /// Packs and manifests retired since this was loaded: all that can concern work begun since.
+    /// The packs and manifests retired since this was loaded. Work begun since then needs to know of no others.
     #[serde(skip)]
     pub retired: HashSet<Id>,
     /// The packs that have become live since this was loaded, in that order.
@@ -65,10 +65,10 @@ pub(crate) struct Catalog {
     /// Rises whenever this process may have missed a retirement. A save that sees it change must write its packs again.
     #[serde(skip)]
     pub generation: u64,
-    /// The last entry that is damaged or missing, and how.
+    /// The number of the last entry that is damaged or missing, and its error.
     #[serde(skip)]
     pub lost: Option<(u64, Error)>,
-    /// How many are.
+    /// How many entries are damaged or missing.
     #[serde(skip)]
     lost_count: u64,
     /// An entry with a change that this version does not know.
@@ -79,7 +79,7 @@ pub(crate) struct Catalog {
     closed_by: Option<u64>,
 }
 
-/// A checkpoint, with all that was said of it since its commit.
+/// A checkpoint's record, with everything that later entries changed.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct CheckpointEntry {
     pub record: Record,
@@ -119,7 +119,7 @@ pub(crate) struct LivePack {
     pub size: u64,
     pub first_named: u64,
     pub last_named: u64,
-    /// When a transfer delivered it, as long as no other change has named it.
+    /// When an unfinished save or transfer delivered it. This is cleared when another change names it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delivered: Option<Timestamp>,
     /// Whether an entry that a repair wrote off may have retired it.
@@ -128,7 +128,7 @@ pub(crate) struct LivePack {
 }
 
 impl LivePack {
-    /// One that the given `entry` is the first to name.
+    /// A pack that `entry` is the first to name.
     pub fn new(size: u64, entry: u64) -> Self {
         Self { size, first_named: entry, last_named: entry, delivered: None, doubtful: false }
     }
@@ -145,7 +145,7 @@ impl Catalog {
         self.next += 1;
     }
 
-    /// Steps over entries up to `last` that cannot be read.
+    /// Skips the entries up to and including `last`, which cannot be read.
     pub fn lose(&mut self, last: u64, cause: Error) {
         self.lost = Some((last, cause));
         self.lost_count += last + 1 - self.next;
@@ -265,17 +265,17 @@ impl Catalog {
         self.checkpoints.values().filter(|saved| saved.held).filter_map(|saved| Some((saved, saved.content.as_ref()?)))
     }
 
-    /// Whether a dropped checkpoint may be waiting for clean-up. Each that is held has a manifest of its own.
+    /// Whether a dropped checkpoint may be waiting for clean-up, judged by counting manifests and held checkpoints.
     pub fn has_dropped_content(&self) -> bool {
         self.manifests.len() != self.runs.values().map(|run| run.held.len()).sum::<usize>()
     }
 
-    /// The pack, if a save may share its chunks. A lost entry may have retired any before it.
+    /// The pack, if a save may reuse its chunks: it is live, and no lost entry can have retired it.
     pub fn reusable(&self, name: Id) -> Option<PackRef> {
         self.packs.get(&name).filter(|pack| !self.may_be_retired(pack)).map(|pack| PackRef { name, size: pack.size })
     }
 
-    /// All that are [`reusable`](Self::reusable), with their sizes.
+    /// All [`reusable`](Self::reusable) packs, with their sizes.
     pub fn reusable_packs(&self) -> HashMap<Id, u64> {
         let reusable = self.packs.iter().filter(|(_, pack)| !self.may_be_retired(pack));
         reusable.map(|(name, pack)| (*name, pack.size)).collect()
@@ -334,7 +334,7 @@ impl CheckpointEntry {
         }
     }
 
-    /// Whether it came into `run` from outside, if it is a parent there.
+    /// Whether it counts as an input of `run` when it is a parent there: it is of another run, or only a record.
     pub fn is_foreign_to(&self, run: &str) -> bool {
         self.record.run != run || !self.copied
     }

@@ -31,7 +31,7 @@ pub(crate) struct AliasHistory {
 }
 
 impl AliasHistory {
-    /// Whether it has moved on from where `other` still is, and `other` has never been where it is now.
+    /// Whether this alias has left the version that `other` names, and `other` has not left the one that this names.
     pub fn is_ahead_of(&self, other: &Self) -> bool {
         let has_left = |one: &Self, two: &Self| two.current.is_some_and(|number| one.former.contains(&number));
         has_left(self, other) && !has_left(other, self)
@@ -43,12 +43,12 @@ pub(crate) struct Version {
     checkpoint: Id,
     pub created: Timestamp,
     pub status: VersionStatus,
-    /// Whether it came from another store without the version before it, which is then not lost.
+    /// Whether it was copied from another store without the version before it. That gap is then not a loss.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     follows_gap: bool,
 }
 
-/// How a model's version stands. It only ever moves down this list.
+/// The status of a model's version. It only ever moves down this list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VersionStatus {
@@ -74,13 +74,13 @@ pub struct ModelVersion {
     pub model: String,
     /// Counted from 1. A number is never given twice.
     pub version: u64,
-    /// How it stands.
+    /// Its status.
     pub status: VersionStatus,
-    /// The other names that it goes by, sorted.
+    /// Its aliases, sorted.
     pub aliases: Vec<String>,
     /// When it was registered.
     pub created: Timestamp,
-    /// What it points at, for good.
+    /// The checkpoint that it points at, which never changes.
     pub checkpoint: Checkpoint,
 }
 
@@ -106,7 +106,7 @@ impl Catalog {
         }
     }
 
-    /// Even to a version whose entry is lost: the alias must not go on naming the one that it left.
+    /// Moves the alias even if the new version's entry is lost, since it must not keep naming the old version.
     pub(super) fn move_alias(&mut self, model: String, alias: String, number: Option<u64>) {
         let model = self.models.entry(model).or_default();
         if let Some(former) = model.aliases.remove(&alias) {
@@ -186,7 +186,7 @@ impl Catalog {
         Ok(ModelVersion { model: name.into(), version: number, status, aliases, created, checkpoint: self.view(saved) })
     }
 
-    /// By model, and then newest first. One whose checkpoint went with a lost entry is left out.
+    /// Lists versions by model, newest first. A version whose checkpoint was in a lost entry is left out.
     pub fn list_versions(&self, only: Option<&str>, archived: bool) -> Result<Vec<ModelVersion>> {
         only.map(|name| self.model(name)).transpose()?;
         let models = self.models.iter().filter(|(name, _)| only.is_none_or(|only| only == *name));
@@ -195,7 +195,7 @@ impl Catalog {
         Ok(versions.filter(|version| archived || version.status != VersionStatus::Archived).collect())
     }
 
-    /// The versions that other entries show to exist, although the entry that tells their checkpoint is lost.
+    /// The versions that other entries show to exist, but whose checkpoint is unknown because an entry is lost.
     pub fn lost_versions(&self) -> Vec<String> {
         let numbers = self.models.iter().flat_map(|(name, model)| {
             let known: BTreeSet<u64> = model.versions.keys().chain(model.aliases.values()).copied().collect();
@@ -237,7 +237,7 @@ impl Catalog {
 }
 
 impl Model {
-    /// An alias may be all that is left of a version whose entry is lost, and must not come to name another.
+    /// The highest version number in use. Aliases count too, since one may be all that is left of a lost version.
     pub fn newest_number(&self) -> u64 {
         self.versions.keys().chain(self.aliases.values()).copied().max().unwrap_or(0)
     }
@@ -251,7 +251,7 @@ impl Model {
         AliasHistory { current: self.aliases.get(alias).copied(), former }
     }
 
-    /// A hint at the refs that would work.
+    /// A hint that lists refs that would work.
     pub(super) fn choices(&self, name: &str) -> String {
         let newest = self.versions.iter().rfind(|(_, version)| version.status != VersionStatus::Archived);
         let words = newest.map(|(number, _)| number.to_string()).into_iter().chain(self.aliases.keys().cloned());

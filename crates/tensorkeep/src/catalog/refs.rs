@@ -12,14 +12,14 @@ const FORMS: &str =
     "a ref is RUN, RUN@latest, RUN@best, RUN@STEP, RUN/NAME, MODEL:VERSION, or 8 or more digits of an id";
 
 impl Catalog {
-    /// A step, name or id may lead to a dropped checkpoint, but only where no held one fits.
+    /// A step, name or id may resolve to a dropped checkpoint, but only if no held one matches.
     pub fn resolve(&self, reference: &str) -> Result<&CheckpointEntry> {
         let Some(split) = reference.find(['/', '@', ':']) else { return self.resolve_word(reference) };
         let (run, rest) = (&reference[..split], &reference[split + 1..]);
         if run.is_empty() || rest.is_empty() {
             return Err(Error::invalid(format!("{reference:?} is not a ref")).hint(FORMS));
         }
-        // Names may end in white space, but what follows an `@` has it only from the file or shell that it came through.
+        // A name may end in white space. After an `@`, white space can only have come from a file or a shell.
         let mark = &reference[split..=split];
         match (mark, if mark == "@" { rest.trim() } else { rest }) {
             ("/", name) => self.named(run, name),
@@ -68,7 +68,7 @@ impl Catalog {
         if word.is_empty() {
             return Err(Error::invalid("the ref is empty").hint(FORMS));
         }
-        // A whole id is how records name themselves, so no run's name may come before it.
+        // Records refer to checkpoints by their full id, so that takes precedence over a run of the same name.
         if let Some(saved) = Id::parse(word).and_then(|id| self.checkpoints.get(&id)) {
             return Ok(saved);
         }

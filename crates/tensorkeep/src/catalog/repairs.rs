@@ -11,7 +11,7 @@ use crate::util::id::Id;
 impl Catalog {
     pub(super) fn repair(&mut self, Repair { catalog, doubtful, mended }: Repair) {
         if let Some(bytes) = catalog {
-            // Processes differ in what they saw of the lost entries. From here on they agree.
+            // Processes may have seen different parts of the lost entries. This summary makes them agree.
             let Ok(restated) = summary::CATALOG.open(&bytes, "a repair") else {
                 self.unknown = Some(self.next);
                 return;
@@ -37,7 +37,7 @@ impl Catalog {
         *content = Arc::new(Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() });
     }
 
-    /// Takes the entries up to the end of a `longer` catalog as lost, if that was folded from the same log.
+    /// Marks the entries up to the end of a `longer` catalog as lost, if that was built from the same log.
     pub fn lose_up_to(&mut self, longer: &Self) {
         let agrees =
             |(id, saved): (&Id, &CheckpointEntry)| longer.checkpoints.get(id).is_some_and(|it| it.entry == saved.entry);

@@ -1,6 +1,6 @@
-//! Run summaries, which know one run and only its newest checkpoints. They make a large store as quick to open as a small one.
+//! A run summary is a catalog of one run and its latest checkpoint. It lets a large store open quickly.
 //!
-//! What such a catalog says of that run's latest checkpoint, attempts and next sequence number is what the whole would say.
+//! It agrees with the whole catalog on that run's latest checkpoint, attempts and next sequence number.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -16,10 +16,10 @@ use crate::util::error::Result;
 /// With fewer checkpoints than this, the whole catalog is read quickly enough.
 pub(crate) const MIN_FOR_RUN_SUMMARIES: usize = 1000;
 
-/// Only the runs that were used last get one, which bounds their summary.
+/// Only this many of the most recently updated runs get a summary, which bounds the size of the file.
 const MAX_RUNS: usize = 1024;
 
-/// A run summary for each run, sealed, so that a reader decodes only one.
+/// The run summaries, each sealed separately so that a reader decodes only the one it needs.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RunSummaries {
     runs: BTreeMap<String, ByteBuf>,
@@ -41,7 +41,7 @@ impl RunSummaries {
 }
 
 impl Catalog {
-    /// It also has the records of the latest's parents, which a resume asks about.
+    /// The summary of one run. It includes the records of the latest checkpoint's parents, which a resume needs.
     fn runs_summarised(&self, name: &str, run: &RunState) -> Option<Self> {
         let latest = self.held_in_order(name).next_back().filter(|saved| saved.record.tracker.is_none())?;
         let (id, content) = (latest.record.id, latest.content.as_ref()?);
@@ -64,14 +64,14 @@ impl Catalog {
         })
     }
 
-    /// Whether this run summary still knows where `run` stands.
+    /// Whether this run summary is complete and still has a checkpoint for `run` to resume from.
     pub fn is_enough_for(&self, run: &str) -> bool {
         self.check_complete().is_ok() && self.resumable(run).next_back().is_some()
     }
 }
 
 impl Change {
-    /// Whether it has the same effect on what a run summary knows as on the whole.
+    /// Whether applying this change to a run summary gives the same result for that run as in the whole catalog.
     pub fn suits_one_run(&self) -> bool {
         use Change::*;
         matches!(self, Start(_) | End { .. } | Commit(_) | Drop { .. } | Retire(_) | Input { .. } | Rename { .. })

@@ -27,7 +27,7 @@ pub(crate) struct RunState {
     /// Checkpoints before this sequence number are from before a restart.
     #[serde(rename = "first_place")]
     pub first_sequence: u64,
-    /// When the attempt started that made that restart. It tells one restart from another, across stores.
+    /// The start time of the attempt that last restarted the run. It identifies that restart across stores.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restarted: Option<Timestamp>,
     /// The newest attempt that saved or restarted. Older ones may not save.
@@ -49,7 +49,7 @@ pub(crate) struct AttemptState {
     pub config: Arc<Config>,
     pub labels: Arc<Labels>,
     pub tags: Vec<String>,
-    /// Whether it is only on record here, having written to another store. It takes the run from nobody.
+    /// Whether it wrote to another store and was only copied here. Such an attempt never takes the run over.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub foreign: bool,
 }
@@ -97,7 +97,7 @@ impl RunState {
             return position;
         }
         self.sequence(record.id, record.sequence);
-        // Tracking only watches, so it takes the run from nobody.
+        // A tracked save never takes the run over.
         if position.is_some() && record.tracker.is_none() {
             (self.owner, self.status) = (self.owner.max(position), Status::Running);
         }
@@ -142,7 +142,7 @@ impl RunState {
 }
 
 impl Catalog {
-    /// The sequence number that makes a checkpoint its run's latest, and keeps it so if lost entries come back.
+    /// The sequence number that makes a checkpoint its run's latest, even if lost entries are restored later.
     pub fn next_sequence(&self, run: &str) -> u64 {
         self.runs.get(run).map_or(0, |run| run.next_sequence).saturating_add(self.lost_count)
     }
@@ -153,7 +153,7 @@ impl Catalog {
         sequences.filter_map(|(_, id)| self.checkpoints.get(id))
     }
 
-    /// Those of [`held_in_order`](Self::held_in_order) that a training loop resumes from and applies retention to: all but tracked files.
+    /// Like [`held_in_order`](Self::held_in_order) without tracked files. Resuming and retention consider only these.
     pub fn resumable(&self, run: &str) -> impl DoubleEndedIterator<Item = &CheckpointEntry> {
         self.held_in_order(run).filter(|saved| saved.record.tracker.is_none())
     }
@@ -164,7 +164,7 @@ impl Catalog {
         self.resumable(run).map(|saved| saved.record.id).zip(retention::reasons(&candidates, keep)).collect()
     }
 
-    /// Those that `keep` drops, oldest first, once the `coming` ones have been saved.
+    /// The checkpoints that `keep` drops once the `coming` ones have been saved, oldest first.
     pub fn expired(&self, run: &str, keep: &Keep, coming: &[Candidate]) -> Vec<Id> {
         let candidates: Vec<_> =
             self.resumable(run).map(CheckpointEntry::candidate).chain(coming.iter().copied()).collect();
@@ -172,8 +172,8 @@ impl Catalog {
         judged.filter(|(_, reasons)| reasons.is_empty()).map(|(saved, _)| saved.record.id).collect()
     }
 
-    /// The most recent `best` rule since the run last began anew. That of an attempt which only opened the run counts
-    /// if there is no other.
+    /// The most recent `best` rule since the run's last restart. The rule of an attempt that has only opened the run
+    /// counts only if there is no other.
     pub fn best_rule(&self, run: &str) -> Option<&Best> {
         let run = self.runs.get(run)?;
         let restart = run.attempts.iter().rposition(|attempt| Some(attempt.started) == run.restarted);
@@ -191,7 +191,7 @@ impl Catalog {
         Ok(Change::Rewind { checkpoint: saved.record.id, sequence, time })
     }
 
-    /// The run's best by the metric of its `Keep`. One known to be damaged comes only after all others.
+    /// The run's best checkpoint by the metric of its `Keep`. It is a damaged one only if no intact one has a score.
     pub fn best(&self, run: &str) -> Option<&CheckpointEntry> {
         let best = self.runs.get(run)?.keep()?.best.as_ref()?;
         let among = |damaged: bool| {

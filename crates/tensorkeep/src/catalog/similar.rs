@@ -3,7 +3,7 @@
 /// Longer names are compared only for case and white space, since the distance takes quadratic time.
 const MAX_COMPARED: usize = 200;
 
-/// A hint that names the ref that `spell` makes of the known word nearest to `typed`, if one is near.
+/// A "did you mean" hint for the known word nearest to `typed`, if one is near. `to_ref` turns that word into a ref.
 pub(super) fn did_you_mean<'a>(
     typed: &str,
     known: impl IntoIterator<Item = &'a str>,

@@ -18,7 +18,7 @@ impl Catalog {
         found
     }
 
-    /// Ranks that all save the same bytes to the same path make one record. This finds the one that came first.
+    /// Finds another tracker's record of the same save, so that ranks that write the same file make one record.
     pub fn twin_of(&self, record: &Record) -> Option<Id> {
         let (run, path) = (self.runs.get(&record.run).filter(|_| record.tracker.is_some())?, record.path.as_ref()?);
         let started = run.attempts.get(run.position(record.attempt?)?)?.started;
@@ -36,7 +36,7 @@ impl CheckpointEntry {
 }
 
 impl Catalog {
-    /// Files that were saved or loaded together with other companions count too, if their weights are the same.
+    /// The checkpoints with the same files, or with the same weights among different companion files.
     pub fn with_content_of(&self, digest: Digest, members: &[Digest]) -> impl Iterator<Item = &CheckpointEntry> {
         let weights = members.first().copied().unwrap_or(digest);
         self.checkpoints.values().filter(move |CheckpointEntry { record, .. }| {
@@ -51,7 +51,7 @@ impl Catalog {
             let record = &saved.record;
             let was_only_read = !saved.copied && record.tracker.is_none();
             let is_at_other_step = files.details.step.is_some() && record.details.step != files.details.step;
-            // Of those that were saved to this very path, it is the last that is there now.
+            // Among those saved to this same path, the last one is what is there now.
             let at_this_path = (record.path == files.path).then_some(saved.entry);
             (was_only_read, !is_same(record), Reverse(at_this_path), !saved.held, is_at_other_step, record.created)
         };

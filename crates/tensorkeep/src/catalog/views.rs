@@ -17,7 +17,7 @@ use crate::util::id::{Digest, Id};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Checkpoint {
-    /// Its name in every store.
+    /// Its id, which is the same in every store.
     pub id: Id,
     /// The run that it belongs to.
     pub run: String,
@@ -73,7 +73,7 @@ impl Checkpoint {
         label(self.id, &self.run, self.step, self.name.as_deref())
     }
 
-    /// Whether the store ever held its content. If not, it tells of files that were only read.
+    /// Whether the store ever held its content. If not, it is only a record of files that are elsewhere.
     pub fn is_copied(&self) -> bool {
         self.held || self.added > 0
     }
@@ -92,7 +92,7 @@ fn spell_non_finite<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S
     serializer.collect_map(metrics.iter().map(|(name, number)| (name, spell(number))))
 }
 
-/// Where a held checkpoint stands among those of its run.
+/// Why a held checkpoint is kept, and whether it is its run's latest or best.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct RetentionStatus {
@@ -191,7 +191,7 @@ impl Catalog {
         }
     }
 
-    /// Newest first.
+    /// The checkpoints that match `filter`, newest first.
     pub fn list(&self, filter: &Filter) -> Vec<Checkpoint> {
         let passes = |saved: &&CheckpointEntry| {
             (saved.held || saved.is_uncopied_save() || filter.dropped)
@@ -279,7 +279,7 @@ impl Catalog {
         );
         let standing = |&(_, id): &(u64, Id)| {
             let mut kept = reasons.remove(&id).unwrap_or_else(|| vec![Reason::BeforeRestart]);
-            // Told even where no rule would drop it, since it also stops removal.
+            // This is reported even if no rule would drop it, since it also prevents removal.
             let is_registered = self.checkpoints.get(&id).is_some_and(|saved| !saved.versions.is_empty());
             if is_registered && !kept.contains(&Reason::Registered) {
                 kept.insert(0, Reason::Registered);

@@ -1,4 +1,4 @@
-//! What every operation works with: the storage, this process's view of it, and whoever is watching.
+//! What every operation works with: the storage, this process's caches of it, and the watcher.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -41,7 +41,7 @@ impl Context {
     }
 
     pub fn new(storage: Arc<dyn Storage>) -> Result<Self> {
-        // Nobody is watching yet, so a wait for the network could not be interrupted.
+        // A remote store is not checked here: there is no watcher yet, so the wait could not be interrupted.
         if !storage.is_remote() {
             layout::look(&*storage)?;
         }
@@ -53,14 +53,14 @@ impl Context {
         Self { storage, watcher, ..self.clone() }
     }
 
-    /// For work that asks only for this run's latest checkpoint, its attempts or its next place, and for packs to share.
+    /// A context for work that needs only this run's latest checkpoint, attempts, next sequence number and packs.
     ///
-    /// It may be shown a run summary. Reading through any other context makes that whole.
+    /// Its catalog may be a run summary. A read through any other context loads the whole catalog.
     pub fn for_run(&self, run: &str) -> Self {
         Self { wanted_run: Some(run.into()), ..self.clone() }
     }
 
-    /// [`for_run`](Self::for_run), if the ref can only be that of a run's latest.
+    /// Like [`for_run`](Self::for_run) if the ref can only mean a run's latest checkpoint. Otherwise a plain clone.
     pub fn for_ref(&self, reference: &str) -> Self {
         let run = reference.strip_suffix("@latest").or(Some(reference).filter(|word| Id::parse(word).is_none()));
         run.filter(|run| !run.contains(['/', '@', ':'])).map_or_else(|| self.clone(), |run| self.for_run(run))
@@ -109,7 +109,7 @@ impl Context {
         items.iter().enumerate().map(in_turn).collect()
     }
 
-    /// How many threads should read and decode, if `for_the_cores` would keep the processor busy.
+    /// How many threads should read and decode, given that `cpu_threads` would keep the processor busy.
     pub fn readers(&self, for_the_cores: usize) -> usize {
         if self.storage.is_remote() { waiting::READS_IN_FLIGHT } else { for_the_cores }
     }
@@ -121,7 +121,7 @@ impl Context {
         outcome
     }
 
-    /// Looks at the catalog as of now. Fails where there is no store.
+    /// Brings the catalog up to date and calls `look` with it. Fails if there is no store.
     pub fn read<T: Send>(&self, look: impl FnOnce(&Catalog) -> Result<T> + Send) -> Result<T> {
         self.with_catalog_cache(|cache| {
             cache.catch_up(&*self.storage, self.wanted_run.as_deref())?;
@@ -136,12 +136,12 @@ impl Context {
         })
     }
 
-    /// Looks at the catalog as it was last seen, without touching the storage. It knows all runs, unless every read so far was [for one](Self::for_run).
+    /// Looks at the cached catalog without I/O. It may be a run summary if all reads were [for one run](Self::for_run).
     pub fn peek<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
         look(&lock(&self.caches.get().catalog).catalog)
     }
 
-    /// [`peek`](Self::peek) that first reads all runs if only one is known.
+    /// Like [`peek`](Self::peek), but first loads the whole catalog if only a run summary is cached.
     pub fn peek_whole<T: Send>(&self, look: impl FnOnce(&Catalog) -> T + Send) -> Result<T> {
         if self.has_only_one_run() { self.read_or_empty(|catalog| Ok(look(catalog))) } else { Ok(self.peek(look)) }
     }
@@ -172,7 +172,7 @@ impl Context {
         log::audit(&*self.storage, summarised, || self.check_interrupt())
     }
 
-    /// For a warning that is given once: whether this `subject` has not come up before.
+    /// Returns `true` only on the first call with this `subject`, so that a warning is given once.
     pub fn is_first_time(&self, subject: String) -> bool {
         lock(&self.caches.get().warned_of).insert(subject)
     }
@@ -185,16 +185,16 @@ impl Context {
         lock(&self.caches.get().index)
     }
 
-    /// Brings the chunk index and the pack cache up to the `live` packs.
+    /// Updates the chunk index and the pack cache to match the `live` packs.
     pub fn update_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
         self.packs().retain(|pack| live.contains_key(&pack));
         self.begin_index(live)?;
         self.read_indexes(live).map(|()| self.index().prune(live))
     }
 
-    /// Like [`update_index`](Self::update_index) for the packs that may be shared, at a cost that goes by how many are new.
+    /// Like [`update_index`](Self::update_index) for the reusable packs, at a cost proportional to the new ones.
     ///
-    /// If more than `most` would have to be opened, none of those is.
+    /// If more than `most` packs would have to be opened, none is.
     pub fn index_reusable(&self, most: usize) -> Result<()> {
         let live = self.peek(|catalog| catalog.packs.len());
         let seen = Some(self.index()).filter(|index| !index.is_bloated(live)).and_then(|index| index.seen);
@@ -219,7 +219,7 @@ impl Context {
         Ok(())
     }
 
-    /// The summary is of no use beside a run summary, which knows few of its packs.
+    /// Loads the chunk summary, unless the catalog is a run summary, which knows too few packs for that to pay.
     fn begin_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
         if live.is_empty() || self.has_only_one_run() {
             return Ok(());
@@ -237,7 +237,7 @@ impl Context {
         Ok(())
     }
 
-    /// Spares reading the indexes of packs whose chunks are known.
+    /// Indexes packs that this process has just written, without reading them back.
     pub fn add_to_index(&self, packs: &[WrittenPack]) {
         let mut index = self.index();
         for WrittenPack { pack, hashes } in packs {

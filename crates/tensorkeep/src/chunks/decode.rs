@@ -1,4 +1,4 @@
-//! Gets the raw bytes of a stored chunk, be it self-contained or a difference from a base.
+//! Decodes a stored chunk, whether it is self-contained or a difference from a base.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::tree::Dtype;
 use crate::util::error::{Error, Result, split_damage};
 use crate::util::id::{Digest, Id};
 
-/// Deals with chunks one after another, reusing its memory.
+/// Decodes chunks one after another, reusing its memory.
 #[derive(Default)]
 pub(crate) struct ChunkDecoder {
     decoder: Decoder,
@@ -25,7 +25,7 @@ pub(crate) struct ChunkDecoder {
     base_is: Option<(Digest, usize)>,
 }
 
-/// Those of `packs` that can be opened. They are opened only as they are asked for.
+/// Opens `packs` lazily, and skips those that are damaged or missing.
 pub(crate) fn opened(
     context: &Context,
     packs: impl IntoIterator<Item = Id>,
@@ -40,7 +40,7 @@ pub(crate) fn hinted<T>(context: &Context, live: &HashMap<Id, T>, hash: Digest) 
 }
 
 impl ChunkDecoder {
-    /// Takes the first valid, self-contained copy of a chunk in `packs` for the base. Returns the pack that has it.
+    /// Loads the first valid, self-contained copy of a chunk in `packs` as the base. Returns the pack that has it.
     pub fn read_base(
         &mut self,
         storage: &dyn Storage,
@@ -89,7 +89,7 @@ impl ChunkDecoder {
         }
     }
 
-    /// Decodes a chunk of `pack`, and unlike a load checks its hash, which would show a fault in its writer's memory.
+    /// Decodes a chunk and checks its hash, which a load does not. That catches a fault in its writer's memory.
     pub fn verify_hash(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
         let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
         let mut buffer = std::mem::take(&mut self.raw);
@@ -126,9 +126,9 @@ impl ChunkDecoder {
         Ok((StoredChunk::new(chunk.hash, raw.len(), best.0, &best.1), best.1))
     }
 
-    /// Puts into `out` how the chunk that has just been [verified](Self::verify_hash) differs from the base that was read.
+    /// Encodes the chunk that was just [verified](Self::verify_hash) into `out`, as a difference from the loaded base.
     ///
-    /// The base's hash is checked too: a copy with other bytes than its hash says may one day give way to a true one.
+    /// The base's hash is checked too. If a good copy later replaced a corrupt base, the difference would break.
     pub fn subtract(
         &mut self,
         encoder: &mut Encoder,

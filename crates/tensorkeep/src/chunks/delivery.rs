@@ -21,12 +21,12 @@ pub(crate) struct Delivery {
     /// The catalog's generation when the packs were begun.
     generation: u64,
     interval: Duration,
-    /// The packs that are yet to be named, and when the last were.
+    /// The packs that are yet to be delivered, and the time of the last delivery.
     waiting: Mutex<(Vec<PackRef>, Instant)>,
 }
 
 impl Delivery {
-    /// A save that has lost packs to clean-up once names each at once.
+    /// A save that is retrying after clean-up took its packs delivers each pack immediately.
     pub fn new(context: &Context, generation: u64, is_retry: bool) -> Arc<Self> {
         let interval = if is_retry { Duration::ZERO } else { INTERVAL };
         // Uploads finish on threads that must not call the watcher.

@@ -1,4 +1,4 @@
-//! Which live packs may hold a chunk, or a difference from it. These are hints: only a pack's own index is believed.
+//! Which live packs may hold a chunk, or a difference from it. These are hints: only a pack's own index is trusted.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Instant;
@@ -15,9 +15,9 @@ use crate::util::parallel::POLL;
 use crate::util::waiting::{self, READS_IN_FLIGHT};
 use crate::util::watch::Unwatched;
 
-/// A summary is written once this many live packs, at the least, are in none.
+/// A summary is written only once at least this many live packs are missing from the last one.
 const SUMMARY_INTERVAL: usize = 256;
-/// Where each of those costs a request.
+/// The minimum for a remote store, where each of those packs costs a request.
 const REMOTE_SUMMARY_INTERVAL: usize = 16;
 
 /// For each pack, the first 8 bytes of each hash that its index mentions.
@@ -32,19 +32,19 @@ pub(crate) struct ChunkIndex {
     indexed: HashSet<Id>,
     unsummarised: HashSet<Id>,
     has_begun: bool,
-    /// The catalog's generation, and how many of its arrivals there were, when a save last brought this up to date.
+    /// The catalog's generation and the length of its `arrivals` when a save last updated this index.
     pub seen: Option<(u64, usize)>,
 }
 
 impl ChunkIndex {
-    /// Adds these `live` packs, given with their sizes. Returns `false` if it stopped half-way,
-    /// so that the caller can look for an interruption.
+    /// Indexes the `live` packs, given with their sizes. Returns `false` if it paused to let the caller check for an
+    /// interruption.
     pub fn update(&mut self, storage: &dyn Storage, live: &HashMap<Id, u64>) -> Result<bool> {
         let started = Instant::now();
         let unindexed: Vec<_> = live.iter().filter(|(pack, _)| !self.indexed.contains(pack)).collect();
         let read = |&(&pack, &size): &(&Id, &u64)| match PackIndex::read(storage, pack, size) {
             Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
-            // A network that is down would be waited for again at each pack.
+            // Stop during an outage, or each remaining pack would wait for the network again.
             Err(error) if storage.is_remote() && error.is_outage() => Err(error),
             // Whatever is wrong with one old pack must not stop a save.
             other => Ok((pack, other.ok())),
@@ -67,12 +67,12 @@ impl ChunkIndex {
         Ok(true)
     }
 
-    /// Whether much of it is about other packs than the `live` ones that there are.
+    /// Whether the index covers many more packs than the `live` count.
     pub fn is_bloated(&self, live: usize) -> bool {
         self.indexed.len() > live + live / 4 + 64
     }
 
-    /// `live` are all that there are.
+    /// Forgets packs that are gone, once there are many. `live` must hold every live pack.
     pub fn prune(&mut self, live: &HashMap<Id, u64>) {
         self.unsummarised.retain(|pack| live.contains_key(pack));
         if self.is_bloated(live.len()) {
@@ -94,7 +94,7 @@ impl ChunkIndex {
         self.indexed.extend(packs.keys());
     }
 
-    /// Leaves in `live` only the packs that are indexed already, if more than `most` are not.
+    /// Removes the unindexed packs from `live` if there are more than `most` of them.
     pub fn limit(&self, live: &mut HashMap<Id, u64>, most: usize) {
         if live.len() > most && live.keys().filter(|pack| !self.indexed.contains(pack)).count() > most {
             live.retain(|pack, _| self.indexed.contains(pack));
@@ -107,12 +107,12 @@ impl ChunkIndex {
         self.unsummarised.insert(pack);
     }
 
-    /// If not, nothing is known of the pack: it could not be read, or another thread no longer takes it for live.
+    /// Whether the pack is indexed. It is not if it could not be read, or if another thread has pruned it.
     pub fn covers(&self, pack: &Id) -> bool {
         self.indexed.contains(pack)
     }
 
-    /// May include packs that are no longer live.
+    /// The packs that may hold this chunk or a difference from it. Some may no longer be live.
     pub fn packs_with(&self, hash: Digest) -> impl Iterator<Item = Id> {
         self.hints.range((hash.prefix(), Id::MIN)..=(hash.prefix(), Id::MAX)).map(|(_, pack)| *pack)
     }

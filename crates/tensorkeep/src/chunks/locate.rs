@@ -12,10 +12,10 @@ use crate::util::error::{Error, Result, split_damage};
 use crate::util::fail_point;
 use crate::util::id::{Digest, Id};
 
-/// How often to search for a chunk while clean-up retires only packs that its checkpoint does not name.
+/// The most searches for a chunk while its checkpoint's packs stay the same and clean-up keeps retiring others.
 const MAX_SEARCHES: usize = 4;
 
-/// Which of some packs have which chunks.
+/// The copies of each chunk in a set of packs.
 #[derive(Default)]
 pub(crate) struct Copies {
     packs: HashMap<Digest, Vec<Arc<OpenPack>>>,
@@ -41,7 +41,7 @@ impl Copies {
         Self::gather(context, &all, Some(&wanted))
     }
 
-    /// A search for `only` some chunks spans the whole store, so the indexes that it reads are not cached.
+    /// A search for `only` some chunks spans the whole store, so it bypasses the pack cache.
     fn gather(context: &Context, packs: &[Id], only: Option<&HashSet<Digest>>) -> Result<Self> {
         let is_wanted = |hash: &Digest| only.is_none_or(|only| only.contains(hash));
         let open = |&name: &Id| {
@@ -101,10 +101,10 @@ impl Copies {
     }
 }
 
-/// Offers `take` the copies in the packs that a checkpoint names now, and then those in all packs.
+/// Calls `take` with the copies in the packs that a checkpoint names now, and then with those in all packs.
 ///
-/// `take` returns the chunks that it still lacks. The search ends when it lacks none, which gives `true`, or when they
-/// must be damaged. It fails if the checkpoint is dropped meanwhile.
+/// `take` returns the chunks that it still lacks. The result is `true` once it lacks none, and `false` if the rest must
+/// be damaged. The search fails if the checkpoint is dropped meanwhile.
 pub(crate) fn search(
     context: &Context,
     checkpoint: Id,
@@ -116,8 +116,8 @@ pub(crate) fn search(
             let content = catalog.resolve(&checkpoint.to_string())?.held_content()?;
             Ok(((catalog.generation, catalog.retired.len()), Vec::from_iter(content.packs.iter().copied())))
         })?;
-        // A search in vain shows damage only if no clean-up has moved anything meanwhile. In a busy store that may
-        // never happen, so a few searches among the same packs count too.
+        // A failed search proves damage only if clean-up moved nothing meanwhile. A busy store may never be that quiet,
+        // so a few failed searches among the same packs count too.
         let nothing_has_moved = searched_at.replace(retirements) == Some(retirements);
         if nothing_has_moved
             || fail_point::is_off("follow-moved-chunks")

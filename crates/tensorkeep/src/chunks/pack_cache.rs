@@ -12,7 +12,7 @@ use crate::util::fail_point;
 use crate::util::id::{Digest, Id};
 use crate::util::process::lock;
 
-/// A month-long run shares the same frozen chunks again and again, and should notice if they rot meanwhile.
+/// Checks expire after this long. A long run keeps reusing the same frozen chunks, and should notice if they rot.
 const TRUSTED_FOR: Duration = Duration::from_secs(3600);
 
 /// A pack whose index has been read.
@@ -22,7 +22,7 @@ pub(crate) struct OpenPack {
     pub stat: Stat,
     opened: Instant,
     valid: Mutex<HashSet<Digest>>,
-    /// How many bytes were fetched only to check them. Held while more are.
+    /// How many bytes have been fetched only to check them. The lock is held during a fetch.
     fetched: Mutex<u64>,
 }
 
@@ -41,7 +41,7 @@ impl OpenPack {
         self.stat.size
     }
 
-    /// Remembers how a check of a chunk's stored bytes came out.
+    /// Records the result of checking a chunk's stored bytes.
     pub fn note(&self, hash: Digest, valid: bool) {
         let mut known = lock(&self.valid);
         if valid {
@@ -69,7 +69,7 @@ impl OpenPack {
         lock(&self.valid).contains(&chunk.hash)
     }
 
-    /// Checks `chunk` and those after it in one request. The more of a pack has been wanted, the further this goes.
+    /// Checks `chunk` and those after it in one request. The read-ahead grows with the bytes fetched so far.
     fn check_ahead(&self, storage: &dyn Storage, chunk: &StoredChunk) -> Result<()> {
         let mut fetched = lock(&self.fetched);
         if self.is_valid(chunk) {
@@ -98,7 +98,7 @@ pub(crate) struct PackCache {
 }
 
 impl PackCache {
-    /// What is known of a pack counts only while its size and time stamp stay the same.
+    /// A cached pack is used only while the file's size and modification time stay the same.
     pub fn open(&self, storage: &dyn Storage, name: Id) -> Result<Arc<OpenPack>> {
         let stat = stat(storage, name)?;
         let known = lock(&self.packs).get(&name).cloned();

@@ -22,7 +22,7 @@ impl<'a> Reuse<'a> {
         Self { context, opened: Mutex::default(), damage: Mutex::default() }
     }
 
-    /// A copy that cannot be read, for whatever reason, is no copy: writing the chunk again is always right.
+    /// Returns a pack with a valid copy. Any error counts as no copy, since writing the chunk again is always safe.
     pub fn find(&self, hash: Digest, buffer: &mut Vec<u8>) -> Option<PackRef> {
         let hinted: Vec<Id> = self.context.index().packs_with(hash).collect();
         let mut damage = None;
@@ -39,7 +39,7 @@ impl<'a> Reuse<'a> {
             }?;
             match pack.check_once(&*self.context.storage, chunk, buffer) {
                 Ok(()) => Some(live),
-                // A network that is down would be waited for again at each chunk.
+                // Skip this pack from now on, or each of its chunks would wait for the network again.
                 Err(error) if self.context.storage.is_remote() && !error.is_damage() => {
                     lock(&self.opened).insert(name, None);
                     None

@@ -1,13 +1,13 @@
-//! Which chunks hold a portion of a tensor, be that tensor stored whole or in shards.
+//! Which chunks hold a portion of a tensor, whether that tensor is stored whole or in shards.
 
 use crate::schema::manifest::Contents;
 use crate::tree::{Extent, Portion, Region, Run};
 
-/// Bytes of one chunk that lie together in a portion.
+/// A range of one chunk's bytes that is also contiguous in a portion.
 pub(crate) struct ChunkSlice {
     /// The chunk's position among those of the tensor.
     pub number: usize,
-    /// The raw bytes of the whole chunk.
+    /// The raw size of the whole chunk.
     pub chunk_size: usize,
     /// Where in the chunk the bytes begin.
     pub skip: usize,
@@ -16,7 +16,7 @@ pub(crate) struct ChunkSlice {
     pub length: usize,
 }
 
-/// The cuts that make up `portion`, one after another. It must lie within its tensor.
+/// The slices that make up `portion`, in order. The portion must lie within its tensor.
 pub(crate) fn chunk_slices(contents: &Contents, portion: &Portion) -> Vec<ChunkSlice> {
     let (tensor, chunk_size) = (&contents.state.tensors[portion.tensor], contents.chunk_size as u64);
     let mut chunk_slices = Vec::new();

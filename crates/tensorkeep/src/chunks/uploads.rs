@@ -14,7 +14,7 @@ use crate::util::error::{Error, Result};
 use crate::util::id::Id;
 use crate::util::process::lock;
 
-/// How often a writer starts over because clean-up has retired its files before they were committed.
+/// How many tries a writer gets if clean-up keeps retiring its files before they are committed.
 const MAX_TRIES: usize = 20;
 
 /// Dropping this ends its uploads. Until then, clean-up in other processes tries to spare them.
@@ -60,7 +60,7 @@ impl Uploads {
         self.storage.publish(&self.published[first..])
     }
 
-    /// Gives up what has not been published.
+    /// Abandons the uploads that have not been published.
     pub fn discard(&mut self) {
         for key in lock(&self.unpublished).drain(..) {
             self.storage.release(&key);
@@ -85,7 +85,7 @@ pub(crate) fn prepare_store(context: &Context) -> Result<()> {
     Ok(())
 }
 
-/// The one commit loop. `write_and_commit` returns `None` if clean-up has retired something that it was to commit.
+/// Repeats `write_and_commit` while it returns `None`, which means that clean-up retired something that it needed.
 pub(crate) fn until_committed<T>(mut write_and_commit: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     for _ in 0..MAX_TRIES {
         if let Some(committed) = write_and_commit()? {

@@ -1,6 +1,6 @@
-//! AVX2 twins of the plane loops, for 16- and 32-bit floats.
+//! AVX2 versions of the plane loops, for 16- and 32-bit floats.
 //!
-//! Each works in blocks of 32 elements, and returns how many elements it did: none where the processor lacks AVX2.
+//! Each works in blocks of 32 elements, and returns how many elements it processed. Without AVX2 that is 0.
 
 use std::arch::x86_64::*;
 

@@ -7,23 +7,23 @@ use super::rice;
 use crate::util::error::{Error, Result};
 use crate::util::headroom;
 
-/// How many bits per byte the Rice code may lose against the entropy, for the sake of its speed.
+/// The Rice code is fast, so it is used if it takes at most this many bits per byte more than the entropy.
 pub(super) const FOR_SPEED: f64 = 1.5;
 pub(super) const FOR_SIZE: f64 = 0.45;
 
-/// In a smaller plane its header would cost too much.
+/// In a smaller plane, the Rice code's header would cost too much.
 const MIN_RICE_SIZE: usize = 2048;
 
 #[derive(Clone, Copy)]
 pub(super) enum Method {
     Rice(rice::Code),
-    /// Huffman coding alone: searching noisy exponents for repeats costs time and finds only false ones.
+    /// zstd with Huffman coding only. Searching noisy exponents for repeats costs time and finds no useful ones.
     Frequencies,
     Repeats,
 }
 
 impl Method {
-    /// Judges from a sample how the plane would shrink, if at all.
+    /// Picks a method from a sample of the plane. Returns `None` if the plane would hardly shrink.
     pub fn for_plane(plane: &[u8], rice_allowance: f64) -> Option<Self> {
         const RUN: usize = 32;
         let mut counts = [0u32; 256];
@@ -80,7 +80,7 @@ impl Compressor {
     }
 }
 
-/// One zstd frame with all of `bytes`.
+/// Compresses `bytes` into one zstd frame.
 pub(crate) fn compress_whole(bytes: &[u8]) -> Result<Vec<u8>> {
     let mut frame = Vec::new();
     headroom::reserve(&mut frame, zstd_safe::compress_bound(bytes.len()))?;

@@ -1,4 +1,4 @@
-//! Stores a chunk as its difference from another of the same size: zigzagged subtractions, in planes without their zeros.
+//! Stores a chunk as its difference from a base: zigzag-encoded element differences, in byte planes with zeros removed.
 
 use super::compress::{FOR_SIZE, Method};
 use super::planes::{self, Layout};
@@ -20,7 +20,7 @@ fn width_of(dtype: Dtype) -> u8 {
     width
 }
 
-/// One dtype for each way in which the chunk of a stored difference may be encoded by itself.
+/// The float and the integer dtype with this difference's element width. Either may encode its chunk best.
 pub(crate) fn dtypes_of(stored: &[u8]) -> impl Iterator<Item = Dtype> {
     let width = stored.first().copied();
     [true, false].into_iter().filter_map(move |is_float| {
@@ -30,7 +30,7 @@ pub(crate) fn dtypes_of(stored: &[u8]) -> impl Iterator<Item = Dtype> {
 }
 
 impl Differ {
-    /// Replaces the contents of `out`, and overwrites `raw`, which must be as long as `base` and hold whole elements.
+    /// Encodes into `out`. This overwrites `raw`, which must be as long as `base` and hold whole elements.
     pub fn encode(
         &mut self,
         encoder: &mut Encoder,
@@ -74,7 +74,7 @@ impl Differ {
         raw: &mut [u8],
         when: Use,
     ) -> Result<()> {
-        // A lack of memory must not pass for damage, so all is allocated first.
+        // Everything is allocated first, so that a lack of memory is not reported as damage.
         grow(&mut self.planes, raw.len())?;
         let mask_size = grow(&mut self.mask, raw.len().div_ceil(8))?.len();
         grow(&mut self.kept, 8 * mask_size + SLACK)?;
@@ -135,7 +135,7 @@ fn merge_onto(planes: &[&[u8]], base: &[u8], raw: &mut [u8], when: Use) {
     merge_onto_portable(planes, base, raw, done);
 }
 
-/// Deals with the elements from index `from` on.
+/// Merges the elements from index `from` on.
 fn merge_onto_portable(planes: &[&[u8]], base: &[u8], raw: &mut [u8], from: usize) {
     let (width, start) = (planes.len() as u8, from * planes.len());
     planes::merge_portable(Layout { width, rotate: false }, planes, raw, from);

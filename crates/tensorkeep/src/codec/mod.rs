@@ -58,7 +58,7 @@ impl Encoder {
         Ok(if stored.len() < raw.len() { (codec, stored) } else { (RAW, raw) })
     }
 
-    /// The planes are split straight into the output, where the noisy ones, which come first, can stay.
+    /// Splits the planes straight into the output. The incompressible ones come first, so they need not be moved.
     fn encode_planes(&mut self, layout: Layout, raw: &[u8]) -> Result<&[u8]> {
         let width = usize::from(layout.width);
         let (header_size, plane_size) = (2 + 4 * width, raw.len() / width);
@@ -91,7 +91,7 @@ impl Encoder {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Use {
     AtOnce,
-    /// They may then go past the processor's cache, which spares it from fetching what they overwrite.
+    /// The bytes may be written with non-temporal stores, which bypass the processor's cache.
     Later,
 }
 

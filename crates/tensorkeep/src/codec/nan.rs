@@ -1,4 +1,4 @@
-//! Looks for NaN in a chunk while it is in the cache for encoding.
+//! Looks for NaN in a chunk, while encoding has it in the processor's cache.
 
 use crate::tree::{Dtype, Element, Nan};
 

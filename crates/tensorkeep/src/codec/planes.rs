@@ -11,7 +11,7 @@ pub(super) struct Layout {
     pub rotate: bool,
 }
 
-/// `planes` is as long as `raw`, and gets the planes one after another.
+/// Writes the planes one after another into `planes`, which must be as long as `raw`.
 pub(super) fn split(layout: Layout, raw: &[u8], planes: &mut [u8]) {
     #[cfg(target_arch = "x86_64")]
     let done = super::avx2::split(layout, raw, planes);
@@ -55,7 +55,7 @@ portable!(split_16, merge_16, u16);
 portable!(split_32, merge_32, u32);
 portable!(split_64, merge_64, u64);
 
-/// Deals with the elements from index `from` on.
+/// Splits the elements from index `from` on.
 fn split_portable(layout: Layout, raw: &[u8], planes: &mut [u8], from: usize) {
     [split_8, split_16, split_32, split_64][layout.width.ilog2() as usize](layout.rotate.into(), raw, planes, from);
 }

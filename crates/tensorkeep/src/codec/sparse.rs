@@ -1,6 +1,6 @@
-//! Parts a plane into a mask of where it is not zero and the bytes that are there, and puts it together again.
+//! Splits a plane into a bit mask and its non-zero bytes, and puts it together again.
 
-/// Both buffers of bytes need this much room after their end, so that the fast path can move whole words.
+/// The `kept` buffer needs this many extra bytes at its end, so that the fast path can move whole words.
 pub(super) const SLACK: usize = 8;
 
 /// Fills `mask`, which has a bit for each byte of `plane`, and the start of `kept`. Returns how many bytes were kept.

@@ -9,7 +9,7 @@ use crate::schema::manifest::ManifestRef;
 use crate::util::error::{Error, Result};
 use crate::util::id::Id;
 
-/// So many names leave an entry within one block.
+/// An entry that retires this many manifests fits in one disk block.
 const MANIFESTS_AT_ONCE: usize = 128;
 
 /// Drops the checkpoints that `choose` returns, and deletes their manifests.
@@ -30,7 +30,7 @@ pub(crate) fn remove<T: Send>(
     removed.map_err(|error| advise(error, "remove fewer checkpoints at a time, or delete any other file on that disk"))
 }
 
-/// A whole clean-up, which also makes up for what has been spent of the reserve.
+/// Runs a full clean-up, and refills the reserve.
 pub(crate) fn collect(context: &Context) -> Result<Collected> {
     match gc::collect(context, Reach::Everything) {
         Err(error) if error.is_out_of_space() && !context.storage.is_remote() => {}
@@ -38,7 +38,7 @@ pub(crate) fn collect(context: &Context) -> Result<Collected> {
     }
     let mut freed = 0;
     let collected = with_last_room(context, || {
-        // A manifest takes more room than the names of its packs, so this makes enough for the entry that retires those.
+        // Manifests go first. Each is larger than its packs' names, which makes room for the entry that retires those.
         loop {
             let manifests = context.transact(|catalog| {
                 catalog.check_complete()?;
@@ -56,7 +56,7 @@ pub(crate) fn collect(context: &Context) -> Result<Collected> {
     Ok(Collected { freed: collected.freed + freed, ..collected })
 }
 
-/// Does `work`, and again in the room of the store's `.gitignore` if even the reserve is gone. Then refills both.
+/// Runs `work`, and on a full disk again without the store's `.gitignore`. Then restores that file and the reserve.
 fn with_last_room<T>(context: &Context, mut work: impl FnMut() -> Result<T>) -> Result<T> {
     let storage = &*context.storage;
     let mut outcome = work();
@@ -82,13 +82,13 @@ fn retiring(manifests: &[ManifestRef]) -> Change {
     Change::retiring(manifests.iter().map(|manifest| manifest.name))
 }
 
-/// Returns the bytes freed. What will not go is retired, and left to the next clean-up.
+/// Returns the bytes freed. A manifest that cannot be deleted is already retired, and is left to the next clean-up.
 fn delete(context: &Context, manifests: &[ManifestRef]) -> u64 {
     let deleted = manifests.iter().filter(|manifest| context.storage.delete(&manifest_key(manifest.name)).is_ok());
     deleted.map(|manifest| manifest.size).sum()
 }
 
-/// The usual hint would name the very command that has failed.
+/// Replaces the usual hint for a full disk, which would suggest the command that has just failed.
 fn advise(error: Error, hint: &str) -> Error {
     if error.is_out_of_space() { error.hint(hint) } else { error }
 }

@@ -90,7 +90,7 @@ pub(crate) fn seal(magic: &Magic, body: &impl Serialize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// `key` names the object in errors. What passes its checksum but cannot be understood is never called damaged.
+/// `key` names the object in errors. A record that passes its checksum but cannot be parsed is too new, not damaged.
 pub(crate) fn open<T: DeserializeOwned>(magic: &Magic, bytes: &[u8], key: &str) -> Result<Unsealed<T>> {
     let (header, body) = bytes
         .split_last_chunk()
@@ -129,7 +129,7 @@ pub(crate) fn open<T: DeserializeOwned>(magic: &Magic, bytes: &[u8], key: &str) 
         }
         other => return Err(unreadable(&format!("unknown compression {other}"))),
     };
-    // Values, which can take far more than this, are counted as they are read.
+    // Tree values can take far more than this. They are counted as they are read.
     headroom::count(2 * plain.len())?;
     let mut deserializer = rmp_serde::Deserializer::from_read_ref(plain);
     deserializer.set_max_depth(3 * MAX_DEPTH + 16);

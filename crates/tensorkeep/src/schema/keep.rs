@@ -15,11 +15,11 @@ use crate::util::period::Period;
 /// registered ones.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Keep {
-    /// The newest so many.
+    /// How many of the newest to keep.
     pub last: Option<u64>,
     /// The last one of each period, by recorded time.
     pub every: Option<Period>,
-    /// The furthest one of each stretch of so many steps: the multiple itself, if it was saved.
+    /// The highest step in each interval of this many steps. That is the multiple itself, if it was saved.
     pub every_steps: Option<u64>,
     /// The best few by a metric.
     pub best: Option<Best>,
@@ -67,7 +67,7 @@ impl Keep {
         Self { last: Some(count), ..Self::default() }
     }
 
-    /// Fails if the rules make no sense.
+    /// Fails if there is no rule, a count is 0, or the metric's name is invalid.
     pub fn check(&self) -> Result<()> {
         if *self == Self::default() {
             return Err(Error::invalid("Keep has no rule").hint(r#"give one, such as last=2, or use keep="all""#));
@@ -110,7 +110,7 @@ impl Best {
         if self.mode == Mode::Min { ascending } else { ascending.reverse() }
     }
 
-    /// The best of `items`, which come oldest first, the very best first. A tie keeps the earlier.
+    /// The best `count` of `items`, best first. The items must come oldest first, and the older one wins a tie.
     pub(crate) fn rank<'a, T>(&self, items: impl Iterator<Item = (T, &'a Metrics)>) -> Vec<(T, f64)> {
         let mut scored: Vec<_> = items.filter_map(|(item, metrics)| Some((item, self.score(metrics)?))).collect();
         scored.sort_by(|a, b| self.order(a.1, b.1));

@@ -1,4 +1,4 @@
-//! The names in a store, the marker that makes a place one, and making a new one.
+//! The keys in a store, the marker file that identifies a store, and the creation of a new one.
 
 use serde::{Deserialize, Serialize};
 
@@ -49,7 +49,7 @@ impl Marker {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Presence {
     Store,
-    /// A log or manifests, and a marker that is missing or damaged. Nothing is lost: each object carries its own version.
+    /// There is a log or a manifest, but no valid marker. Nothing is lost, since each object carries its own version.
     UnmarkedStore,
     NoStore,
 }
@@ -64,7 +64,7 @@ pub(crate) fn look(storage: &dyn Storage) -> Result<Presence> {
     })
 }
 
-/// Another program's directory may have the same name, but not the same bytes.
+/// Checks the magic bytes, since another program may also have a directory of this name.
 fn has_manifest(storage: &dyn Storage) -> Result<bool> {
     let Some(&name) = list_ids(storage, MANIFESTS)?.first() else { return Ok(false) };
     let mut magic = Magic::default();
@@ -103,7 +103,7 @@ pub(crate) fn ensure(storage: &dyn Storage) -> Result<()> {
     if found == Presence::Store {
         return Ok(());
     }
-    // The marker is written first, so names that another process is making just now show as a store on a second look.
+    // Another process may be making the store now. It writes the marker first, so a second look finds the store.
     if let Some(name) = taken_name(storage)?
         && look(storage)? == Presence::NoStore
     {
@@ -119,7 +119,7 @@ pub(crate) fn ensure(storage: &dyn Storage) -> Result<()> {
     }
 }
 
-/// Writes the marker and our `.gitignore` afresh before a purge would take them.
+/// Rewrites the marker and our `.gitignore` before they are old enough to be purged.
 pub(crate) fn renew_if_old(storage: &dyn Storage) -> Result<()> {
     if purge::is_old_or_gone(storage, MARKER)? {
         storage.renew(MARKER)?;
@@ -135,7 +135,7 @@ fn taken_name(storage: &dyn Storage) -> Result<Option<&'static str>> {
     Ok(DIRECTORIES.into_iter().chain([MARKER]).find(|ours| names.iter().any(|name| name == ours)))
 }
 
-/// Names only what is ours, since the directory may hold a user's files. A `.gitignore` of theirs is left as it is.
+/// Lists only the store's own names, since the directory may hold a user's files. A user's `.gitignore` is not changed.
 fn hide_from_git(storage: &dyn Storage) -> Result<()> {
     if storage.is_remote() {
         return Ok(());

@@ -1,4 +1,4 @@
-//! A manifest: what one checkpoint holds, with its chunks named by hash and never by place.
+//! A manifest: what one checkpoint holds, with its chunks named by hash and not by location.
 
 use std::collections::HashMap;
 
@@ -49,7 +49,7 @@ pub(crate) struct Manifest<V = Value> {
     files: Vec<StoredFile>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     directory: bool,
-    /// The packs that `homes` count through.
+    /// The packs that the numbers in `homes` index.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     packs: Vec<Id>,
 }
@@ -60,10 +60,10 @@ struct StoredTensor {
     dtype: Dtype,
     shape: Vec<u64>,
     chunks: Vec<Digest>,
-    /// If there are any, the chunks are those of one shard after another.
+    /// If the tensor is sharded, `chunks` lists the chunks of one shard after another.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     shards: Vec<Region>,
-    /// Where each chunk was at the time of the save. Mere hints, which spare a rank from opening every pack.
+    /// The pack of each chunk at the time of the save. These are hints, which spare a rank from opening every pack.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     homes: Vec<u32>,
 }
@@ -77,11 +77,11 @@ pub(crate) struct StoredFile {
     pub segments: Vec<usize>,
 }
 
-/// The files of a checkpoint. One of state has none.
+/// The files of a checkpoint. A state checkpoint has none.
 #[derive(Debug, Default)]
 pub(crate) struct Listing {
     pub files: Vec<StoredFile>,
-    /// Whether they were a directory's, however many they are.
+    /// Whether they were saved as a directory, even if there is only one.
     pub directory: bool,
 }
 
@@ -93,13 +93,13 @@ pub(crate) struct Contents {
     /// The shards of each tensor: none if it is stored whole.
     pub shards: Vec<Vec<Region>>,
     homes: Vec<Vec<u32>>,
-    /// The packs that it was first saved in, if it tells.
+    /// The packs that it was first saved in, if the manifest records them.
     pub first_packs: Vec<Id>,
     pub listing: Listing,
 }
 
 impl Contents {
-    /// The pack that a chunk was first saved in, if the manifest tells.
+    /// The pack that a chunk was first saved in, if the manifest records it.
     pub fn home_of(&self, tensor: usize, chunk: usize) -> Option<Id> {
         self.first_packs.get(*self.homes[tensor].get(chunk)? as usize).copied()
     }
@@ -157,7 +157,7 @@ impl Manifest {
         Self::read_sealed(storage, manifest).map(|(manifest, _)| manifest)
     }
 
-    /// Also returns its stored form.
+    /// Reads and checks a manifest, and also returns its stored bytes.
     pub fn read_sealed(storage: &dyn Storage, manifest: &ManifestRef) -> Result<(Self, Vec<u8>)> {
         let key = manifest_key(manifest.name);
         let bytes = storage.read(&key)?.ok_or_else(|| Error::damaged(format!("{key} is missing")))?;

@@ -18,7 +18,7 @@ const HEADER: usize = 10;
 /// A pack is closed at this size: large enough for few requests, small enough to sync while others are encoded.
 pub(crate) const TARGET_SIZE: u64 = 32 << 20;
 
-/// How much of a remote pack is fetched at once when its chunks are gone through in order.
+/// How much of a remote pack is fetched at once when its chunks are read in order.
 const READ_AHEAD: u64 = 16 << 20;
 
 /// No chunk is larger, raw or stored.
@@ -36,15 +36,15 @@ pub(crate) struct PackRef {
 #[serde(deny_unknown_fields)]
 pub(crate) struct StoredChunk {
     pub hash: Digest,
-    /// Raw bytes.
+    /// The size of the raw bytes.
     pub size: u32,
     pub codec: u8,
     pub offset: u64,
-    /// Stored bytes.
+    /// The size of the stored bytes.
     pub length: u32,
-    /// Of the stored bytes.
+    /// The checksum of the stored bytes.
     pub checksum: u64,
-    /// Only in a difference.
+    /// This is set only if the chunk is stored as a difference.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<Base>,
 }
@@ -54,12 +54,12 @@ pub(crate) struct StoredChunk {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Base {
     pub hash: Digest,
-    /// How many more bytes the other would take by itself. Clean-up weighs this against keeping the base.
+    /// How many bytes the difference saves. Clean-up weighs this against the cost of keeping the base.
     pub saves: u32,
 }
 
 impl StoredChunk {
-    /// The row for `stored`, which has no place yet.
+    /// The index row for `stored`. Its offset is set when it is added to a pack.
     pub fn new(hash: Digest, size: usize, codec: u8, stored: &[u8]) -> Self {
         let (size, length) = (size as u32, stored.len() as u32);
         Self { hash, size, codec, offset: 0, length, checksum: checksum(stored), base: None }
@@ -179,7 +179,7 @@ impl PackIndex {
         self.chunks.keys().chain(self.chunks.values().filter_map(|chunk| Some(&chunk.base.as_ref()?.hash)))
     }
 
-    /// The chunks in the order in which they lie.
+    /// The chunks, sorted by offset.
     pub fn in_order(&self) -> Vec<StoredChunk> {
         let mut chunks: Vec<_> = self.chunks.values().copied().collect();
         chunks.sort_by_key(|chunk| chunk.offset);
@@ -231,7 +231,7 @@ impl PackWriter {
         self.size >= TARGET_SIZE
     }
 
-    /// The pack is durable once its upload is finished.
+    /// Appends the index. The pack is durable only once the caller finishes the returned upload.
     pub fn close(mut self) -> Result<(PackRef, Box<dyn Upload>)> {
         let mut tail = envelope::seal(INDEX_MAGIC, &StoredIndex { chunks: self.chunks })?;
         tail.extend((tail.len() as u32).to_le_bytes());

@@ -1,14 +1,14 @@
-//! Clusters delete scratch files by age. So whatever the newest checkpoint needs is written afresh before it is old.
+//! Clusters purge scratch files by age, so whatever the newest checkpoint needs is rewritten before it gets old.
 
 use std::time::Duration;
 
 use crate::storage::{Stat, Storage};
 use crate::util::error::Result;
 
-/// Ten days are promised. The rest allows for a long save, and for a file server with another clock.
+/// The promised limit of ten days, less 12 hours for a long save and for a file server whose clock differs.
 const MAX_AGE: Duration = Duration::from_secs((10 * 24 - 12) * 3600);
 
-/// The age of an object, if that is so great that a save must not rely on it.
+/// The age of an object, if it is so old that a save must not rely on it.
 pub(crate) fn age_if_old(storage: &dyn Storage, stat: Stat) -> Option<Duration> {
     stat.modified.elapsed().ok().filter(|age| storage.may_be_purged() && *age > MAX_AGE)
 }

@@ -68,13 +68,13 @@ pub(crate) struct Record {
     pub path: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,
-    /// The digests of the largest of several files, by which they are known even among other companions.
+    /// The digests of the largest of several files. They identify the weights even if the other files differ.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub members: Vec<Digest>,
     /// The tracker that saw it being saved.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tracker: Option<Id>,
-    /// Its own, besides those of its run.
+    /// Its own tags, besides those of its run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
     pub size: u64,
@@ -82,11 +82,11 @@ pub(crate) struct Record {
     pub has_nan: bool,
 }
 
-/// What files are known by.
+/// The digests that identify a set of files.
 #[derive(Debug, Clone)]
 pub(crate) struct Identity {
     pub digest: Digest,
-    /// Largest first.
+    /// The digests of the largest files, largest first.
     pub members: Vec<Digest>,
 }
 
@@ -143,28 +143,28 @@ pub(crate) struct Start {
     #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
     pub started: Timestamp,
     pub environment: Environment,
-    /// Whether the run begins anew.
+    /// Whether this attempt restarts the run from scratch.
     pub restart: bool,
-    /// `None` keeps all.
+    /// The retention rules. `None` keeps every checkpoint.
     pub keep: Option<Keep>,
-    /// `None` leaves the run's as it was.
+    /// `None` leaves the run's config as it was.
     pub config: Option<Config>,
     pub labels: Option<Labels>,
     pub tags: Vec<String>,
 }
 
-/// How an attempt, and so its run, stands.
+/// The status of an attempt, and so of its run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
-    /// Started, and not known to have ended: a process that was killed outright stays so.
+    /// Started, and not known to have ended. A process that was killed outright keeps this status.
     Running,
     /// Closed cleanly.
     #[default]
     Finished,
     /// Ended by an error.
     Failed,
-    /// Saved and left on a signal.
+    /// Saved and exited on a signal.
     Preempted,
 }
 
@@ -174,7 +174,7 @@ impl fmt::Display for Status {
     }
 }
 
-/// Changes to what is said about a checkpoint.
+/// Changes to a checkpoint's tags, metrics and note.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Annotation {
     /// Replaces its tags.
@@ -221,7 +221,7 @@ pub(crate) fn check_tags(tags: &[String]) -> Result<()> {
     tags.iter().try_for_each(|tag| check_text("tag", tag))
 }
 
-/// The time now, as exactly as the log stores it.
+/// The current time, cut to the microseconds that the log stores.
 pub(crate) fn now() -> Timestamp {
     Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default()
 }

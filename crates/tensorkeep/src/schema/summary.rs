@@ -1,4 +1,4 @@
-//! Summaries: something folded from the log, stored for fast opening, and to stand for old entries that are purged.
+//! Summaries: state computed from the log, stored so that a store opens fast and survives the purge of old entries.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -10,7 +10,7 @@ use crate::util::error::Result;
 
 const DIGITS: usize = 12;
 
-/// How often a reader lists the summaries while a writer replaces the one that it was about to read.
+/// How many times a reader lists the summaries if a writer keeps replacing the one that it is about to read.
 const LISTINGS: usize = 4;
 
 /// One kind of summary. Each is named after the number of entries that it covers.
@@ -50,7 +50,7 @@ impl Summary {
         storage.read(key)?.map(|bytes| self.open(&bytes, key)).transpose()
     }
 
-    /// The newest that can be read and that `accept` gives back. Failures cost only time, so they are not reported.
+    /// The newest summary that can be read and that `accept` returns. Failures cost only time, so they are ignored.
     pub fn newest<T: DeserializeOwned>(
         &self,
         storage: &dyn Storage,

@@ -1,7 +1,7 @@
 //! Direct I/O for bulk data on a local disk.
 //!
 //! Filling the page cache costs more than encoding does, and pushes the training data out of it. Wherever direct I/O
-//! is refused, or the file system is not known to do it well, the same bytes go the ordinary way.
+//! is refused, or the file system is not known to do it well, buffered I/O is used instead.
 
 use std::fs::File;
 use std::io::{self, ErrorKind as Cause, Write};
@@ -13,7 +13,7 @@ use crate::util::system::FileExt;
 /// Addresses, offsets and lengths are multiples of this.
 const BLOCK: usize = 4096;
 const WRITE_SIZE: usize = 2 << 20;
-/// Less than this is better left to the kernel's cache.
+/// Transfers of fewer bytes than this use the page cache.
 const LEAST: usize = 256 << 10;
 
 /// Reads `length` bytes into `scratch`, and returns where they are in it.
@@ -93,7 +93,7 @@ impl DirectWriter {
     }
 }
 
-/// Returns `false` if it had to turn to the ordinary way.
+/// Returns `false` if it had to fall back to buffered I/O.
 fn write_directly(mut file: &File, blocks: &[u8]) -> io::Result<bool> {
     let written = match file.write(blocks) {
         Ok(count) if count == blocks.len() => return Ok(true),
@@ -124,7 +124,7 @@ mod system {
         Ok(fcntl_setfl(file, OFlags::empty())?)
     }
 
-    /// Asking makes the kernel fetch that page. So the next reader, such as another rank, goes through the cache and fills it.
+    /// The probe makes the kernel fetch that page, so the next reader, such as another rank, fills the page cache.
     pub fn is_uncached(file: &File, offset: u64) -> bool {
         preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) == Err(Errno::AGAIN)
     }
@@ -163,7 +163,7 @@ mod tests {
         ) {
             let mut bytes = vec![0; parts.iter().sum()];
             blake3::Hasher::new().finalize_xof().fill(&mut bytes);
-            // Beside the tests' program, since the temporary directory may be in memory.
+            // The file goes beside the test binary, since the temporary directory may be in memory.
             let file = tempfile::NamedTempFile::new_in(std::env::current_exe()?.parent().unwrap())?;
             let (mut writer, mut rest) = (DirectWriter::new(file.reopen()?), &bytes[..]);
             parts.iter().try_for_each(|&length| writer.append(rest.split_off(..length).unwrap()))?;

@@ -17,10 +17,10 @@ use crate::util::fail_point;
 use crate::util::process::{PerProcess, lock};
 use crate::util::system::{self, FileExt, is_lacking, sync_directory, sync_file};
 
-/// A writer that has touched none of its temporary files for this long is taken for dead.
+/// A writer that has touched none of its temporary files for this long is presumed dead.
 const GRACE: Duration = Duration::from_secs(15 * 60);
 
-/// How often a file is written whose temporary file vanishes before it gets its name.
+/// How many times to try a write whose temporary file vanishes before it is named.
 const WRITES: usize = 8;
 
 /// A [`Storage`] on a file system.
@@ -43,7 +43,7 @@ impl Directory {
         Ok(Self { root, machine: this_machine(), durable: PerProcess::default(), lacks_atomic_create: false.into() })
     }
 
-    /// Where an upload is written. Its key is unique, so it needs no serial number.
+    /// The temporary file of an upload. Its key is unique, so it needs no serial number.
     fn upload_path(&self, key: &str) -> PathBuf {
         ProcessId::current(self.machine).temporary(&self.root.join(key), 0)
     }
@@ -58,15 +58,15 @@ impl Directory {
         Ok(NewFile { writer: direct::DirectWriter::new(file), target })
     }
 
-    /// Syncs the name even if the directory exists: whoever made it may not have got that far.
+    /// Syncs the parent even if the directory exists, since its creator may have died before doing so.
     fn make_directory(&self, directory: &Path) -> Result<()> {
         let above = parent(directory);
-        // The marker comes only after the whole path to it is durable.
+        // The marker is written only once the whole path to it is durable.
         if above.starts_with(&self.root) || (above != directory && !self.root.join(MARKER).exists()) {
             self.make_directory(above)?;
         }
         if above == self.root && !directory.exists() {
-            // If a power cut left this but not the marker, it would pass for a directory of the user's.
+            // The marker is synced first. Without it, a power cut could leave a directory that looks like the user's.
             self.sync("")?;
         }
         match fs::create_dir(directory) {
@@ -76,7 +76,7 @@ impl Directory {
             }
             made => made.map_err(failed("create", directory))?,
         }
-        // Also if it exists, since its maker may have been killed just here.
+        // This is done for an existing directory too, since its creator may have been killed at this point.
         if above.starts_with(&self.root)
             && let Ok(opened) = File::open(directory)
         {
@@ -103,7 +103,7 @@ impl Directory {
         Ok(if_present(read, &path)?.flatten())
     }
 
-    /// Writes `bytes` durably beside `target`, and has `name` give them that name. Returns what `name` did.
+    /// Writes `bytes` durably to a temporary file, which `name` then moves to `target`. The inner result is `name`'s.
     fn with_temporary(
         &self,
         target: &Path,
@@ -125,7 +125,7 @@ impl Directory {
                     break;
                 }
             }
-            // After a refusal too: NFS reports one when it repeats a link that succeeded.
+            // Synced after a failure too, since NFS reports one when it repeats a link that succeeded.
             if !fail_point::is_off("sync-entry-name") {
                 sync_directory(parent(target)).map_err(failed("sync", parent(target)))?;
             }
@@ -136,7 +136,7 @@ impl Directory {
         named
     }
 
-    /// Gives `temporary` the name `target` unless that is taken: by `fallback`, where that cannot be atomic.
+    /// Gives `temporary` the name `target` unless that is taken. Uses `fallback` where this cannot be atomic.
     fn name(&self, temporary: &Path, target: &Path, fallback: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         if naming::atomically(temporary, target)? {
             return Ok(());
@@ -228,7 +228,7 @@ impl Storage for Directory {
             match self.name(&temporary, &target, || fs::rename(&temporary, &target)) {
                 Err(cause) if cause.kind() == Cause::NotFound => swept.push(key.clone()),
                 Err(cause) if cause.kind() != Cause::AlreadyExists => return Err(unnamed(&target, cause)),
-                // Nobody else knows this name, so a refusal is the echo of our own link.
+                // Nobody else knows this name, so if it exists, a repeat of our own link made it.
                 _ => _ = directories.insert(parent(&target).to_owned()),
             }
         }
@@ -305,7 +305,7 @@ fn unnamed(target: &Path, cause: io::Error) -> Error {
     error.hint("this file system can neither link nor rename a file; if it is a mounted bucket, use its s3:// URL")
 }
 
-/// A temporary file that stays is taken by a later sweep.
+/// If this fails, a later sweep deletes the file.
 fn remove_quietly(path: &Path) {
     let _ = fs::remove_file(path);
 }
@@ -318,7 +318,7 @@ fn is_absent(cause: &io::Error) -> bool {
     matches!(cause.kind(), Cause::NotFound | Cause::NotADirectory)
 }
 
-/// NFS calls a file stale that another machine has deleted, but also a whole mount that is gone. A second try tells which.
+/// NFS reports a stale handle both for a deleted file and for a lost mount. A second try tells which it is.
 fn if_present<T>(mut read: impl FnMut() -> io::Result<T>, path: &Path) -> Result<Option<T>> {
     match read().or_else(|cause| if cause.kind() == Cause::StaleNetworkFileHandle { read() } else { Err(cause) }) {
         Err(cause) if is_absent(&cause) => Ok(None),

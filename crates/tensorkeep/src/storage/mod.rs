@@ -22,7 +22,7 @@ pub use scratch::Scratch;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::watch::Watcher;
 
-/// The file that makes a place a store.
+/// The file that marks a location as a store.
 pub(crate) const MARKER: &str = "tensorkeep.json";
 
 /// The operations that the commit and clean-up protocol needs. An object never changes once it is visible.
@@ -30,12 +30,12 @@ pub trait Storage: Send + Sync {
     /// Where this is, for messages.
     fn location(&self) -> String;
 
-    /// What opens it again, if [`location`](Self::location) does not.
+    /// The location to reopen it with, in case [`location`](Self::location) is lossy.
     fn exact_location(&self) -> OsString {
         self.location().into()
     }
 
-    /// Whether each call crosses a network, so that it pays to make few, make them at once, and keep what they fetch.
+    /// Whether each call crosses a network, so that it pays to batch calls, run them in parallel, and cache results.
     fn is_remote(&self) -> bool {
         false
     }
@@ -45,7 +45,7 @@ pub trait Storage: Send + Sync {
         false
     }
 
-    /// Writes a small object afresh, atomically and with the same bytes. Only needed where objects may be purged.
+    /// Rewrites a small object atomically with the same bytes, to reset its age where objects may be purged.
     fn renew(&self, _key: &str) -> Result<()> {
         Ok(())
     }
@@ -55,7 +55,7 @@ pub trait Storage: Send + Sync {
         None
     }
 
-    /// The names directly under `prefix` (`""` for the top), in any order. None if there is no such place.
+    /// The names directly under `prefix` (`""` for the top), in any order. A prefix that does not exist has none.
     fn list(&self, prefix: &str) -> Result<Vec<String>>;
 
     /// Like [`list`](Self::list), but may leave out the names that sort no later than `after`.
@@ -83,7 +83,7 @@ pub trait Storage: Send + Sync {
     /// Fills `buffer` from `offset` on. Returns `false` if the object is missing or too short.
     fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool>;
 
-    /// [`read_at`](Self::read_at) for much data that is wanted once. Returns where in `scratch` it has put the bytes.
+    /// Like [`read_at`](Self::read_at), for bulk data that is read once. Returns the range of `scratch` that holds it.
     fn read_bulk(&self, key: &str, offset: u64, length: usize, scratch: &mut Scratch) -> Result<Option<Range<usize>>> {
         Ok(self.read_at(key, offset, scratch.first(length))?.then_some(0..length))
     }
@@ -91,7 +91,7 @@ pub trait Storage: Send + Sync {
     /// Creates an object unless the key is taken, atomically and durably. An error means that it must not be relied on.
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation>;
 
-    /// `false` once [`create`](Self::create) has found that it cannot be atomic here, and has done its best.
+    /// Returns `false` once [`create`](Self::create) has had to fall back to a method that is not atomic.
     fn creates_atomically(&self) -> bool {
         true
     }
@@ -102,16 +102,16 @@ pub trait Storage: Send + Sync {
     /// Starts an object under a key that nobody has used. It need not be visible before [`publish`](Self::publish).
     fn upload(&self, key: &str) -> Result<Box<dyn Upload>>;
 
-    /// Makes finished uploads visible, durably. Returns the keys of those that a [`sweep`](Self::sweep) took first.
+    /// Makes finished uploads visible, durably. Returns the keys of those that a [`sweep`](Self::sweep) deleted first.
     fn publish(&self, keys: &[String]) -> Result<Vec<String>>;
 
-    /// Ends an upload, whatever became of it, and frees what it held. A visible object stays.
+    /// Frees the resources of an upload, whether or not it succeeded. A published object stays.
     fn release(&self, key: &str);
 
     /// Frees what the uploads of dead processes left directly under `prefix`.
     fn sweep(&self, prefix: &str) -> Result<Sweep>;
 
-    /// Deletes an object. One that is missing is no error.
+    /// Deletes an object. It is not an error if the object is missing.
     fn delete(&self, key: &str) -> Result<()>;
 }
 
@@ -124,19 +124,19 @@ pub trait Upload: Send {
     fn finish(self: Box<Self>) -> Result<()>;
 }
 
-/// What [`Storage::stat`] tells.
+/// The result of [`Storage::stat`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Stat {
     /// In bytes.
     pub size: u64,
-    /// Shows that an object was tampered with. It counts as an age only where objects [may be purged](Storage::may_be_purged).
+    /// A change shows tampering. It counts as an age only where objects [may be purged](Storage::may_be_purged).
     pub modified: SystemTime,
 }
 
 /// How [`Storage::create`] ended. In each case, whatever is now under the key is durable.
 #[derive(Debug)]
 pub enum Creation {
-    /// The object is ours.
+    /// This call created the object.
     Created,
     /// The key is taken, perhaps by an earlier copy of this very request.
     Taken,
@@ -149,7 +149,7 @@ pub enum Creation {
 pub struct Sweep {
     /// Bytes freed.
     pub freed: u64,
-    /// Keys whose writers seem to be alive. Clean-up spares them, which saves those writers work and nothing more.
+    /// Keys whose writers seem to be alive. Clean-up spares them to save those writers work. Safety does not need it.
     pub in_progress: HashSet<String>,
 }
 
@@ -159,7 +159,7 @@ pub(crate) fn open(location: &Path) -> Result<Arc<dyn Storage>> {
     if text.is_empty() || text.contains('\0') {
         return Err(Error::invalid(format!("{text:?} is no location for a store")).hint("give a directory"));
     }
-    // A URL that went through a path type has lost a slash. One letter is a drive.
+    // A URL that went through a path type has lost a slash. A scheme of one letter is a Windows drive.
     if let Some((scheme, _)) = text
         .split_once(":/")
         .filter(|(scheme, _)| scheme.len() != 1 && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
@@ -167,7 +167,7 @@ pub(crate) fn open(location: &Path) -> Result<Arc<dyn Storage>> {
         if scheme.eq_ignore_ascii_case("s3") {
             return Ok(Arc::new(S3::new(&text)?));
         }
-        // The rest of it may hold a password.
+        // Only the scheme is quoted, since the rest may hold a password.
         return Err(Error::new(ErrorKind::Unsupported, format!("cannot open a store at a {scheme}:// URL"))
             .hint("give a directory, or s3://BUCKET/PREFIX"));
     }

@@ -1,4 +1,4 @@
-//! Gives a finished temporary file its name unless that is taken, by the best means that the file system has.
+//! Gives a finished temporary file its final name unless that exists, as atomically as the file system allows.
 
 use std::fs;
 use std::io::{self, ErrorKind as Cause};
@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use super::temporary::ProcessId;
 use crate::util::system::{self, is_lacking};
 
-/// How long a rival for a name is waited for. It may have been killed on another machine.
+/// How long to wait for another writer of the same name, which may have been killed on another machine.
 const RIVAL_GRACE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// Returns `false` if the file system has no atomic way to do it.
+/// Links or renames `temporary` to `target`. Returns `false` if the file system cannot do either atomically.
 pub(super) fn atomically(temporary: &Path, target: &Path) -> io::Result<bool> {
     let Err(refusal) = fs::hard_link(temporary, target) else { return Ok(true) };
     let errno = system::errno_of(&refusal);
@@ -29,7 +29,7 @@ pub(super) fn atomically(temporary: &Path, target: &Path) -> io::Result<bool> {
     }
 }
 
-/// rclone answers every link with EIO. A second try tells that from a passing fault.
+/// rclone fails every link with EIO. A second try tells that from a transient fault.
 fn cannot_link(temporary: &Path) -> bool {
     let other = temporary.with_extension("link");
     let linked = fs::hard_link(temporary, &other);
@@ -49,7 +49,7 @@ pub(super) fn in_turn(temporary: &Path, target: &Path, machine: u64) -> io::Resu
             return fs::rename(temporary, target);
         }
         if started.elapsed() > RIVAL_GRACE {
-            // One that was only slow finds its file gone, and starts over.
+            // A rival that was only slow finds its file gone, and starts over.
             rivals.iter().try_for_each(|rival| remove(rival))?;
             if started.elapsed() > 4 * RIVAL_GRACE {
                 return Err(io::Error::other("another writer keeps claiming this name"));

@@ -10,7 +10,7 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Below this, clearing a huge page would take longer than the read.
 const LEAST_HUGE: usize = 128 << 10;
 
-/// A buffer that is used again and again. A large one lies in huge pages, since a disk fills scattered ones in many small requests.
+/// A reusable buffer. A large one uses huge pages, since scattered small pages split a disk read into many requests.
 #[derive(Default)]
 pub struct Scratch {
     small: Vec<u8>,
@@ -30,7 +30,7 @@ impl Scratch {
         Ok(())
     }
 
-    /// Its first `length` bytes. They stay as they were unless it has to grow.
+    /// The first `length` bytes. Their content is kept unless the buffer has to grow.
     pub fn first(&mut self, length: usize) -> &mut [u8] {
         if self.outgrown_by(length) {
             self.map(length);

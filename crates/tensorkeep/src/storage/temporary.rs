@@ -12,7 +12,7 @@ pub(super) struct ProcessId {
     pid: u32,
 }
 
-/// Tells apart the places in which a process id means the same process: hosts, boots and containers.
+/// A hash of the host, the boot and the PID namespace. Process ids can be compared only where it is the same.
 pub(super) fn this_machine() -> u64 {
     let host = system::host_name().into_bytes();
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -39,7 +39,7 @@ impl ProcessId {
         (machine.len() == 16 && serial.parse::<u64>().is_ok()).then_some((target, writer))
     }
 
-    /// `false` where that cannot be known, as for a process on another machine.
+    /// Returns `false` if it cannot tell, as for a process on another machine.
     pub fn has_exited(self, this_machine: u64) -> bool {
         self.machine == this_machine && system::has_exited(self.pid)
     }

@@ -24,7 +24,7 @@ pub(crate) enum Element {
 /// Which bit patterns of a float are NaN.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Nan {
-    /// Those that exceed this one, once the sign is cleared.
+    /// The patterns above this one, once the sign bit is cleared.
     Above(u64),
     Exactly(u8),
     Never,

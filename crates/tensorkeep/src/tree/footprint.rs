@@ -1,4 +1,4 @@
-//! The memory that values take, and reading them without taking more than there is.
+//! Estimates the memory that values take, and deserialises them without running out of it.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -8,7 +8,7 @@ use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
 use super::Value;
 use crate::util::headroom;
 
-/// A box, a name, and one node of a `BTreeMap`.
+/// The estimated size of a tagged value: a box, a name, and one node of a `BTreeMap`.
 const TAGGED: usize = 1024;
 
 /// What an allocator adds to a small block.
@@ -58,7 +58,7 @@ impl<'de, T: Deserialize<'de> + Footprint> Visitor<'de> for Items<T> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Vec<T>, A::Error> {
-        // The stated length may be false, so only a modest one is believed.
+        // The stated length may be wrong, so the space reserved up front is capped.
         let (mut items, expected) = (Vec::new(), input.size_hint().unwrap_or(0).min(4096));
         headroom::reserve(&mut items, expected).map_err(A::Error::custom)?;
         while let Some(item) = input.next_element::<T>()? {

@@ -58,7 +58,7 @@ pub struct Target<'a> {
     pub tensor: usize,
     /// The first byte wanted.
     pub offset: u64,
-    /// Where they go.
+    /// The memory to fill.
     pub bytes: &'a mut [u8],
 }
 
@@ -67,9 +67,9 @@ pub struct Target<'a> {
 pub struct State {
     /// What the user saved.
     pub tree: Value,
-    /// What a training loop needs besides, such as random streams. It is no part of `tree`, and has no paths.
+    /// The rest of a training loop's state, such as random generators. It is not part of `tree`, and has no paths.
     pub resume: Value,
-    /// The tensors that [`Value::Tensor`] counts through.
+    /// The tensors that [`Value::Tensor`] indexes.
     pub tensors: Vec<Tensor>,
 }
 

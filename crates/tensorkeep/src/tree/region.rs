@@ -1,4 +1,4 @@
-//! Some of a tensor: a box within it, or a stretch of its bytes.
+//! Parts of a tensor: an n-dimensional box, or a range of its bytes.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -21,13 +21,13 @@ pub struct Region {
 /// Which of a tensor's bytes are meant.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Extent {
-    /// A stretch of its row-major bytes.
+    /// A range of its row-major bytes.
     Bytes(Range<u64>),
     /// A box.
     Region(Region),
 }
 
-/// Some of one tensor.
+/// A part of one tensor.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Portion {
     /// The tensor's index in [`State::tensors`](super::State::tensors).
@@ -36,7 +36,7 @@ pub struct Portion {
     pub extent: Extent,
 }
 
-/// Bytes that lie together both in a source and in a target, by their offsets there.
+/// Bytes that are contiguous in both a source and a target, with their offset in each.
 pub(crate) struct Run {
     pub source: u64,
     pub target: u64,
@@ -73,7 +73,7 @@ impl Portion {
 }
 
 impl Extent {
-    /// Boxes of bytes (see [`Region::in_bytes`]) that make this up, one after another.
+    /// Splits this into consecutive boxes of bytes. See [`Region::in_bytes`].
     pub(crate) fn boxes(&self, tensor: &Tensor) -> Vec<Region> {
         match self {
             Self::Region(region) => vec![region.in_bytes(tensor)],
@@ -86,7 +86,7 @@ impl Extent {
     }
 }
 
-/// Covers `range` of the slice at `index`: the end of one row, whole rows, and the start of another.
+/// Adds boxes that cover `range` of the slice at `index`: the end of one row, whole rows, and the start of another.
 fn cover(shape: &[u64], Range { start, end }: Range<u64>, index: &[u64], boxes: &mut Vec<Region>) {
     if start >= end {
         return;
@@ -122,7 +122,7 @@ impl Region {
         self.shape.iter().fold(1, |count, &length| count.saturating_mul(length))
     }
 
-    /// Its bytes, as a box in `tensor`.
+    /// Its size in bytes, given that it is a box in `tensor`.
     pub(crate) fn size_in(&self, tensor: &Tensor) -> u64 {
         self.elements().saturating_mul(tensor.dtype().size() as u64)
     }
@@ -138,12 +138,12 @@ impl Region {
         self.start[axis].max(other.start[axis])..end(self).min(end(other))
     }
 
-    /// Ignores the dimensions that only `other` has.
+    /// Dimensions that only `other` has are ignored.
     pub(crate) fn meets(&self, other: &Self) -> bool {
         (0..self.shape.len()).all(|axis| !self.common(other, axis).is_empty())
     }
 
-    /// Calls `visit` with the elements that this has in common with `source`, in order and in the longest runs.
+    /// Calls `visit` with each longest contiguous run of the elements that this shares with `source`, in order.
     pub(crate) fn runs_from(&self, source: &Self, mut visit: impl FnMut(Run)) {
         if !self.meets(source) {
             return;
@@ -167,7 +167,7 @@ impl Region {
     }
 }
 
-/// Says what is wrong, unless each element of `tensor` is in exactly one of the `regions`.
+/// Fails with a description of the fault unless each element of `tensor` is in exactly one of the `regions`.
 pub(crate) fn check_tiling(tensor: &Tensor, regions: &[Region]) -> Result<(), String> {
     if let Some(Region { start, shape }) = regions.iter().find(|region| !region.lies_in(tensor.shape())) {
         return Err(format!("the shard of {shape:?} at {start:?} lies outside it"));

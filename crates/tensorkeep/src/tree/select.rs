@@ -9,7 +9,7 @@ use crate::util::headroom;
 impl Value {
     /// The tree pruned to the paths that match one of `globs`; `*` also matches `/`.
     ///
-    /// A match brings all that is below it. In a list or tuple, `None` holds the place of an item that was left out.
+    /// A match includes everything below it. In a list or tuple, `None` replaces an item that was left out.
     /// A glob that matches nothing is an error.
     pub fn select(&self, globs: &[String]) -> Result<Value> {
         let mut selection = Selection::new(globs)?;
@@ -52,7 +52,7 @@ impl<'a> Selection<'a> {
     }
 
     fn prune(&mut self, value: &Value, path: Option<&str>) -> Option<Value> {
-        // Looks below a match too: another glob may match only there.
+        // The children of a match are searched too, since another glob may match only there.
         let whole = path.is_some_and(|path| self.matches(path));
         let part = self.prune_children(value, path);
         if whole { Some(value.clone()) } else { part }
@@ -72,7 +72,7 @@ impl<'a> Selection<'a> {
             Value::Tagged(tagged) => {
                 let value = self.prune_children(&tagged.value, path)?;
                 Some(match tagged.tag.as_str() {
-                    // Pruned, it is no longer the same as its twin elsewhere.
+                    // A pruned value no longer equals the other references to it, so it loses the tag.
                     "shared" => value,
                     tag => Value::Tagged(Box::new(Tagged { tag: tag.into(), value, attrs: tagged.attrs.clone() })),
                 })

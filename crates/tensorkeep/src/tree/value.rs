@@ -46,9 +46,9 @@ pub enum Value {
 pub struct Tagged {
     /// The name of the type.
     pub tag: String,
-    /// Its nearest plain form. Paths lead through this.
+    /// The closest plain value. Paths lead through it.
     pub value: Value,
-    /// Whatever else it takes to rebuild it. Paths never lead here.
+    /// Anything else that is needed to rebuild the value. Paths never lead here.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub attrs: BTreeMap<String, Value>,
 }
@@ -67,7 +67,7 @@ impl Value {
         }
     }
 
-    /// What a dict, list or tuple holds, each with its step of a path. Other values hold nothing.
+    /// The items of a dict, list or tuple, each with its path component. Other values have none.
     pub fn children(&self) -> Vec<(String, &Value)> {
         match self.plain() {
             Self::List(items) | Self::Tuple(items) => {
@@ -78,7 +78,7 @@ impl Value {
         }
     }
 
-    /// The child that this step of a path leads to.
+    /// The child with this path component.
     pub fn get(&self, step: &str) -> Option<&Value> {
         self.children().into_iter().find(|(name, _)| name == step).map(|(_, child)| child)
     }
@@ -97,7 +97,7 @@ impl Value {
         walk(self, None, visit);
     }
 
-    /// Calls `visit` with the path and index of each tensor in a leaf. It takes no memory for the other leaves.
+    /// Calls `visit` with the path and index of each tensor. It builds no paths for leaves without tensors.
     pub(super) fn for_each_tensor(&self, path: Option<&str>, visit: &mut dyn FnMut(&str, usize)) {
         match self.plain() {
             Self::List(items) | Self::Tuple(items) if !items.is_empty() => {
@@ -165,7 +165,7 @@ pub(super) fn join(path: Option<&str>, step: &str) -> String {
     path.map_or_else(|| step.to_owned(), |path| format!("{path}/{step}"))
 }
 
-/// Spelled as Python would, since that is what users type in paths.
+/// Values are formatted as in Python, since that is what users type in paths.
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list = |items: &[Value]| items.iter().map(Value::to_string).collect::<Vec<_>>().join(", ");

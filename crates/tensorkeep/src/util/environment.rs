@@ -1,11 +1,11 @@
-//! The places that the user's environment names.
+//! Environment variables, the home and cache directories, and small helpers for paths.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::error::{Result, file_error};
 
-/// An empty one counts as not set.
+/// An empty variable counts as not set.
 pub(crate) fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
@@ -15,7 +15,7 @@ pub(crate) fn expand_home(path: &Path) -> PathBuf {
     in_home.unwrap_or_else(|| path.into())
 }
 
-/// The directory for what can be fetched or worked out again.
+/// The cache directory. Everything in it can be downloaded or computed again.
 pub(crate) fn cache_root() -> Option<PathBuf> {
     let own = variable("TENSORKEEP_CACHE").map(|path| expand_home(Path::new(&path)));
     let shared = variable("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());

@@ -18,13 +18,13 @@ pub enum ErrorKind {
     Damaged,
     /// A checkpoint does not fit what it is loaded into.
     Mismatch,
-    /// Sound data that this version cannot handle.
+    /// Valid data that this version cannot handle.
     Unsupported,
-    /// The request clashes with what the store holds.
+    /// The request conflicts with what the store holds.
     Conflict,
     /// A newer attempt has saved into the run.
     RunTakenOver,
-    /// An argument makes no sense.
+    /// An argument is invalid.
     Invalid,
     /// The [`Watcher`](crate::Watcher) or the [`TensorSource`](crate::TensorSource) asked to stop.
     Interrupted,
@@ -48,7 +48,7 @@ fn as_text<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S:
     serializer.serialize_str(&path.to_string_lossy())
 }
 
-/// A failure, with a message that names the thing and the cause, and a hint that names the way out.
+/// A failure, with a message that says what failed and why, and an optional hint that says what to do.
 #[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}{}", .hint.as_ref().map(|hint| format!("\nhint: {hint}")).unwrap_or_default())]
 pub struct Error {
@@ -65,7 +65,7 @@ impl Error {
         Self { kind, message: message.into(), hint: None, is_retryable: false }
     }
 
-    /// A failure of the storage while it tried to `action` (a verb) the `path`.
+    /// A storage error with the message "cannot `action` `path`: `cause`".
     pub fn storage(action: &str, path: &Path, cause: &io::Error) -> Self {
         let kind = ErrorKind::Storage { errno: crate::util::system::errno_of(cause), path: path.to_owned() };
         let error = Self::new(kind, format!("cannot {action} {}: {cause}", path.display()));
@@ -81,7 +81,7 @@ impl Error {
         }
     }
 
-    /// Adds the way out.
+    /// Sets the hint, which tells the user what to do.
     #[must_use]
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
         self.hint = Some(hint.into());
@@ -98,7 +98,7 @@ impl Error {
         &self.message
     }
 
-    /// The way out, if it names one.
+    /// The hint, if there is one.
     pub fn hint_text(&self) -> Option<&str> {
         self.hint.as_deref()
     }
@@ -112,7 +112,7 @@ impl Error {
         matches!(self.kind, ErrorKind::Storage { .. })
     }
 
-    /// Whether a remote storage failed as a whole. A refusal, or a fault of the server, may be about one object.
+    /// Whether a remote storage failed as a whole. Denied access or a server error may concern only one object.
     pub(crate) fn is_outage(&self) -> bool {
         matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if errno != libc::EACCES)
     }
@@ -130,7 +130,7 @@ impl Error {
         matches!(self.kind, ErrorKind::Storage { errno: Some(errno), .. } if crate::util::system::NO_ROOM.contains(&errno))
     }
 
-    /// Says what was being done when this happened.
+    /// Prefixes the message with what was being done.
     #[must_use]
     pub fn context(mut self, context: impl AsRef<str>) -> Self {
         self.message = format!("{}: {}", context.as_ref(), self.message);
@@ -153,7 +153,7 @@ impl Error {
         Self::new(ErrorKind::Invalid, message)
     }
 
-    /// Something valid that only a later version understands.
+    /// An error for valid data that only a later version understands.
     pub(crate) fn too_new(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Unsupported, message).hint("a newer tensorkeep wrote it: upgrade tensorkeep")
     }
@@ -177,7 +177,7 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
-/// Separates damage, which callers often step around, from failures that must stop them.
+/// Puts damage, which callers can often work around, in the inner result, and any other error in the outer one.
 pub(crate) fn split_damage<T>(result: Result<T>) -> Result<Result<T>> {
     match result {
         Err(error) if !error.is_damage() => Err(error),

@@ -1,4 +1,4 @@
-//! What the usual names of checkpoint files say.
+//! Reads steps, epochs and dates from the usual names of checkpoint files.
 
 use std::ops::Range;
 
@@ -9,14 +9,14 @@ use super::error::{Error, Result};
 const TENSOR_SUFFIXES: [&str; 8] = [".pth.tar", ".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".npz", ".npy"];
 const OTHER_MODEL_SUFFIXES: [&str; 8] = [".pkl", ".pickle", ".joblib", ".onnx", ".h5", ".keras", ".ubj", ".msgpack"];
 
-/// The last two are followed by other numbers too, such as dates.
+/// A step follows these words. The last two may also precede other numbers, such as dates.
 const STEP_WORDS: [&str; 6] = ["step", "steps", "iter", "iteration", "checkpoint", "ckpt"];
 const EPOCH_WORDS: [&str; 3] = ["epoch", "epochs", "ep"];
 /// A number after one of these counts the parts of one checkpoint, or tells variants apart.
 const PART_WORDS: [&str; 9] = ["of", "rank", "shard", "part", "rng", "random", "fold", "seed", "consolidated"];
 /// A number after one of these is a score or a setting.
 const MEASURE_WORDS: [&str; 7] = ["acc", "accuracy", "loss", "score", "reward", "lr", "bs"];
-/// How the names begin of files that go with a model's weights.
+/// The name prefixes of files that accompany a model's weights.
 const COMPANIONS: [&str; 8] = ["optim", "sched", "lr_sched", "scaler", "rng", "random", "sampler", "training_args"];
 
 fn strip_any<'a>(name: &'a str, suffixes: &[&str]) -> Option<&'a str> {
@@ -34,7 +34,7 @@ pub(crate) fn has_model_suffix(name: &str) -> bool {
     stem(name) != name
 }
 
-/// The name without a suffix that models have.
+/// The name without its suffix, if that is one of a model file.
 pub(crate) fn stem(name: &str) -> &str {
     strip_any(name, &TENSOR_SUFFIXES).or_else(|| strip_any(name, &OTHER_MODEL_SUFFIXES)).unwrap_or(name)
 }
@@ -43,7 +43,7 @@ pub(crate) fn is_companion(name: &str) -> bool {
     COMPANIONS.iter().any(|start| name.to_lowercase().starts_with(start))
 }
 
-/// Whether it says that it was written last, like `last.ckpt` or `model_final.pth`.
+/// Whether the name marks the file as the last one written, like `last.ckpt` or `model_final.pth`.
 pub(crate) fn says_last(name: &str) -> bool {
     words(name).iter().any(|word| matches!(word.as_str(), "last" | "latest" | "final"))
 }
@@ -76,7 +76,7 @@ fn is_digits(word: &str) -> bool {
     word.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// `500`, `500.0` or `0.5k`, but not `0.25`.
+/// Parses `500`, `500.0` or `0.5k`, but not `0.25`.
 fn whole_number(word: &str) -> Option<u64> {
     let (number, zeros) =
         [("k", 3), ("m", 6), ("", 0)].into_iter().find_map(|(unit, zeros)| Some((word.strip_suffix(unit)?, zeros)))?;
@@ -85,7 +85,7 @@ fn whole_number(word: &str) -> Option<u64> {
     format!("{whole}{fraction:0<zeros$}").parse::<i64>().ok().map(|number| number as u64)
 }
 
-/// The words of a date, such as `20240115` or `2024-01-15`, and of the numbers that follow it.
+/// Finds the words that form a date, such as `20240115` or `2024-01-15`, with the numbers that follow it.
 fn date_among(words: &[String]) -> Option<Range<usize>> {
     (0..words.len()).find_map(|start| {
         let date = match &words[start..] {
@@ -102,13 +102,13 @@ fn date_among(words: &[String]) -> Option<Range<usize>> {
     })
 }
 
-/// The numbers of the date and time in a name, to order by.
+/// The numbers of the date and time in a name, as a sort key.
 pub(crate) fn date_in(name: &str) -> Option<Vec<u64>> {
     let words = words(name);
     Some(words[date_among(&words)?].iter().filter_map(|word| word.parse().ok()).collect())
 }
 
-/// With `date` in place of a date's numbers, which count nothing.
+/// The words of a name, with `date` in place of a date's numbers so that they are not taken for steps.
 fn undated_words(name: &str) -> Vec<String> {
     let mut words = words(name);
     if let Some(date) = date_among(&words) {
@@ -135,17 +135,17 @@ pub(crate) fn labelled_step_in(name: &str) -> Option<u64> {
     number_after(name, &STEP_WORDS).filter(|_| !words(name).iter().any(|word| word == "of"))
 }
 
-/// Such as `checkpoint-2024-01-15`.
+/// Whether a date stands where the step would, as in `checkpoint-2024-01-15`.
 pub(crate) fn is_dated_checkpoint(name: &str) -> bool {
     undated_words(name).windows(2).any(|pair| STEP_WORDS.contains(&pair[0].as_str()) && pair[1] == "date")
 }
 
-/// Also the number that ends a model file's stem, as in `model-500.pth` but not `resnet50.pth`.
+/// The labelled step, or else the number that ends a model file's stem, as in `model-500.pth` but not `resnet50.pth`.
 pub(crate) fn step_in(name: &str) -> Option<u64> {
     labelled_step_in(name).or_else(|| {
         let (last, words) = (stem(name).rsplit(['-', '_']).next()?, undated_words(name));
         let label = words.iter().rev().nth(1).map_or("", String::as_str);
-        // Numbered arrays are the parts of something, such as a joblib dump.
+        // Numbered `.npy` files are parts of a whole, such as a joblib dump.
         let is_step = has_model_suffix(name)
             && !name.ends_with(".npy")
             && is_digits(last)

@@ -1,7 +1,7 @@
-//! Makes a lack of memory an error. Rust aborts the process when an allocation fails, and most cannot be guarded.
+//! Turns a lack of memory into an error. Rust aborts when an allocation fails, and most allocations cannot be guarded.
 //!
-//! So whatever takes much memory asks here first, and under a limit (`ulimit -v`, `ulimit -d`) it must leave a margin
-//! for the small allocations around it.
+//! Code that allocates a lot therefore checks here first. Under a limit (`ulimit -v`, `ulimit -d`) the check fails
+//! unless a margin remains for the small allocations around it.
 
 use std::cell::Cell;
 
@@ -9,13 +9,13 @@ use super::error::{Error, ErrorKind, Result};
 
 const MARGIN: usize = 8 << 20;
 
-/// Small amounts are added up to this much before the system is asked.
+/// Small allocations are added up to this size before the limit is checked.
 const STEP: usize = 1 << 20;
 
-/// The address space that a thread may take: its stack, its buffers, and the 64 MiB of a heap of its own in glibc.
+/// The address space that a thread may take: its stack, its buffers, and its 64 MiB glibc arena.
 const PER_THREAD: usize = 160 << 20;
 
-/// How the message of a refusal begins.
+/// The message of an out-of-memory error starts with this.
 pub(crate) const NO_MEMORY: &str = "not enough memory";
 
 thread_local! {
@@ -31,7 +31,7 @@ fn require(bytes: usize) -> Result<()> {
     if spare().is_some_and(|spare| spare < bytes) { Err(refusal()) } else { Ok(()) }
 }
 
-/// Fails if not even small work is safe. It asks for less than the margin, so that work can be wound up after a refusal.
+/// Fails if even small allocations are unsafe. It needs less than the margin, so that failed work can still clean up.
 pub fn check_any() -> Result<()> {
     require(STEP)
 }
@@ -41,7 +41,7 @@ pub(crate) fn check(bytes: usize) -> Result<()> {
     require(bytes.saturating_add(MARGIN))
 }
 
-/// [`check`], cheap enough for each of many small allocations.
+/// Like [`check`], but cheap enough to call for each of many small allocations.
 pub fn count(bytes: usize) -> Result<()> {
     let unchecked = UNCHECKED.get().saturating_add(bytes);
     if unchecked < STEP {
@@ -62,7 +62,7 @@ pub fn reserve<T>(items: &mut Vec<T>, more: usize) -> Result<()> {
     items.try_reserve_exact(capacity - items.len()).map_err(|_| refusal())
 }
 
-/// How many of the `wanted` threads there is memory for, but at least one of them.
+/// How many of the `wanted` threads fit in memory. One is always allowed.
 pub(crate) fn threads(wanted: usize) -> usize {
     spare().map_or(wanted, |spare| wanted.min((spare / PER_THREAD).max(1)))
 }

@@ -15,7 +15,7 @@ impl Id {
     pub(crate) const MIN: Self = Self([0; 16]);
     pub(crate) const MAX: Self = Self([0xff; 16]);
 
-    /// Asks the system each time, since a generator of our own would repeat itself after a fork.
+    /// Uses the system's randomness each time, since a generator in this process would repeat itself after a fork.
     pub(crate) fn random() -> Result<Self> {
         let mut bytes = [0; 16];
         getrandom::fill(&mut bytes).map_err(|cause| Error::internal(format!("no source of randomness: {cause}")))?;
@@ -80,13 +80,13 @@ impl Digest {
         Self(blake3::hash(bytes).into())
     }
 
-    /// Enough of the hash to guess where a chunk is.
+    /// The first 8 bytes, by which the chunk index looks up packs.
     pub(crate) fn prefix(&self) -> u64 {
         u64::from_be_bytes(std::array::from_fn(|i| self.0[i]))
     }
 }
 
-/// The quick check that stored bytes are what was written.
+/// A fast checksum that detects damage to stored bytes.
 pub(crate) fn checksum(bytes: &[u8]) -> u64 {
     twox_hash::XxHash3_64::oneshot(bytes)
 }

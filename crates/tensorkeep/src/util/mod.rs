@@ -1,4 +1,4 @@
-//! What knows nothing of checkpoints: errors, ids, the operating system, threads, and waits that can be interrupted.
+//! Helpers that do not depend on the store: errors, ids, the operating system, threads, and interruptible waits.
 
 pub(crate) mod environment;
 pub(crate) mod error;

@@ -15,13 +15,13 @@ use super::process::lock;
 use super::waiting::{self, CancelToken};
 use super::watch::Watcher;
 
-/// How long the calling thread waits before it looks at its watcher again.
+/// How often a waiting thread checks for an interruption.
 pub(crate) const POLL: Duration = Duration::from_millis(50);
 
 /// Each thread holds a few MiB of scratch space; this bounds their sum.
 const MAX_THREADS: usize = 16;
 
-/// The stack that Rust gives a thread.
+/// Rust's default stack size for a thread.
 const STACK: usize = 2 << 20;
 
 /// How many threads are worth starting for `bytes` of work, if one should get at least `share` of them.
@@ -30,7 +30,7 @@ pub(crate) fn threads_for(bytes: u64, share: u64) -> usize {
     bytes.div_ceil(share).clamp(1, cores as u64) as usize
 }
 
-/// For much work, twice as many as `for_the_cores`: each thread then waits for the disk part of the time.
+/// Doubles `cpu_threads` for large jobs, since each thread then spends part of its time waiting for the disk.
 pub(crate) fn threads_with_disk(bytes: u64, for_the_cores: usize) -> usize {
     if bytes >= 64 << 20 { (2 * for_the_cores).min(MAX_THREADS) } else { for_the_cores }
 }
@@ -40,13 +40,13 @@ pub(crate) fn no_thread(cause: std::io::Error) -> Error {
         .hint("free some memory, or raise the limit on processes")
 }
 
-/// Fails if there is no memory for the thread: one that starts with none left aborts the process.
+/// Fails if there is no memory for the thread, since a thread that starts without any aborts the process.
 pub(crate) fn new_thread(name: &str) -> Result<thread::Builder> {
     headroom::check(STACK)?;
     Ok(thread::Builder::new().name(name.into()))
 }
 
-/// Runs each of `jobs` on a thread of its own. They must share their work, since only as many start as the system allows.
+/// Runs `jobs` on a thread each. They must take their work from one queue, since the system may not let all start.
 pub(crate) fn start_some<'scope>(
     scope: &'scope thread::Scope<'scope, '_>,
     name: &str,
@@ -65,7 +65,7 @@ pub(crate) fn start_some<'scope>(
 
 type ThreadWork<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 
-/// A piece of long work, which may span several calls of [`Task::run`].
+/// A long operation with one progress count, which may span several calls of [`Task::run`].
 pub(crate) struct Task<'a> {
     watcher: &'a dyn Watcher,
     /// `None` if it reports no progress.
@@ -84,7 +84,7 @@ impl<'a> Task<'a> {
         Self { watcher, name: None, total: 0, done: AtomicU64::new(0) }
     }
 
-    /// Counts `bytes` more as done, and fails if the watcher wants to stop. Only for the calling thread.
+    /// Adds `bytes` to the progress, and fails if the watcher wants to stop. Only the calling thread may use this.
     pub fn advance(&self, bytes: u64) -> Result<()> {
         let done = self.done.fetch_add(bytes, Relaxed) + bytes;
         let Some(name) = self.name else { return waiting::check(self.watcher) };
@@ -92,7 +92,7 @@ impl<'a> Task<'a> {
         if self.watcher.interrupted() { Err(Error::interrupted()) } else { Ok(()) }
     }
 
-    /// Gives each job to one of `workers`, a thread each. `work` returns the bytes it dealt with. The first error stops all.
+    /// Runs `jobs` on `workers`, which get a thread each. `work` returns the bytes done. The first error stops all.
     pub fn run<W: Send, J: Send>(
         &self,
         workers: &mut [W],

@@ -22,7 +22,7 @@ impl Period {
         Duration::from_micros(self.microseconds.get())
     }
 
-    /// Which period since the Unix epoch holds `time`.
+    /// The number of whole periods between the Unix epoch and `time`.
     pub(crate) fn number_at(self, time: jiff::Timestamp) -> i128 {
         i128::from(time.as_microsecond()).div_euclid(self.microseconds.get().into())
     }
@@ -57,7 +57,7 @@ fn parse(text: &str) -> Option<SignedDuration> {
         return None;
     }
     exact(text).or_else(|| {
-        // jiff takes no fraction of a day, and none without a digit before the point.
+        // jiff accepts neither a fraction of a day nor a number that starts with a point.
         let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.')?);
         let unit = unit.trim_start();
         let one = unit.bytes().all(|byte| byte.is_ascii_alphabetic()).then(|| exact(&format!("1{unit}")))??;

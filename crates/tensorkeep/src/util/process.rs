@@ -1,4 +1,4 @@
-//! State that belongs to one process, and locks that outlive a panic.
+//! State that a forked child does not inherit, and locks that ignore poisoning.
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -34,7 +34,7 @@ impl<T> Drop for PerProcess<T> {
     }
 }
 
-/// Locks a mutex even if a thread panicked with it: that panic has been reported as an error already.
+/// Locks a mutex even if it is poisoned, since the panic has already been reported as an error.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

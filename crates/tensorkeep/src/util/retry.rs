@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
-/// Doubles from about `first` to about `longest`. Each is partly random, so that ranks that were turned away together
-/// do not come back together.
+/// Pauses that double from about `first` to about `longest`. They have jitter, so that ranks that failed together do
+/// not retry together.
 pub(crate) fn pauses(first: Duration, longest: Duration) -> impl Iterator<Item = Duration> + Send {
-    // The jitter adds up to the pause itself.
+    // The jitter can double a pause, so the bounds are halved.
     ExponentialBuilder::new()
         .with_min_delay(first / 2)
         .with_max_delay(longest / 2)

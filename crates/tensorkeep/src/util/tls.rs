@@ -1,4 +1,4 @@
-//! The start of every HTTP client: whom it trusts, and what it calls itself.
+//! The settings that all HTTP clients share: trusted certificates and the user agent.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use ureq::typestate::AgentScope;
 use super::environment::variable;
 use super::error::{Result, file_error};
 
-/// Trusts the certificates in the file that the first of these variables names, or else the system's and the public ones.
+/// Trusts the bundle named by the first of these variables that is set, or else the system's and the built-in roots.
 pub(crate) fn client(bundle_variables: &[&str]) -> Result<ConfigBuilder<AgentScope>> {
     #[allow(deprecated, reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());

@@ -1,6 +1,6 @@
-//! Waiting for a network in a way that an interruption can end.
+//! Waits that an interruption can end.
 //!
-//! Only the thread that called the store may ask the watcher. It passes the answer on to the threads that it started.
+//! Only the thread that called the store may poll the watcher. It cancels the threads that it started with a token.
 
 use std::cell::OnceCell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -15,7 +15,7 @@ use super::parallel::{POLL, Task, new_thread, no_thread};
 use super::process::lock;
 use super::watch::Watcher;
 
-/// How many reads of a remote store one operation has in flight. They wait for the network, not for a core.
+/// How many reads of a remote store one operation has in flight. They are bound by the network, not by cores.
 pub(crate) const READS_IN_FLIGHT: usize = 16;
 
 const THREAD_NAME: &str = "tensorkeep-net";
@@ -24,7 +24,7 @@ thread_local! {
     static CANCEL_TOKEN: OnceCell<CancelToken> = const { OnceCell::new() };
 }
 
-/// Tells a group of the engine's threads to give up.
+/// Tells a group of worker threads to stop.
 #[derive(Clone, Default)]
 pub(crate) struct CancelToken(Arc<AtomicBool>);
 
@@ -37,13 +37,13 @@ impl CancelToken {
         self.0.load(Relaxed)
     }
 
-    /// From now on, waits on this thread look here and never at a watcher.
+    /// Makes waits on this thread check this token instead of a watcher.
     pub fn set_for_this_thread(&self) {
         CANCEL_TOKEN.with(|token| _ = token.set(self.clone()));
     }
 }
 
-/// Fails if this thread should give up.
+/// Fails if this thread has been cancelled or interrupted.
 pub(crate) fn check(watcher: &dyn Watcher) -> Result<()> {
     let is_stopped = CANCEL_TOKEN.with(|token| token.get().map(CancelToken::is_set));
     if is_stopped.unwrap_or_else(|| watcher.interrupted()) { Err(Error::interrupted()) } else { Ok(()) }
@@ -69,7 +69,7 @@ pub(crate) fn receive<T>(watcher: &dyn Watcher, messages: &Receiver<T>) -> Resul
     }
 }
 
-/// For `work` that cannot be stopped. After an interruption it goes on unobserved, until it ends by itself.
+/// Runs `work` that cannot be stopped on a new thread. An interruption ends the wait, and leaves the thread to finish.
 pub(crate) fn run_abandonable<T: Send + 'static>(
     watcher: &dyn Watcher,
     work: impl FnOnce() -> T + Send + 'static,
@@ -80,7 +80,7 @@ pub(crate) fn run_abandonable<T: Send + 'static>(
     lock(&result).take().ok_or_else(vanished)
 }
 
-// The functions that start threads take trait objects. Generic ones were a quarter of all the code to compile.
+// The functions that start threads take trait objects, because generic ones add a lot of compile time.
 fn run_boxed(watcher: &dyn Watcher, work: Box<dyn FnOnce() + Send>) -> Result<()> {
     check(watcher)?;
     let (report, reports) = crossbeam_channel::bounded(1);
@@ -92,7 +92,7 @@ fn run_boxed(watcher: &dyn Watcher, work: Box<dyn FnOnce() + Send>) -> Result<()
     receive(watcher, &reports)?.ok_or_else(vanished)?
 }
 
-/// For `work` that holds a lock while it waits: a watcher may run code that wants the same lock.
+/// Runs `work` that waits under a lock on a helper thread, since the watcher may run code that needs the same lock.
 pub(crate) fn run_interruptible(watcher: &dyn Watcher, work: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
     let stop = CancelToken::default();
     thread::scope(|scope| {

@@ -1,10 +1,10 @@
 //! How the engine, which never prints, reports to whoever called it.
 
-/// Hears of progress and warnings, and may stop long work.
+/// Receives progress and warnings, and may stop long work.
 ///
 /// The methods are called only on the thread that called the store, and never while the engine holds a lock.
 pub trait Watcher: Send + Sync {
-    /// `done` of `total` bytes are through. `task` is a word such as "verifying".
+    /// Reports that `done` of `total` bytes are finished. `task` is a word such as "verifying".
     fn progress(&self, _task: &'static str, _done: u64, _total: u64) {}
 
     /// Something is wrong, but the work goes on.
@@ -15,7 +15,7 @@ pub trait Watcher: Send + Sync {
         false
     }
 
-    /// Whether it only holds warnings back for a caller who is not waiting. Any thread may then give it one.
+    /// Whether this watches background work and only queues its warnings. If so, any thread may send it one.
     #[doc(hidden)]
     fn is_in_background(&self) -> bool {
         false

@@ -36,7 +36,7 @@ pub enum Reason {
     All,
     /// Tracking recorded it, and its rules for that path keep it.
     Tracked,
-    /// It is from before its run began anew.
+    /// It is from before its run was restarted.
     BeforeRestart,
 }
 

@@ -22,7 +22,7 @@ pub(super) struct Code {
     k: u8,
     /// The ranked bytes are the 15 from this one on.
     base: u8,
-    /// The rank of `base + i`, and last `ESCAPE`.
+    /// Entry `i` is the rank of the byte `base + i`. The last entry is `ESCAPE`.
     ranks: [u8; 16],
 }
 
@@ -50,7 +50,7 @@ impl Code {
     }
 }
 
-/// Whether this processor runs the code faster than zstd's.
+/// Whether the Rice code is faster than zstd on this processor.
 pub(super) fn is_fast() -> bool {
     #[cfg(target_arch = "x86_64")]
     return avx2::Avx2::detect().is_some();
@@ -58,7 +58,7 @@ pub(super) fn is_fast() -> bool {
     false
 }
 
-/// Tells a plane in this code from a zstd frame.
+/// Whether a compressed plane is Rice-coded, rather than a zstd frame.
 pub(super) fn is_rice(stored: &[u8]) -> bool {
     matches!(stored.first(), Some(1 | 2))
 }
@@ -179,7 +179,7 @@ impl Encoder {
     }
 }
 
-/// Which of 64 numbers, given bit by bit, are `least` or more.
+/// A mask of those among 64 numbers that are at least `least`. `bits[j]` holds bit `j` of each number.
 #[inline(always)]
 fn at_least(bits: &[u64], least: usize) -> u64 {
     bits.iter()

@@ -1,8 +1,8 @@
 //! Chooses which chunks stay self-contained, and a base for each of the others.
 //!
 //! A difference grows only slowly with the distance from its base, and a base costs as much as several differences.
-//! So bases are few, and the chunks that must be self-contained anyway are used first. The newest is the exception:
-//! damage to it must leave something to fall back to.
+//! So bases are few, and chunks that must be self-contained anyway are preferred. The newest version is the exception,
+//! so that damage to it leaves older ones to fall back to.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -23,9 +23,9 @@ const LEAST_SIZE: u32 = 256;
 pub(super) struct Choice {
     /// The raw size of each chunk that has a self-contained copy.
     sizes: HashMap<Digest, u32>,
-    /// Those that must stay so.
+    /// The chunks that must stay self-contained.
     fixed: HashSet<Digest>,
-    /// The bases of the differences that there are.
+    /// The base of each existing difference.
     bases: HashMap<Digest, Digest>,
     chosen: HashMap<Digest, (Digest, Dtype)>,
 }
@@ -60,9 +60,9 @@ impl Choice {
         self.sizes.contains_key(hash) && !self.fixed.contains(hash) && !self.chosen.contains_key(hash)
     }
 
-    /// Decides for the `versions` of one place in a tensor, oldest first, which began as the chunk of a `parent`.
+    /// Chooses bases for the `versions` of one chunk of a tensor, oldest first. `parent` is that chunk in a parent run.
     pub fn decide(&mut self, dtype: Dtype, parent: Option<Digest>, versions: &[Digest]) {
-        // Differences are one level deep, so the base of a parent that is one stands in for it.
+        // A base cannot be a difference, so if the parent is one, its base is used instead.
         let stand_in =
             |hash| self.chosen.get(&hash).map(|(base, _)| base).or(self.bases.get(&hash)).map_or(hash, |base| *base);
         let parent = parent.map(stand_in).filter(|hash| self.sizes.contains_key(hash));

@@ -1,4 +1,4 @@
-//! Lines up the chunks of a run's checkpoints, so that each can be compared with what was in its place before and after.
+//! Lines up the chunks of a run's checkpoints, so that each can be compared with its earlier and later versions.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -11,11 +11,11 @@ use crate::tree::Dtype;
 use crate::util::error::{Result, split_damage};
 use crate::util::id::{Digest, Id};
 
-/// What makes tensors of two checkpoints versions of one: path, dtype, shape, and which of several such it is.
+/// Identifies a tensor across checkpoints: its path, dtype and shape, and a count among tensors that share those.
 type Key = (String, &'static str, Vec<u64>, usize);
 
 pub(super) struct History {
-    /// Those that a run resumes from.
+    /// The newest checkpoints of each run, which stay self-contained.
     newest: Vec<Arc<Content>>,
     /// Parents come before their children.
     lines: Vec<Line>,
@@ -24,7 +24,7 @@ pub(super) struct History {
 /// The held checkpoints of a run before or since its last restart, oldest first.
 struct Line {
     checkpoints: Vec<Arc<Content>>,
-    /// The held ones of other runs that they came from.
+    /// The held checkpoints of other runs that these were made from.
     parents: BTreeMap<Id, Arc<Content>>,
 }
 
@@ -85,7 +85,7 @@ impl History {
     }
 }
 
-/// A checkpoint that is damaged, or was dropped just now, has none.
+/// The tensors of a checkpoint, with their chunks. A manifest that is damaged or was just deleted is skipped.
 fn tensors_of(context: &Context, content: &Content) -> Result<Vec<(Key, Dtype, Vec<Digest>)>> {
     context.check_interrupt()?;
     let (mut tensors, mut seen) = (Vec::new(), HashMap::new());

@@ -18,7 +18,7 @@ use crate::schema::layout::pack_key;
 use crate::util::error::{Error, Result, split_damage};
 use crate::util::id::Id;
 
-/// How often a compaction looks at the store again because clean-up changed it meanwhile.
+/// How many tries a compaction gets if clean-up keeps changing the store.
 const ROUNDS: usize = 10;
 
 /// What a compaction did, or in a dry run would do.
@@ -52,7 +52,7 @@ fn explain(error: Error) -> Error {
     if error.is_damage() && error.hint_text().is_none() { error.hint("run `tensorkeep verify`") } else { error }
 }
 
-/// Returns `None` if clean-up took a pack before it could be looked into.
+/// Returns `None` if clean-up deleted a pack before its index was read.
 fn plan(context: &Context, dry_run: bool) -> Result<Option<(Rewrite<'_>, Vec<Job>)>> {
     let (generation, live, reusable, history) = context.read(|catalog| {
         catalog.check_complete()?;
@@ -74,7 +74,7 @@ fn plan(context: &Context, dry_run: bool) -> Result<Option<(Rewrite<'_>, Vec<Job
     Ok(Some((Rewrite { context, generation, last_named, dry_run }, jobs)))
 }
 
-/// Any pack may hold differences, whose bases must stay as they are. So nothing is done unless all can be read.
+/// Fails if a pack that a checkpoint names is unreadable, since it may hold differences whose bases must stay.
 fn open_all(context: &Context, names: &[Id]) -> Result<Option<Vec<Arc<OpenPack>>>> {
     let open = |&name: &Id| split_damage(context.packs().open(&*context.storage, name));
     let (mut packs, mut unreadable) = (Vec::new(), HashMap::new());

@@ -50,7 +50,7 @@ impl Differences {
         self.by_base.contains_key(hash)
     }
 
-    /// The jobs that make those of these chunks unnecessary that are kept only as bases, and do not pay their way.
+    /// Jobs that expand differences into full chunks, wherever an otherwise dead base costs more than they save.
     pub fn expansions<'a>(
         &self,
         otherwise_dead: impl Iterator<Item = &'a StoredChunk>,

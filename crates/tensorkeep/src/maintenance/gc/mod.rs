@@ -25,17 +25,17 @@ use crate::util::error::{Error, Result};
 use crate::util::fail_point;
 use crate::util::id::Id;
 
-/// How often clean-up starts over because another got in its way.
+/// How many rounds a clean-up gets if other clean-ups keep interfering.
 const ROUNDS: usize = 10;
 
 /// How far clean-up looks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reach {
-    /// At what dropped checkpoints held.
+    /// It looks at the objects of dropped checkpoints.
     Dropped,
-    /// Also for what killed saves and failed deletions left behind.
+    /// It also looks for what killed saves and failed deletions left behind.
     Leftovers,
-    /// At every pack.
+    /// It looks at every pack.
     Everything,
 }
 
@@ -126,7 +126,7 @@ impl Collector<'_> {
         }
         let retired = context.transact(|catalog| Ok(decide(catalog, survey, &plan, &[])))?;
         let Some(retired) = retired else { return Ok(Round::Again) };
-        // If a rival's entry retired them all, we wrote none, and a power cut must not undo theirs.
+        // If another clean-up retired them all, we wrote no entry. Its entry must be durable before we delete.
         log::sync(&*context.storage, context.peek(|catalog| catalog.next.saturating_sub(1)))?;
 
         self.collected.freed += delete(context, retired.keys(), &mut self.collected.left)?;
@@ -178,13 +178,13 @@ fn decide(catalog: &Catalog, survey: &Survey, plan: &Plan, being_dropped: &[Id])
     (changes, Some(deletable))
 }
 
-/// Returns the bytes freed. A file that will not go is no reason to stop: it is retired, and can go at any time.
+/// Returns the bytes freed. A file that cannot be deleted is counted in `left`. It is retired, so it can go later.
 pub(crate) fn delete(context: &Context, keys: impl Iterator<Item = String>, left: &mut u64) -> Result<u64> {
     let (mut freed, mut first_failure) = (0, None);
     let delete = |key: &String| {
         let size = context.storage.stat(key).ok().flatten().map_or(0, |stat| stat.size);
         match context.storage.delete(key) {
-            // A network that is down would be waited for again at each file.
+            // Stop during an outage, or each remaining file would wait for the network again.
             Err(error) if context.storage.is_remote() && error.is_outage() => Err(error),
             other => Ok(other.map(|()| size)),
         }

@@ -23,7 +23,7 @@ use crate::util::id::{Digest, Id};
 #[derive(Default)]
 pub(super) struct Plan {
     pub victims: Vec<Victim>,
-    /// What makes bases unnecessary that cost more than their differences save.
+    /// Jobs that expand differences whose base costs more than they save.
     pub expansions: Vec<Job>,
     /// Whether a difference gives way to another copy, so that the next round may find its base dead.
     pub frees_bases: bool,
@@ -76,8 +76,8 @@ struct Planner<'a> {
     context: &'a Context,
     survey: &'a Survey,
     candidates: BTreeMap<Id, Arc<OpenPack>>,
-    /// The copy that stays of each chunk that has several; `None` if none is valid.
-    /// The second hash is the base that the copy must have, if it is a difference.
+    /// For each chunk with several copies, the pack of the copy to keep, or `None` if no copy is valid. The second hash
+    /// in the key is the base that the copy must have, if it is a difference.
     locations: HashMap<(Digest, Option<Digest>), Option<PackRef>>,
     buffer: Vec<u8>,
 }
@@ -91,7 +91,7 @@ impl Planner<'_> {
         purge::age_if_old(&*self.context.storage, pack.stat)
     }
 
-    /// Returns those that cannot be read and that no checkpoint names. One that is named stays, as evidence.
+    /// Opens the candidates, and returns the unreadable ones as victims, except those that a checkpoint names.
     fn open_candidates(&mut self) -> Result<Vec<Victim>> {
         let mut unreadable = Vec::new();
         let names = Vec::from_iter(self.survey.candidates.iter().copied());
@@ -115,7 +115,7 @@ impl Planner<'_> {
         Ok(unreadable)
     }
 
-    /// `None` if a manifest is damaged, so that nobody can tell.
+    /// The chunks of a checkpoint, or `None` if one of its manifests is damaged.
     fn chunks_of(&self, content: &Content) -> Result<Option<HashSet<Digest>>> {
         self.context.check_interrupt()?;
         let mut chunks = HashSet::new();
@@ -132,9 +132,9 @@ impl Planner<'_> {
         self.survey.live.contains_key(&pack.name) && live > 0.0 && all - live <= all * self.survey.reach.tolerance()
     }
 
-    /// Every checkpoint of a fine-tuning run shares the frozen packs. The newest alone shows that they stay.
+    /// Rules out packs that one checkpoint keeps mostly live. For frozen weights, this reads only the newest manifest.
     fn spare_the_plainly_live(&mut self) -> Result<()> {
-        // An old pack may have a fresh copy to give way to.
+        // An old pack stays a candidate, since a newer copy of its chunks may replace it.
         let young = self.candidates.values().filter(|pack| self.age_if_old(pack).is_none());
         let mut unseen: HashSet<Id> = young.map(|pack| pack.name).collect();
         for content in &self.survey.held {
@@ -153,7 +153,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// The differences in the packs `suspects`. Also returns those packs of which nobody can tell what bases they need.
+    /// The differences in `suspects` and in the candidates. Also returns the suspects that cannot be read.
     fn differences_in(&self, suspects: &BTreeSet<Id>) -> Result<(Differences, HashSet<Id>)> {
         let (mut differences, mut unreadable) = (Differences::default(), HashSet::new());
         let others = Vec::from_iter(suspects.iter().copied().filter(|name| !self.candidates.contains_key(name)));
@@ -176,8 +176,8 @@ impl Planner<'_> {
 
     /// The candidates' chunks that a held checkpoint names, and the differences that it needs.
     ///
-    /// A checkpoint whose own copy is bad relies on one in a pack that it does not name, so those count too
-    /// that name an unreadable pack, or a pack with a chunk in common with a candidate.
+    /// A checkpoint whose own copy is bad relies on a copy in a pack that it does not name. So this also reads the
+    /// checkpoints that name an unreadable pack, or a pack that shares a chunk with a candidate.
     fn needed_chunks(&mut self) -> Result<(HashSet<Digest>, Differences)> {
         let in_candidates: HashSet<Digest> =
             self.candidates.values().flat_map(|pack| pack.index.chunks.keys()).copied().collect();
@@ -219,7 +219,7 @@ impl Planner<'_> {
         Ok(goes.then(|| Victim { name: pack.name, to_copy, elsewhere, locations: BTreeMap::new() }))
     }
 
-    /// Where a chunk that is in the candidate `here` belongs, if it has other copies: with the first that is valid.
+    /// If a chunk of the candidate `here` has other copies, returns the pack with the best valid copy.
     fn home_of(&mut self, hash: Digest, base: Option<Digest>, here: Id) -> Result<Option<PackRef>> {
         if let Some(location) = self.locations.get(&(hash, base)) {
             return Ok(*location);

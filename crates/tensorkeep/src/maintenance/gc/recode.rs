@@ -15,13 +15,13 @@ use crate::util::id::{Digest, Id};
 /// What naming a base adds to a row of the index, at most.
 const ROW_GROWTH: u32 = 64;
 
-/// A difference is slower to read, and must save at least one part in this many.
+/// A difference is slower to read, so it must save more than the chunk's stored size divided by this.
 const LEAST_GAIN: u32 = 32;
 
 /// The form that a chunk is to take.
 #[derive(Clone, Copy)]
 pub(crate) enum Form {
-    /// Only if that is smaller.
+    /// The chunk becomes a difference only if that saves enough.
     Difference {
         base: Digest,
         dtype: Dtype,
@@ -31,21 +31,21 @@ pub(crate) enum Form {
 
 pub(crate) struct Job {
     pub pack: Arc<OpenPack>,
-    /// The other chunks are copied as they are.
+    /// The chunks that are to change form. The others are copied as they are.
     pub forms: HashMap<Digest, Form>,
 }
 
 /// Durable packs that hold every chunk of an old one.
 pub(super) struct Replacement {
     pub old: PackRef,
-    /// None in a dry run.
+    /// This is empty in a dry run.
     pub new: Vec<PackRef>,
     /// The packs with the bases of the new differences.
     pub bases: BTreeMap<Id, PackRef>,
-    /// Of the new packs: in a dry run, an estimate.
+    /// The size of the new packs. In a dry run it is an estimate.
     pub size: u64,
     pub recoded: u64,
-    /// Kept open, so that clean-up tries to spare them.
+    /// The uploads stay open, so that clean-up tries to spare the new packs.
     _uploads: Option<Uploads>,
 }
 
@@ -135,7 +135,7 @@ impl<'a> Recoder<'a> {
         }
         let row = StoredChunk::new(chunk.hash, chunk.size as usize, DIFFERENCE, &self.recoded);
         let row = StoredChunk { base: Some(Base { hash: base, saves }), ..row };
-        // The self-contained copy is about to go, so the way back is tried first.
+        // The self-contained copy is about to be deleted, so first check that the difference decodes correctly.
         self.chunk_decoder
             .verify_hash(copy.old.name, &row, &self.recoded)
             .map_err(|error| Error::internal(error.message()))?;

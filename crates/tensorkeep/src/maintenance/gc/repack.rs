@@ -9,13 +9,13 @@ use crate::util::error::{Result, split_damage};
 use crate::util::id::{Digest, Id};
 use crate::util::parallel::Task;
 
-/// Fills in each victim's locations, and returns the bytes written. A pack whose needed chunk is bad is no victim after all.
+/// Fills in each victim's locations, and returns the bytes written. A pack with a damaged needed chunk is spared.
 pub(super) fn copy_out(context: &Context, uploads: &Uploads, plan: &mut Plan) -> Result<u64> {
     let total = plan.victims.iter().flat_map(|victim| &victim.to_copy).map(|chunk| u64::from(chunk.length)).sum();
     let task = Task::new(&*context.watcher, "repacking", total);
     let (mut sink, mut spared) = (PackSink::new(uploads), HashSet::<Id>::new());
     for victim in &plan.victims {
-        // Checked first, or every clean-up would copy the valid part of a damaged pack once more.
+        // Check before copying, or every clean-up would copy the valid part of a damaged pack again.
         let (chunks, mut ahead) = (&victim.to_copy, ReadAhead::new(&*context.storage, victim.name));
         if split_damage((0..chunks.len()).try_for_each(|number| ahead.first_of(&chunks[number..]).map(drop)))?.is_err()
         {

@@ -1,4 +1,4 @@
-//! Replaces packs by copies in which some chunks have another form, under the rules of any other retirement.
+//! Replaces packs with copies in which some chunks have another form. The old packs are retired in the usual way.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
@@ -18,10 +18,10 @@ use crate::util::watch::Unwatched;
 
 /// Packs of about this many bytes are replaced by one entry. That bounds the room that is needed, and what a kill costs.
 const BATCH: u64 = 512 << 20;
-/// A small pack counts as this large, which bounds their number.
+/// A smaller pack counts as this large, which bounds the number of packs in a batch.
 const LEAST_WEIGHT: u64 = 512 << 10;
 
-/// What came of some jobs.
+/// The totals of a rewrite.
 #[derive(Default)]
 pub(crate) struct Rewritten {
     /// The bytes of the packs that were replaced, and of those that replace them.
@@ -37,7 +37,7 @@ pub(crate) struct Rewrite<'a> {
     pub context: &'a Context,
     /// The catalog's generation when the jobs were planned.
     pub generation: u64,
-    /// The entry that had last named each pack by then. Whoever has named it since may need it as it is.
+    /// The last entry that had named each pack at that time. A later entry that names it may rely on its old form.
     pub last_named: HashMap<Id, u64>,
     pub dry_run: bool,
 }
@@ -74,7 +74,7 @@ impl Rewrite<'_> {
                     Ok(replacement) => replacements.extend(replacement),
                     Err(damage) => {
                         rewritten.skipped += 1;
-                        // Otherwise clean-up may merely have taken the pack, or that of a base.
+                        // Warn only if no pack was retired meanwhile, since a deleted pack also looks damaged.
                         if context.read(|catalog| Ok(live.keys().all(|name| catalog.packs.contains_key(name))))? {
                             context.watcher.warning(&damage.hint("run `tensorkeep verify`").to_string());
                         }
@@ -113,7 +113,7 @@ impl Rewrite<'_> {
                     if !retirement.packs.is_empty() { vec![Change::Retire(retirement.clone())] } else { Vec::new() };
                 Ok((changes, (accepted, retirement, catalog.next, ours)))
             })?;
-            // That this very work names a pack of bases is no reason to spare it later on.
+            // Our own entry names the packs of the bases. That must not make later batches skip them.
             self.last_named.extend(ours.into_iter().map(|name| (name, entry)));
             super::delete(context, retirement.packs.into_iter().map(pack_key), &mut 0)?;
         }
@@ -126,7 +126,7 @@ impl Rewrite<'_> {
         Ok(())
     }
 
-    /// A move also names the packs of the bases. That lets loads find them, and makes rivals spare them.
+    /// A move also names the packs of the bases, so that loads find them and concurrent clean-ups spare them.
     fn decide<'r>(&self, catalog: &Catalog, replacements: &'r [Replacement]) -> (Vec<&'r Replacement>, Retirement) {
         let is_unretired =
             |pack: &PackRef| catalog.generation == self.generation && !catalog.retired.contains(&pack.name);

@@ -15,10 +15,10 @@ use crate::storage::{Storage, Sweep};
 use crate::util::error::Result;
 use crate::util::id::Id;
 
-/// How long the clean-up after a save leaves the packs of an unfinished transfer or save alone. That only spares it some work.
+/// How long the clean-up after a save spares the packs of an unfinished transfer or save. Safety does not need it.
 const TRANSFER_GRACE: SignedDuration = SignedDuration::from_hours(24);
 
-/// A killed save leaves at most one manifest that no entry names. So many suggest that the end of the log is missing.
+/// A killed save leaves at most one orphan manifest. This many suggest that the end of the log is missing.
 const SUSPECT_ORPHANS: usize = 3;
 
 pub(super) struct Survey {
@@ -41,7 +41,7 @@ impl Survey {
     pub fn take(context: &Context, reach: Reach, dry_run: bool) -> Result<Self> {
         let complete = |catalog: &Catalog| catalog.check_complete().map_err(|error| error.context("cannot clean up"));
         context.read(complete)?;
-        // Listed before the log is read: a save that commits in between must not look like an orphan.
+        // The storage is listed before the log is read, so that a save that commits in between leaves no false orphans.
         let mut found =
             if reach > Reach::Dropped { Listed::list(&*context.storage, dry_run)? } else { Listed::default() };
         if reach == Reach::Leftovers {
@@ -50,7 +50,7 @@ impl Survey {
         context.read(|catalog| complete(catalog).map(|()| Self::of(catalog, reach, found, &[])))
     }
 
-    /// As it will be once `commit` is in the log, and `dropped` are dropped.
+    /// The survey as it will be once `commit` is in the log, and the checkpoints in `dropped` are dropped.
     pub fn after(catalog: &Catalog, commit: &Commit, dropped: &[Id]) -> Self {
         let mut survey = Self::of(catalog, Reach::Dropped, Listed::default(), dropped);
         let packs = commit.packs.iter().map(|pack| pack.name).collect();

@@ -1,4 +1,4 @@
-//! Clean-up that rides in a save's own log entry, so that a save with retention costs one entry.
+//! Clean-up that goes into a save's own log entry, so that a save with retention costs one entry.
 
 use super::decide;
 use super::plan::Plan;
@@ -17,7 +17,7 @@ pub(crate) struct PlannedRetirement {
 }
 
 impl PlannedRetirement {
-    /// `None` unless whole packs are all that goes. Moving chunks must not hold up the commit, and comes after it.
+    /// Returns `None` if chunks would have to be moved. That must not delay the commit, so it is done afterwards.
     pub fn make(context: &Context, commit: &Commit, dropped: Vec<Id>) -> Result<Option<Self>> {
         if dropped.is_empty() {
             return Ok(None);
@@ -26,7 +26,7 @@ impl PlannedRetirement {
         let plan = match Plan::make(context, &survey, true) {
             Ok(plan) => plan,
             Err(error) if *error.kind() == ErrorKind::Interrupted => return Err(error),
-            // The clean-up after the save meets the same trouble, and reports it.
+            // The clean-up after the save will hit the same error, and report it.
             Err(_) => return Ok(None),
         };
         let moves_chunks = plan.victims.iter().any(|victim| !victim.to_copy.is_empty() || !victim.elsewhere.is_empty());

@@ -12,7 +12,7 @@ use crate::schema::summary;
 use crate::util::error::Result;
 use crate::util::id::Id;
 
-/// There is no report if the plan is out of date.
+/// Returns no report if the plan is out of date.
 pub(super) fn decide(
     catalog: &Catalog,
     inspection: &Inspection,
@@ -69,7 +69,7 @@ struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    /// Repeats what a lost entry did to the checkpoints that it dropped and retired at once, and returns those.
+    /// Drops again the checkpoints that a lost entry must have dropped and retired, and returns them.
     fn drop_again(&mut self, plan: &Plan) -> Vec<Id> {
         let Some((last_lost, _)) = self.catalog.lost else { return Vec::new() };
         let mut checkpoints = Vec::new();
@@ -109,7 +109,7 @@ impl Draft<'_> {
 
         let in_doubt = catalog.packs.iter().filter(|(_, pack)| !pack.doubtful && catalog.may_be_retired(pack));
         self.repair.doubtful.extend(in_doubt.map(|(&name, pack)| PackRef { name, size: pack.size }));
-        // Retention is the work of attempts. Elsewhere only the user removes checkpoints.
+        // Only checkpoints that retention could drop need a pin, and only attempts apply retention.
         let is_exposed = |saved: &CheckpointEntry| {
             let has_attempts = catalog.runs.get(&saved.record.run).is_some_and(|run| !run.attempts.is_empty());
             saved.entry < *last && !saved.pinned && (has_attempts || saved.record.attempt.is_some())
@@ -125,7 +125,7 @@ impl Draft<'_> {
         let (checkpoint, damaged) = (saved.record.id, planned.fault.is_some());
         if planned.is_new {
             let mut packs = planned.packs.clone();
-            // What cannot be read stays, for whoever can do better.
+            // A damaged checkpoint keeps its old packs too, in case more can be recovered from them later.
             for &name in saved.content.iter().filter(|_| damaged).flat_map(|content| &content.packs) {
                 packs.extend(self.catalog.packs.get(&name).map(|pack| (name, PackRef { name, size: pack.size })));
             }
@@ -144,7 +144,7 @@ impl Draft<'_> {
     fn recover(&mut self, Orphan { manifest, record, planned }: &Orphan) {
         let mut record: Record = record.clone();
         if record.run.is_empty() {
-            // Never a run that exists, whose latest it would become.
+            // It goes into a new run, since in an existing one it would become the latest.
             let names = std::iter::once(RECOVERED.into()).chain((2..).map(|number| format!("{RECOVERED}-{number}")));
             record.run = names.into_iter().find(|name| !self.catalog.runs.contains_key(name)).unwrap_or_default();
             record.sequence = self.report.recovered.len() as u64;

@@ -15,7 +15,7 @@ use crate::util::error::{Error, Result};
 use crate::util::fail_point;
 use crate::util::id::Id;
 
-/// How often a repair starts over because clean-up or another repair got in its way.
+/// How many tries a repair gets if clean-up or another repair keeps interfering.
 const ROUNDS: usize = 10;
 
 /// The run for checkpoints whose own is unknown. If the name is taken, a hyphen and a number follow.
@@ -33,7 +33,7 @@ pub(crate) fn is_recovered_run(name: &str) -> bool {
 pub struct Repaired {
     /// Whether every held checkpoint can be read afterwards.
     pub ok: bool,
-    /// What was put right in the marker and the log at no cost, one line for each.
+    /// What was fixed in the marker and the log without loss, one line for each.
     pub fixed: Vec<String>,
     /// What is gone, one line for each.
     pub lost: Vec<String>,
@@ -54,7 +54,7 @@ pub(crate) fn repair(context: &Context, mirror: Option<&Context>, dry_run: bool)
         let mut uploads = Uploads::new(context);
         let plan = Plan::make(context, &inspection, mirror, Some(&uploads).filter(|_| !dry_run))?;
         if !dry_run {
-            // The writer of a pack that is adopted may have died before syncing its name.
+            // The repair may adopt an orphan pack whose writer died before syncing its name.
             if !fail_point::is_off("sync-adopted-packs") {
                 context.storage.sync(PACKS)?;
             }
@@ -78,7 +78,7 @@ pub(crate) fn repair(context: &Context, mirror: Option<&Context>, dry_run: bool)
     Err(Error::conflict("clean-up kept getting in the way of this repair").hint("stop other writers, and try again"))
 }
 
-/// Comes last: the log is then known to be of this version, and it marks the store while there is no marker.
+/// Runs last, once the log is known to be of this version. The log identifies the store while the marker is absent.
 fn mend_marker(context: &Context, dry_run: bool) -> Result<Option<String>> {
     let storage = &*context.storage;
     if layout::look(storage)? != Presence::UnmarkedStore {

@@ -18,7 +18,7 @@ use crate::util::id::{Digest, Id};
 pub(super) struct Inspection {
     pub audit: Audit,
     pub generation: u64,
-    /// Whether a lost entry is missing from the catalog too. A summary may have made up for it.
+    /// Whether the catalog lacks a lost entry's changes. It does not if a summary covered that entry.
     pub is_incomplete: bool,
     held: Vec<(Id, Arc<Content>)>,
     /// Manifests that no entry names.
@@ -54,8 +54,8 @@ impl Inspection {
 
     /// The pack to rely on for a chunk, or `None` if it must be copied into a new one.
     ///
-    /// A retirement leaves a copy of each needed chunk. So the only copy may stay where it is, but among several in
-    /// doubt nobody can tell which a stalled clean-up is yet to delete.
+    /// A retirement always leaves a copy of each needed chunk, so a sole copy may stay where it is. Among several
+    /// doubtful copies, nobody can tell which one a stalled clean-up will still delete.
     fn home_of(&self, hash: Digest, named: &BTreeSet<Id>) -> Option<PackRef> {
         let copies = self.packs.valid.get(&hash)?;
         let usable = || copies.iter().filter(|pack| !self.audit.retired.contains(&pack.name));
@@ -63,7 +63,7 @@ impl Inspection {
         sure.or_else(|| usable().next().filter(|_| self.packs.holders(&hash).count() == 1)).copied()
     }
 
-    /// Like [`home_of`](Self::home_of), but a difference will do, and then comes with the pack of its base.
+    /// Like [`location_of`](Self::location_of), but also accepts a difference, and then adds the pack of its base.
     fn locations_of(&self, hash: Digest, named: &BTreeSet<Id>) -> Option<Vec<PackRef>> {
         let is_only_copy = self.packs.holders(&hash).count() == 1;
         let with_base = |(pack, base): &(PackRef, Digest)| {
@@ -81,7 +81,7 @@ impl Inspection {
 pub(super) struct CheckpointPlan {
     pub manifests: Vec<ManifestRef>,
     pub packs: BTreeMap<Id, PackRef>,
-    /// What cannot be read.
+    /// The first error, if part of the checkpoint cannot be read.
     pub fault: Option<Error>,
     /// Chunks that are on their way into new packs.
     copied: Vec<Digest>,
@@ -89,7 +89,7 @@ pub(super) struct CheckpointPlan {
     pub is_outdated: bool,
     /// Whether a lost entry must have dropped it, since its manifest has been deleted.
     pub was_dropped: bool,
-    /// Whether the log says otherwise.
+    /// Whether this plan names objects that the log does not.
     pub is_new: bool,
 }
 
@@ -193,18 +193,18 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// With a whole log, an orphan that is incomplete is only what a killed save left.
+    /// Plans the recovery of an orphan. Unless an entry is lost, an incomplete one is skipped: a killed save left it.
     fn recover(&mut self, name: Id) -> Result<Option<Orphan>> {
         let Some(bytes) = self.context.storage.read(&manifest_key(name))? else { return Ok(None) };
         let open = || split_damage(Manifest::open(&bytes, name));
         let mut planned = CheckpointPlan::default();
         self.plan_chunks(open()?, &BTreeSet::new(), &mut planned)?;
-        // The part of one rank is no checkpoint by itself.
+        // One rank's manifest is not a checkpoint by itself.
         let contents = open()?.and_then(Manifest::into_contents).ok();
         if (planned.fault.is_some() || contents.is_none()) && !self.inspection.is_incomplete {
             return Ok(None);
         }
-        // Under a new name, since its writer may be alive, or a lost entry may have retired it.
+        // The manifest gets a new name, since its writer may be alive, or a lost entry may have retired it.
         planned.manifests.push(self.rescue.write_manifest(&bytes)?);
         let is_files = contents.as_ref().is_some_and(|contents| !contents.listing.files.is_empty());
         let anonymous = Record {
@@ -228,7 +228,7 @@ impl Planner<'_> {
         Ok(Some(Orphan { manifest: name, record, planned }))
     }
 
-    /// What is missing from an orphan may be in any pack that nothing else claims, so clean-up must not take those.
+    /// Adds all unclaimed packs to each damaged orphan, so that clean-up spares them. They may hold its missing chunks.
     fn keep_evidence(&self, held: &[(Id, CheckpointPlan)], orphans: &mut [Orphan]) -> Result<()> {
         let Inspection { packs, sure, audit, .. } = self.inspection;
         let claimed: HashSet<&Id> = held.iter().flat_map(|(_, planned)| planned.packs.keys()).collect();

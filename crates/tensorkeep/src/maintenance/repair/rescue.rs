@@ -72,7 +72,7 @@ impl<'a> Rescue<'a> {
         self.uploads.map_or_else(|| ManifestRef::of(bytes), |uploads| uploads.write_manifest(bytes))
     }
 
-    /// The bytes with this hash, which the mirror has for the checkpoint `id` or else for any other.
+    /// Finds a manifest with this hash in the mirror, trying that of the checkpoint `id` first.
     pub fn manifest_in_mirror(&self, id: Id, hash: Digest) -> Result<Option<Vec<u8>>> {
         let Some(mirror) = self.mirror else { return Ok(None) };
         let mut found: Vec<_> = mirror.read(|catalog| {
@@ -90,7 +90,7 @@ impl<'a> Rescue<'a> {
         Ok(None)
     }
 
-    /// The record of the mirror's one checkpoint with just this manifest that the store does not know.
+    /// The mirror's record for this manifest, if exactly one checkpoint there has it alone and is unknown to the store.
     pub fn record_in_mirror(&self, hash: Digest) -> Result<Option<Record>> {
         let Some(mirror) = self.mirror else { return Ok(None) };
         let mut records: Vec<Record> = mirror.read(|catalog| {

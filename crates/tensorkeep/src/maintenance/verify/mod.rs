@@ -27,7 +27,7 @@ pub struct Report {
     pub checked: u64,
     /// The checkpoints that cannot be read, newest first.
     pub damaged: Vec<Checkpoint>,
-    /// The paths of the tensors or files that cannot be read, for each of those whose manifest can.
+    /// The paths of the unreadable tensors or files in each damaged checkpoint whose manifest can be read.
     pub tensors: BTreeMap<Id, Vec<String>>,
     /// What is wrong, one line for each fault.
     pub problems: Vec<String>,
@@ -55,7 +55,7 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
     }
     let marks = context.read(|catalog| {
         let mut marks = Vec::new();
-        // One that was dropped meanwhile may well have lost its files.
+        // A checkpoint that was dropped meanwhile is skipped, since clean-up may have deleted its files.
         for (saved, fault) in verdicts.iter().filter_map(|(id, fault)| Some((catalog.checkpoints.get(id)?, fault))) {
             let Ok(content) = saved.held_content() else { continue };
             report.checked += 1;
@@ -75,13 +75,13 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
         }
         Ok(marks)
     })?;
-    // A store that may only be read is checked all the same.
+    // A failure to record the marks is ignored, so that a read-only store can be verified.
     let _ = context.transact(|_| Ok((marks.clone(), ())));
     report.ok = report.problems.is_empty();
     Ok(report)
 }
 
-/// The marker, every log entry, and the summaries.
+/// Checks the marker, every log entry, and the summaries.
 fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     let storage = &*context.storage;
     if layout::look(storage)? == Presence::UnmarkedStore {

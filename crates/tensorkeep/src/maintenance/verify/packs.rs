@@ -17,7 +17,7 @@ use crate::util::process::lock;
 pub(crate) struct Packs {
     /// The packs with a valid, self-contained copy of each chunk.
     pub valid: HashMap<Digest, Vec<PackRef>>,
-    /// Those with a valid difference, and its base.
+    /// The packs with a valid difference for each chunk, and the hash of its base.
     pub differences: HashMap<Digest, Vec<(PackRef, Digest)>>,
     /// Packs whose differences are checked once all bases are known.
     postponed: Vec<OpenPack>,
@@ -59,7 +59,7 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    /// All but its differences.
+    /// Checks everything in a pack except its differences.
     fn check_pack(&mut self, name: Id) -> Result<u64> {
         let storage = &*self.context.storage;
         self.context.packs().forget(name);

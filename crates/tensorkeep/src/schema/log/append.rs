@@ -8,7 +8,7 @@ use crate::storage::{Creation, Storage};
 use crate::util::error::{Error, Result};
 use crate::util::{fail_point, retry};
 
-/// How often an entry is sent whose fate stays unknown.
+/// How many times to send an entry while the outcome stays unknown.
 const SENDS: usize = 8;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(640);
@@ -18,7 +18,7 @@ pub(crate) fn append(storage: &dyn Storage, entry: &Entry, warnings: &mut Vec<St
     let bytes = envelope::seal(MAGIC, entry)?;
     let created = create(storage, entry, &bytes);
     if created.as_ref().is_err_and(Error::is_out_of_space) {
-        // What was spent in vain goes back before another program takes it.
+        // The reserve was spent in vain, so refill it before another program takes the space.
         let _ = reserve::ensure_reserve(storage);
     }
     if storage.creates_atomically() {
@@ -42,7 +42,7 @@ fn create(storage: &dyn Storage, entry: &Entry, bytes: &[u8]) -> Result<bool> {
                 failure = Some(error);
             }
             Err(error) if error.is_out_of_space() && reserve::spend(storage, &entry.changes) => {
-                // Sent again only if it never arrived: otherwise it was the sync that failed, which is final.
+                // Retry only if the entry was not created. If it was, the sync failed, and that is final.
                 match storage.read(&key)? {
                     Some(found) if found == bytes => return Err(error),
                     Some(_) => return Ok(false),
@@ -54,7 +54,7 @@ fn create(storage: &dyn Storage, entry: &Entry, bytes: &[u8]) -> Result<bool> {
         }
         match storage.read(&key)? {
             Some(found) => return Ok(found == bytes || fail_point::is_off("lost-race")),
-            // The storage has already retried until its deadline, which is also that of the entry.
+            // The storage has already retried until its timeout, so more tries are pointless.
             None if failure.as_ref().is_some_and(Error::is_retryable) => break,
             None => std::thread::sleep(pause),
         }

@@ -1,4 +1,4 @@
-//! A fresh reading of every entry.
+//! Reads the whole log again, to find lost entries and retired objects.
 
 use std::collections::HashSet;
 
@@ -10,16 +10,16 @@ use crate::util::id::Id;
 
 #[derive(Default)]
 pub(crate) struct Audit {
-    /// What is wrong with each stretch of lost entries that no repair has written off.
+    /// The error for each range of lost entries that no repair has written off.
     pub lost: Vec<Error>,
     pub written_off: Vec<Error>,
-    /// Whether old entries are gone, and a summary stands for them.
+    /// Whether old entries were purged, and a summary covers them.
     pub was_purged: bool,
     /// Every pack and manifest that a readable entry has retired.
     pub retired: HashSet<Id>,
 }
 
-/// Old entries that are missing are no loss if they are all among the first `summarised`, which a summary stands for.
+/// Missing old entries do not count as lost if a summary covers them all. `summarised` gives how many it covers.
 pub(crate) fn audit(
     storage: &dyn Storage,
     summarised: impl FnOnce() -> u64,

@@ -25,7 +25,7 @@ pub(crate) enum Change {
         ended: Timestamp,
     },
     Commit(Box<Commit>),
-    /// Gives up the content of these checkpoints. Their records stay.
+    /// Drops the content of these checkpoints. Their records stay.
     Drop {
         checkpoints: Vec<Id>,
     },
@@ -45,7 +45,7 @@ pub(crate) enum Change {
     },
     Copy(Box<CopiedCheckpoint>),
     CopyAttempt(Box<CopiedAttempt>),
-    /// The run began anew in another store, and its checkpoints before `sequence` no longer count.
+    /// The run was restarted in another store, and its checkpoints before `sequence` no longer count.
     CopyRestart {
         run: String,
         #[serde(rename = "place")]
@@ -53,7 +53,7 @@ pub(crate) enum Change {
         #[serde(with = "jiff::fmt::serde::timestamp::microsecond::optional")]
         time: Option<Timestamp>,
     },
-    /// Makes the packs of an unfinished transfer or save live, so that clean-up spares them and another try shares them.
+    /// Makes the packs of an unfinished transfer or save live, so that clean-up spares them and a retry reuses them.
     Deliver {
         packs: Vec<PackRef>,
         #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
@@ -62,7 +62,7 @@ pub(crate) enum Change {
     Annotate {
         checkpoint: Id,
         annotation: Annotation,
-        /// When each part was edited. `Saved::annotating` fills this in.
+        /// When each field was edited. `CheckpointEntry::annotating` fills this in.
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         edited: BTreeMap<String, i64>,
     },
@@ -79,7 +79,7 @@ pub(crate) enum Change {
         name: Option<String>,
         step: Option<u64>,
     },
-    /// What the latest check of a checkpoint found.
+    /// Records whether the latest check of a checkpoint found damage.
     Mark {
         checkpoint: Id,
         damaged: bool,
@@ -91,7 +91,7 @@ pub(crate) enum Change {
         #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
         created: Timestamp,
     },
-    /// Points an alias at a version, or with none removes it.
+    /// Points an alias at a version, or removes it if `version` is `None`.
     Alias {
         model: String,
         alias: String,
@@ -120,7 +120,7 @@ pub(crate) struct Commit {
     pub packs: Vec<PackRef>,
 }
 
-/// A checkpoint from another store, with all that was said of it there. With no manifests it is only the record.
+/// A checkpoint from another store, with its annotations. If it has no manifests, only its record is copied.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct CopiedCheckpoint {
     pub commit: Commit,
@@ -144,10 +144,10 @@ pub(crate) struct CopiedAttempt {
     pub ended: Option<Timestamp>,
 }
 
-/// What a repair changes, besides what other kinds of change can say.
+/// The part of a repair that the other kinds of change cannot express.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Repair {
-    /// A catalog summary that takes the place of all entries before, the lost ones among them.
+    /// A catalog summary that replaces all earlier entries, including the lost ones.
     pub catalog: Option<ByteBuf>,
     /// Packs that a lost entry may have retired. They are live, but nothing new may come to rely on them.
     pub doubtful: Vec<PackRef>,

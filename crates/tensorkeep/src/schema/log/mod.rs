@@ -101,7 +101,7 @@ fn open(number: u64, bytes: Option<Vec<u8>>) -> Result<Option<Unsealed<Entry>>> 
     }
 }
 
-/// What a walk along the log meets.
+/// One item that [`walk`] visits.
 pub(crate) enum Step {
     Entry(Unsealed<Entry>),
     /// The entries up to and including `last` are damaged or missing.

@@ -1,4 +1,4 @@
-//! Without an atomic create, one writer can replace another's entry. Each then leaves a receipt, so that it shows.
+//! Without an atomic create, one writer can overwrite another's entry. Each leaves a receipt, so this can be detected.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{LazyLock, Mutex};
@@ -10,7 +10,7 @@ use crate::util::process::{PerProcess, lock};
 
 const SUFFIX: &str = ".receipt";
 
-/// An entry that more than one writer took for its own.
+/// An entry number that more than one writer has written.
 pub(crate) struct Overwritten {
     number: u64,
     /// The keys of its receipts.
@@ -18,7 +18,7 @@ pub(crate) struct Overwritten {
 }
 
 impl Overwritten {
-    /// Lists the whole log.
+    /// Finds all overwritten entries, which takes a listing of the whole log.
     pub fn find(storage: &dyn Storage) -> Result<Vec<Self>> {
         let mut found = Vec::new();
         for directory in directories(storage)? {
@@ -39,7 +39,7 @@ impl Overwritten {
         Ok(receipts.into_iter().map(|(number, receipts)| Self { number, receipts }).collect())
     }
 
-    /// Fails if there is one, since what its first writer saved would pass for leftovers.
+    /// Fails if an entry was overwritten, since clean-up would take its first writer's files for orphans.
     pub fn check_none(storage: &dyn Storage) -> Result<()> {
         Self::find(storage)?.first().map_or(Ok(()), |entry| Err(entry.damage()))
     }
@@ -49,13 +49,13 @@ impl Overwritten {
             .hint("stop all writers but one, and run `tensorkeep repair`, which recovers the checkpoints")
     }
 
-    /// For a repair that has recovered what it could.
+    /// Deletes all receipts but one. A repair calls this once it has recovered what it could.
     pub fn write_off(&self, storage: &dyn Storage) -> Result<()> {
         self.receipts.iter().skip(1).try_for_each(|key| storage.delete(key))
     }
 }
 
-/// Follows an append that was not atomic. Returns whether the entry is ours, as far as anyone can tell.
+/// Checks an append that was not atomic, and leaves a receipt. Returns whether the entry appears to be ours.
 pub(super) fn confirm(
     storage: &dyn Storage,
     (entry, bytes): (&Entry, &[u8]),
@@ -87,7 +87,7 @@ pub(super) fn confirm(
     true
 }
 
-/// Once in a process, which may open the same store for every save.
+/// Gives each warning once per process, since a process may reopen the store for every save.
 fn warn_once(warnings: &mut Vec<String>, warning: String) {
     static GIVEN: LazyLock<PerProcess<Mutex<HashSet<String>>>> = LazyLock::new(PerProcess::default);
     if lock(GIVEN.get()).insert(warning.clone()) {

@@ -1,11 +1,11 @@
-//! Freeing space takes log entries, and so space and inodes. These files hold some back for when the disk is full.
+//! Freeing space takes log entries, which need space and inodes. The reserve files hold some back for a full disk.
 
 use super::Change;
 use crate::schema::layout::{PACKS, SUMMARIES};
 use crate::storage::{Creation, Storage};
 use crate::util::error::Result;
 
-/// What an entry does for a full disk. The more it does, the more of the reserve it may spend.
+/// How much an entry helps on a full disk. The more it helps, the more of the reserve it may spend.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Purpose {
     Other,
@@ -30,7 +30,7 @@ impl Purpose {
     }
 }
 
-/// The name and size of each file and the least purpose that may spend it, in the order of spending.
+/// Each file's name and size, and the lowest purpose that may spend it. They are spent in this order.
 const FILES: [(&str, usize, Purpose); 6] = [
     ("reserve", 32 << 10, Purpose::Other),
     ("1.reserve", 4 << 10, Purpose::Unprotect),
@@ -47,7 +47,7 @@ pub(crate) fn ensure_reserve(storage: &dyn Storage) -> Result<()> {
     }
     let present = storage.list(SUMMARIES)?;
     for (name, size, _) in FILES.into_iter().rev().filter(|(name, ..)| !present.iter().any(|other| other == name)) {
-        // Noise, since a file system may compress zeros away, or share equal blocks.
+        // The content is random, since a file system may compress zeros or deduplicate equal blocks.
         let mut noise = vec![0; size];
         blake3::Hasher::new().update(name.as_bytes()).finalize_xof().fill(&mut noise);
         if let Creation::Unknown(error) = storage.create(&format!("{SUMMARIES}/{name}"), &noise)? {
@@ -57,7 +57,7 @@ pub(crate) fn ensure_reserve(storage: &dyn Storage) -> Result<()> {
     Ok(())
 }
 
-/// Frees a little room for an entry with these changes. Returns `false` if there is none that it may have.
+/// Frees a little room for an entry with these changes. Returns `false` if nothing is left that it may spend.
 pub(super) fn spend(storage: &dyn Storage, changes: &[Change]) -> bool {
     if storage.is_remote() {
         return false;

@@ -1,4 +1,4 @@
-//! The directory of downloads. Each URL, or range of a pack, has a few files there, named by its hash and guarded by a lock.
+//! The download cache. Each URL or pack range has a few files, which are named by its hash and guarded by a lock.
 
 pub(crate) mod ranges;
 
@@ -19,11 +19,11 @@ use crate::util::watch::Watcher;
 const DEFAULT_LIMIT: u64 = 20_000_000_000;
 const COMPLETE: &str = "file";
 const PARTIAL: &str = "part";
-/// Tells the server which version the partial file is of.
+/// This file holds the HTTP validator, such as an ETag, of the partial file.
 const VALIDATOR: &str = "validator";
 /// The directory, beside that of the downloads, with the validators of the complete files.
 const VERSIONS: &str = "download-versions";
-/// Its time is that of the last use.
+/// The lock file's modification time records the last use.
 const LOCK: &str = "lock";
 
 pub(crate) struct Cache {
@@ -77,7 +77,7 @@ impl Cache {
             }
             Err(_) => return Ok(None),
         }
-        // Whoever held the lock may have removed its file, and a lock on that would keep nobody out.
+        // The previous holder may have deleted the lock file, and a lock on a deleted file excludes nobody.
         let locked = system::identity(&lock.metadata().map_err(failed)?);
         Ok(path.metadata().is_ok_and(|named| system::identity(&named) == locked).then_some(Slot { stem, lock }))
     }
@@ -133,7 +133,7 @@ impl Slot {
         fs::read_to_string(self.stem.with_extension(VALIDATOR)).ok().filter(|validator| !validator.is_empty())
     }
 
-    /// Empties the partial file for good before it is said to be of another version.
+    /// Empties the partial file durably, and only then records the new validator.
     pub fn restart(&self, partial: &File, validator: &str) -> Result<()> {
         let emptied = partial.set_len(0).and_then(|()| partial.sync_all());
         emptied
@@ -177,7 +177,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        // Closing would not do: a child that was forked meanwhile has the file open too.
+        // Closing the file is not enough, since a child that was forked meanwhile has it open too.
         let _ = self.lock.unlock();
     }
 }

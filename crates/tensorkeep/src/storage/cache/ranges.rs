@@ -1,7 +1,7 @@
-//! Keeps what loads fetch from remote packs, among the downloads. A pack never changes, and no name is used twice.
+//! Caches ranges of remote packs in the download directory. They cannot go stale, since a pack never changes.
 //!
-//! A file holds the chunks that start in one range of a pack, each at its place, with holes for those not yet fetched.
-//! Nothing is synced or believed: a hole or a torn write fails the chunk's checksum, and is fetched again.
+//! A file holds the chunks that start in one range of a pack, each at its offset, with holes for those not yet fetched.
+//! Nothing is synced or trusted. A hole or a torn write fails the chunk's checksum, and the chunk is fetched again.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::util::system::FileExt;
 use crate::util::waiting;
 use crate::util::watch::Watcher;
 
-/// A load fetches at most the chunks that start in one such stretch of a pack in one request.
+/// The size of a range. One request of a load fetches only chunks that start in the same range.
 pub(crate) const RANGE_SIZE: u64 = 8 << 20;
 
 /// How long to wait for another process that is fetching the same range, and may be suspended.
@@ -34,14 +34,14 @@ pub(crate) struct CachedRange<'a> {
 }
 
 impl RangeCache {
-    /// For a load of `bytes`. One that cannot fit adds nothing, since it would push out all else and then itself.
+    /// Opens the cache for a load of `bytes`. A load larger than the cache adds nothing, since it would evict all else.
     pub fn open(bytes: u64) -> Result<Option<Self>> {
         let cache = cache_root().map(|_| Cache::from_environment()).transpose()?;
         let usable = cache.filter(|cache| cache.limit > 0 && cache.make().is_ok());
         Ok(usable.map(|cache| Self { may_add: bytes <= cache.limit, cache, untrimmed: 0.into() }))
     }
 
-    /// `None` if the cache cannot be had, which only costs time.
+    /// Locks the range that holds `offset`. Returns `None` if that fails, and the load then does without the cache.
     pub fn claim(&self, pack: Id, offset: u64, watcher: &dyn Watcher) -> Result<Option<CachedRange<'_>>> {
         let key = Digest::of(format!("pack {pack} {}", offset / RANGE_SIZE).as_bytes()).to_string();
         let started = Instant::now();
@@ -67,7 +67,7 @@ impl Drop for RangeCache {
 }
 
 impl CachedRange<'_> {
-    /// Whether `buffer` was filled, with bytes that are yet to be checked. `offset` is in the pack.
+    /// Reads from `offset` in the pack, and returns whether `buffer` was filled. The caller must check the bytes.
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> bool {
         self.slot.open_complete().is_some_and(|file| file.read_exact_at(buffer, offset % RANGE_SIZE).is_ok())
     }

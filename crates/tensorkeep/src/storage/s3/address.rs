@@ -33,7 +33,7 @@ impl Address {
         Ok(Self { bucket: bucket.into(), prefix })
     }
 
-    /// The name in the bucket of a key of the store.
+    /// The full object name for a key of the store.
     pub fn name(&self, key: &str) -> String {
         format!("{}{key}", self.prefix)
     }

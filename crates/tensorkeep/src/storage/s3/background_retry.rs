@@ -1,4 +1,4 @@
-//! How long a request is sent again. Nobody waits for a background save, so it outlasts an outage that ends a command.
+//! Longer retries for background saves. Nobody is waiting for them, so they can outlast an outage that fails a command.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -17,7 +17,7 @@ pub(super) struct BackgroundRetry {
 }
 
 impl BackgroundRetry {
-    /// Whether to go on with a request that would otherwise end with `error`, after it has `waited` so long.
+    /// Whether to keep retrying a request that has `waited` this long, and would otherwise fail with `error`.
     pub fn goes_on(&self, watcher: &dyn Watcher, waited: Duration, timeout: Duration, error: &Error) -> bool {
         if !watcher.is_in_background() || self.is_spent.load(Relaxed) {
             return false;

@@ -1,4 +1,4 @@
-//! Sends a request to a bucket, and again while its failure may pass. Every request here is safe to repeat.
+//! Sends requests to a bucket, and retries those that fail transiently. Every request here is safe to repeat.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -15,7 +15,7 @@ use crate::util::process::{PerProcess, lock};
 use crate::util::watch::Watcher;
 use crate::util::{retry, waiting};
 
-/// A request is sent at least this often, and then until the timeout has passed.
+/// A failing request is sent at least this many times, and then until the timeout has passed.
 const LEAST_SENDS: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(40);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
@@ -25,9 +25,9 @@ pub(super) struct Connection {
     settings: Settings,
     /// Its sockets must not be shared with a forked child.
     client: PerProcess<Mutex<Option<Arc<Client>>>>,
-    /// No route to a server that has been there is an outage, and worth waiting out. Otherwise it is likely a mistake.
+    /// Losing a server that was reachable is an outage to wait out. If it never was, the address is likely wrong.
     was_there: AtomicBool,
-    /// Unlike `was_there`, this stays set after a request has waited in vain.
+    /// Unlike `was_reachable`, this stays set after a request has run out of retries.
     has_answered: AtomicBool,
     has_seen_expiry: Arc<AtomicBool>,
 }
@@ -62,7 +62,7 @@ impl Connection {
         }
     }
 
-    /// The outer error is one that kept the request from running its course, such as an interruption.
+    /// The inner error is the request's own. The outer one is any other, such as an interruption.
     pub fn send<T: Send + 'static, F: Future<Output = object_store::Result<T>>>(
         &self,
         watcher: &dyn Watcher,

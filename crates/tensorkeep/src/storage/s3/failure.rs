@@ -1,6 +1,6 @@
 //! Why a request failed, whether to send it again, and what to tell the user.
 //!
-//! Of a server's answer only the status, the code and the region are kept: the rest may echo a key or a token.
+//! Only the status, error code and region of a response are kept, since the rest may echo a key or a token.
 
 use std::io::{self, ErrorKind as Cause};
 
@@ -56,14 +56,14 @@ impl Failure {
             is_word.then(|| text.to_owned())
         };
         let element = |name: &str| word(&text_of_element(body, name)?);
-        // The answer to a HEAD has no body to say what is missing.
+        // A response to HEAD has no body, and so no error code.
         let implied = (is_head && head.status == StatusCode::NOT_FOUND).then(|| "NoSuchKey".into());
         let region = head.headers.get("x-amz-bucket-region").and_then(|value| word(value.to_str().ok()?));
         let code = element("Code").or(implied).unwrap_or_default();
         Self::Refused { status: head.status, code, region: region.or_else(|| element("Region")) }
     }
 
-    /// Finds what the transport reported. The library's own errors quote what it could not understand.
+    /// Extracts the transport's failure. The library's own messages are not used, since they may quote the response.
     pub fn within(error: &object_store::Error) -> Self {
         let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
         causes.find_map(|cause| cause.downcast_ref::<Self>()).cloned().unwrap_or(Self::InvalidResponse)
@@ -76,7 +76,7 @@ impl Failure {
         }
     }
 
-    /// The object, or the range of it, does not exist. Any other 404 must not pass for that, or it would count as damage.
+    /// Whether the object or the range does not exist. Other 404s are excluded, or they would be reported as damage.
     pub fn is_absent(&self) -> bool {
         matches!(self.answer(), (404, "NoSuchKey") | (416, _))
     }
@@ -100,7 +100,7 @@ impl Failure {
         }
     }
 
-    /// A 409 means that a rival write was under way, and says nothing of whether it succeeded.
+    /// A 409 is retried: it means that another write was under way, but not whether that succeeded.
     pub fn is_retryable(&self) -> bool {
         match self {
             Self::Unreachable { .. } | Self::Broken { .. } => true,

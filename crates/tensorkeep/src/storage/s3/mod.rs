@@ -28,10 +28,10 @@ use crate::util::process::PerProcess;
 use crate::util::waiting;
 use crate::util::watch::{Unwatched, Watcher};
 
-/// An upload is visible at once and does not tell whose it is, so one this young may belong to a save in progress.
+/// An upload is visible at once and has no known owner, so one younger than this may belong to a save in progress.
 const GRACE: Duration = Duration::from_secs(3600);
 
-/// An object that exists only so that creating it again can be seen to fail.
+/// This object is created twice, to check that the server refuses the second conditional PUT.
 const PROBE: &str = "tensorkeep.json.probe";
 
 /// A [`Storage`] on S3, or on a server that speaks its protocol and honours conditional PUT.
@@ -73,7 +73,7 @@ impl S3 {
         if_present(self.send("read", key, get)?)
     }
 
-    /// The key is one that nobody else knows, so writing it twice does no harm.
+    /// Nobody else knows the key, so a repeated write does no harm.
     fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
         self.check_conditions()?;
         let put = async move |bucket: AmazonS3, path| bucket.put(&path, bytes.into()).await.map(drop);
@@ -95,7 +95,7 @@ impl S3 {
         }
     }
 
-    /// Comes before the first write, since on a server that ignores the condition a commit could replace another.
+    /// Runs before the first write. If a server ignored conditional PUT, one commit could replace another.
     fn check_conditions(&self) -> Result<()> {
         if self.shared.honours_conditions.load(Relaxed) {
             return Ok(());
@@ -207,7 +207,7 @@ impl Storage for S3 {
         Ok(Box::new(NewObject::new(self, key)))
     }
 
-    /// They became visible as they finished.
+    /// Each upload became visible when it finished.
     fn publish(&self, _keys: &[String]) -> Result<Vec<String>> {
         Ok(Vec::new())
     }

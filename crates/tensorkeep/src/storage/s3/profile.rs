@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::util::environment::{expand_home, variable};
 use crate::util::error::{Error, Result, file_error};
 
-/// Which profile, and in which files.
+/// The name of a profile, and the files to look for it in.
 pub(super) struct Profile {
     /// `None` is the default one, which need not exist.
     pub name: Option<String>,

@@ -18,7 +18,7 @@ use crate::util::error::{Error, ErrorKind, Result};
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const ROLE_SWITCH: &str = "TENSORKEEP_AWS_INSTANCE_ROLE";
 
-/// How a machine or a container gets its role.
+/// The variables that say how a machine or a container gets its role.
 const ROLE_VARIABLES: [(&str, Key); 8] = [
     ("AWS_EC2_METADATA_SERVICE_ENDPOINT", Key::MetadataEndpoint),
     ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", Key::ContainerCredentialsRelativeUri),
@@ -30,7 +30,7 @@ const ROLE_VARIABLES: [(&str, Key); 8] = [
     ("AWS_ENDPOINT_URL_STS", Key::StsEndpoint),
 ];
 
-/// Settings of a profile that stand for another identity than the keys beside them, or than the machine's role.
+/// Profile settings that select an identity other than the profile's keys or the machine's role. They are refused.
 const INDIRECT: [&str; 4] = ["role_arn", "sso_session", "sso_start_url", "credential_process"];
 
 /// The environment as it was when the store was opened. The profile is read anew for each client.
@@ -98,7 +98,7 @@ impl Settings {
             None if has_own_host => format!("https://{}.s3.{region}.{domain}", address.bucket),
             None => format!("https://s3.{region}.{domain}"),
         };
-        // Retrying is ours: the library's needs a runtime, and gives up on a conditional PUT that timed out.
+        // The library's retries are off: they need an async runtime, and give up on a conditional PUT that timed out.
         let builder = AmazonS3Builder::new()
             .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
             .with_bucket_name(&address.bucket)
@@ -123,7 +123,7 @@ impl Settings {
         }
     }
 
-    /// Every way out of here has a key or was told to use the role. Otherwise the library would ask for the role.
+    /// Fails unless there is a key or the role was asked for. Otherwise the library would fall back to the role.
     fn sign_in(
         &self,
         builder: AmazonS3Builder,

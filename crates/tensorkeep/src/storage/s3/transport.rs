@@ -1,4 +1,4 @@
-//! Carries the requests that `object_store` makes and signs. It blocks, so no runtime is needed and none can be forked.
+//! Sends the requests that `object_store` builds and signs. It blocks, so there is no runtime for a fork to break.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -19,7 +19,7 @@ use crate::util::waiting::READS_IN_FLIGHT;
 
 const BUNDLES: [&str; 2] = ["AWS_CA_BUNDLE", "SSL_CERT_FILE"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A server's word on a body's length is believed this far before the bytes arrive.
+/// At most this much memory is reserved on the strength of a Content-Length header.
 const LARGEST_RESERVATION: u64 = 64 << 20;
 
 #[derive(Debug, Clone)]
@@ -39,7 +39,7 @@ impl Transport {
         Self::new(timeout.min(CONNECT_TIMEOUT), true)
     }
 
-    /// `timeout` bounds silence, not a whole transfer, so a slow line works.
+    /// `timeout` limits each read or write, not the whole transfer, so a slow connection works.
     fn new(timeout: Duration, is_for_role: bool) -> Result<Self> {
         let config = tls::client(&BUNDLES)?
             .max_redirects(0)

@@ -1,4 +1,4 @@
-//! An object is gathered in memory and sent in one request. A multipart upload that is cut off would stay billed.
+//! An object is buffered in memory and sent in one request, since an interrupted multipart upload would stay billed.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -11,7 +11,7 @@ use crate::util::process::lock;
 
 type Spares = Mutex<Vec<Vec<u8>>>;
 
-/// Touching fresh memory costs as much as encoding, so uploads hand theirs on. It is freed once none is under way.
+/// Uploads reuse buffers, since page faults cost as much as encoding. The pool is freed when no upload is under way.
 #[derive(Default)]
 pub(super) struct Buffers(Mutex<Weak<Spares>>);
 

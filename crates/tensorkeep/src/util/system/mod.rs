@@ -1,4 +1,4 @@
-//! All that differs between operating systems, direct I/O aside.
+//! The code that differs between operating systems, except for direct I/O.
 
 #[cfg(unix)]
 mod unix;

@@ -24,17 +24,17 @@ pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// `false` where that cannot be known.
+/// Returns `false` if it cannot tell.
 pub(crate) fn has_exited(pid: u32) -> bool {
     i32::try_from(pid).ok().and_then(Pid::from_raw).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
 }
 
-/// Stays the same when the file is renamed or written to.
+/// Identifies a file, even after it is renamed or written to.
 pub(crate) fn identity(file: &Metadata) -> (u64, u64) {
     (file.dev(), file.ino())
 }
 
-/// When its bytes last changed, and when anything about it did.
+/// The modification time and the status change time, in seconds and nanoseconds.
 pub(crate) fn times(file: &Metadata) -> [(i64, i64); 2] {
     [(file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec())]
 }
@@ -51,14 +51,14 @@ pub(crate) fn make_executable(options: &mut OpenOptions) {
     options.mode(0o777);
 }
 
-/// If the directory `root` is shared, gives those who share it the same access to `file`, whatever the umask.
+/// If the directory `root` is shared, gives the users who share it the same access to `file`, whatever the umask.
 ///
-/// A refusal is no error: only the owner may do this, and some file systems have no modes.
+/// Failures are ignored: only the owner may do this, and some file systems have no permissions.
 pub(crate) fn share_like(root: &Path, file: &File) {
     const SETGID: u32 = 0o2000;
     const STICKY: u32 = 0o1000;
     let Ok(root) = root.metadata() else { return };
-    // Anyone may write to a sticky directory such as /tmp, but they share nothing by that.
+    // A sticky directory such as /tmp is writable by all, but that does not make it shared.
     let is_writable_by = |class: u32| root.mode() & class & 0o222 != 0 && root.mode() & STICKY == 0;
     if root.mode() & SETGID == 0 && !is_writable_by(0o077) {
         return;
@@ -93,13 +93,13 @@ pub(crate) fn sync_directory(path: &Path) -> io::Result<()> {
     }
 }
 
-/// NFS may report a failed write only now.
+/// Closes a file and checks the result, since NFS may report a failed write only then.
 pub(crate) fn close(file: File) -> io::Result<()> {
     // SAFETY: `into_raw_fd` gives up the descriptor, so it is open and is closed only here.
     Ok(unsafe { rustix::io::try_close(file.into_raw_fd()) }?)
 }
 
-/// Whether the file system has no such way to give a name.
+/// Whether the error means that the file system does not support this kind of link or rename.
 pub(crate) fn is_lacking(cause: &io::Error) -> bool {
     let lacking = [Errno::PERM, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS, Errno::INVAL];
     Errno::from_io_error(cause).is_some_and(|errno| lacking.contains(&errno))

@@ -1,11 +1,11 @@
-//! Windows. Each function does as its twin for Unix says.
+//! Windows. The functions are documented in `unix.rs`.
 
 use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind as Cause, Seek, SeekFrom};
 use std::os::windows::fs::{FileExt as _, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-/// What it takes to open a directory.
+/// This flag is needed to open a directory.
 const FILE_FLAG_BACKUP_SEMANTICS: u32 = 0x0200_0000;
 const ERROR_INVALID_FUNCTION: i32 = 1;
 const ERROR_NOT_SUPPORTED: i32 = 50;
@@ -44,7 +44,7 @@ impl FileExt for File {
     }
 }
 
-/// The C library's number, which is what Python's `OSError` has.
+/// Returns the C library's error number, which is the one that Python's `OSError` uses.
 pub(crate) fn errno_of(cause: &io::Error) -> Option<i32> {
     Some(match cause.kind() {
         Cause::StorageFull | Cause::QuotaExceeded => libc::ENOSPC,
@@ -65,12 +65,12 @@ pub(crate) fn host_name() -> String {
     std::env::var("COMPUTERNAME").unwrap_or_default()
 }
 
-/// A dead writer's files go once they are old.
+/// This is not checked on Windows, so a dead writer's files are deleted only once they are old.
 pub(crate) fn has_exited(_: u32) -> bool {
     false
 }
 
-/// Stable Rust cannot ask for a file's index.
+/// Uses the creation time, since stable Rust cannot read a file's index.
 pub(crate) fn identity(file: &Metadata) -> (u64, u64) {
     (0, file.creation_time())
 }
@@ -101,7 +101,7 @@ pub(crate) fn sync_file(file: &File) -> io::Result<()> {
 pub(crate) fn sync_directory(path: &Path) -> io::Result<()> {
     let opened = OpenOptions::new().write(true).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path);
     match opened.and_then(|directory| directory.sync_all()) {
-        // Only NTFS does this.
+        // Only NTFS can sync a directory.
         Err(cause) if is_lacking(&cause) || cause.kind() == Cause::PermissionDenied => Ok(()),
         synced => synced,
     }
