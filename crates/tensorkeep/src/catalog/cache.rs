@@ -76,7 +76,7 @@ impl CatalogCache {
         let had_only_one_run = self.only_run.take().is_some();
         if is_first_look
             || had_only_one_run
-            || !continues(storage, &self.catalog)?
+            || !matches_log(storage, &self.catalog)?
             || lost_entry_is_back(storage, &self.catalog)?
         {
             self.reload(storage);
@@ -89,12 +89,12 @@ impl CatalogCache {
         let walked = log::walk(storage, self.catalog.next, |step| {
             match step {
                 Step::Entry(entry) => self.catalog.apply(entry.body, entry.writer),
-                Step::Lost { last, cause } => self.catalog.lose(last, cause),
+                Step::Lost { last, cause } => self.catalog.mark_lost(last, cause),
             }
             Ok(())
         });
         if let Some(summary) = self.unconfirmed.take_if(|_| walked.is_ok()) {
-            self.catalog.lose_up_to(&summary);
+            self.catalog.mark_lost_up_to(&summary);
         }
         if walked.is_ok()
             && self.catalog.last_entry.is_none()
@@ -103,9 +103,9 @@ impl CatalogCache {
         {
             let cause =
                 Error::damaged(format!("{LOG}/ is missing or empty, although the store has packs or manifests"));
-            self.catalog.lose(log::AFTER_MISSING - 1, cause);
+            self.catalog.mark_lost(log::AFTER_MISSING - 1, cause);
         }
-        if let (true, Err(error)) = (was_complete, self.catalog.check_complete()) {
+        if was_complete && let Err(error) = self.catalog.check_complete() {
             self.warnings
                 .push(error.context(format!("part of the log in {} is unreadable", storage.location())).to_string());
         }
@@ -122,22 +122,21 @@ impl CatalogCache {
 
     /// Returns `false` if the whole catalog is needed after all, which includes when new run summaries are due.
     fn catch_up_one_run(&mut self, storage: &dyn Storage) -> Result<bool> {
-        let mut suits =
-            self.catalog.next < self.runs_summarised + least_interval(storage) && continues(storage, &self.catalog)?;
-        let walked = suits.then(|| {
+        let mut is_usable =
+            self.catalog.next < self.runs_summarised + min_interval(storage) && matches_log(storage, &self.catalog)?;
+        if is_usable {
             log::walk(storage, self.catalog.next, |step| {
                 match step {
-                    Step::Entry(entry) if suits && entry.body.changes.iter().all(Change::suits_one_run) => {
+                    Step::Entry(entry) if is_usable && entry.body.changes.iter().all(Change::fits_run_summary) => {
                         self.catalog.apply(entry.body, entry.writer);
                     }
-                    _ => suits = false,
+                    _ => is_usable = false,
                 }
                 Ok(())
-            })
-        });
-        walked.transpose()?;
-        let is_recent = self.catalog.next < self.runs_summarised + least_interval(storage);
-        Ok(suits && is_recent && self.only_run.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
+            })?;
+        }
+        let is_recent = self.catalog.next < self.runs_summarised + min_interval(storage);
+        Ok(is_usable && is_recent && self.only_run.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
     }
 
     /// Starts over from the newest trusted summary: on first use, or after the store was replaced or restored.
@@ -192,29 +191,30 @@ impl CatalogCache {
         if !storage.may_be_purged() || self.catalog.next == 0 {
             return Ok(false);
         }
-        let reach = summary::CATALOG.reach(storage).unwrap_or(0);
+        let newest = summary::CATALOG.covered(storage).unwrap_or(0);
         // A summary that this cache has neither read nor written may be damaged.
-        let covered = if self.only_run.is_some() { reach } else { reach.min(self.summarised) };
+        let covered = if self.only_run.is_some() { newest } else { newest.min(self.summarised) };
         purge::is_old_or_gone(storage, &log::entry_key(covered.saturating_sub(1)))
     }
 
     fn summarise(&mut self, storage: &dyn Storage, log_is_old: bool) {
-        let (next, count, least) = (self.catalog.next, self.catalog.checkpoints.len(), least_interval(storage));
+        let (next, count, minimum) = (self.catalog.next, self.catalog.checkpoints.len(), min_interval(storage));
         if self.only_run.is_some() || self.catalog.check_complete().is_err() {
             return;
         }
         // The interval grows with the catalog, so that summaries cost each entry about the same.
-        let interval = least.max(count as u64 / if storage.is_remote() { 512 } else { 16 });
+        let interval = minimum.max(count as u64 / if storage.is_remote() { 512 } else { 16 });
         if log_is_old || next >= self.summarised + interval {
             self.summarised = next;
-            if let (Err(error), true) = (summary::CATALOG.replace(storage, next, &self.catalog), log_is_old) {
-                self.warnings
-                    .push(error.context("the store still needs log entries that are over 9 days old").to_string());
+            let written = summary::CATALOG.replace(storage, next, &self.catalog);
+            if log_is_old && let Err(error) = written {
+                let error = error.context("the store still needs log entries that are over 9 days old");
+                self.warnings.push(error.to_string());
             }
         }
-        if count >= MIN_FOR_RUN_SUMMARIES && next >= self.runs_summarised + least {
-            self.runs_summarised = summary::RUNS.reach(storage).filter(|&reach| reach <= next).unwrap_or(0);
-            if next >= self.runs_summarised + least {
+        if count >= MIN_FOR_RUN_SUMMARIES && next >= self.runs_summarised + minimum {
+            self.runs_summarised = summary::RUNS.covered(storage).filter(|&count| count <= next).unwrap_or(0);
+            if next >= self.runs_summarised + minimum {
                 self.runs_summarised = next;
                 let _ = RunSummaries::of(&self.catalog).and_then(|runs| summary::RUNS.replace(storage, next, &runs));
             }
@@ -222,14 +222,14 @@ impl CatalogCache {
     }
 }
 
-fn least_interval(storage: &dyn Storage) -> u64 {
+fn min_interval(storage: &dyn Storage) -> u64 {
     if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL }
 }
 
 /// The newest catalog summary that matches this store's log. The newest one that does not is left in `unconfirmed`.
 pub(crate) fn trusted_summary(storage: &dyn Storage, unconfirmed: &mut Option<Catalog>) -> Option<Catalog> {
     summary::CATALOG.newest(storage, |mut catalog: Catalog| {
-        if continues(storage, &catalog).unwrap_or(false) {
+        if matches_log(storage, &catalog).unwrap_or(false) {
             return Some(catalog);
         }
         if outlives_its_entries(storage, &catalog).unwrap_or(false) {
@@ -255,7 +255,7 @@ fn outlives_its_entries(storage: &dyn Storage, summary: &Catalog) -> Result<bool
 }
 
 /// Whether the store's log is still the one that `catalog` was built from.
-fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
+fn matches_log(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, id)) = catalog.last_entry else { return Ok(true) };
     let entry = split_damage(log::read(storage, number))?;
     Ok(matches!(entry, Ok(Some(entry)) if entry.body.id == id))

@@ -64,9 +64,9 @@ impl Catalog {
         let attempt =
             AttemptState { id, started, ended, status, environment, keep, config, labels, tags, foreign: true };
         run.attempts.insert(position, attempt);
-        run.span(started);
-        run.span(ended.unwrap_or(started));
-        if run.speaks_for_run(position) {
+        run.extend_times(started);
+        run.extend_times(ended.unwrap_or(started));
+        if run.sets_run_status(position) {
             run.status = status;
         }
     }
@@ -81,12 +81,12 @@ impl Catalog {
 
 impl RunState {
     fn copy(&mut self, record: &Record, copied: bool, held: bool) {
-        self.span(record.created);
+        self.extend_times(record.created);
         if copied {
             self.next_sequence = self.next_sequence.max(record.sequence.saturating_add(1));
         }
         if held {
-            self.sequence(record.id, record.sequence);
+            self.hold(record.id, record.sequence);
             // If its attempt was started in this store, as in a mirror, the copy counts as a save by that attempt.
             let position = record.attempt.filter(|_| record.tracker.is_none()).and_then(|id| self.position(id));
             self.owner = self.owner.max(position.filter(|&position| !self.attempts[position].foreign));
@@ -99,7 +99,7 @@ impl RunState {
     }
 
     /// Whether this attempt's status is the run's.
-    pub(super) fn speaks_for_run(&self, position: usize) -> bool {
+    pub(super) fn sets_run_status(&self, position: usize) -> bool {
         let is_in_use = self.owner.is_some_and(|owner| self.attempts[owner].status == Status::Running);
         match self.attempts[position].foreign {
             true => position + 1 == self.attempts.len() && !is_in_use,
@@ -108,7 +108,7 @@ impl RunState {
     }
 
     /// Widens the run's `created` and `updated` times to include `time`, since copies arrive in any order.
-    fn span(&mut self, time: Timestamp) {
+    fn extend_times(&mut self, time: Timestamp) {
         self.created = Some(self.created.map_or(time, |created| created.min(time)));
         self.updated = self.updated.max(Some(time));
     }

@@ -140,13 +140,13 @@ impl Catalog {
             self.closed_by = Some(entry.number);
         }
         self.next = entry.number;
-        entry.changes.into_iter().for_each(|change| self.change(change));
+        entry.changes.into_iter().for_each(|change| self.apply_change(change));
         self.last_entry = Some((entry.number, entry.id));
         self.next += 1;
     }
 
     /// Skips the entries up to and including `last`, which cannot be read.
-    pub fn lose(&mut self, last: u64, cause: Error) {
+    pub fn mark_lost(&mut self, last: u64, cause: Error) {
         self.lost = Some((last, cause));
         self.lost_count += last + 1 - self.next;
         self.generation += 1;
@@ -155,14 +155,16 @@ impl Catalog {
     }
 
     // A change may name what a lost entry would have introduced. It is then ignored.
-    fn change(&mut self, change: Change) {
+    fn apply_change(&mut self, change: Change) {
         match change {
             Change::Start(start) => self.runs.entry(start.run.clone()).or_default().start(*start),
             Change::End { run, attempt, status, ended } => {
-                self.runs.get_mut(&run).into_iter().for_each(|run| run.end(attempt, status, ended));
+                if let Some(run) = self.runs.get_mut(&run) {
+                    run.end(attempt, status, ended);
+                }
             }
             Change::Commit(commit) => self.commit(*commit),
-            Change::Drop { checkpoints } => checkpoints.into_iter().for_each(|id| self.give_up(id)),
+            Change::Drop { checkpoints } => checkpoints.into_iter().for_each(|id| self.drop_checkpoint(id)),
             Change::Retire(retirement) => self.retire(retirement),
             Change::Pin { checkpoint, pinned } => self.edit(checkpoint, |saved| saved.pinned = pinned),
             Change::Mark { checkpoint, damaged } => self.edit(checkpoint, |saved| saved.damaged = damaged),
@@ -196,7 +198,9 @@ impl Catalog {
     }
 
     fn edit(&mut self, id: Id, edit: impl FnOnce(&mut CheckpointEntry)) {
-        self.checkpoints.get_mut(&id).map(edit);
+        if let Some(saved) = self.checkpoints.get_mut(&id) {
+            edit(saved);
+        }
     }
 
     fn commit(&mut self, Commit { record, manifests, packs }: Commit) {
@@ -212,25 +216,27 @@ impl Catalog {
     }
 
     fn name_pack(&mut self, pack: &PackRef) {
-        let new = LivePack::new(pack.size, self.next);
-        self.arrivals.extend((!self.packs.contains_key(&pack.name)).then_some(pack.name));
-        let live = self.packs.entry(pack.name).or_insert(new);
+        if !self.packs.contains_key(&pack.name) {
+            self.arrivals.push(pack.name);
+        }
+        let live = self.packs.entry(pack.name).or_insert(LivePack::new(pack.size, self.next));
         (live.last_named, live.delivered) = (self.next, None);
     }
 
-    fn give_up(&mut self, id: Id) {
+    fn drop_checkpoint(&mut self, id: Id) {
         if let Some(saved) = self.checkpoints.get_mut(&id) {
             saved.held = false;
-            self.runs.get_mut(&saved.record.run).map(|run| run.held.remove(&(saved.record.sequence, id)));
+            if let Some(run) = self.runs.get_mut(&saved.record.run) {
+                run.held.remove(&(saved.record.sequence, id));
+            }
         }
     }
 
     fn rewind(&mut self, id: Id, sequence: u64, time: Option<Timestamp>) {
         if let Some(saved) = self.checkpoints.get_mut(&id).filter(|saved| saved.held) {
-            self.runs
-                .get_mut(&saved.record.run)
-                .into_iter()
-                .for_each(|run| run.rewind(id, saved.record.sequence, sequence));
+            if let Some(run) = self.runs.get_mut(&saved.record.run) {
+                run.rewind(id, saved.record.sequence, sequence);
+            }
             (saved.record.sequence, saved.entry, saved.rewound) = (sequence, self.next, saved.rewound.max(time));
         }
     }
@@ -239,7 +245,7 @@ impl Catalog {
         for manifest in &manifests {
             if let Some(checkpoint) = self.manifests.remove(manifest) {
                 // It was dropped before, unless the entry that said so is lost.
-                self.give_up(checkpoint);
+                self.drop_checkpoint(checkpoint);
                 self.edit(checkpoint, |saved| saved.content = None);
             }
         }
@@ -298,10 +304,10 @@ impl Catalog {
         self.check_understood()?;
         let hint = "saves and loads still work, but nothing is deleted until you put that file back from a backup \
                     or run `tensorkeep repair`";
-        self.lost
-            .as_ref()
-            .filter(|_| !fail_point::is_off("lost-entry-stops-deletion"))
-            .map_or(Ok(()), |(_, cause)| Err(cause.clone().hint(hint)))
+        match &self.lost {
+            Some((_, cause)) if !fail_point::is_off("lost-entry-stops-deletion") => Err(cause.clone().hint(hint)),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -353,11 +359,8 @@ impl CheckpointEntry {
     pub fn held_content(&self) -> Result<&Arc<Content>> {
         self.content.as_ref().filter(|_| self.held).ok_or_else(|| {
             if let (false, Some(path)) = (self.copied, &self.record.path) {
-                return Error::not_found(format!(
-                    "{} is only a record: its files were not copied",
-                    self.record.label()
-                ))
-                .hint(format!("they were at {path}"));
+                let message = format!("{} is only a record: its files were not copied", self.record.label());
+                return Error::not_found(message).hint(format!("they were at {path}"));
             }
             Error::not_found(format!("{} was dropped, and only its record is left", self.record.label()))
                 .hint("pin a checkpoint to keep it for good")

@@ -188,7 +188,9 @@ impl Catalog {
 
     /// Lists versions by model, newest first. A version whose checkpoint was in a lost entry is left out.
     pub fn list_versions(&self, only: Option<&str>, archived: bool) -> Result<Vec<ModelVersion>> {
-        only.map(|name| self.model(name)).transpose()?;
+        if let Some(name) = only {
+            self.model(name)?;
+        }
         let models = self.models.iter().filter(|(name, _)| only.is_none_or(|only| only == *name));
         let numbers = models.flat_map(|(name, model)| model.versions.keys().rev().map(move |number| (name, *number)));
         let versions = numbers.filter_map(|(name, number)| self.view_version(name, number).ok());

@@ -117,7 +117,7 @@ impl Catalog {
             |one: &Record| one.tracker.is_some() && one.details.name.as_deref().map(file_names::stem) == Some(name);
         self.newest(run, &wanted, |one| one.details.name.as_deref() == Some(name))
             .or_else(|_| self.newest(run, &wanted, has_stem))
-            .map_err(|error| self.similar_name(run, name).into_iter().fold(error, Error::hint))
+            .map_err(|error| if let Some(hint) = self.similar_name(run, name) { error.hint(hint) } else { error })
     }
 
     fn newest(&self, run: &str, wanted: &str, fits: impl Fn(&Record) -> bool) -> Result<&CheckpointEntry> {

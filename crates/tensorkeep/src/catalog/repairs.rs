@@ -38,12 +38,12 @@ impl Catalog {
     }
 
     /// Marks the entries up to the end of a `longer` catalog as lost, if that was built from the same log.
-    pub fn lose_up_to(&mut self, longer: &Self) {
+    pub fn mark_lost_up_to(&mut self, longer: &Self) {
         let agrees =
             |(id, saved): (&Id, &CheckpointEntry)| longer.checkpoints.get(id).is_some_and(|it| it.entry == saved.entry);
         if longer.next > self.next && self.checkpoints.iter().any(agrees) {
             let cause = format!("{} is missing, although a summary covers it", entry_key(self.next));
-            self.lose(longer.next - 1, Error::damaged(cause));
+            self.mark_lost(longer.next - 1, Error::damaged(cause));
         }
     }
 

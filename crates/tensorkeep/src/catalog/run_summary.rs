@@ -29,10 +29,9 @@ impl RunSummaries {
     pub fn of(catalog: &Catalog) -> Result<Self> {
         let mut runs: Vec<_> = catalog.runs.iter().collect();
         runs.sort_by_key(|(_, run)| Reverse(run.updated));
-        let runs_summarised =
-            runs.into_iter().filter_map(|(name, run)| Some((name, catalog.runs_summarised(name, run)?)));
-        let seal = |(name, narrow): (&String, _)| Ok((name.clone(), summary::CATALOG.seal(&narrow)?.into()));
-        runs_summarised.take(MAX_RUNS).map(seal).collect::<Result<_>>().map(|runs| Self { runs })
+        let summaries = runs.into_iter().filter_map(|(name, run)| Some((name, catalog.run_summary(name, run)?)));
+        let seal = |(name, one_run): (&String, _)| Ok((name.clone(), summary::CATALOG.seal(&one_run)?.into()));
+        summaries.take(MAX_RUNS).map(seal).collect::<Result<_>>().map(|runs| Self { runs })
     }
 
     pub fn open(&self, run: &str) -> Option<Catalog> {
@@ -42,7 +41,7 @@ impl RunSummaries {
 
 impl Catalog {
     /// The summary of one run. It includes the records of the latest checkpoint's parents, which a resume needs.
-    fn runs_summarised(&self, name: &str, run: &RunState) -> Option<Self> {
+    fn run_summary(&self, name: &str, run: &RunState) -> Option<Self> {
         let latest = self.held_in_order(name).next_back().filter(|saved| saved.record.tracker.is_none())?;
         let (id, content) = (latest.record.id, latest.content.as_ref()?);
         let parents = latest.record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
@@ -72,7 +71,7 @@ impl Catalog {
 
 impl Change {
     /// Whether applying this change to a run summary gives the same result for that run as in the whole catalog.
-    pub fn suits_one_run(&self) -> bool {
+    pub fn fits_run_summary(&self) -> bool {
         use Change::*;
         matches!(self, Start(_) | End { .. } | Commit(_) | Drop { .. } | Retire(_) | Input { .. } | Rename { .. })
             || matches!(self, Pin { .. } | Mark { .. } | Annotate { .. } | Deliver { .. })

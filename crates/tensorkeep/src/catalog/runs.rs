@@ -83,7 +83,7 @@ impl RunState {
     pub(super) fn end(&mut self, attempt: Id, status: Status, ended: Timestamp) {
         let Some(position) = self.position(attempt) else { return };
         (self.attempts[position].status, self.attempts[position].ended) = (status, Some(ended));
-        if self.speaks_for_run(position) {
+        if self.sets_run_status(position) {
             self.status = status;
         }
         self.touch(ended);
@@ -96,7 +96,7 @@ impl RunState {
         if !copied {
             return position;
         }
-        self.sequence(record.id, record.sequence);
+        self.hold(record.id, record.sequence);
         // A tracked save never takes the run over.
         if position.is_some() && record.tracker.is_none() {
             (self.owner, self.status) = (self.owner.max(position), Status::Running);
@@ -106,10 +106,10 @@ impl RunState {
 
     pub(super) fn rewind(&mut self, id: Id, from: u64, to: u64) {
         self.held.remove(&(from, id));
-        self.sequence(id, to);
+        self.hold(id, to);
     }
 
-    pub(super) fn sequence(&mut self, id: Id, sequence: u64) {
+    pub(super) fn hold(&mut self, id: Id, sequence: u64) {
         self.held.insert((sequence, id));
         self.next_sequence = self.next_sequence.max(sequence.saturating_add(1));
     }
@@ -149,8 +149,8 @@ impl Catalog {
 
     /// The held checkpoints of a run since its last restart, oldest first.
     pub fn held_in_order(&self, run: &str) -> impl DoubleEndedIterator<Item = &CheckpointEntry> {
-        let sequences = self.runs.get(run).into_iter().flat_map(|run| run.held.range((run.first_sequence, Id::MIN)..));
-        sequences.filter_map(|(_, id)| self.checkpoints.get(id))
+        let held = self.runs.get(run).into_iter().flat_map(|run| run.held.range((run.first_sequence, Id::MIN)..));
+        held.filter_map(|(_, id)| self.checkpoints.get(id))
     }
 
     /// Like [`held_in_order`](Self::held_in_order) without tracked files. Resuming and retention consider only these.
@@ -195,8 +195,8 @@ impl Catalog {
     pub fn best(&self, run: &str) -> Option<&CheckpointEntry> {
         let best = self.runs.get(run)?.keep()?.best.as_ref()?;
         let among = |damaged: bool| {
-            let line = self.held_in_order(run).filter(|saved| saved.damaged == damaged);
-            best.rank(line.map(|saved| (saved, &saved.record.details.metrics))).first().map(|(saved, _)| *saved)
+            let held = self.held_in_order(run).filter(|saved| saved.damaged == damaged);
+            best.rank(held.map(|saved| (saved, &saved.record.details.metrics))).first().map(|(saved, _)| *saved)
         };
         among(false).or_else(|| among(true))
     }

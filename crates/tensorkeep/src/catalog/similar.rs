@@ -7,7 +7,7 @@ const MAX_COMPARED: usize = 200;
 pub(super) fn did_you_mean<'a>(
     typed: &str,
     known: impl IntoIterator<Item = &'a str>,
-    spell: impl FnOnce(&str) -> String,
+    to_ref: impl FnOnce(&str) -> String,
 ) -> Option<String> {
     let typed = typed.trim().to_lowercase();
     let allowed = if typed.len() > MAX_COMPARED { 0 } else { (typed.chars().count() + 1) / 4 };
@@ -17,7 +17,7 @@ pub(super) fn did_you_mean<'a>(
         if may_be_near { strsim::osa_distance(&typed, &word) } else { usize::from(typed != word) * usize::MAX }
     };
     let (distance, nearest) = known.into_iter().map(|word| (distance(word), word)).min()?;
-    (distance <= allowed).then(|| format!("did you mean {:?}?", spell(nearest)))
+    (distance <= allowed).then(|| format!("did you mean {:?}?", to_ref(nearest)))
 }
 
 #[cfg(test)]

@@ -26,16 +26,7 @@ impl Catalog {
             self.tracked(&record.run).into_iter().rfind(|(at, _)| *at == Path::new(path))?;
         (last.digest == record.digest && last.tracker != record.tracker && last.created >= started).then_some(last.id)
     }
-}
 
-impl CheckpointEntry {
-    /// Whether a tracker saw it being saved, and recorded only its path and digest.
-    pub fn is_uncopied_save(&self) -> bool {
-        !self.copied && self.record.tracker.is_some()
-    }
-}
-
-impl Catalog {
     /// The checkpoints with the same files, or with the same weights among different companion files.
     pub fn with_content_of(&self, digest: Digest, members: &[Digest]) -> impl Iterator<Item = &CheckpointEntry> {
         let weights = members.first().copied().unwrap_or(digest);
@@ -56,5 +47,12 @@ impl Catalog {
             (was_only_read, !is_same(record), Reverse(at_this_path), !saved.held, is_at_other_step, record.created)
         };
         self.with_content_of(files.digest?, &files.members).min_by_key(rank).map(|saved| self.view(saved))
+    }
+}
+
+impl CheckpointEntry {
+    /// Whether a tracker saw it being saved, and recorded only its path and digest.
+    pub fn is_uncopied_save(&self) -> bool {
+        !self.copied && self.record.tracker.is_some()
     }
 }

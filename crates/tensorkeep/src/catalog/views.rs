@@ -30,7 +30,7 @@ pub struct Checkpoint {
     /// When it was saved.
     pub created: Timestamp,
     /// In JSON, those that are not finite are `"NaN"`, `"Infinity"` or `"-Infinity"`.
-    #[serde(serialize_with = "spell_non_finite")]
+    #[serde(serialize_with = "non_finite_as_text")]
     pub metrics: Metrics,
     /// The checkpoints that it was made from.
     pub parents: Vec<Id>,
@@ -79,17 +79,17 @@ impl Checkpoint {
     }
 }
 
-fn spell_non_finite<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S::Ok, S::Error> {
+fn non_finite_as_text<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S::Ok, S::Error> {
     if !serializer.is_human_readable() {
         return metrics.serialize(serializer);
     }
-    let spell = |&number: &f64| match number {
+    let to_json = |&number: &f64| match number {
         f64::INFINITY => "Infinity".into(),
         f64::NEG_INFINITY => "-Infinity".into(),
         _ if number.is_nan() => "NaN".into(),
         _ => serde_json::Value::from(number),
     };
-    serializer.collect_map(metrics.iter().map(|(name, number)| (name, spell(number))))
+    serializer.collect_map(metrics.iter().map(|(name, number)| (name, to_json(number))))
 }
 
 /// Why a held checkpoint is kept, and whether it is its run's latest or best.
@@ -272,12 +272,10 @@ impl Catalog {
             Some(keep) => self.reasons(name, keep).into_iter().collect(),
             None => self.held_in_order(name).map(|saved| (id(saved), vec![Reason::All])).collect(),
         };
-        reasons.extend(
-            self.held_in_order(name)
-                .filter(|saved| saved.record.tracker.is_some())
-                .map(|saved| (id(saved), vec![Reason::Tracked])),
-        );
-        let standing = |&(_, id): &(u64, Id)| {
+        for saved in self.held_in_order(name).filter(|saved| saved.record.tracker.is_some()) {
+            reasons.insert(id(saved), vec![Reason::Tracked]);
+        }
+        let status = |&(_, id): &(u64, Id)| {
             let mut kept = reasons.remove(&id).unwrap_or_else(|| vec![Reason::BeforeRestart]);
             // This is reported even if no rule would drop it, since it also prevents removal.
             let is_registered = self.checkpoints.get(&id).is_some_and(|saved| !saved.versions.is_empty());
@@ -286,6 +284,6 @@ impl Catalog {
             }
             (id, RetentionStatus { latest: latest == Some(id), best: best == Some(id), kept })
         };
-        Ok(run.held.iter().map(standing).collect())
+        Ok(run.held.iter().map(status).collect())
     }
 }

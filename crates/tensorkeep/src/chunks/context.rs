@@ -110,8 +110,8 @@ impl Context {
     }
 
     /// How many threads should read and decode, given that `cpu_threads` would keep the processor busy.
-    pub fn readers(&self, for_the_cores: usize) -> usize {
-        if self.storage.is_remote() { waiting::READS_IN_FLIGHT } else { for_the_cores }
+    pub fn readers(&self, cpu_threads: usize) -> usize {
+        if self.storage.is_remote() { waiting::READS_IN_FLIGHT } else { cpu_threads }
     }
 
     fn with_catalog_cache<T: Send>(&self, work: impl FnOnce(&mut CatalogCache) -> Result<T> + Send) -> Result<T> {
@@ -188,7 +188,7 @@ impl Context {
     /// Updates the chunk index and the pack cache to match the `live` packs.
     pub fn update_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
         self.packs().retain(|pack| live.contains_key(&pack));
-        self.begin_index(live)?;
+        self.load_index_summary(live)?;
         self.read_indexes(live).map(|()| self.index().prune(live))
     }
 
@@ -207,7 +207,7 @@ impl Context {
             let new = new.iter().filter_map(|&name| catalog.reusable(name));
             (now, new.map(|pack| (pack.name, pack.size)).collect(), false)
         });
-        self.begin_index(&packs)?;
+        self.load_index_summary(&packs)?;
         self.index().limit(&mut packs, most);
         if are_all {
             self.update_index(&packs)?;
@@ -220,12 +220,12 @@ impl Context {
     }
 
     /// Loads the chunk summary, unless the catalog is a run summary, which knows too few packs for that to pay.
-    fn begin_index(&self, live: &HashMap<Id, u64>) -> Result<()> {
+    fn load_index_summary(&self, live: &HashMap<Id, u64>) -> Result<()> {
         if live.is_empty() || self.has_only_one_run() {
             return Ok(());
         }
         self.locked(&self.caches.get().index, |index| {
-            index.begin_with_summary(&*self.storage);
+            index.load_summary_once(&*self.storage);
             Ok(())
         })
     }

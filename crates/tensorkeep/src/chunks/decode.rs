@@ -22,7 +22,7 @@ pub(crate) struct ChunkDecoder {
     raw: Vec<u8>,
     base: Vec<u8>,
     /// The hash and size of the chunk that `base` begins with.
-    base_is: Option<(Digest, usize)>,
+    loaded_base: Option<(Digest, usize)>,
 }
 
 /// Opens `packs` lazily, and skips those that are damaged or missing.
@@ -35,7 +35,7 @@ pub(crate) fn opened(
 }
 
 /// Those of the `live` packs that may hold a chunk, as far as the chunk index knows.
-pub(crate) fn hinted<T>(context: &Context, live: &HashMap<Id, T>, hash: Digest) -> Vec<Id> {
+pub(crate) fn hinted_packs<T>(context: &Context, live: &HashMap<Id, T>, hash: Digest) -> Vec<Id> {
     context.index().packs_with(hash).filter(|name| live.contains_key(name)).collect()
 }
 
@@ -58,7 +58,7 @@ impl ChunkDecoder {
         fetch: impl Fn(Id, &StoredChunk, &mut [u8]) -> Result<()>,
     ) -> Result<Id> {
         let mut failure = None;
-        self.base_is = None;
+        self.loaded_base = None;
         for pack in packs {
             let pack = pack?;
             let Some(chunk) = pack.index.self_contained(hash) else { continue };
@@ -67,7 +67,7 @@ impl ChunkDecoder {
             let checked = fetch(pack.name, chunk, stored).and_then(|()| chunk.check(pack.name, stored));
             match split_damage(checked.and_then(|()| self.decoder.decode(chunk.codec, stored, base, Use::AtOnce)))? {
                 Ok(()) => {
-                    self.base_is = Some((hash, base.len()));
+                    self.loaded_base = Some((hash, base.len()));
                     return Ok(pack.name);
                 }
                 Err(damage) => {
@@ -81,7 +81,7 @@ impl ChunkDecoder {
 
     /// Fills `raw`. The base of a difference must have been [read](Self::read_base).
     pub fn decode(&mut self, chunk: &StoredChunk, stored: &[u8], raw: &mut [u8], when: Use) -> Result<()> {
-        match (chunk.base, self.base_is) {
+        match (chunk.base, self.loaded_base) {
             (Some(base), Some((hash, size))) if base.hash == hash && chunk.codec == crate::codec::DIFFERENCE => {
                 self.differ.decode(&mut self.decoder, stored, &self.base[..size], raw, when)
             }
@@ -91,14 +91,14 @@ impl ChunkDecoder {
 
     /// Decodes a chunk and checks its hash, which a load does not. That catches a fault in its writer's memory.
     pub fn verify_hash(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
-        let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
+        let describe = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
         let mut buffer = std::mem::take(&mut self.raw);
         let raw = grow(&mut buffer, chunk.size as usize)?;
         let hash = self.decode(chunk, stored, raw, Use::AtOnce).map(|()| Digest::of(raw));
         self.raw = buffer;
-        match hash.map_err(|error| error.context(place()))? == chunk.hash {
+        match hash.map_err(|error| error.context(describe()))? == chunk.hash {
             true => Ok(()),
-            false => Err(Error::damaged(format!("{} does not match its hash", place()))),
+            false => Err(Error::damaged(format!("{} does not match its hash", describe()))),
         }
     }
 
@@ -109,7 +109,9 @@ impl ChunkDecoder {
         (pack, chunk, stored): (Id, &StoredChunk, &[u8]),
         bases: impl IntoIterator<Item = Result<Arc<OpenPack>>>,
     ) -> Result<Option<(StoredChunk, Vec<u8>)>> {
-        chunk.base.map(|base| self.read_base(storage, base.hash, bases)).transpose()?;
+        if let Some(base) = chunk.base {
+            self.read_base(storage, base.hash, bases)?;
+        }
         self.verify_hash(pack, chunk, stored)?;
         chunk.base.map(|_| self.expand(chunk, stored)).transpose()
     }
@@ -136,7 +138,7 @@ impl ChunkDecoder {
         chunk: &StoredChunk,
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        let base = self.base_is.map(|(hash, size)| (hash, &self.base[..size]));
+        let base = self.loaded_base.map(|(hash, size)| (hash, &self.base[..size]));
         let Some((_, base)) = base.filter(|(hash, base)| Digest::of(base) == *hash) else {
             return Err(Error::damaged("a base does not match its hash"));
         };

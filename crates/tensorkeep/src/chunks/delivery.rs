@@ -35,8 +35,8 @@ impl Delivery {
     }
 
     /// Returns an upload that reports here when it is durable.
-    pub fn follow(self: &Arc<Self>, name: Id, upload: Box<dyn Upload>) -> Box<dyn Upload> {
-        Box::new(Followed { upload, pack: PackRef { name, size: 0 }, delivery: self.clone() })
+    pub fn wrap(self: &Arc<Self>, name: Id, upload: Box<dyn Upload>) -> Box<dyn Upload> {
+        Box::new(DeliveredUpload { upload, pack: PackRef { name, size: 0 }, delivery: self.clone() })
     }
 
     fn add(&self, pack: PackRef) {
@@ -65,13 +65,13 @@ pub(crate) fn deliver(context: &Context, packs: &[PackRef], generation: u64) -> 
     })
 }
 
-struct Followed {
+struct DeliveredUpload {
     upload: Box<dyn Upload>,
     pack: PackRef,
     delivery: Arc<Delivery>,
 }
 
-impl Upload for Followed {
+impl Upload for DeliveredUpload {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.pack.size += bytes.len() as u64;
         self.upload.append(bytes)

@@ -31,7 +31,7 @@ pub(crate) struct ChunkIndex {
     hints: BTreeSet<(u64, Id)>,
     indexed: HashSet<Id>,
     unsummarised: HashSet<Id>,
-    has_begun: bool,
+    has_tried_summary: bool,
     /// The catalog's generation and the length of its `arrivals` when a save last updated this index.
     pub seen: Option<(u64, usize)>,
 }
@@ -82,8 +82,8 @@ impl ChunkIndex {
         }
     }
 
-    pub fn begin_with_summary(&mut self, storage: &dyn Storage) {
-        if std::mem::replace(&mut self.has_begun, true) {
+    pub fn load_summary_once(&mut self, storage: &dyn Storage) {
+        if std::mem::replace(&mut self.has_tried_summary, true) {
             return;
         }
         let Some(Stored { packs }) = summary::CHUNKS.newest(storage, Some) else { return };
@@ -120,7 +120,7 @@ impl ChunkIndex {
     /// Writes a summary if that would spare the next process many reads.
     pub fn summarise(&mut self, storage: &dyn Storage, entries: u64) -> Result<()> {
         let interval = if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL };
-        if self.has_begun && self.unsummarised.len() >= interval.max(self.indexed.len() / 64) {
+        if self.has_tried_summary && self.unsummarised.len() >= interval.max(self.indexed.len() / 64) {
             self.unsummarised.clear();
             let mut packs: BTreeMap<Id, ByteBuf> = BTreeMap::new();
             self.hints.iter().for_each(|(prefix, pack)| packs.entry(*pack).or_default().extend(prefix.to_be_bytes()));

@@ -1,7 +1,7 @@
 //! Which chunks hold a portion of a tensor, whether that tensor is stored whole or in shards.
 
 use crate::schema::manifest::Contents;
-use crate::tree::{Extent, Portion, Region, Run};
+use crate::tree::{ByteRun, Extent, Portion, Region};
 
 /// A range of one chunk's bytes that is also contiguous in a portion.
 pub(crate) struct ChunkSlice {
@@ -19,13 +19,13 @@ pub(crate) struct ChunkSlice {
 /// The slices that make up `portion`, in order. The portion must lie within its tensor.
 pub(crate) fn chunk_slices(contents: &Contents, portion: &Portion) -> Vec<ChunkSlice> {
     let (tensor, chunk_size) = (&contents.state.tensors[portion.tensor], contents.chunk_size as u64);
-    let mut chunk_slices = Vec::new();
-    let mut cut = |first_chunk: u64, shard_size: u64, Run { mut source, mut target, length }| {
+    let mut slices = Vec::new();
+    let mut add_slices = |first_chunk: u64, shard_size: u64, ByteRun { mut source, mut target, length }| {
         let end = source + length;
         while source < end {
             let (number, skip) = (source / chunk_size, source % chunk_size);
             let length = (end - source).min(chunk_size - skip);
-            chunk_slices.push(ChunkSlice {
+            slices.push(ChunkSlice {
                 number: (first_chunk + number) as usize,
                 chunk_size: (shard_size - number * chunk_size).min(chunk_size) as usize,
                 skip: skip as usize,
@@ -37,8 +37,8 @@ pub(crate) fn chunk_slices(contents: &Contents, portion: &Portion) -> Vec<ChunkS
     };
     let shards = match (&contents.shards[portion.tensor][..], &portion.extent) {
         ([], Extent::Bytes(range)) => {
-            cut(0, tensor.size(), Run { source: range.start, target: 0, length: range.end - range.start });
-            return chunk_slices;
+            add_slices(0, tensor.size(), ByteRun { source: range.start, target: 0, length: range.end - range.start });
+            return slices;
         }
         ([], _) => &[Region::whole(tensor)][..],
         (shards, _) => shards,
@@ -48,14 +48,15 @@ pub(crate) fn chunk_slices(contents: &Contents, portion: &Portion) -> Vec<ChunkS
         let mut first_chunk = 0;
         for shard in shards {
             let size = shard.size_in(tensor);
-            if shard.meets(&wanted) {
-                let visit = |run: Run| cut(first_chunk, size, Run { target: before + run.target, ..run });
+            if shard.overlaps(&wanted) {
+                let visit =
+                    |run: ByteRun| add_slices(first_chunk, size, ByteRun { target: before + run.target, ..run });
                 wanted.runs_from(&shard.in_bytes(tensor), visit);
             }
             first_chunk += size.div_ceil(chunk_size);
         }
         before += wanted.elements();
     }
-    chunk_slices.sort_by_key(|cut| cut.target);
-    chunk_slices
+    slices.sort_by_key(|slice| slice.target);
+    slices
 }

@@ -40,7 +40,7 @@ impl Uploads {
         let name = Id::random()?;
         let mut upload = self.begin(pack_key(name))?;
         if let Some(delivery) = &self.delivery {
-            upload = delivery.follow(name, upload);
+            upload = delivery.wrap(name, upload);
         }
         PackWriter::new(name, upload)
     }

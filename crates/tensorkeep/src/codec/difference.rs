@@ -51,7 +51,7 @@ impl Differ {
         out.clear();
         out.push(width);
         for plane in split.chunks(count) {
-            let ones = sparse::squeeze(plane, mask, kept);
+            let ones = sparse::gather(plane, mask, kept);
             // With few zeros a mask saves nothing, and takes time to apply.
             let parts: [&[u8]; 2] = if ones > count - count / 4 { [&[], plane] } else { [mask, &kept[..ones]] };
             for part in parts {
@@ -118,7 +118,7 @@ impl Differ {
                     let ones = sparse::ones(mask);
                     let kept = &mut self.kept[..ones + SLACK];
                     unpack(stored_kept, &mut kept[..ones])?;
-                    sparse::spread(mask, kept, space);
+                    sparse::scatter(mask, kept, space);
                     space
                 }
             };

@@ -4,15 +4,15 @@
 pub(super) const SLACK: usize = 8;
 
 /// Fills `mask`, which has a bit for each byte of `plane`, and the start of `kept`. Returns how many bytes were kept.
-pub(super) fn squeeze(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> usize {
-    let (done, count) = fast::squeeze(plane, mask, kept);
-    count + squeeze_portable(&plane[8 * done..], &mut mask[done..], &mut kept[count..])
+pub(super) fn gather(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> usize {
+    let (done, count) = fast::gather(plane, mask, kept);
+    count + gather_portable(&plane[8 * done..], &mut mask[done..], &mut kept[count..])
 }
 
 /// Fills `plane`. `kept` must have a byte for each bit that is set in `mask`, and then the slack.
-pub(super) fn spread(mask: &[u8], kept: &[u8], plane: &mut [u8]) {
-    let (done, count) = fast::spread(mask, kept, plane);
-    spread_portable(&mask[done..], &kept[count..], &mut plane[8 * done..]);
+pub(super) fn scatter(mask: &[u8], kept: &[u8], plane: &mut [u8]) {
+    let (done, count) = fast::scatter(mask, kept, plane);
+    scatter_portable(&mask[done..], &kept[count..], &mut plane[8 * done..]);
 }
 
 pub(super) fn ones(mask: &[u8]) -> usize {
@@ -21,7 +21,7 @@ pub(super) fn ones(mask: &[u8]) -> usize {
     words.chain(rest.iter().map(|byte| byte.count_ones())).sum::<u32>() as usize
 }
 
-fn squeeze_portable(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> usize {
+fn gather_portable(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> usize {
     let mut count = 0;
     for (group, bits) in plane.chunks(8).zip(mask) {
         *bits = 0;
@@ -34,7 +34,7 @@ fn squeeze_portable(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> usize {
     count
 }
 
-fn spread_portable(mask: &[u8], kept: &[u8], plane: &mut [u8]) {
+fn scatter_portable(mask: &[u8], kept: &[u8], plane: &mut [u8]) {
     let mut count = 0;
     for (group, bits) in plane.chunks_mut(8).zip(mask) {
         for (position, byte) in group.iter_mut().enumerate() {
@@ -56,18 +56,18 @@ mod fast {
         crate::codec::rice::is_fast() && is_x86_feature_detected!("bmi2") && is_x86_feature_detected!("popcnt")
     }
 
-    pub fn squeeze(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> (usize, usize) {
+    pub fn gather(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> (usize, usize) {
         // SAFETY: the processor has the instructions.
-        if is_available() { unsafe { squeeze_words(plane, mask, kept) } } else { (0, 0) }
+        if is_available() { unsafe { gather_words(plane, mask, kept) } } else { (0, 0) }
     }
 
-    pub fn spread(mask: &[u8], kept: &[u8], plane: &mut [u8]) -> (usize, usize) {
+    pub fn scatter(mask: &[u8], kept: &[u8], plane: &mut [u8]) -> (usize, usize) {
         // SAFETY: the processor has the instructions.
-        if is_available() { unsafe { spread_words(mask, kept, plane) } } else { (0, 0) }
+        if is_available() { unsafe { scatter_words(mask, kept, plane) } } else { (0, 0) }
     }
 
     #[target_feature(enable = "bmi2,popcnt")]
-    fn squeeze_words(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> (usize, usize) {
+    fn gather_words(plane: &[u8], mask: &mut [u8], kept: &mut [u8]) -> (usize, usize) {
         let mut count = 0;
         for (group, bits) in plane.as_chunks().0.iter().zip(mask) {
             let word = u64::from_le_bytes(*group);
@@ -81,7 +81,7 @@ mod fast {
     }
 
     #[target_feature(enable = "bmi2,popcnt")]
-    fn spread_words(mask: &[u8], kept: &[u8], plane: &mut [u8]) -> (usize, usize) {
+    fn scatter_words(mask: &[u8], kept: &[u8], plane: &mut [u8]) -> (usize, usize) {
         let (mut count, mut word) = (0, [0; 8]);
         for (group, &bits) in plane.as_chunks_mut().0.iter_mut().zip(mask) {
             word.copy_from_slice(&kept[count..count + 8]);
@@ -94,11 +94,11 @@ mod fast {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod fast {
-    pub fn squeeze(_: &[u8], _: &mut [u8], _: &mut [u8]) -> (usize, usize) {
+    pub fn gather(_: &[u8], _: &mut [u8], _: &mut [u8]) -> (usize, usize) {
         (0, 0)
     }
 
-    pub fn spread(_: &[u8], _: &[u8], _: &mut [u8]) -> (usize, usize) {
+    pub fn scatter(_: &[u8], _: &[u8], _: &mut [u8]) -> (usize, usize) {
         (0, 0)
     }
 }
@@ -116,14 +116,14 @@ mod tests {
         ) {
             let buffers = || (vec![0xaa; plane.len().div_ceil(8)], vec![0xaa; plane.len() + SLACK]);
             let ((mut mask, mut kept), (mut portable_mask, mut portable_kept)) = (buffers(), buffers());
-            let count = squeeze(&plane, &mut mask, &mut kept);
-            let portable_count = squeeze_portable(&plane, &mut portable_mask, &mut portable_kept);
+            let count = gather(&plane, &mut mask, &mut kept);
+            let portable_count = gather_portable(&plane, &mut portable_mask, &mut portable_kept);
             prop_assert_eq!((&mask, &kept[..count]), (&portable_mask, &portable_kept[..portable_count]));
             prop_assert_eq!(ones(&mask), count);
 
-            for spread in [spread, spread_portable] {
+            for scatter in [scatter, scatter_portable] {
                 let mut back = vec![0xaa; plane.len()];
-                spread(&mask, &kept[..count + SLACK], &mut back);
+                scatter(&mask, &kept[..count + SLACK], &mut back);
                 prop_assert_eq!(&back, &plane);
             }
         }

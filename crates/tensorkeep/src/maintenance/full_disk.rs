@@ -17,7 +17,7 @@ pub(crate) fn remove<T: Send>(
     context: &Context,
     choose: impl Fn(&Catalog) -> Result<(Vec<Id>, T)> + Sync,
 ) -> Result<T> {
-    let removed = with_last_room(context, || {
+    let removed = retry_without_gitignore(context, || {
         let (manifests, outcome) = context.transact(|catalog| {
             let (checkpoints, outcome) = choose(catalog)?;
             let saved = checkpoints.iter().filter_map(|id| catalog.checkpoints.get(id));
@@ -27,17 +27,23 @@ pub(crate) fn remove<T: Send>(
         delete(context, &manifests);
         Ok(outcome)
     });
-    removed.map_err(|error| advise(error, "remove fewer checkpoints at a time, or delete any other file on that disk"))
+    removed.map_err(|error| {
+        hint_if_full(error, "remove fewer checkpoints at a time, or delete any other file on that disk")
+    })
 }
 
 /// Runs a full clean-up, and refills the reserve.
 pub(crate) fn collect(context: &Context) -> Result<Collected> {
     match gc::collect(context, Reach::Everything) {
         Err(error) if error.is_out_of_space() && !context.storage.is_remote() => {}
-        other => return other.inspect(|_| _ = log::ensure_reserve(&*context.storage)),
+        Err(error) => return Err(error),
+        Ok(collected) => {
+            let _ = log::ensure_reserve(&*context.storage);
+            return Ok(collected);
+        }
     }
     let mut freed = 0;
-    let collected = with_last_room(context, || {
+    let collected = retry_without_gitignore(context, || {
         // Manifests go first. Each is larger than its packs' names, which makes room for the entry that retires those.
         loop {
             let manifests = context.transact(|catalog| {
@@ -52,12 +58,13 @@ pub(crate) fn collect(context: &Context) -> Result<Collected> {
             freed += delete(context, &manifests);
         }
     });
-    let collected = collected.map_err(|error| advise(error, "delete any other file on that disk, and try again"))?;
+    let collected =
+        collected.map_err(|error| hint_if_full(error, "delete any other file on that disk, and try again"))?;
     Ok(Collected { freed: collected.freed + freed, ..collected })
 }
 
 /// Runs `work`, and on a full disk again without the store's `.gitignore`. Then restores that file and the reserve.
-fn with_last_room<T>(context: &Context, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+fn retry_without_gitignore<T>(context: &Context, mut work: impl FnMut() -> Result<T>) -> Result<T> {
     let storage = &*context.storage;
     let mut outcome = work();
     if outcome.as_ref().is_err_and(Error::is_out_of_space)
@@ -89,6 +96,6 @@ fn delete(context: &Context, manifests: &[ManifestRef]) -> u64 {
 }
 
 /// Replaces the usual hint for a full disk, which would suggest the command that has just failed.
-fn advise(error: Error, hint: &str) -> Error {
+fn hint_if_full(error: Error, hint: &str) -> Error {
     if error.is_out_of_space() { error.hint(hint) } else { error }
 }

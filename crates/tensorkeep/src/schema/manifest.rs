@@ -205,14 +205,7 @@ impl Manifest {
             return Err(malformed("a file names a tensor that is not there"));
         }
         let listing = Listing { files: self.files, directory: self.directory };
-        Ok(Contents {
-            state,
-            chunk_size: self.chunk_size as usize,
-            chunks,
-            shards,
-            homes,
-            first_packs: self.packs,
-            listing,
-        })
+        let chunk_size = self.chunk_size as usize;
+        Ok(Contents { state, chunk_size, chunks, shards, homes, first_packs: self.packs, listing })
     }
 }

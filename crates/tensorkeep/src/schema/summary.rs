@@ -34,7 +34,7 @@ impl Summary {
     }
 
     /// How many entries the newest covers.
-    pub fn reach(&self, storage: &dyn Storage) -> Option<u64> {
+    pub fn covered(&self, storage: &dyn Storage) -> Option<u64> {
         self.keys(storage).ok()?.first()?.rsplit_once('-')?.1.parse().ok()
     }
 

@@ -14,13 +14,13 @@ use crate::util::system::FileExt;
 const BLOCK: usize = 4096;
 const WRITE_SIZE: usize = 2 << 20;
 /// Transfers of fewer bytes than this use the page cache.
-const LEAST: usize = 256 << 10;
+const MIN_DIRECT: usize = 256 << 10;
 
 /// Reads `length` bytes into `scratch`, and returns where they are in it.
 pub(super) fn read(file: &File, offset: u64, length: usize, scratch: &mut Scratch) -> io::Result<Range<usize>> {
     let skip = (offset % BLOCK as u64) as usize;
     let padded = (skip + length).next_multiple_of(BLOCK);
-    let is_worth_it = length >= LEAST && system::is_uncached(file, offset + length as u64 / 2);
+    let is_worth_it = length >= MIN_DIRECT && system::is_uncached(file, offset + length as u64 / 2);
     if is_worth_it && scratch.reserve(padded).is_ok() && system::begin(file) {
         let blocks = scratch.first(padded);
         if file.read_at(blocks, offset - skip as u64).is_ok_and(|count| count >= skip + length) {
@@ -40,27 +40,27 @@ pub(super) struct DirectWriter {
 enum Phase {
     Start { left: usize },
     Direct { buffer: Scratch, filled: usize },
-    Ordinary,
+    Buffered,
 }
 
 impl DirectWriter {
     pub fn new(file: File) -> Self {
-        Self { file, phase: Phase::Start { left: LEAST } }
+        Self { file, phase: Phase::Start { left: MIN_DIRECT } }
     }
 
     pub fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            bytes = &bytes[self.take_some(bytes)?..];
+            bytes = &bytes[self.write_some(bytes)?..];
         }
         Ok(())
     }
 
-    fn take_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    fn write_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match &mut self.phase {
             Phase::Start { left: 0 } => {
                 let mut buffer = Scratch::default();
                 let is_direct = buffer.reserve(WRITE_SIZE).is_ok() && system::begin(&self.file);
-                self.phase = if is_direct { Phase::Direct { buffer, filled: 0 } } else { Phase::Ordinary };
+                self.phase = if is_direct { Phase::Direct { buffer, filled: 0 } } else { Phase::Buffered };
                 Ok(0)
             }
             Phase::Start { left } => {
@@ -73,11 +73,11 @@ impl DirectWriter {
                 buffer[*filled..][..count].copy_from_slice(&bytes[..count]);
                 *filled = (*filled + count) % WRITE_SIZE;
                 if *filled == 0 && !write_directly(&self.file, buffer)? {
-                    self.phase = Phase::Ordinary;
+                    self.phase = Phase::Buffered;
                 }
                 Ok(count)
             }
-            Phase::Ordinary => self.file.write_all(bytes).map(|()| bytes.len()),
+            Phase::Buffered => self.file.write_all(bytes).map(|()| bytes.len()),
         }
     }
 
@@ -158,7 +158,7 @@ mod tests {
 
         #[test]
         fn the_direct_path_agrees_with_the_ordinary_one(
-            parts in prop::collection::vec(prop_oneof![0..3 * WRITE_SIZE / 2, Just(WRITE_SIZE), Just(LEAST), 0..9usize], 1..6),
+            parts in prop::collection::vec(prop_oneof![0..3 * WRITE_SIZE / 2, Just(WRITE_SIZE), Just(MIN_DIRECT), 0..9usize], 1..6),
             ends: [prop::sample::Index; 2],
         ) {
             let mut bytes = vec![0; parts.iter().sum()];

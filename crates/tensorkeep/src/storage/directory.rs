@@ -15,7 +15,7 @@ use super::{Creation, MARKER, Scratch, Stat, Storage, Sweep, Upload, direct, nam
 use crate::util::error::{Error, Result};
 use crate::util::fail_point;
 use crate::util::process::{PerProcess, lock};
-use crate::util::system::{self, FileExt, is_lacking, sync_directory, sync_file};
+use crate::util::system::{self, FileExt, is_unsupported, sync_directory, sync_file};
 
 /// A writer that has touched none of its temporary files for this long is presumed dead.
 const GRACE: Duration = Duration::from_secs(15 * 60);
@@ -138,7 +138,7 @@ impl Directory {
 
     /// Gives `temporary` the name `target` unless that is taken. Uses `fallback` where this cannot be atomic.
     fn name(&self, temporary: &Path, target: &Path, fallback: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        if naming::atomically(temporary, target)? {
+        if naming::name_atomically(temporary, target)? {
             return Ok(());
         }
         self.lacks_atomic_create.store(true, Relaxed);
@@ -175,10 +175,8 @@ impl Storage for Directory {
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
         let path = self.root.join(key);
-        if_present(
-            || fs::metadata(&path).and_then(|file| Ok(Stat { size: file.len(), modified: file.modified()? })),
-            &path,
-        )
+        let stat = || fs::metadata(&path).and_then(|file| Ok(Stat { size: file.len(), modified: file.modified()? }));
+        if_present(stat, &path)
     }
 
     fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
@@ -196,12 +194,13 @@ impl Storage for Directory {
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
         let target = self.root.join(key);
-        let name =
-            |temporary: &Path| self.name(temporary, &target, || naming::in_turn(temporary, &target, self.machine));
+        let name = |temporary: &Path| {
+            self.name(temporary, &target, || naming::rename_when_alone(temporary, &target, self.machine))
+        };
         Ok(match self.with_temporary(&target, bytes, name)? {
             Ok(()) => Creation::Created,
             Err(cause) if cause.kind() == Cause::AlreadyExists => Creation::Taken,
-            Err(cause) => Creation::Unknown(unnamed(&target, cause)),
+            Err(cause) => Creation::Unknown(naming_error(&target, cause)),
         })
     }
 
@@ -227,15 +226,14 @@ impl Storage for Directory {
             let (temporary, target) = (self.upload_path(key), self.root.join(key));
             match self.name(&temporary, &target, || fs::rename(&temporary, &target)) {
                 Err(cause) if cause.kind() == Cause::NotFound => swept.push(key.clone()),
-                Err(cause) if cause.kind() != Cause::AlreadyExists => return Err(unnamed(&target, cause)),
+                Err(cause) if cause.kind() != Cause::AlreadyExists => return Err(naming_error(&target, cause)),
                 // Nobody else knows this name, so if it exists, a repeat of our own link made it.
                 _ => _ = directories.insert(parent(&target).to_owned()),
             }
         }
-        directories
-            .iter()
-            .filter(|_| !fail_point::is_off("sync-pack-names"))
-            .try_for_each(|path| sync_directory(path).map_err(failed("sync", path)))?;
+        if !fail_point::is_off("sync-pack-names") {
+            directories.iter().try_for_each(|path| sync_directory(path).map_err(failed("sync", path)))?;
+        }
         Ok(swept)
     }
 
@@ -246,7 +244,7 @@ impl Storage for Directory {
     fn sweep(&self, prefix: &str) -> Result<Sweep> {
         let names = self.list(prefix)?;
         let mut by_writer: HashMap<ProcessId, Vec<_>> = HashMap::new();
-        for (name, (target, writer)) in names.iter().filter_map(|name| Some((name, ProcessId::of(name)?))) {
+        for (name, (target, writer)) in names.iter().filter_map(|name| Some((name, ProcessId::parse(name)?))) {
             let path = self.root.join(prefix).join(name);
             if let Ok(file) = fs::symlink_metadata(&path) {
                 by_writer.entry(writer).or_default().push((path, target, file));
@@ -297,9 +295,9 @@ impl Upload for NewFile {
     }
 }
 
-fn unnamed(target: &Path, cause: io::Error) -> Error {
+fn naming_error(target: &Path, cause: io::Error) -> Error {
     let error = Error::storage("create", target, &cause);
-    if !is_lacking(&cause) {
+    if !is_unsupported(&cause) {
         return error;
     }
     error.hint("this file system can neither link nor rename a file; if it is a mounted bucket, use its s3:// URL")

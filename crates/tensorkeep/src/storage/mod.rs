@@ -19,6 +19,7 @@ pub use directory::Directory;
 pub use s3::S3;
 pub use scratch::Scratch;
 
+use crate::util::environment::expand_home;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::watch::Watcher;
 
@@ -171,6 +172,5 @@ pub(crate) fn open(location: &Path) -> Result<Arc<dyn Storage>> {
         return Err(Error::new(ErrorKind::Unsupported, format!("cannot open a store at a {scheme}:// URL"))
             .hint("give a directory, or s3://BUCKET/PREFIX"));
     }
-    let home = location.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    Ok(Arc::new(Directory::new(home.as_deref().unwrap_or(location))?))
+    Ok(Arc::new(Directory::new(expand_home(location))?))
 }

@@ -6,25 +6,25 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::temporary::ProcessId;
-use crate::util::system::{self, is_lacking};
+use crate::util::system::{self, is_unsupported};
 
 /// How long to wait for another writer of the same name, which may have been killed on another machine.
 const RIVAL_GRACE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Links or renames `temporary` to `target`. Returns `false` if the file system cannot do either atomically.
-pub(super) fn atomically(temporary: &Path, target: &Path) -> io::Result<bool> {
+pub(super) fn name_atomically(temporary: &Path, target: &Path) -> io::Result<bool> {
     let Err(refusal) = fs::hard_link(temporary, target) else { return Ok(true) };
     let errno = system::errno_of(&refusal);
     // On tmpfs a link takes an inode, and a rename does not.
     let is_full = errno.is_some_and(|errno| system::NO_ROOM.contains(&errno));
-    let has_no_links = is_lacking(&refusal) || (errno == Some(libc::EIO) && cannot_link(temporary));
+    let has_no_links = is_unsupported(&refusal) || (errno == Some(libc::EIO) && cannot_link(temporary));
     if !is_full && !has_no_links {
         return Err(refusal);
     }
     match system::rename_unless_taken(temporary, target) {
-        Err(cause) if is_lacking(&cause) && has_no_links => Ok(false),
-        Err(cause) if is_lacking(&cause) => Err(refusal),
+        Err(cause) if is_unsupported(&cause) && has_no_links => Ok(false),
+        Err(cause) if is_unsupported(&cause) => Err(refusal),
         renamed => renamed.map(|()| true),
     }
 }
@@ -41,7 +41,7 @@ fn cannot_link(temporary: &Path) -> bool {
 ///
 /// Each writer lists the directory after making its own file, so of two writers at least one sees the other. That
 /// holds only while listings are up to date, which the mounts of different machines do not promise.
-pub(super) fn in_turn(temporary: &Path, target: &Path, machine: u64) -> io::Result<()> {
+pub(super) fn rename_when_alone(temporary: &Path, target: &Path, machine: u64) -> io::Result<()> {
     let started = Instant::now();
     loop {
         let rivals = rivals(temporary, target, machine)?;
@@ -70,7 +70,7 @@ fn rivals(temporary: &Path, target: &Path, machine: u64) -> io::Result<Vec<PathB
         return Err(Cause::AlreadyExists.into());
     }
     paths.retain(|path| {
-        let Some((name, writer)) = path.file_name().and_then(|name| ProcessId::of(name.to_str()?)) else {
+        let Some((name, writer)) = path.file_name().and_then(|name| ProcessId::parse(name.to_str()?)) else {
             return false;
         };
         path != temporary && target.ends_with(name) && !writer.has_exited(machine)

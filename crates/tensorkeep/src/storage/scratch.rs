@@ -8,7 +8,7 @@ use crate::util::headroom;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Below this, clearing a huge page would take longer than the read.
-const LEAST_HUGE: usize = 128 << 10;
+const MIN_HUGE: usize = 128 << 10;
 
 /// A reusable buffer. A large one uses huge pages, since scattered small pages split a disk read into many requests.
 #[derive(Default)]
@@ -44,12 +44,14 @@ impl Scratch {
     }
 
     fn outgrown_by(&self, length: usize) -> bool {
-        self.huge.as_ref().map_or(LEAST_HUGE, |huge| huge.len() - HUGE_PAGE) < length && self.small.len() < length
+        self.huge.as_ref().map_or(MIN_HUGE, |huge| huge.len() - HUGE_PAGE) < length && self.small.len() < length
     }
 
     fn map(&mut self, length: usize) {
         self.huge = MmapMut::map_anon(length.next_multiple_of(HUGE_PAGE) + HUGE_PAGE).ok();
         #[cfg(target_os = "linux")]
-        self.huge.iter().for_each(|huge| _ = huge.advise(memmap2::Advice::HugePage));
+        if let Some(huge) = &self.huge {
+            let _ = huge.advise(memmap2::Advice::HugePage);
+        }
     }
 }

@@ -32,7 +32,7 @@ impl ProcessId {
     }
 
     /// The target's name and the writer, if this is the name of a temporary file.
-    pub fn of(name: &str) -> Option<(&str, Self)> {
+    pub fn parse(name: &str) -> Option<(&str, Self)> {
         let (target, tag) = name.strip_suffix(".tmp")?.rsplit_once('.')?;
         let [machine, pid, serial] = tag.split('-').collect::<Vec<_>>()[..] else { return None };
         let writer = Self { machine: u64::from_str_radix(machine, 16).ok()?, pid: pid.parse().ok()? };

@@ -8,8 +8,8 @@ mod value;
 
 pub use dtype::Dtype;
 pub(crate) use dtype::{Element, Nan};
+pub(crate) use region::{ByteRun, check_tiling};
 pub use region::{Extent, Portion, Region};
-pub(crate) use region::{Run, check_tiling};
 pub use value::{MAX_DEPTH, Tagged, Value};
 
 use crate::util::error::{Error, Result};

@@ -37,7 +37,7 @@ pub struct Portion {
 }
 
 /// Bytes that are contiguous in both a source and a target, with their offset in each.
-pub(crate) struct Run {
+pub(crate) struct ByteRun {
     pub source: u64,
     pub target: u64,
     pub length: u64,
@@ -139,13 +139,13 @@ impl Region {
     }
 
     /// Dimensions that only `other` has are ignored.
-    pub(crate) fn meets(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         (0..self.shape.len()).all(|axis| !self.common(other, axis).is_empty())
     }
 
     /// Calls `visit` with each longest contiguous run of the elements that this shares with `source`, in order.
-    pub(crate) fn runs_from(&self, source: &Self, mut visit: impl FnMut(Run)) {
-        if !self.meets(source) {
+    pub(crate) fn runs_from(&self, source: &Self, mut visit: impl FnMut(ByteRun)) {
+        if !self.overlaps(source) {
             return;
         }
         let common: Vec<_> = (0..self.shape.len()).map(|axis| self.common(source, axis)).collect();
@@ -155,7 +155,7 @@ impl Region {
         let length = (outer..common.len()).map(count).product();
         let mut index: Vec<u64> = common.iter().map(|range| range.start).collect();
         loop {
-            visit(Run { source: source.offset_of(&index), target: self.offset_of(&index), length });
+            visit(ByteRun { source: source.offset_of(&index), target: self.offset_of(&index), length });
             let Some(axis) = (0..outer).rfind(|&axis| index[axis] + 1 < common[axis].end) else { return };
             index[axis] += 1;
             (axis + 1..outer).for_each(|inner| index[inner] = common[inner].start);
@@ -180,7 +180,7 @@ pub(crate) fn check_tiling(tensor: &Tensor, regions: &[Region]) -> Result<(), St
         for (position, one) in sorted.iter().enumerate() {
             let mut near =
                 sorted[position + 1..].iter().take_while(|other| other.start[axis] < one.start[axis] + one.shape[axis]);
-            if let Some(other) = near.find(|other| one.meets(other)) {
+            if let Some(other) = near.find(|other| one.overlaps(other)) {
                 return Err(format!("its shards at {:?} and {:?} overlap", one.start, other.start));
             }
         }

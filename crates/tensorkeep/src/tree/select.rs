@@ -20,7 +20,11 @@ impl Value {
             return Ok(pruned.unwrap_or(Value::Dict(Vec::new())));
         };
         let mut examples = Vec::new();
-        self.for_each_leaf(&mut |path, _| examples.extend((examples.len() < 3).then(|| format!("{path:?}"))));
+        self.for_each_leaf(&mut |path, _| {
+            if examples.len() < 3 {
+                examples.push(format!("{path:?}"));
+            }
+        });
         Err(Error::not_found(format!("no key matches {:?}", globs[unused]))
             .hint(format!("keys are globs over paths such as {}", examples.join(", "))))
     }

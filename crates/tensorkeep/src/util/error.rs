@@ -67,8 +67,7 @@ impl Error {
 
     /// A storage error with the message "cannot `action` `path`: `cause`".
     pub fn storage(action: &str, path: &Path, cause: &io::Error) -> Self {
-        let kind = ErrorKind::Storage { errno: crate::util::system::errno_of(cause), path: path.to_owned() };
-        let error = Self::new(kind, format!("cannot {action} {}: {cause}", path.display()));
+        let error = file_error(action, path, cause);
         match cause.kind() {
             _ if error.is_out_of_space() => {
                 error.hint("make room, for example with `tensorkeep rm` and `tensorkeep gc`")
@@ -186,7 +185,7 @@ pub(crate) fn split_damage<T>(result: Result<T>) -> Result<Result<T>> {
 }
 
 /// Like [`Error::storage`], without its hints, which are about stores.
-pub(crate) fn file_error(action: &str, path: &std::path::Path, cause: &std::io::Error) -> Error {
+pub(crate) fn file_error(action: &str, path: &Path, cause: &io::Error) -> Error {
     let kind = ErrorKind::Storage { errno: crate::util::system::errno_of(cause), path: path.to_owned() };
     Error::new(kind, format!("cannot {action} {}: {cause}", path.display()))
 }

@@ -28,7 +28,7 @@ pub(crate) fn refusal() -> Error {
 }
 
 fn require(bytes: usize) -> Result<()> {
-    if spare().is_some_and(|spare| spare < bytes) { Err(refusal()) } else { Ok(()) }
+    if available().is_some_and(|available| available < bytes) { Err(refusal()) } else { Ok(()) }
 }
 
 /// Fails if even small allocations are unsafe. It needs less than the margin, so that failed work can still clean up.
@@ -64,12 +64,12 @@ pub fn reserve<T>(items: &mut Vec<T>, more: usize) -> Result<()> {
 
 /// How many of the `wanted` threads fit in memory. One is always allowed.
 pub(crate) fn threads(wanted: usize) -> usize {
-    spare().map_or(wanted, |spare| wanted.min((spare / PER_THREAD).max(1)))
+    available().map_or(wanted, |available| wanted.min((available / PER_THREAD).max(1)))
 }
 
 /// How many more bytes the process may map, if it has a limit. This allocates nothing.
 #[cfg(target_os = "linux")]
-fn spare() -> Option<usize> {
+fn available() -> Option<usize> {
     use std::io::Read;
 
     use rustix::process::{Resource, getrlimit};
@@ -92,6 +92,6 @@ fn spare() -> Option<usize> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn spare() -> Option<usize> {
+fn available() -> Option<usize> {
     None
 }

@@ -31,8 +31,8 @@ pub(crate) fn threads_for(bytes: u64, share: u64) -> usize {
 }
 
 /// Doubles `cpu_threads` for large jobs, since each thread then spends part of its time waiting for the disk.
-pub(crate) fn threads_with_disk(bytes: u64, for_the_cores: usize) -> usize {
-    if bytes >= 64 << 20 { (2 * for_the_cores).min(MAX_THREADS) } else { for_the_cores }
+pub(crate) fn threads_with_disk(bytes: u64, cpu_threads: usize) -> usize {
+    if bytes >= 64 << 20 { (2 * cpu_threads).min(MAX_THREADS) } else { cpu_threads }
 }
 
 pub(crate) fn no_thread(cause: std::io::Error) -> Error {

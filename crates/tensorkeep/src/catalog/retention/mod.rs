@@ -102,10 +102,8 @@ fn chosen(candidates: &[(usize, Candidate)], keep: &Keep) -> Vec<(usize, Reason)
     if let Some(stretch) = keep.every_steps {
         let mut by_step = candidates.to_vec();
         by_step.sort_by_key(|(_, candidate)| candidate.details.step);
-        choose(
-            Reason::EverySteps,
-            last_of_each(&by_step, |candidate| Some(candidate.details.step?.div_ceil(stretch.max(1)))),
-        );
+        let furthest = last_of_each(&by_step, |candidate| Some(candidate.details.step?.div_ceil(stretch.max(1))));
+        choose(Reason::EverySteps, furthest);
     }
     if let Some(best) = &keep.best {
         let ranked = best.rank(candidates.iter().map(|(index, candidate)| (*index, &candidate.details.metrics)));
@@ -120,7 +118,9 @@ fn last_of_each<'a, K: Ord>(
 ) -> Vec<usize> {
     let mut last = BTreeMap::new();
     for (index, candidate) in candidates {
-        last.extend(group(candidate).map(|group| (group, *index)));
+        if let Some(group) = group(candidate) {
+            last.insert(group, *index);
+        }
     }
     last.into_values().collect()
 }

@@ -5,7 +5,7 @@ use super::*;
 use crate::schema::keep::{Best, Mode};
 
 #[derive(Debug, Clone, Default)]
-struct CheckpointEntry {
+struct Saved {
     details: Details,
     second: i64,
     has_nan: bool,
@@ -13,15 +13,11 @@ struct CheckpointEntry {
     damaged: bool,
 }
 
-fn at(step: u64, second: i64) -> CheckpointEntry {
-    CheckpointEntry {
-        details: Details { step: Some(step), ..Details::default() },
-        second,
-        ..CheckpointEntry::default()
-    }
+fn at(step: u64, second: i64) -> Saved {
+    Saved { details: Details { step: Some(step), ..Details::default() }, second, ..Saved::default() }
 }
 
-fn kept(history: &[CheckpointEntry], keep: &Keep) -> Vec<usize> {
+fn kept(history: &[Saved], keep: &Keep) -> Vec<usize> {
     let candidates: Vec<_> = history
         .iter()
         .map(|saved| Candidate {
@@ -37,7 +33,7 @@ fn kept(history: &[CheckpointEntry], keep: &Keep) -> Vec<usize> {
 }
 
 /// What is left when retention acts after every save, as it does in a run.
-fn kept_save_by_save(history: &[CheckpointEntry], keep: &Keep) -> Vec<usize> {
+fn kept_save_by_save(history: &[Saved], keep: &Keep) -> Vec<usize> {
     let mut held = Vec::new();
     for index in 0..history.len() {
         held.push(index);
@@ -47,13 +43,13 @@ fn kept_save_by_save(history: &[CheckpointEntry], keep: &Keep) -> Vec<usize> {
     held
 }
 
-fn histories() -> impl Strategy<Value = Vec<CheckpointEntry>> {
+fn histories() -> impl Strategy<Value = Vec<Saved>> {
     let score = prop::sample::select(vec![f64::NAN, f64::INFINITY, -1.0, -0.0, 0.0, 0.5, 2.0]);
     let rarely = || prop::bool::weighted(0.15);
     let saved = (0u64..60, 0i64..500, option::of(score), option::weighted(0.2, "[ab]"), rarely(), rarely(), rarely());
     let saved = saved.prop_map(|(step, second, score, name, has_nan, pinned, damaged)| {
         let metrics = score.map(|score| ("loss".into(), score)).into_iter().collect();
-        CheckpointEntry { details: Details { name, metrics, ..at(step, 0).details }, second, has_nan, pinned, damaged }
+        Saved { details: Details { name, metrics, ..at(step, 0).details }, second, has_nan, pinned, damaged }
     });
     prop::collection::vec(saved, 1..30)
 }
@@ -74,7 +70,7 @@ proptest! {
     #[test]
     fn the_protected_ones_always_stay(history in histories(), keep in keeps()) {
         let kept = kept(&history, &keep);
-        let newest_stays = |test: &dyn Fn(&CheckpointEntry) -> bool| history.iter().rposition(test).is_none_or(|i| kept.contains(&i));
+        let newest_stays = |test: &dyn Fn(&Saved) -> bool| history.iter().rposition(test).is_none_or(|i| kept.contains(&i));
         prop_assert!(newest_stays(&|_| true));
         prop_assert!(newest_stays(&|saved| !saved.damaged));
         prop_assert!(newest_stays(&|saved| !saved.has_nan));
@@ -102,7 +98,7 @@ proptest! {
 
     #[test]
     fn best_keeps_exactly_those_that_too_few_beat(history in histories(), count in 1u64..4) {
-        let plain = |saved: &CheckpointEntry| CheckpointEntry { details: Details { name: None, ..saved.details.clone() }, ..CheckpointEntry::default() };
+        let plain = |saved: &Saved| Saved { details: Details { name: None, ..saved.details.clone() }, ..Saved::default() };
         let history: Vec<_> = history.iter().map(plain).collect();
         let loss = |i: usize| history[i].details.metrics.get("loss").copied().unwrap_or(f64::NAN);
         let beaten_by = |i| (0..history.len()).filter(|&j| loss(j) < loss(i) || (loss(j) == loss(i) && j < i)).count() as u64;

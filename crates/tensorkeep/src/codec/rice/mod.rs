@@ -182,9 +182,7 @@ impl Encoder {
 /// A mask of those among 64 numbers that are at least `least`. `bits[j]` holds bit `j` of each number.
 #[inline(always)]
 fn at_least(bits: &[u64], least: usize) -> u64 {
-    bits.iter()
-        .enumerate()
-        .fold(u64::MAX, |so_far, (j, bit)| if least >> j & 1 == 1 { bit & so_far } else { bit | so_far })
+    bits.iter().enumerate().fold(u64::MAX, |mask, (j, bit)| if least >> j & 1 == 1 { bit & mask } else { bit | mask })
 }
 
 /// Fills `plane`. Returns `None` unless `stored` is the code of exactly that many bytes.

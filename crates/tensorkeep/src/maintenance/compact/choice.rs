@@ -17,10 +17,10 @@ use crate::util::id::Digest;
 const REACH: usize = 16;
 
 /// In a smaller chunk, naming the base would eat what a difference saves.
-const LEAST_SIZE: u32 = 256;
+const MIN_SIZE: u32 = 256;
 
 #[derive(Default)]
-pub(super) struct Choice {
+pub(super) struct BaseChoice {
     /// The raw size of each chunk that has a self-contained copy.
     sizes: HashMap<Digest, u32>,
     /// The chunks that must stay self-contained.
@@ -30,7 +30,7 @@ pub(super) struct Choice {
     chosen: HashMap<Digest, (Digest, Dtype)>,
 }
 
-impl Choice {
+impl BaseChoice {
     pub fn new(packs: &[Arc<OpenPack>]) -> Self {
         let mut choice = Self::default();
         for chunk in packs.iter().flat_map(|pack| pack.index.chunks.values()) {
@@ -38,17 +38,17 @@ impl Choice {
                 Some(base) => {
                     choice.bases.insert(chunk.hash, base.hash);
                     if !fail_point::is_off("bases-stay-self-contained") {
-                        choice.fix(base.hash);
+                        choice.keep_self_contained(base.hash);
                     }
                 }
-                None if chunk.size >= LEAST_SIZE => _ = choice.sizes.insert(chunk.hash, chunk.size),
+                None if chunk.size >= MIN_SIZE => _ = choice.sizes.insert(chunk.hash, chunk.size),
                 None => {}
             }
         }
         choice
     }
 
-    pub fn fix(&mut self, hash: Digest) {
+    pub fn keep_self_contained(&mut self, hash: Digest) {
         self.fixed.insert(hash);
     }
 
@@ -63,9 +63,9 @@ impl Choice {
     /// Chooses bases for the `versions` of one chunk of a tensor, oldest first. `parent` is that chunk in a parent run.
     pub fn decide(&mut self, dtype: Dtype, parent: Option<Digest>, versions: &[Digest]) {
         // A base cannot be a difference, so if the parent is one, its base is used instead.
-        let stand_in =
+        let base_or_self =
             |hash| self.chosen.get(&hash).map(|(base, _)| base).or(self.bases.get(&hash)).map_or(hash, |base| *base);
-        let parent = parent.map(stand_in).filter(|hash| self.sizes.contains_key(hash));
+        let parent = parent.map(base_or_self).filter(|hash| self.sizes.contains_key(hash));
         self.fixed.extend(parent);
         let first = usize::from(parent.is_some());
         let versions: Vec<Digest> = parent.into_iter().chain(versions.iter().copied()).collect();
@@ -81,7 +81,7 @@ impl Choice {
                 let middle = at.saturating_sub(REACH).max((unreached + at).div_ceil(2));
                 let anchor = (middle..at).find(|&anchor| self.is_free(&versions[anchor])).unwrap_or(at);
                 anchors.insert(anchor);
-                self.fix(versions[anchor]);
+                self.keep_self_contained(versions[anchor]);
             }
         }
         for (at, hash) in versions.iter().enumerate() {
@@ -104,8 +104,11 @@ mod tests {
     /// The base of each of `count` versions, of which the last and those in `fixed` must stay self-contained.
     fn bases(count: u8, fixed: &[u8]) -> Vec<u8> {
         let versions: Vec<Digest> = (0..count).map(|version| Digest::of(&[version])).collect();
-        let mut choice = Choice { sizes: versions.iter().map(|&hash| (hash, 1000)).collect(), ..Choice::default() };
-        fixed.iter().chain(&[count - 1]).for_each(|&version| choice.fix(versions[usize::from(version)]));
+        let mut choice =
+            BaseChoice { sizes: versions.iter().map(|&hash| (hash, 1000)).collect(), ..BaseChoice::default() };
+        for &version in fixed.iter().chain(&[count - 1]) {
+            choice.keep_self_contained(versions[usize::from(version)]);
+        }
         choice.decide(Dtype::FLOAT32, None, &versions);
         let base_of = |hash| choice.chosen.get(hash).map_or(hash, |(base, _)| base);
         versions.iter().map(|hash| versions.iter().position(|other| other == base_of(hash)).unwrap() as u8).collect()

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::choice::Choice;
+use super::choice::BaseChoice;
 use crate::catalog::{Catalog, CheckpointEntry, Content};
 use crate::chunks::Context;
 use crate::schema::manifest::{Contents, Manifest};
@@ -12,17 +12,17 @@ use crate::util::error::{Result, split_damage};
 use crate::util::id::{Digest, Id};
 
 /// Identifies a tensor across checkpoints: its path, dtype and shape, and a count among tensors that share those.
-type Key = (String, &'static str, Vec<u64>, usize);
+type TensorKey = (String, &'static str, Vec<u64>, usize);
 
 pub(super) struct History {
     /// The newest checkpoints of each run, which stay self-contained.
     newest: Vec<Arc<Content>>,
     /// Parents come before their children.
-    lines: Vec<Line>,
+    timelines: Vec<Timeline>,
 }
 
 /// The held checkpoints of a run before or since its last restart, oldest first.
-struct Line {
+struct Timeline {
     checkpoints: Vec<Arc<Content>>,
     /// The held checkpoints of other runs that these were made from.
     parents: BTreeMap<Id, Arc<Content>>,
@@ -31,52 +31,55 @@ struct Line {
 impl History {
     pub fn of(catalog: &Catalog) -> Self {
         let content = |saved: &CheckpointEntry| saved.held_content().ok().cloned();
-        let (mut newest, mut lines) = (Vec::new(), Vec::new());
+        let (mut newest, mut timelines) = (Vec::new(), Vec::new());
         let mut runs: Vec<_> = catalog.runs.iter().collect();
         runs.sort_by_key(|(_, run)| run.created);
         for (name, run) in runs {
             let held: Vec<&CheckpointEntry> =
                 run.held.iter().filter_map(|(_, id)| catalog.checkpoints.get(id)).collect();
-            newest.extend(
-                held.last().copied().into_iter().chain(catalog.resumable(name).next_back()).filter_map(content),
-            );
+            let latest = held.last().copied().into_iter().chain(catalog.resumable(name).next_back());
+            newest.extend(latest.filter_map(content));
             let (earlier, current) =
                 held.split_at(held.partition_point(|saved| saved.record.sequence < run.first_sequence));
-            for line in [earlier, current].into_iter().filter(|line| line.len() > 1) {
-                let parents = line.iter().flat_map(|saved| &saved.record.details.parents);
+            for timeline in [earlier, current].into_iter().filter(|timeline| timeline.len() > 1) {
+                let parents = timeline.iter().flat_map(|saved| &saved.record.details.parents);
                 let parents =
                     parents.filter_map(|id| catalog.checkpoints.get(id)).filter(|one| one.record.run != *name);
-                lines.push(Line {
-                    checkpoints: line.iter().copied().filter_map(content).collect(),
+                timelines.push(Timeline {
+                    checkpoints: timeline.iter().copied().filter_map(content).collect(),
                     parents: parents.filter_map(|parent| Some((parent.record.id, content(parent)?))).collect(),
                 });
             }
         }
         newest.dedup_by(|one, other| Arc::ptr_eq(one, other));
-        Self { newest, lines }
+        Self { newest, timelines }
     }
 
-    pub fn choose(&self, context: &Context, choice: &mut Choice) -> Result<()> {
+    pub fn choose(&self, context: &Context, choice: &mut BaseChoice) -> Result<()> {
         for content in &self.newest {
-            tensors_of(context, content)?.into_iter().flat_map(|(.., chunks)| chunks).for_each(|hash| choice.fix(hash));
+            for hash in tensors_of(context, content)?.into_iter().flat_map(|(.., chunks)| chunks) {
+                choice.keep_self_contained(hash);
+            }
         }
-        for line in &self.lines {
+        for timeline in &self.timelines {
             let mut inherited = HashMap::new();
-            for parent in line.parents.values() {
+            for parent in timeline.parents.values() {
                 inherited.extend(tensors_of(context, parent)?.into_iter().map(|(key, _, chunks)| (key, chunks)));
             }
-            let mut places: BTreeMap<Key, (Dtype, Vec<Vec<Digest>>)> = BTreeMap::new();
-            for content in &line.checkpoints {
+            let mut tensors: BTreeMap<TensorKey, (Dtype, Vec<Vec<Digest>>)> = BTreeMap::new();
+            for content in &timeline.checkpoints {
                 for (key, dtype, chunks) in tensors_of(context, content)? {
-                    let (_, places) = places.entry(key).or_insert((dtype, Vec::new()));
-                    places.resize(places.len().max(chunks.len()), Vec::new());
-                    for (versions, hash) in places.iter_mut().zip(chunks) {
-                        versions.extend((versions.last() != Some(&hash)).then_some(hash));
+                    let (_, positions) = tensors.entry(key).or_insert((dtype, Vec::new()));
+                    positions.resize(positions.len().max(chunks.len()), Vec::new());
+                    for (versions, hash) in positions.iter_mut().zip(chunks) {
+                        if versions.last() != Some(&hash) {
+                            versions.push(hash);
+                        }
                     }
                 }
             }
-            for (key, (dtype, places)) in places {
-                for (number, versions) in places.iter().enumerate() {
+            for (key, (dtype, positions)) in tensors {
+                for (number, versions) in positions.iter().enumerate() {
                     choice.decide(dtype, inherited.get(&key).and_then(|chunks| chunks.get(number)).copied(), versions);
                 }
             }
@@ -86,7 +89,7 @@ impl History {
 }
 
 /// The tensors of a checkpoint, with their chunks. A manifest that is damaged or was just deleted is skipped.
-fn tensors_of(context: &Context, content: &Content) -> Result<Vec<(Key, Dtype, Vec<Digest>)>> {
+fn tensors_of(context: &Context, content: &Content) -> Result<Vec<(TensorKey, Dtype, Vec<Digest>)>> {
     context.check_interrupt()?;
     let (mut tensors, mut seen) = (Vec::new(), HashMap::new());
     for manifest in &content.manifests {

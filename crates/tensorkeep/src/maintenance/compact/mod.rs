@@ -6,7 +6,7 @@ mod history;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use choice::Choice;
+use choice::BaseChoice;
 use history::History;
 use serde::Serialize;
 
@@ -37,11 +37,8 @@ pub(crate) fn compact(context: &Context, dry_run: bool) -> Result<Compacted> {
     for _ in 0..ROUNDS {
         if let Some((rewrite, jobs)) = plan(context, dry_run).map_err(explain)? {
             let done = rewrite.run("compacting", &jobs)?;
-            return Ok(Compacted {
-                saved: done.before.saturating_sub(done.after),
-                chunks: done.chunks,
-                skipped: done.skipped,
-            });
+            let saved = done.before.saturating_sub(done.after);
+            return Ok(Compacted { saved, chunks: done.chunks, skipped: done.skipped });
         }
     }
     Err(Error::conflict("clean-up kept getting in the way of this compaction").hint("try again later"))
@@ -62,7 +59,7 @@ fn plan(context: &Context, dry_run: bool) -> Result<Option<(Rewrite<'_>, Vec<Job
     names.sort_by_key(|name| (live[name].first_named, *name));
     let Some(packs) = open_all(context, &names)? else { return Ok(None) };
 
-    let mut choice = Choice::new(&packs);
+    let mut choice = BaseChoice::new(&packs);
     history.choose(context, &mut choice)?;
     let job = |pack: Arc<OpenPack>| {
         let plain = pack.index.chunks.values().filter(|chunk| chunk.base.is_none());

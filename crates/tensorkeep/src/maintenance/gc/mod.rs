@@ -72,8 +72,8 @@ pub(crate) fn collect(context: &Context, reach: Reach) -> Result<Collected> {
             Err(error) => return Err(error),
         }
     }
-    let crowded = || Error::conflict("other clean-ups kept getting in the way of this one").hint("try again later");
-    has_finished_once.then(|| collector.outcome()).ok_or_else(crowded)
+    let conflict = || Error::conflict("other clean-ups kept getting in the way of this one").hint("try again later");
+    has_finished_once.then(|| collector.outcome()).ok_or_else(conflict)
 }
 
 pub(crate) fn estimate(context: &Context) -> Result<Collected> {
@@ -141,10 +141,8 @@ impl Collector<'_> {
 fn decide(catalog: &Catalog, survey: &Survey, plan: &Plan, being_dropped: &[Id]) -> (Vec<Change>, Option<Retirement>) {
     let is_retired = |name: &Id| catalog.retired.contains(name);
     let named_since = |name: &Id| {
-        catalog
-            .packs
-            .get(name)
-            .is_some_and(|pack| pack.last_named >= survey.entries && !fail_point::is_off("gc-spares-newly-named"))
+        catalog.packs.get(name).is_some_and(|pack| pack.last_named >= survey.entries)
+            && !fail_point::is_off("gc-spares-newly-named")
     };
     let victims: Vec<_> = plan.victims.iter().filter(|victim| !named_since(&victim.name)).collect();
     let lost_a_location =

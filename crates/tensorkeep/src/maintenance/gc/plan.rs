@@ -46,7 +46,7 @@ impl Plan {
             Planner { context, survey, candidates: BTreeMap::new(), locations: HashMap::new(), buffer: Vec::new() };
         let mut victims = planner.open_candidates()?;
         if survey.reach < Reach::Everything {
-            planner.spare_the_plainly_live()?;
+            planner.spare_mostly_live()?;
         }
         if planner.candidates.is_empty() {
             return Ok(Self { victims, ..Self::default() });
@@ -62,7 +62,7 @@ impl Plan {
         }
         for pack in planner.candidates.clone().into_values() {
             context.check_interrupt()?;
-            victims.extend(planner.judge(&pack, &needed)?.filter(|victim| may_copy || victim.to_copy.is_empty()));
+            victims.extend(planner.victim_of(&pack, &needed)?.filter(|victim| may_copy || victim.to_copy.is_empty()));
         }
         let loses_difference = |victim: &Victim| {
             let is_difference = |hash| planner.candidates[&victim.name].index.chunks[hash].base.is_some();
@@ -93,7 +93,7 @@ impl Planner<'_> {
 
     /// Opens the candidates, and returns the unreadable ones as victims, except those that a checkpoint names.
     fn open_candidates(&mut self) -> Result<Vec<Victim>> {
-        let mut unreadable = Vec::new();
+        let mut victims = Vec::new();
         let names = Vec::from_iter(self.survey.candidates.iter().copied());
         for (&name, pack) in names.iter().zip(self.context.each(&names, |&name| self.open(name))?) {
             match pack {
@@ -104,15 +104,10 @@ impl Planner<'_> {
                     return Err(Error::too_new(format!("cannot clean up: {} uses an unknown codec", pack_key(name))));
                 }
                 None if self.survey.held.iter().any(|content| content.packs.contains(&name)) => {}
-                None => unreadable.push(Victim {
-                    name,
-                    to_copy: Vec::new(),
-                    elsewhere: Vec::new(),
-                    locations: BTreeMap::new(),
-                }),
+                None => victims.push(Victim { name, to_copy: vec![], elsewhere: vec![], locations: BTreeMap::new() }),
             }
         }
-        Ok(unreadable)
+        Ok(victims)
     }
 
     /// The chunks of a checkpoint, or `None` if one of its manifests is damaged.
@@ -133,7 +128,7 @@ impl Planner<'_> {
     }
 
     /// Rules out packs that one checkpoint keeps mostly live. For frozen weights, this reads only the newest manifest.
-    fn spare_the_plainly_live(&mut self) -> Result<()> {
+    fn spare_mostly_live(&mut self) -> Result<()> {
         // An old pack stays a candidate, since a newer copy of its chunks may replace it.
         let young = self.candidates.values().filter(|pack| self.age_if_old(pack).is_none());
         let mut unseen: HashSet<Id> = young.map(|pack| pack.name).collect();
@@ -203,12 +198,12 @@ impl Planner<'_> {
         Ok((needed, differences))
     }
 
-    fn judge(&mut self, pack: &OpenPack, needed: &HashSet<Digest>) -> Result<Option<Victim>> {
+    fn victim_of(&mut self, pack: &OpenPack, needed: &HashSet<Digest>) -> Result<Option<Victim>> {
         let (mut to_copy, mut elsewhere) = (Vec::new(), Vec::new());
         for chunk in pack.index.in_order().into_iter().filter(|chunk| needed.contains(&chunk.hash)) {
-            let mut location = self.home_of(chunk.hash, None, pack.name)?;
+            let mut location = self.location_of(chunk.hash, None, pack.name)?;
             if let (None, Some(base)) = (location, chunk.base) {
-                location = self.home_of(chunk.hash, Some(base.hash), pack.name)?;
+                location = self.location_of(chunk.hash, Some(base.hash), pack.name)?;
             }
             match location {
                 Some(location) if location.name != pack.name => elsewhere.push((chunk.hash, location)),
@@ -220,7 +215,7 @@ impl Planner<'_> {
     }
 
     /// If a chunk of the candidate `here` has other copies, returns the pack with the best valid copy.
-    fn home_of(&mut self, hash: Digest, base: Option<Digest>, here: Id) -> Result<Option<PackRef>> {
+    fn location_of(&mut self, hash: Digest, base: Option<Digest>, here: Id) -> Result<Option<PackRef>> {
         if let Some(location) = self.locations.get(&(hash, base)) {
             return Ok(*location);
         }

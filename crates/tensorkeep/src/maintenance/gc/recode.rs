@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::chunks::decode::{ChunkDecoder, hinted, opened};
+use crate::chunks::decode::{ChunkDecoder, hinted_packs, opened};
 use crate::chunks::pack_cache::OpenPack;
 use crate::chunks::{Context, PackSink, Uploads};
 use crate::codec::{DIFFERENCE, Encoder};
@@ -16,7 +16,7 @@ use crate::util::id::{Digest, Id};
 const ROW_GROWTH: u32 = 64;
 
 /// A difference is slower to read, so it must save more than the chunk's stored size divided by this.
-const LEAST_GAIN: u32 = 32;
+const MIN_GAIN: u32 = 32;
 
 /// The form that a chunk is to take.
 #[derive(Clone, Copy)]
@@ -62,14 +62,8 @@ pub(super) struct Recoder<'a> {
 
 impl<'a> Recoder<'a> {
     pub fn new(context: &'a Context, live: &'a HashMap<Id, u64>, dry_run: bool) -> Result<Self> {
-        Ok(Self {
-            context,
-            live,
-            dry_run,
-            chunk_decoder: ChunkDecoder::default(),
-            encoder: Encoder::new()?,
-            recoded: Vec::new(),
-        })
+        let (chunk_decoder, encoder) = (ChunkDecoder::default(), Encoder::new()?);
+        Ok(Self { context, live, dry_run, chunk_decoder, encoder, recoded: Vec::new() })
     }
 
     /// Returns `None` if no chunk changes its form.
@@ -113,7 +107,7 @@ impl<'a> Recoder<'a> {
     }
 
     fn read_base(&mut self, hash: Digest) -> Result<PackRef> {
-        let packs = opened(self.context, hinted(self.context, self.live, hash));
+        let packs = opened(self.context, hinted_packs(self.context, self.live, hash));
         let name = self.chunk_decoder.read_base(&*self.context.storage, hash, packs)?;
         Ok(PackRef { name, size: self.live[&name] })
     }
@@ -130,7 +124,7 @@ impl<'a> Recoder<'a> {
         self.chunk_decoder.verify_hash(copy.old.name, chunk, stored)?;
         self.chunk_decoder.subtract(&mut self.encoder, dtype, chunk, &mut self.recoded)?;
         let saves = chunk.length.saturating_sub(self.recoded.len() as u32 + ROW_GROWTH);
-        if saves <= chunk.length / LEAST_GAIN {
+        if saves <= chunk.length / MIN_GAIN {
             return Ok(None);
         }
         let row = StoredChunk::new(chunk.hash, chunk.size as usize, DIFFERENCE, &self.recoded);
@@ -145,15 +139,11 @@ impl<'a> Recoder<'a> {
     }
 
     fn expand(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<Option<StoredChunk>> {
-        let bases = chunk.base.into_iter().flat_map(|base| hinted(self.context, self.live, base.hash));
-        let whole = self.chunk_decoder.verify_and_expand(
-            &*self.context.storage,
-            (pack, chunk, stored),
-            opened(self.context, bases),
-        )?;
-        Ok(whole.map(|(row, bytes)| {
-            self.recoded = bytes;
-            row
-        }))
+        let bases = chunk.base.into_iter().flat_map(|base| hinted_packs(self.context, self.live, base.hash));
+        let bases = opened(self.context, bases);
+        let expanded = self.chunk_decoder.verify_and_expand(&*self.context.storage, (pack, chunk, stored), bases)?;
+        let Some((row, bytes)) = expanded else { return Ok(None) };
+        self.recoded = bytes;
+        Ok(Some(row))
     }
 }

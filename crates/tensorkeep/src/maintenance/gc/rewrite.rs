@@ -19,7 +19,7 @@ use crate::util::watch::Unwatched;
 /// Packs of about this many bytes are replaced by one entry. That bounds the room that is needed, and what a kill costs.
 const BATCH: u64 = 512 << 20;
 /// A smaller pack counts as this large, which bounds the number of packs in a batch.
-const LEAST_WEIGHT: u64 = 512 << 10;
+const MIN_WEIGHT: u64 = 512 << 10;
 
 /// The totals of a rewrite.
 #[derive(Default)]
@@ -49,7 +49,7 @@ impl Rewrite<'_> {
         let (task, mut rewritten) = (Task::new(&*context.watcher, task, size_of(jobs)), Rewritten::default());
         let mut filled = 0;
         let ends_batch = |job: &Job| {
-            filled = if filled >= BATCH { 0 } else { filled } + job.pack.size().max(LEAST_WEIGHT);
+            filled = if filled >= BATCH { 0 } else { filled } + job.pack.size().max(MIN_WEIGHT);
             filled >= BATCH
         };
         for batch in jobs.split_inclusive(ends_batch) {
@@ -143,8 +143,8 @@ impl Rewrite<'_> {
             retirement.packs.push(one.old.name);
             retirement.moves.push(Move { from: one.old.name, to: to.into_values().collect() });
         }
-        let is_litter = |pack: &&PackRef| is_unretired(pack) && !catalog.packs.contains_key(&pack.name);
-        retirement.packs.extend(refused.iter().flat_map(|one| &one.new).filter(is_litter).map(|pack| pack.name));
+        let is_unused = |pack: &&PackRef| is_unretired(pack) && !catalog.packs.contains_key(&pack.name);
+        retirement.packs.extend(refused.iter().flat_map(|one| &one.new).filter(is_unused).map(|pack| pack.name));
         (accepted, retirement)
     }
 }

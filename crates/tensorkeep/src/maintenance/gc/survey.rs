@@ -67,17 +67,13 @@ impl Survey {
         let mut held: Vec<_> = catalog.held().filter(|(saved, _)| stays(saved)).collect();
         held.sort_by_key(|(saved, _)| Reverse(saved.entry));
         let held: Vec<_> = held.into_iter().map(|(_, content)| content.clone()).collect();
-        let dropped = catalog
-            .checkpoints
-            .values()
-            .filter(|saved| saved.content.is_some() && !stays(saved))
-            .filter_map(|saved| saved.content.as_ref());
+        let dropped = catalog.checkpoints.values().filter(|saved| saved.content.is_some() && !stays(saved));
 
         let mut dead_manifests: BTreeSet<Id> =
             found.manifests.into_iter().filter(|name| !catalog.manifests.contains_key(name)).collect();
         let mut candidates: BTreeSet<Id> =
             found.packs.into_iter().filter(|name| !catalog.packs.contains_key(name)).collect();
-        for content in dropped {
+        for content in dropped.filter_map(|saved| saved.content.as_ref()) {
             dead_manifests.extend(content.manifests.iter().map(|manifest| manifest.name));
             candidates.extend(content.packs.iter().filter(|name| catalog.packs.contains_key(name)));
         }
@@ -113,10 +109,8 @@ impl Listed {
     fn spare_suspect_orphans(&mut self, context: &Context) -> Result<()> {
         let listed: HashSet<Id> = self.manifests.iter().copied().collect();
         let count_orphans = |catalog: &Catalog| {
-            listed
-                .iter()
-                .filter(|name| !catalog.manifests.contains_key(name) && !catalog.retired.contains(name))
-                .count()
+            let is_orphan = |name: &&Id| !catalog.manifests.contains_key(name) && !catalog.retired.contains(name);
+            listed.iter().filter(is_orphan).count()
         };
         if context.peek(count_orphans) == 0 {
             return Ok(());

@@ -29,7 +29,9 @@ pub(super) fn decide(
     for (id, planned) in &plan.held {
         if let Some(saved) = catalog.checkpoints.get(id).filter(|saved| saved.held && !dropped.contains(id)) {
             draft.mend(saved, planned);
-            named.extend(Some(planned).filter(|planned| planned.is_new || planned.is_outdated));
+            if planned.is_changed || planned.is_outdated {
+                named.push(planned);
+            }
         }
     }
     let mut recovered = HashSet::new();
@@ -110,11 +112,11 @@ impl Draft<'_> {
         let in_doubt = catalog.packs.iter().filter(|(_, pack)| !pack.doubtful && catalog.may_be_retired(pack));
         self.repair.doubtful.extend(in_doubt.map(|(&name, pack)| PackRef { name, size: pack.size }));
         // Only checkpoints that retention could drop need a pin, and only attempts apply retention.
-        let is_exposed = |saved: &CheckpointEntry| {
+        let needs_pin = |saved: &CheckpointEntry| {
             let has_attempts = catalog.runs.get(&saved.record.run).is_some_and(|run| !run.attempts.is_empty());
             saved.entry < *last && !saved.pinned && (has_attempts || saved.record.attempt.is_some())
         };
-        for (saved, _) in catalog.held().filter(|(saved, _)| is_exposed(saved) && !dropped.contains(&saved.record.id)) {
+        for (saved, _) in catalog.held().filter(|(saved, _)| needs_pin(saved) && !dropped.contains(&saved.record.id)) {
             self.changes.push(Change::Pin { checkpoint: saved.record.id, pinned: true });
             self.report.pinned.push(Checkpoint { pinned: true, ..catalog.view(saved) });
         }
@@ -123,7 +125,7 @@ impl Draft<'_> {
 
     fn mend(&mut self, saved: &CheckpointEntry, planned: &CheckpointPlan) {
         let (checkpoint, damaged) = (saved.record.id, planned.fault.is_some());
-        if planned.is_new {
+        if planned.is_changed {
             let mut packs = planned.packs.clone();
             // A damaged checkpoint keeps its old packs too, in case more can be recovered from them later.
             for &name in saved.content.iter().filter(|_| damaged).flat_map(|content| &content.packs) {
@@ -131,11 +133,13 @@ impl Draft<'_> {
             }
             let old = saved.content.iter().flat_map(|content| &content.manifests).map(|manifest| manifest.name);
             let replaced = Vec::from_iter(old.filter(|name| planned.manifests.iter().all(|new| new.name != *name)));
-            self.changes.extend((!replaced.is_empty()).then(|| Change::retiring(replaced)));
+            if !replaced.is_empty() {
+                self.changes.push(Change::retiring(replaced));
+            }
             let (manifests, packs) = (planned.manifests.clone(), packs.into_values().collect());
             self.repair.mended.push(Mended { checkpoint, manifests, packs });
         }
-        if !damaged && (planned.is_new || saved.damaged) {
+        if !damaged && (planned.is_changed || saved.damaged) {
             self.report.healed.push(Checkpoint { damaged, ..self.catalog.view(saved) });
         }
         self.report_damage(saved, planned);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::rescue::Rescue;
 use crate::catalog::{Catalog, Content};
 use crate::chunks::{Context, Uploads};
-use crate::maintenance::verify::{self, Packs};
+use crate::maintenance::verify::{self, CheckedPacks};
 use crate::schema::layout::{self, MANIFESTS, manifest_key, pack_key};
 use crate::schema::log::Audit;
 use crate::schema::manifest::{Manifest, ManifestRef};
@@ -23,9 +23,9 @@ pub(super) struct Inspection {
     held: Vec<(Id, Arc<Content>)>,
     /// Manifests that no entry names.
     orphans: Vec<Id>,
-    packs: Packs,
+    packs: CheckedPacks,
     /// The live packs that no lost entry can have retired.
-    sure: HashSet<Id>,
+    trusted: HashSet<Id>,
 }
 
 impl Inspection {
@@ -40,38 +40,39 @@ impl Inspection {
             Ok(catalog.held().map(|(saved, content)| (saved.record.id, content.clone())).collect())
         })?;
         let packs = verify::check_packs(context)?;
-        let (sure, is_incomplete) = context.peek(|catalog| {
+        let (trusted, is_incomplete) = context.peek(|catalog| {
             // Clean-up may have moved chunks during the check.
             let now = |id| Some((id, catalog.checkpoints.get(&id)?.held_content().ok()?.clone()));
             held = held.iter().filter_map(|(id, _)| now(*id)).collect();
-            let sure = catalog.packs.iter().filter(|(_, pack)| !catalog.may_be_retired(pack));
-            (sure.map(|(name, _)| *name).collect(), catalog.lost.is_some())
+            let trusted = catalog.packs.iter().filter(|(_, pack)| !catalog.may_be_retired(pack));
+            (trusted.map(|(name, _)| *name).collect(), catalog.lost.is_some())
         });
         let audit = context.audit_log()?;
         orphans.retain(|name| !audit.retired.contains(name));
-        Ok(Self { audit, generation, is_incomplete, held, orphans, packs, sure })
+        Ok(Self { audit, generation, is_incomplete, held, orphans, packs, trusted })
     }
 
     /// The pack to rely on for a chunk, or `None` if it must be copied into a new one.
     ///
     /// A retirement always leaves a copy of each needed chunk, so a sole copy may stay where it is. Among several
     /// doubtful copies, nobody can tell which one a stalled clean-up will still delete.
-    fn home_of(&self, hash: Digest, named: &BTreeSet<Id>) -> Option<PackRef> {
+    fn location_of(&self, hash: Digest, named: &BTreeSet<Id>) -> Option<PackRef> {
         let copies = self.packs.valid.get(&hash)?;
         let usable = || copies.iter().filter(|pack| !self.audit.retired.contains(&pack.name));
-        let sure = usable().filter(|pack| self.sure.contains(&pack.name)).max_by_key(|pack| named.contains(&pack.name));
-        sure.or_else(|| usable().next().filter(|_| self.packs.holders(&hash).count() == 1)).copied()
+        let trusted =
+            usable().filter(|pack| self.trusted.contains(&pack.name)).max_by_key(|pack| named.contains(&pack.name));
+        trusted.or_else(|| usable().next().filter(|_| self.packs.holders(&hash).count() == 1)).copied()
     }
 
     /// Like [`location_of`](Self::location_of), but also accepts a difference, and then adds the pack of its base.
     fn locations_of(&self, hash: Digest, named: &BTreeSet<Id>) -> Option<Vec<PackRef>> {
         let is_only_copy = self.packs.holders(&hash).count() == 1;
         let with_base = |(pack, base): &(PackRef, Digest)| {
-            let stays = self.sure.contains(&pack.name) || (is_only_copy && !self.audit.retired.contains(&pack.name));
-            Some(vec![*pack, self.home_of(*base, named).filter(|_| stays)?])
+            let stays = self.trusted.contains(&pack.name) || (is_only_copy && !self.audit.retired.contains(&pack.name));
+            Some(vec![*pack, self.location_of(*base, named).filter(|_| stays)?])
         };
         let differences = self.packs.differences_of(&hash).iter().filter_map(with_base);
-        let choices = differences.chain(self.home_of(hash, named).map(|location| vec![location]));
+        let choices = differences.chain(self.location_of(hash, named).map(|location| vec![location]));
         choices.max_by_key(|locations| locations.iter().all(|location| named.contains(&location.name)))
     }
 }
@@ -90,7 +91,7 @@ pub(super) struct CheckpointPlan {
     /// Whether a lost entry must have dropped it, since its manifest has been deleted.
     pub was_dropped: bool,
     /// Whether this plan names objects that the log does not.
-    pub is_new: bool,
+    pub is_changed: bool,
 }
 
 pub(super) struct Orphan {
@@ -123,13 +124,12 @@ impl Plan {
         for &name in &inspection.orphans {
             orphans.extend(planner.recover(name)?);
         }
-        planner.keep_evidence(&held, &mut orphans)?;
+        planner.keep_unclaimed_packs(&held, &mut orphans)?;
         let locations = planner.rescue.finish()?;
-        for planned in held.iter_mut().map(|(_, planned)| planned).chain(orphans.iter_mut().map(|one| &mut one.planned))
-        {
-            planned
-                .packs
-                .extend(planned.copied.iter().filter_map(|hash| locations.get(hash)).map(|pack| (pack.name, *pack)));
+        let of_orphans = orphans.iter_mut().map(|orphan| &mut orphan.planned);
+        for planned in held.iter_mut().map(|(_, planned)| planned).chain(of_orphans) {
+            let new_packs = planned.copied.iter().filter_map(|hash| locations.get(hash));
+            planned.packs.extend(new_packs.map(|pack| (pack.name, *pack)));
         }
         Ok(Self { held, orphans, written: locations.values().map(|pack| pack.name).collect() })
     }
@@ -150,7 +150,7 @@ impl Planner<'_> {
                 && let Some(bytes) = self.rescue.manifest_in_mirror(id, stored.hash)?
             {
                 manifest = Ok(Manifest::open(&bytes, stored.name)?);
-                (stored, planned.is_new) = (self.rescue.write_manifest(&bytes)?, true);
+                (stored, planned.is_changed) = (self.rescue.write_manifest(&bytes)?, true);
             }
             if manifest.is_err() && self.inspection.is_incomplete {
                 planned.was_dropped |= self.context.storage.stat(&manifest_key(stored.name))?.is_none();
@@ -158,7 +158,8 @@ impl Planner<'_> {
             planned.manifests.push(stored);
             self.plan_chunks(manifest, &content.packs, &mut planned)?;
         }
-        planned.is_new |= !planned.copied.is_empty() || planned.packs.keys().any(|name| !content.packs.contains(name));
+        planned.is_changed |=
+            !planned.copied.is_empty() || planned.packs.keys().any(|name| !content.packs.contains(name));
         Ok(planned)
     }
 
@@ -179,11 +180,9 @@ impl Planner<'_> {
         let mut broken = BTreeSet::new();
         for (tensor, hash) in manifest.chunks() {
             match self.inspection.locations_of(hash, named) {
-                Some(locations) => {
-                    planned.packs.extend(locations.into_iter().map(|location| (location.name, location)))
-                }
+                Some(packs) => planned.packs.extend(packs.into_iter().map(|pack| (pack.name, pack))),
                 None if self.rescue.copy_chunk(hash, &self.inspection.packs)? => planned.copied.push(hash),
-                None if !self.inspection.packs.can_give(&hash) => _ = broken.insert(tensor),
+                None if !self.inspection.packs.is_readable(&hash) => _ = broken.insert(tensor),
                 None => planned.is_outdated = true,
             }
         }
@@ -229,12 +228,13 @@ impl Planner<'_> {
     }
 
     /// Adds all unclaimed packs to each damaged orphan, so that clean-up spares them. They may hold its missing chunks.
-    fn keep_evidence(&self, held: &[(Id, CheckpointPlan)], orphans: &mut [Orphan]) -> Result<()> {
-        let Inspection { packs, sure, audit, .. } = self.inspection;
+    fn keep_unclaimed_packs(&self, held: &[(Id, CheckpointPlan)], orphans: &mut [Orphan]) -> Result<()> {
+        let Inspection { packs, trusted, audit, .. } = self.inspection;
         let claimed: HashSet<&Id> = held.iter().flat_map(|(_, planned)| planned.packs.keys()).collect();
         let valid = packs.valid.values().flatten().chain(packs.differences.values().flatten().map(|(pack, _)| pack));
         let all = valid.map(|pack| pack.name).chain(packs.faults.iter().map(|(name, _)| *name));
-        let is_unclaimed = |name: &Id| !(claimed.contains(name) || sure.contains(name) || audit.retired.contains(name));
+        let is_unclaimed =
+            |name: &Id| !(claimed.contains(name) || trusted.contains(name) || audit.retired.contains(name));
         let unclaimed: BTreeSet<Id> = all.filter(is_unclaimed).collect();
         for orphan in orphans.iter_mut().filter(|orphan| orphan.planned.fault.is_some()) {
             for &name in &unclaimed {

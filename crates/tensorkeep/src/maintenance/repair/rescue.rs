@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use crate::chunks::decode::ChunkDecoder;
 use crate::chunks::locate::Copies;
 use crate::chunks::{Context, PackSink, Uploads};
-use crate::maintenance::verify::Packs;
+use crate::maintenance::verify::CheckedPacks;
 use crate::schema::layout::manifest_key;
 use crate::schema::manifest::ManifestRef;
 use crate::schema::pack::PackRef;
@@ -31,7 +31,7 @@ impl<'a> Rescue<'a> {
     }
 
     /// Copies a chunk out of one of these packs, or else out of the mirror. Returns `false` if no copy is valid.
-    pub fn copy_chunk(&mut self, hash: Digest, packs: &Packs) -> Result<bool> {
+    pub fn copy_chunk(&mut self, hash: Digest, packs: &CheckedPacks) -> Result<bool> {
         self.context.check_interrupt()?;
         let holders = |hash| packs.holders(&hash).map(|pack| pack.name).collect();
         if self.copied.contains(&hash) || self.copy_from(self.context, hash, holders)? {

@@ -4,7 +4,7 @@ mod packs;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-pub(crate) use packs::{Packs, check_packs};
+pub(crate) use packs::{CheckedPacks, check_packs};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
@@ -48,7 +48,7 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
     let (mut verdicts, mut harmful) = (Vec::new(), HashSet::new());
     for (_, id, content) in held {
         context.check_interrupt()?;
-        verdicts.push(match split_damage(broken_in(&packs, context, &content))? {
+        verdicts.push(match split_damage(unreadable_paths(&packs, context, &content))? {
             Ok(paths) => (id, (!paths.is_empty()).then(|| (unreadable(&paths), paths))),
             Err(damage) => (id, Some((damage, Vec::new()))),
         });
@@ -63,7 +63,9 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
                 marks.push(Change::Mark { checkpoint: saved.record.id, damaged: fault.is_some() });
             }
             if let Some((fault, paths)) = fault {
-                report.tensors.extend((!paths.is_empty()).then(|| (saved.record.id, paths.clone())));
+                if !paths.is_empty() {
+                    report.tensors.insert(saved.record.id, paths.clone());
+                }
                 report.problems.push(format!("{}: {}", saved.record.label(), fault.message()));
                 report.damaged.push(Checkpoint { damaged: true, ..catalog.view(saved) });
                 harmful.extend(content.packs.iter().copied());
@@ -109,11 +111,11 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
 }
 
 /// The paths of what cannot be read in a checkpoint.
-fn broken_in(packs: &Packs, context: &Context, content: &Content) -> Result<Vec<String>> {
+fn unreadable_paths(packs: &CheckedPacks, context: &Context, content: &Content) -> Result<Vec<String>> {
     let mut paths = Vec::new();
     for manifest in &content.manifests {
         let manifest = Manifest::read(&*context.storage, manifest)?;
-        let broken = manifest.chunks().filter(|(_, hash)| !packs.can_give(hash));
+        let broken = manifest.chunks().filter(|(_, hash)| !packs.is_readable(hash));
         let broken: BTreeSet<usize> = broken.map(|(tensor, _)| tensor).collect();
         if !broken.is_empty() {
             paths.extend(paths_of(manifest, &broken));

@@ -14,7 +14,7 @@ use crate::util::parallel::{Task, threads_for};
 use crate::util::process::lock;
 
 #[derive(Default)]
-pub(crate) struct Packs {
+pub(crate) struct CheckedPacks {
     /// The packs with a valid, self-contained copy of each chunk.
     pub valid: HashMap<Digest, Vec<PackRef>>,
     /// The packs with a valid difference for each chunk, and the hash of its base.
@@ -25,9 +25,9 @@ pub(crate) struct Packs {
 }
 
 /// Goes on until no live pack is unchecked, since clean-up may move chunks while this runs.
-pub(crate) fn check_packs(context: &Context) -> Result<Packs> {
+pub(crate) fn check_packs(context: &Context) -> Result<CheckedPacks> {
     let storage = &*context.storage;
-    let (packs, mut seen) = (Mutex::new(Packs::default()), HashSet::new());
+    let (packs, mut seen) = (Mutex::new(CheckedPacks::default()), HashSet::new());
     let mut names: BTreeSet<Id> = layout::list_ids(storage, PACKS)?.into_iter().collect();
     let mut retirements = None;
     loop {
@@ -54,7 +54,7 @@ pub(crate) fn check_packs(context: &Context) -> Result<Packs> {
 
 struct Checker<'a> {
     context: &'a Context,
-    packs: &'a Mutex<Packs>,
+    packs: &'a Mutex<CheckedPacks>,
     chunk_decoder: ChunkDecoder,
 }
 
@@ -75,7 +75,9 @@ impl Checker<'_> {
         let done = pack.size().saturating_sub(length_of(&differences));
         let mut packs = lock(self.packs);
         packs.faults.extend(fault.map(|fault| (name, fault)));
-        packs.postponed.extend((!differences.is_empty()).then_some(pack));
+        if !differences.is_empty() {
+            packs.postponed.push(pack);
+        }
         Ok(done)
     }
 
@@ -124,22 +126,18 @@ fn length_of(chunks: &[StoredChunk]) -> u64 {
     chunks.iter().map(|chunk| u64::from(chunk.length)).sum()
 }
 
-impl Packs {
+impl CheckedPacks {
     pub fn differences_of(&self, hash: &Digest) -> &[(PackRef, Digest)] {
         self.differences.get(hash).map_or(&[], Vec::as_slice)
     }
 
-    pub fn can_give(&self, hash: &Digest) -> bool {
+    pub fn is_readable(&self, hash: &Digest) -> bool {
         self.valid.contains_key(hash) || self.differences_of(hash).iter().any(|(_, base)| self.valid.contains_key(base))
     }
 
     /// The packs with a valid copy of a chunk in any form, self-contained ones first.
     pub fn holders(&self, hash: &Digest) -> impl Iterator<Item = PackRef> {
-        self.valid
-            .get(hash)
-            .into_iter()
-            .flatten()
-            .chain(self.differences_of(hash).iter().map(|(pack, _)| pack))
-            .copied()
+        let self_contained = self.valid.get(hash).into_iter().flatten();
+        self_contained.chain(self.differences_of(hash).iter().map(|(pack, _)| pack)).copied()
     }
 }

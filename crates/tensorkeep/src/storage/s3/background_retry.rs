@@ -13,18 +13,18 @@ const TIMEOUTS_IN_BACKGROUND: u32 = 60;
 #[derive(Default)]
 pub(super) struct BackgroundRetry {
     has_warned: AtomicBool,
-    is_spent: AtomicBool,
+    has_given_up: AtomicBool,
 }
 
 impl BackgroundRetry {
     /// Whether to keep retrying a request that has `waited` this long, and would otherwise fail with `error`.
-    pub fn goes_on(&self, watcher: &dyn Watcher, waited: Duration, timeout: Duration, error: &Error) -> bool {
-        if !watcher.is_in_background() || self.is_spent.load(Relaxed) {
+    pub fn should_retry(&self, watcher: &dyn Watcher, waited: Duration, timeout: Duration, error: &Error) -> bool {
+        if !watcher.is_in_background() || self.has_given_up.load(Relaxed) {
             return false;
         }
         let limit = TIMEOUTS_IN_BACKGROUND * timeout;
         if waited >= limit {
-            self.is_spent.store(true, Relaxed);
+            self.has_given_up.store(true, Relaxed);
             return false;
         }
         if waited >= timeout && !self.has_warned.swap(true, Relaxed) {

@@ -16,7 +16,7 @@ use crate::util::watch::Watcher;
 use crate::util::{retry, waiting};
 
 /// A failing request is sent at least this many times, and then until the timeout has passed.
-const LEAST_SENDS: u32 = 3;
+const MIN_SENDS: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(40);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
@@ -26,7 +26,7 @@ pub(super) struct Connection {
     /// Its sockets must not be shared with a forked child.
     client: PerProcess<Mutex<Option<Arc<Client>>>>,
     /// Losing a server that was reachable is an outage to wait out. If it never was, the address is likely wrong.
-    was_there: AtomicBool,
+    was_reachable: AtomicBool,
     /// Unlike `was_reachable`, this stays set after a request has run out of retries.
     has_answered: AtomicBool,
     has_seen_expiry: Arc<AtomicBool>,
@@ -42,8 +42,8 @@ impl Connection {
     /// Checks the settings, and sends nothing.
     pub fn new(url: &str) -> Result<Self> {
         let (address, settings) = (Address::parse(url)?, Settings::from_environment()?);
-        let (client, was_there, has_answered, has_seen_expiry) = Default::default();
-        let connection = Self { address, settings, client, was_there, has_answered, has_seen_expiry };
+        let (client, was_reachable, has_answered, has_seen_expiry) = Default::default();
+        let connection = Self { address, settings, client, was_reachable, has_answered, has_seen_expiry };
         connection.client()?;
         Ok(connection)
     }
@@ -76,10 +76,10 @@ impl Connection {
             let client = self.client()?;
             let (bucket, request) = (client.bucket.clone(), request.clone());
             let sent = waiting::run_abandonable(watcher, move || futures_executor::block_on(request(bucket)))?;
-            let sent = sent.map_err(|error| Failure::within(&error));
+            let sent = sent.map_err(|error| Failure::of_library(&error));
             sends += 1;
             if !sent.as_ref().is_err_and(Failure::is_retryable) {
-                self.was_there.store(true, Relaxed);
+                self.was_reachable.store(true, Relaxed);
                 self.has_answered.store(true, Relaxed);
             }
             let failure = match sent {
@@ -87,22 +87,23 @@ impl Connection {
                 Err(failure) => failure,
             };
             // Tools that hand out short-lived keys rewrite the profile during a long run.
-            if failure.is_about_the_key() && !std::mem::replace(&mut has_renewed, true) {
+            if failure.is_auth_error() && !std::mem::replace(&mut has_renewed, true) {
                 lock(self.client.get()).take();
                 continue;
             }
             let mut error = failure.explain(action, &self.address.url(key), &client);
             if failure.is_retryable() {
                 let (waited, timeout) = (started.elapsed(), self.settings.timeout);
-                let is_worth_waiting = !failure.is_unreachable() || self.was_there.load(Relaxed);
-                if sends < LEAST_SENDS
+                let is_worth_waiting = !failure.is_unreachable() || self.was_reachable.load(Relaxed);
+                if sends < MIN_SENDS
                     || (is_worth_waiting && waited < timeout)
-                    || (self.has_answered.load(Relaxed) && background_retry.goes_on(watcher, waited, timeout, &error))
+                    || (self.has_answered.load(Relaxed)
+                        && background_retry.should_retry(watcher, waited, timeout, &error))
                 {
                     waiting::sleep(watcher, pauses.next().unwrap_or_default())?;
                     continue;
                 }
-                self.was_there.store(false, Relaxed);
+                self.was_reachable.store(false, Relaxed);
                 error = error.retryable();
             }
             return Ok(Err(Box::new(Failed { failure, error })));

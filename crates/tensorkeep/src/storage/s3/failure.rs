@@ -64,7 +64,7 @@ impl Failure {
     }
 
     /// Extracts the transport's failure. The library's own messages are not used, since they may quote the response.
-    pub fn within(error: &object_store::Error) -> Self {
+    pub fn of_library(error: &object_store::Error) -> Self {
         let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
         causes.find_map(|cause| cause.downcast_ref::<Self>()).cloned().unwrap_or(Self::InvalidResponse)
     }
@@ -89,7 +89,7 @@ impl Failure {
         self.answer().0 == 501
     }
 
-    pub fn is_about_the_key(&self) -> bool {
+    pub fn is_auth_error(&self) -> bool {
         matches!(self.answer(), (401 | 403, _) | (400, "" | "ExpiredToken" | "InvalidToken" | "InvalidTokenId"))
     }
 

@@ -62,10 +62,9 @@ impl S3 {
         key: &str,
         request: impl FnOnce(AmazonS3, object_store::path::Path) -> F + Clone + Send + 'static,
     ) -> Result<Result<T, Box<Failed>>> {
-        let path = self.shared.connection.address.path(key)?;
-        self.shared
-            .connection
-            .send(&*self.watcher, &self.background_retry, (action, key), move |bucket| request(bucket, path))
+        let connection = &self.shared.connection;
+        let path = connection.address.path(key)?;
+        connection.send(&*self.watcher, &self.background_retry, (action, key), move |bucket| request(bucket, path))
     }
 
     fn get(&self, key: &str, options: GetOptions) -> Result<Option<Bytes>> {
@@ -190,7 +189,9 @@ impl Storage for S3 {
         }
         let range = Some((offset..offset.saturating_add(buffer.len() as u64)).into());
         let bytes = self.get(key, GetOptions { range, ..GetOptions::default() })?;
-        Ok(bytes.filter(|bytes| bytes.len() == buffer.len()).inspect(|bytes| buffer.copy_from_slice(bytes)).is_some())
+        let Some(bytes) = bytes.filter(|bytes| bytes.len() == buffer.len()) else { return Ok(false) };
+        buffer.copy_from_slice(&bytes);
+        Ok(true)
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {

@@ -84,7 +84,9 @@ fn section(text: &str, title: &str) -> Option<Vec<(String, String)>> {
             } else {
                 key = format!("{outer}.{key}");
             }
-            settings.get_or_insert_default().extend((!value.is_empty()).then(|| (key, value.to_owned())));
+            if !value.is_empty() {
+                settings.get_or_insert_default().push((key, value.to_owned()));
+            }
         }
     }
     settings

@@ -61,12 +61,8 @@ impl Settings {
                 Error::invalid(format!("$TENSORKEEP_S3_TIMEOUT is {text:?}")).hint("give seconds, from 0.001 to 86400")
             })
         })?;
-        Ok(Self {
-            variables: variables.collect(),
-            profile: Profile::from_environment(),
-            endpoint: OnceLock::new(),
-            timeout,
-        })
+        let (variables, profile) = (variables.collect(), Profile::from_environment());
+        Ok(Self { variables, profile, endpoint: OnceLock::new(), timeout })
     }
 
     fn get(&self, name: &str) -> Option<&String> {
@@ -106,7 +102,7 @@ impl Settings {
             .with_endpoint(&endpoint)
             .with_virtual_hosted_style_request(has_own_host)
             .with_disable_bulk_delete(true);
-        let (builder, key_source) = self.sign_in(builder, &profile, address)?;
+        let (builder, key_source) = self.add_credentials(builder, &profile, address)?;
         let bucket = builder.with_http_connector(Transport::to_bucket(self.timeout, has_seen_expiry)?).build();
         Ok(Client { bucket: bucket.map_err(Error::internal)?, endpoint, key_source })
     }
@@ -124,7 +120,7 @@ impl Settings {
     }
 
     /// Fails unless there is a key or the role was asked for. Otherwise the library would fall back to the role.
-    fn sign_in(
+    fn add_credentials(
         &self,
         builder: AmazonS3Builder,
         profile: &HashMap<String, String>,
@@ -147,7 +143,7 @@ impl Settings {
             }
             [Some(id), Some(secret), token] => {
                 let builder = builder.with_access_key_id(id).with_secret_access_key(secret);
-                Ok((token.into_iter().fold(builder, |builder, token| builder.with_token(token)), source))
+                Ok((if let Some(token) = token { builder.with_token(token) } else { builder }, source))
             }
             [None, None, _] if self.get(ROLE_SWITCH).is_some_and(|value| value == "1") && !is_disabled => {
                 let role = self.role(builder.clone())?;
@@ -176,10 +172,10 @@ impl Settings {
 
 fn checked_endpoint(text: &str) -> Result<String> {
     let is_plain = |uri: Uri| {
-        let has_sound_port = uri.port().is_some() || uri.authority().map(|all| all.as_str()) == uri.host();
+        let has_valid_port = uri.port().is_some() || uri.authority().map(|all| all.as_str()) == uri.host();
         matches!(uri.scheme_str(), Some("http" | "https"))
             && uri.host().is_some_and(|host| !host.is_empty())
-            && has_sound_port
+            && has_valid_port
     };
     if text.contains(['@', '?', '#']) || !text.parse().is_ok_and(is_plain) {
         return Err(Error::invalid("the S3 endpoint is not a plain http:// or https:// URL")

@@ -20,7 +20,7 @@ use crate::util::waiting::READS_IN_FLIGHT;
 const BUNDLES: [&str; 2] = ["AWS_CA_BUNDLE", "SSL_CERT_FILE"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// At most this much memory is reserved on the strength of a Content-Length header.
-const LARGEST_RESERVATION: u64 = 64 << 20;
+const MAX_RESERVATION: u64 = 64 << 20;
 
 #[derive(Debug, Clone)]
 pub(super) struct Transport {
@@ -61,7 +61,7 @@ impl Transport {
         };
         let (head, mut body) = sent.map_err(Failure::of_network)?.into_parts();
         let expected = body.content_length().filter(|_| !is_head).unwrap_or(0);
-        let mut bytes = Vec::with_capacity(expected.min(LARGEST_RESERVATION) as usize);
+        let mut bytes = Vec::with_capacity(expected.min(MAX_RESERVATION) as usize);
         std::io::Read::read_to_end(&mut body.as_reader(), &mut bytes)
             .map_err(|cause| Failure::of_network(cause.into()))?;
         if !head.status.is_success() {

@@ -9,24 +9,24 @@ use crate::storage::Upload;
 use crate::util::error::Result;
 use crate::util::process::lock;
 
-type Spares = Mutex<Vec<Vec<u8>>>;
+type Pool = Mutex<Vec<Vec<u8>>>;
 
 /// Uploads reuse buffers, since page faults cost as much as encoding. The pool is freed when no upload is under way.
 #[derive(Default)]
-pub(super) struct Buffers(Mutex<Weak<Spares>>);
+pub(super) struct Buffers(Mutex<Weak<Pool>>);
 
 struct Buffer {
     bytes: Vec<u8>,
-    spares: Arc<Spares>,
+    pool: Arc<Pool>,
 }
 
 impl Buffers {
     fn take(&self) -> Buffer {
         let mut known = lock(&self.0);
-        let spares = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&spares);
-        let bytes = lock(&spares).pop().unwrap_or_default();
-        Buffer { bytes, spares }
+        let pool = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&pool);
+        let bytes = lock(&pool).pop().unwrap_or_default();
+        Buffer { bytes, pool }
     }
 }
 
@@ -39,7 +39,7 @@ impl AsRef<[u8]> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.bytes.clear();
-        lock(&self.spares).push(std::mem::take(&mut self.bytes));
+        lock(&self.pool).push(std::mem::take(&mut self.bytes));
     }
 }
 

@@ -100,9 +100,9 @@ pub(crate) fn close(file: File) -> io::Result<()> {
 }
 
 /// Whether the error means that the file system does not support this kind of link or rename.
-pub(crate) fn is_lacking(cause: &io::Error) -> bool {
-    let lacking = [Errno::PERM, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS, Errno::INVAL];
-    Errno::from_io_error(cause).is_some_and(|errno| lacking.contains(&errno))
+pub(crate) fn is_unsupported(cause: &io::Error) -> bool {
+    let unsupported = [Errno::PERM, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS, Errno::INVAL];
+    Errno::from_io_error(cause).is_some_and(|errno| unsupported.contains(&errno))
 }
 
 #[cfg(any(target_os = "linux", target_vendor = "apple"))]

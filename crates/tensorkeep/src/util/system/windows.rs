@@ -102,7 +102,7 @@ pub(crate) fn sync_directory(path: &Path) -> io::Result<()> {
     let opened = OpenOptions::new().write(true).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path);
     match opened.and_then(|directory| directory.sync_all()) {
         // Only NTFS can sync a directory.
-        Err(cause) if is_lacking(&cause) || cause.kind() == Cause::PermissionDenied => Ok(()),
+        Err(cause) if is_unsupported(&cause) || cause.kind() == Cause::PermissionDenied => Ok(()),
         synced => synced,
     }
 }
@@ -111,7 +111,7 @@ pub(crate) fn close(_: File) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn is_lacking(cause: &io::Error) -> bool {
+pub(crate) fn is_unsupported(cause: &io::Error) -> bool {
     matches!(cause.raw_os_error(), Some(ERROR_INVALID_FUNCTION | ERROR_NOT_SUPPORTED))
 }
 
