@@ -1,4 +1,4 @@
-//! Keeps a catalog up with the log, and adds entries that were decided on the very latest one.
+//! Keeps a catalog up to date with the log, and appends entries that were decided on its latest state.
 
 use super::{Catalog, MIN_FOR_RUN_SUMMARIES, RunSummaries};
 use crate::schema::envelope::FORMAT_VERSION;
@@ -10,32 +10,32 @@ use crate::util::error::{Error, Result, split_damage};
 use crate::util::fail_point;
 use crate::util::id::Id;
 
-/// A summary is written after this many entries at the least.
+/// The minimum number of entries between two summaries.
 const SUMMARY_INTERVAL: u64 = 100;
-/// Where each entry since then costs a request.
+/// The minimum for a remote store, where each entry after the summary costs a request.
 const REMOTE_SUMMARY_INTERVAL: u64 = 8;
 
 #[derive(Default)]
 pub(crate) struct CatalogCache {
     pub catalog: Catalog,
-    /// For the caller to pass on once it holds no lock.
+    /// The caller passes these to the watcher once it holds no lock.
     pub warnings: Vec<String>,
     found: Option<Presence>,
     /// How many entries the newest known summary covers.
     summarised: u64,
-    /// The same for run summaries.
+    /// How many entries the newest known run summaries cover.
     runs_summarised: u64,
-    /// The one run that the catalog is about, while it is a run summary. Once whole, it stays so.
+    /// The name of the run, while `catalog` is a run summary. Once the whole catalog is loaded, it stays loaded.
     pub only_run: Option<String>,
-    /// The last entry that this has written, and so knows to be durable.
+    /// The last entry that this cache wrote, which is therefore known to be durable.
     own_entry: Option<Id>,
-    /// The newest summary, if its last entry was not found, until the log has been read to its end.
+    /// The newest summary whose last entry was not found. It is compared with the log once that has been read.
     unconfirmed: Option<Catalog>,
-    /// Whether this has marked the log as empty, and written no entry since.
+    /// Whether this cache has marked the log as empty, and has written no entry since.
     has_marked_empty: bool,
 }
 
-/// Gives the changes that are to be appended to a catalog.
+/// Returns the changes to append, given the current catalog.
 pub(crate) type Decide<'a> = dyn FnMut(&Catalog) -> Result<Vec<Change>> + Send + 'a;
 
 impl CatalogCache {
@@ -44,7 +44,7 @@ impl CatalogCache {
         matches!(self.found, Some(Presence::Store | Presence::UnmarkedStore))
     }
 
-    /// Makes the store ready for packs and manifests, as far as the last catch-up showed a need for that.
+    /// Prepares the store for packs and manifests, if the last catch-up showed that it is not ready.
     pub fn ensure_store(&mut self, storage: &dyn Storage, wanted_run: Option<&str>) -> Result<()> {
         if self.found != Some(Presence::Store) {
             layout::ensure(storage)?;
@@ -76,7 +76,7 @@ impl CatalogCache {
         let had_only_one_run = self.only_run.take().is_some();
         if is_first_look
             || had_only_one_run
-            || !continues(storage, &self.catalog)?
+            || !matches_log(storage, &self.catalog)?
             || lost_entry_is_back(storage, &self.catalog)?
         {
             self.reload(storage);
@@ -89,12 +89,12 @@ impl CatalogCache {
         let walked = log::walk(storage, self.catalog.next, |step| {
             match step {
                 Step::Entry(entry) => self.catalog.apply(entry.body, entry.writer),
-                Step::Lost { last, cause } => self.catalog.lose(last, cause),
+                Step::Lost { last, cause } => self.catalog.mark_lost(last, cause),
             }
             Ok(())
         });
         if let Some(summary) = self.unconfirmed.take_if(|_| walked.is_ok()) {
-            self.catalog.lose_up_to(&summary);
+            self.catalog.mark_lost_up_to(&summary);
         }
         if walked.is_ok()
             && self.catalog.last_entry.is_none()
@@ -103,9 +103,9 @@ impl CatalogCache {
         {
             let cause =
                 Error::damaged(format!("{LOG}/ is missing or empty, although the store has packs or manifests"));
-            self.catalog.lose(log::AFTER_MISSING - 1, cause);
+            self.catalog.mark_lost(log::AFTER_MISSING - 1, cause);
         }
-        if let (true, Err(error)) = (was_complete, self.catalog.check_complete()) {
+        if was_complete && let Err(error) = self.catalog.check_complete() {
             self.warnings
                 .push(error.context(format!("part of the log in {} is unreadable", storage.location())).to_string());
         }
@@ -120,27 +120,26 @@ impl CatalogCache {
         }
     }
 
-    /// Returns `false` if the whole catalog is needed after all. That is also so once new run summaries are due.
+    /// Returns `false` if the whole catalog is needed after all, which includes when new run summaries are due.
     fn catch_up_one_run(&mut self, storage: &dyn Storage) -> Result<bool> {
-        let mut suits =
-            self.catalog.next < self.runs_summarised + least_interval(storage) && continues(storage, &self.catalog)?;
-        let walked = suits.then(|| {
+        let mut is_usable =
+            self.catalog.next < self.runs_summarised + min_interval(storage) && matches_log(storage, &self.catalog)?;
+        if is_usable {
             log::walk(storage, self.catalog.next, |step| {
                 match step {
-                    Step::Entry(entry) if suits && entry.body.changes.iter().all(Change::suits_one_run) => {
+                    Step::Entry(entry) if is_usable && entry.body.changes.iter().all(Change::fits_run_summary) => {
                         self.catalog.apply(entry.body, entry.writer);
                     }
-                    _ => suits = false,
+                    _ => is_usable = false,
                 }
                 Ok(())
-            })
-        });
-        walked.transpose()?;
-        let is_recent = self.catalog.next < self.runs_summarised + least_interval(storage);
-        Ok(suits && is_recent && self.only_run.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
+            })?;
+        }
+        let is_recent = self.catalog.next < self.runs_summarised + min_interval(storage);
+        Ok(is_usable && is_recent && self.only_run.as_ref().is_some_and(|run| self.catalog.is_enough_for(run)))
     }
 
-    /// For a first look, and for a store that was replaced or mended under us.
+    /// Starts over from the newest trusted summary: on first use, or after the store was replaced or restored.
     fn reload(&mut self, storage: &dyn Storage) {
         let generation = self.catalog.generation + 1;
         self.unconfirmed = None;
@@ -166,7 +165,7 @@ impl CatalogCache {
                 return Ok(());
             }
             self.catalog.check_writable()?;
-            // Its writer may have died before syncing it, and a power cut must leave no gap before ours.
+            // The previous entry's writer may have died before syncing it, and a power cut must leave no gap.
             if let Some((before, _)) = self.catalog.last_entry.filter(|(_, id)| Some(*id) != self.own_entry)
                 && !fail_point::is_off("sync-previous-entry")
             {
@@ -180,41 +179,42 @@ impl CatalogCache {
                 }
                 self.catalog.apply(entry, FORMAT_VERSION);
                 self.summarise(storage, log_is_old);
-                // The log alone marks a store well enough, and the next entry tries again.
+                // A failure is ignored: the log is enough to identify the store, and the next entry tries again.
                 let _ = layout::renew_if_old(storage);
                 return Ok(());
             }
         }
     }
 
-    /// Whether opening the store takes an entry that a purge may soon delete.
+    /// Whether opening the store needs an entry that a purge may soon delete.
     fn relies_on_old_entries(&self, storage: &dyn Storage) -> Result<bool> {
         if !storage.may_be_purged() || self.catalog.next == 0 {
             return Ok(false);
         }
-        let reach = summary::CATALOG.reach(storage).unwrap_or(0);
-        // A summary that this has neither read nor written may be damaged.
-        let covered = if self.only_run.is_some() { reach } else { reach.min(self.summarised) };
+        let newest = summary::CATALOG.covered(storage).unwrap_or(0);
+        // A summary that this cache has neither read nor written may be damaged.
+        let covered = if self.only_run.is_some() { newest } else { newest.min(self.summarised) };
         purge::is_old_or_gone(storage, &log::entry_key(covered.saturating_sub(1)))
     }
 
     fn summarise(&mut self, storage: &dyn Storage, log_is_old: bool) {
-        let (next, count, least) = (self.catalog.next, self.catalog.checkpoints.len(), least_interval(storage));
+        let (next, count, minimum) = (self.catalog.next, self.catalog.checkpoints.len(), min_interval(storage));
         if self.only_run.is_some() || self.catalog.check_complete().is_err() {
             return;
         }
         // The interval grows with the catalog, so that summaries cost each entry about the same.
-        let interval = least.max(count as u64 / if storage.is_remote() { 512 } else { 16 });
+        let interval = minimum.max(count as u64 / if storage.is_remote() { 512 } else { 16 });
         if log_is_old || next >= self.summarised + interval {
             self.summarised = next;
-            if let (Err(error), true) = (summary::CATALOG.replace(storage, next, &self.catalog), log_is_old) {
-                self.warnings
-                    .push(error.context("the store still needs log entries that are over 9 days old").to_string());
+            let written = summary::CATALOG.replace(storage, next, &self.catalog);
+            if log_is_old && let Err(error) = written {
+                let error = error.context("the store still needs log entries that are over 9 days old");
+                self.warnings.push(error.to_string());
             }
         }
-        if count >= MIN_FOR_RUN_SUMMARIES && next >= self.runs_summarised + least {
-            self.runs_summarised = summary::RUNS.reach(storage).filter(|&reach| reach <= next).unwrap_or(0);
-            if next >= self.runs_summarised + least {
+        if count >= MIN_FOR_RUN_SUMMARIES && next >= self.runs_summarised + minimum {
+            self.runs_summarised = summary::RUNS.covered(storage).filter(|&count| count <= next).unwrap_or(0);
+            if next >= self.runs_summarised + minimum {
                 self.runs_summarised = next;
                 let _ = RunSummaries::of(&self.catalog).and_then(|runs| summary::RUNS.replace(storage, next, &runs));
             }
@@ -222,14 +222,14 @@ impl CatalogCache {
     }
 }
 
-fn least_interval(storage: &dyn Storage) -> u64 {
+fn min_interval(storage: &dyn Storage) -> u64 {
     if storage.is_remote() { REMOTE_SUMMARY_INTERVAL } else { SUMMARY_INTERVAL }
 }
 
-/// The newest catalog summary that is of this store's log. The newest of the others is left in `unconfirmed`.
+/// The newest catalog summary that matches this store's log. The newest one that does not is left in `unconfirmed`.
 pub(crate) fn trusted_summary(storage: &dyn Storage, unconfirmed: &mut Option<Catalog>) -> Option<Catalog> {
     summary::CATALOG.newest(storage, |mut catalog: Catalog| {
-        if continues(storage, &catalog).unwrap_or(false) {
+        if matches_log(storage, &catalog).unwrap_or(false) {
             return Some(catalog);
         }
         if outlives_its_entries(storage, &catalog).unwrap_or(false) {
@@ -254,14 +254,14 @@ fn outlives_its_entries(storage: &dyn Storage, summary: &Catalog) -> Result<bool
     Ok(false)
 }
 
-/// Whether the store's log is still the one that `catalog` was folded from.
-fn continues(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
+/// Whether the store's log is still the one that `catalog` was built from.
+fn matches_log(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, id)) = catalog.last_entry else { return Ok(true) };
     let entry = split_damage(log::read(storage, number))?;
     Ok(matches!(entry, Ok(Some(entry)) if entry.body.id == id))
 }
 
-/// Whether the last entry that `catalog` had to step over can be read now.
+/// Whether the last entry that `catalog` had to skip can be read now.
 fn lost_entry_is_back(storage: &dyn Storage, catalog: &Catalog) -> Result<bool> {
     let Some((number, _)) = catalog.lost else { return Ok(false) };
     if catalog.has_lost_its_log() && catalog.next == log::AFTER_MISSING && catalog.last_entry.is_none() {

@@ -19,7 +19,7 @@ impl Catalog {
             return;
         }
         let before = self.checkpoints.remove(&record.id);
-        // They are orphans from now on. Retiring them must not drop the checkpoint again.
+        // The old manifests become orphans, so that retiring them does not drop the checkpoint again.
         for old in before.iter().filter_map(|before| before.content.as_ref()).flat_map(|content| &content.manifests) {
             self.manifests.remove(&old.name);
         }
@@ -33,7 +33,7 @@ impl Catalog {
                 CheckpointEntry { content: Some(Arc::new(content)), damaged: false, ..before }
             }
             before => {
-                // In listings it comes no later than those that follow it in its run.
+                // It takes the entry number of its successor in the run, so that listings keep the run's order.
                 let following = run.held.range((record.sequence.saturating_add(1), Id::MIN)..).next();
                 let entry = following.and_then(|(_, id)| self.checkpoints.get(id)).map_or(self.next, |next| next.entry);
                 let settings = settings.and_then(|attempt| run.position(attempt));
@@ -47,7 +47,7 @@ impl Catalog {
         self.checkpoints.insert(saved.record.id, saved);
     }
 
-    /// It goes in by the time of its start, and changes neither the order of the others nor who owns the run.
+    /// Inserts the attempt by its start time. The order of the others and the run's owner stay the same.
     pub(super) fn copy_attempt(&mut self, CopiedAttempt { start, status, ended }: CopiedAttempt) {
         let Start { id, run: name, started, environment, keep, config, labels, tags, .. } = start;
         let run = self.runs.entry(name.clone()).or_default();
@@ -64,9 +64,9 @@ impl Catalog {
         let attempt =
             AttemptState { id, started, ended, status, environment, keep, config, labels, tags, foreign: true };
         run.attempts.insert(position, attempt);
-        run.span(started);
-        run.span(ended.unwrap_or(started));
-        if run.speaks_for_run(position) {
+        run.extend_times(started);
+        run.extend_times(ended.unwrap_or(started));
+        if run.sets_run_status(position) {
             run.status = status;
         }
     }
@@ -81,13 +81,13 @@ impl Catalog {
 
 impl RunState {
     fn copy(&mut self, record: &Record, copied: bool, held: bool) {
-        self.span(record.created);
+        self.extend_times(record.created);
         if copied {
             self.next_sequence = self.next_sequence.max(record.sequence.saturating_add(1));
         }
         if held {
-            self.sequence(record.id, record.sequence);
-            // To an attempt that was started here, as in a mirror, this is a save like any other.
+            self.hold(record.id, record.sequence);
+            // If its attempt was started in this store, as in a mirror, the copy counts as a save by that attempt.
             let position = record.attempt.filter(|_| record.tracker.is_none()).and_then(|id| self.position(id));
             self.owner = self.owner.max(position.filter(|&position| !self.attempts[position].foreign));
         }
@@ -99,7 +99,7 @@ impl RunState {
     }
 
     /// Whether this attempt's status is the run's.
-    pub(super) fn speaks_for_run(&self, position: usize) -> bool {
+    pub(super) fn sets_run_status(&self, position: usize) -> bool {
         let is_in_use = self.owner.is_some_and(|owner| self.attempts[owner].status == Status::Running);
         match self.attempts[position].foreign {
             true => position + 1 == self.attempts.len() && !is_in_use,
@@ -107,8 +107,8 @@ impl RunState {
         }
     }
 
-    /// Copies arrive in any order.
-    fn span(&mut self, time: Timestamp) {
+    /// Widens the run's `created` and `updated` times to include `time`, since copies arrive in any order.
+    fn extend_times(&mut self, time: Timestamp) {
         self.created = Some(self.created.map_or(time, |created| created.min(time)));
         self.updated = self.updated.max(Some(time));
     }

@@ -1,6 +1,6 @@
-//! Run summaries, which know one run and only its newest checkpoints. They make a large store as quick to open as a small one.
+//! A run summary is a catalog of one run and its latest checkpoint. It lets a large store open quickly.
 //!
-//! What such a catalog says of that run's latest checkpoint, attempts and next sequence number is what the whole would say.
+//! It agrees with the whole catalog on that run's latest checkpoint, attempts and next sequence number.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -16,10 +16,10 @@ use crate::util::error::Result;
 /// With fewer checkpoints than this, the whole catalog is read quickly enough.
 pub(crate) const MIN_FOR_RUN_SUMMARIES: usize = 1000;
 
-/// Only the runs that were used last get one, which bounds their summary.
+/// Only this many of the most recently updated runs get a summary, which bounds the size of the file.
 const MAX_RUNS: usize = 1024;
 
-/// A run summary for each run, sealed, so that a reader decodes only one.
+/// The run summaries, each sealed separately so that a reader decodes only the one it needs.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RunSummaries {
     runs: BTreeMap<String, ByteBuf>,
@@ -29,10 +29,9 @@ impl RunSummaries {
     pub fn of(catalog: &Catalog) -> Result<Self> {
         let mut runs: Vec<_> = catalog.runs.iter().collect();
         runs.sort_by_key(|(_, run)| Reverse(run.updated));
-        let runs_summarised =
-            runs.into_iter().filter_map(|(name, run)| Some((name, catalog.runs_summarised(name, run)?)));
-        let seal = |(name, narrow): (&String, _)| Ok((name.clone(), summary::CATALOG.seal(&narrow)?.into()));
-        runs_summarised.take(MAX_RUNS).map(seal).collect::<Result<_>>().map(|runs| Self { runs })
+        let summaries = runs.into_iter().filter_map(|(name, run)| Some((name, catalog.run_summary(name, run)?)));
+        let seal = |(name, one_run): (&String, _)| Ok((name.clone(), summary::CATALOG.seal(&one_run)?.into()));
+        summaries.take(MAX_RUNS).map(seal).collect::<Result<_>>().map(|runs| Self { runs })
     }
 
     pub fn open(&self, run: &str) -> Option<Catalog> {
@@ -41,8 +40,8 @@ impl RunSummaries {
 }
 
 impl Catalog {
-    /// It also has the records of the latest's parents, which a resume asks about.
-    fn runs_summarised(&self, name: &str, run: &RunState) -> Option<Self> {
+    /// The summary of one run. It includes the records of the latest checkpoint's parents, which a resume needs.
+    fn run_summary(&self, name: &str, run: &RunState) -> Option<Self> {
         let latest = self.held_in_order(name).next_back().filter(|saved| saved.record.tracker.is_none())?;
         let (id, content) = (latest.record.id, latest.content.as_ref()?);
         let parents = latest.record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
@@ -64,15 +63,15 @@ impl Catalog {
         })
     }
 
-    /// Whether this run summary still knows where `run` stands.
+    /// Whether this run summary is complete and still has a checkpoint for `run` to resume from.
     pub fn is_enough_for(&self, run: &str) -> bool {
         self.check_complete().is_ok() && self.resumable(run).next_back().is_some()
     }
 }
 
 impl Change {
-    /// Whether it has the same effect on what a run summary knows as on the whole.
-    pub fn suits_one_run(&self) -> bool {
+    /// Whether applying this change to a run summary gives the same result for that run as in the whole catalog.
+    pub fn fits_run_summary(&self) -> bool {
         use Change::*;
         matches!(self, Start(_) | End { .. } | Commit(_) | Drop { .. } | Retire(_) | Input { .. } | Rename { .. })
             || matches!(self, Pin { .. } | Mark { .. } | Annotate { .. } | Deliver { .. })

@@ -1,4 +1,4 @@
-//! Gets the raw bytes of a stored chunk, be it self-contained or a difference from a base.
+//! Decodes a stored chunk, whether it is self-contained or a difference from a base.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::tree::Dtype;
 use crate::util::error::{Error, Result, split_damage};
 use crate::util::id::{Digest, Id};
 
-/// Deals with chunks one after another, reusing its memory.
+/// Decodes chunks one after another, reusing its memory.
 #[derive(Default)]
 pub(crate) struct ChunkDecoder {
     decoder: Decoder,
@@ -22,10 +22,10 @@ pub(crate) struct ChunkDecoder {
     raw: Vec<u8>,
     base: Vec<u8>,
     /// The hash and size of the chunk that `base` begins with.
-    base_is: Option<(Digest, usize)>,
+    loaded_base: Option<(Digest, usize)>,
 }
 
-/// Those of `packs` that can be opened. They are opened only as they are asked for.
+/// Opens `packs` lazily, and skips those that are damaged or missing.
 pub(crate) fn opened(
     context: &Context,
     packs: impl IntoIterator<Item = Id>,
@@ -35,12 +35,12 @@ pub(crate) fn opened(
 }
 
 /// Those of the `live` packs that may hold a chunk, as far as the chunk index knows.
-pub(crate) fn hinted<T>(context: &Context, live: &HashMap<Id, T>, hash: Digest) -> Vec<Id> {
+pub(crate) fn hinted_packs<T>(context: &Context, live: &HashMap<Id, T>, hash: Digest) -> Vec<Id> {
     context.index().packs_with(hash).filter(|name| live.contains_key(name)).collect()
 }
 
 impl ChunkDecoder {
-    /// Takes the first valid, self-contained copy of a chunk in `packs` for the base. Returns the pack that has it.
+    /// Loads the first valid, self-contained copy of a chunk in `packs` as the base. Returns the pack that has it.
     pub fn read_base(
         &mut self,
         storage: &dyn Storage,
@@ -58,7 +58,7 @@ impl ChunkDecoder {
         fetch: impl Fn(Id, &StoredChunk, &mut [u8]) -> Result<()>,
     ) -> Result<Id> {
         let mut failure = None;
-        self.base_is = None;
+        self.loaded_base = None;
         for pack in packs {
             let pack = pack?;
             let Some(chunk) = pack.index.self_contained(hash) else { continue };
@@ -67,7 +67,7 @@ impl ChunkDecoder {
             let checked = fetch(pack.name, chunk, stored).and_then(|()| chunk.check(pack.name, stored));
             match split_damage(checked.and_then(|()| self.decoder.decode(chunk.codec, stored, base, Use::AtOnce)))? {
                 Ok(()) => {
-                    self.base_is = Some((hash, base.len()));
+                    self.loaded_base = Some((hash, base.len()));
                     return Ok(pack.name);
                 }
                 Err(damage) => {
@@ -81,7 +81,7 @@ impl ChunkDecoder {
 
     /// Fills `raw`. The base of a difference must have been [read](Self::read_base).
     pub fn decode(&mut self, chunk: &StoredChunk, stored: &[u8], raw: &mut [u8], when: Use) -> Result<()> {
-        match (chunk.base, self.base_is) {
+        match (chunk.base, self.loaded_base) {
             (Some(base), Some((hash, size))) if base.hash == hash && chunk.codec == crate::codec::DIFFERENCE => {
                 self.differ.decode(&mut self.decoder, stored, &self.base[..size], raw, when)
             }
@@ -89,16 +89,16 @@ impl ChunkDecoder {
         }
     }
 
-    /// Decodes a chunk of `pack`, and unlike a load checks its hash, which would show a fault in its writer's memory.
+    /// Decodes a chunk and checks its hash, which a load does not. That catches a fault in its writer's memory.
     pub fn verify_hash(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<()> {
-        let place = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
+        let describe = || format!("the chunk at byte {} of {}", chunk.offset, pack_key(pack));
         let mut buffer = std::mem::take(&mut self.raw);
         let raw = grow(&mut buffer, chunk.size as usize)?;
         let hash = self.decode(chunk, stored, raw, Use::AtOnce).map(|()| Digest::of(raw));
         self.raw = buffer;
-        match hash.map_err(|error| error.context(place()))? == chunk.hash {
+        match hash.map_err(|error| error.context(describe()))? == chunk.hash {
             true => Ok(()),
-            false => Err(Error::damaged(format!("{} does not match its hash", place()))),
+            false => Err(Error::damaged(format!("{} does not match its hash", describe()))),
         }
     }
 
@@ -109,7 +109,9 @@ impl ChunkDecoder {
         (pack, chunk, stored): (Id, &StoredChunk, &[u8]),
         bases: impl IntoIterator<Item = Result<Arc<OpenPack>>>,
     ) -> Result<Option<(StoredChunk, Vec<u8>)>> {
-        chunk.base.map(|base| self.read_base(storage, base.hash, bases)).transpose()?;
+        if let Some(base) = chunk.base {
+            self.read_base(storage, base.hash, bases)?;
+        }
         self.verify_hash(pack, chunk, stored)?;
         chunk.base.map(|_| self.expand(chunk, stored)).transpose()
     }
@@ -126,9 +128,9 @@ impl ChunkDecoder {
         Ok((StoredChunk::new(chunk.hash, raw.len(), best.0, &best.1), best.1))
     }
 
-    /// Puts into `out` how the chunk that has just been [verified](Self::verify_hash) differs from the base that was read.
+    /// Encodes the chunk that was just [verified](Self::verify_hash) into `out`, as a difference from the loaded base.
     ///
-    /// The base's hash is checked too: a copy with other bytes than its hash says may one day give way to a true one.
+    /// The base's hash is checked too. If a good copy later replaced a corrupt base, the difference would break.
     pub fn subtract(
         &mut self,
         encoder: &mut Encoder,
@@ -136,7 +138,7 @@ impl ChunkDecoder {
         chunk: &StoredChunk,
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        let base = self.base_is.map(|(hash, size)| (hash, &self.base[..size]));
+        let base = self.loaded_base.map(|(hash, size)| (hash, &self.base[..size]));
         let Some((_, base)) = base.filter(|(hash, base)| Digest::of(base) == *hash) else {
             return Err(Error::damaged("a base does not match its hash"));
         };

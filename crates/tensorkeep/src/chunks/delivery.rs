@@ -21,12 +21,12 @@ pub(crate) struct Delivery {
     /// The catalog's generation when the packs were begun.
     generation: u64,
     interval: Duration,
-    /// The packs that are yet to be named, and when the last were.
+    /// The packs that are yet to be delivered, and the time of the last delivery.
     waiting: Mutex<(Vec<PackRef>, Instant)>,
 }
 
 impl Delivery {
-    /// A save that has lost packs to clean-up once names each at once.
+    /// A save that is retrying after clean-up took its packs delivers each pack immediately.
     pub fn new(context: &Context, generation: u64, is_retry: bool) -> Arc<Self> {
         let interval = if is_retry { Duration::ZERO } else { INTERVAL };
         // Uploads finish on threads that must not call the watcher.
@@ -35,8 +35,8 @@ impl Delivery {
     }
 
     /// Returns an upload that reports here when it is durable.
-    pub fn follow(self: &Arc<Self>, name: Id, upload: Box<dyn Upload>) -> Box<dyn Upload> {
-        Box::new(Followed { upload, pack: PackRef { name, size: 0 }, delivery: self.clone() })
+    pub fn wrap(self: &Arc<Self>, name: Id, upload: Box<dyn Upload>) -> Box<dyn Upload> {
+        Box::new(DeliveredUpload { upload, pack: PackRef { name, size: 0 }, delivery: self.clone() })
     }
 
     fn add(&self, pack: PackRef) {
@@ -65,13 +65,13 @@ pub(crate) fn deliver(context: &Context, packs: &[PackRef], generation: u64) -> 
     })
 }
 
-struct Followed {
+struct DeliveredUpload {
     upload: Box<dyn Upload>,
     pack: PackRef,
     delivery: Arc<Delivery>,
 }
 
-impl Upload for Followed {
+impl Upload for DeliveredUpload {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.pack.size += bytes.len() as u64;
         self.upload.append(bytes)

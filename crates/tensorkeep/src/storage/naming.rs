@@ -1,4 +1,4 @@
-//! Gives a finished temporary file its name unless that is taken, by the best means that the file system has.
+//! Gives a finished temporary file its final name unless that exists, as atomically as the file system allows.
 
 use std::fs;
 use std::io::{self, ErrorKind as Cause};
@@ -6,30 +6,30 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::temporary::ProcessId;
-use crate::util::system::{self, is_lacking};
+use crate::util::system::{self, is_unsupported};
 
-/// How long a rival for a name is waited for. It may have been killed on another machine.
+/// How long to wait for another writer of the same name, which may have been killed on another machine.
 const RIVAL_GRACE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// Returns `false` if the file system has no atomic way to do it.
-pub(super) fn atomically(temporary: &Path, target: &Path) -> io::Result<bool> {
+/// Links or renames `temporary` to `target`. Returns `false` if the file system cannot do either atomically.
+pub(super) fn name_atomically(temporary: &Path, target: &Path) -> io::Result<bool> {
     let Err(refusal) = fs::hard_link(temporary, target) else { return Ok(true) };
     let errno = system::errno_of(&refusal);
     // On tmpfs a link takes an inode, and a rename does not.
     let is_full = errno.is_some_and(|errno| system::NO_ROOM.contains(&errno));
-    let has_no_links = is_lacking(&refusal) || (errno == Some(libc::EIO) && cannot_link(temporary));
+    let has_no_links = is_unsupported(&refusal) || (errno == Some(libc::EIO) && cannot_link(temporary));
     if !is_full && !has_no_links {
         return Err(refusal);
     }
     match system::rename_unless_taken(temporary, target) {
-        Err(cause) if is_lacking(&cause) && has_no_links => Ok(false),
-        Err(cause) if is_lacking(&cause) => Err(refusal),
+        Err(cause) if is_unsupported(&cause) && has_no_links => Ok(false),
+        Err(cause) if is_unsupported(&cause) => Err(refusal),
         renamed => renamed.map(|()| true),
     }
 }
 
-/// rclone answers every link with EIO. A second try tells that from a passing fault.
+/// rclone fails every link with EIO. A second try tells that from a transient fault.
 fn cannot_link(temporary: &Path) -> bool {
     let other = temporary.with_extension("link");
     let linked = fs::hard_link(temporary, &other);
@@ -41,7 +41,7 @@ fn cannot_link(temporary: &Path) -> bool {
 ///
 /// Each writer lists the directory after making its own file, so of two writers at least one sees the other. That
 /// holds only while listings are up to date, which the mounts of different machines do not promise.
-pub(super) fn in_turn(temporary: &Path, target: &Path, machine: u64) -> io::Result<()> {
+pub(super) fn rename_when_alone(temporary: &Path, target: &Path, machine: u64) -> io::Result<()> {
     let started = Instant::now();
     loop {
         let rivals = rivals(temporary, target, machine)?;
@@ -49,7 +49,7 @@ pub(super) fn in_turn(temporary: &Path, target: &Path, machine: u64) -> io::Resu
             return fs::rename(temporary, target);
         }
         if started.elapsed() > RIVAL_GRACE {
-            // One that was only slow finds its file gone, and starts over.
+            // A rival that was only slow finds its file gone, and starts over.
             rivals.iter().try_for_each(|rival| remove(rival))?;
             if started.elapsed() > 4 * RIVAL_GRACE {
                 return Err(io::Error::other("another writer keeps claiming this name"));
@@ -70,7 +70,7 @@ fn rivals(temporary: &Path, target: &Path, machine: u64) -> io::Result<Vec<PathB
         return Err(Cause::AlreadyExists.into());
     }
     paths.retain(|path| {
-        let Some((name, writer)) = path.file_name().and_then(|name| ProcessId::of(name.to_str()?)) else {
+        let Some((name, writer)) = path.file_name().and_then(|name| ProcessId::parse(name.to_str()?)) else {
             return false;
         };
         path != temporary && target.ends_with(name) && !writer.has_exited(machine)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::chunks::decode::{ChunkDecoder, hinted, opened};
+use crate::chunks::decode::{ChunkDecoder, hinted_packs, opened};
 use crate::chunks::pack_cache::OpenPack;
 use crate::chunks::{Context, PackSink, Uploads};
 use crate::codec::{DIFFERENCE, Encoder};
@@ -15,13 +15,13 @@ use crate::util::id::{Digest, Id};
 /// What naming a base adds to a row of the index, at most.
 const ROW_GROWTH: u32 = 64;
 
-/// A difference is slower to read, and must save at least one part in this many.
-const LEAST_GAIN: u32 = 32;
+/// A difference is slower to read, so it must save more than the chunk's stored size divided by this.
+const MIN_GAIN: u32 = 32;
 
 /// The form that a chunk is to take.
 #[derive(Clone, Copy)]
 pub(crate) enum Form {
-    /// Only if that is smaller.
+    /// The chunk becomes a difference only if that saves enough.
     Difference {
         base: Digest,
         dtype: Dtype,
@@ -31,21 +31,21 @@ pub(crate) enum Form {
 
 pub(crate) struct Job {
     pub pack: Arc<OpenPack>,
-    /// The other chunks are copied as they are.
+    /// The chunks that are to change form. The others are copied as they are.
     pub forms: HashMap<Digest, Form>,
 }
 
 /// Durable packs that hold every chunk of an old one.
 pub(super) struct Replacement {
     pub old: PackRef,
-    /// None in a dry run.
+    /// This is empty in a dry run.
     pub new: Vec<PackRef>,
     /// The packs with the bases of the new differences.
     pub bases: BTreeMap<Id, PackRef>,
-    /// Of the new packs: in a dry run, an estimate.
+    /// The size of the new packs. In a dry run it is an estimate.
     pub size: u64,
     pub recoded: u64,
-    /// Kept open, so that clean-up tries to spare them.
+    /// The uploads stay open, so that clean-up tries to spare the new packs.
     _uploads: Option<Uploads>,
 }
 
@@ -62,14 +62,8 @@ pub(super) struct Recoder<'a> {
 
 impl<'a> Recoder<'a> {
     pub fn new(context: &'a Context, live: &'a HashMap<Id, u64>, dry_run: bool) -> Result<Self> {
-        Ok(Self {
-            context,
-            live,
-            dry_run,
-            chunk_decoder: ChunkDecoder::default(),
-            encoder: Encoder::new()?,
-            recoded: Vec::new(),
-        })
+        let (chunk_decoder, encoder) = (ChunkDecoder::default(), Encoder::new()?);
+        Ok(Self { context, live, dry_run, chunk_decoder, encoder, recoded: Vec::new() })
     }
 
     /// Returns `None` if no chunk changes its form.
@@ -113,7 +107,7 @@ impl<'a> Recoder<'a> {
     }
 
     fn read_base(&mut self, hash: Digest) -> Result<PackRef> {
-        let packs = opened(self.context, hinted(self.context, self.live, hash));
+        let packs = opened(self.context, hinted_packs(self.context, self.live, hash));
         let name = self.chunk_decoder.read_base(&*self.context.storage, hash, packs)?;
         Ok(PackRef { name, size: self.live[&name] })
     }
@@ -130,12 +124,12 @@ impl<'a> Recoder<'a> {
         self.chunk_decoder.verify_hash(copy.old.name, chunk, stored)?;
         self.chunk_decoder.subtract(&mut self.encoder, dtype, chunk, &mut self.recoded)?;
         let saves = chunk.length.saturating_sub(self.recoded.len() as u32 + ROW_GROWTH);
-        if saves <= chunk.length / LEAST_GAIN {
+        if saves <= chunk.length / MIN_GAIN {
             return Ok(None);
         }
         let row = StoredChunk::new(chunk.hash, chunk.size as usize, DIFFERENCE, &self.recoded);
         let row = StoredChunk { base: Some(Base { hash: base, saves }), ..row };
-        // The self-contained copy is about to go, so the way back is tried first.
+        // The self-contained copy is about to be deleted, so first check that the difference decodes correctly.
         self.chunk_decoder
             .verify_hash(copy.old.name, &row, &self.recoded)
             .map_err(|error| Error::internal(error.message()))?;
@@ -145,15 +139,11 @@ impl<'a> Recoder<'a> {
     }
 
     fn expand(&mut self, pack: Id, chunk: &StoredChunk, stored: &[u8]) -> Result<Option<StoredChunk>> {
-        let bases = chunk.base.into_iter().flat_map(|base| hinted(self.context, self.live, base.hash));
-        let whole = self.chunk_decoder.verify_and_expand(
-            &*self.context.storage,
-            (pack, chunk, stored),
-            opened(self.context, bases),
-        )?;
-        Ok(whole.map(|(row, bytes)| {
-            self.recoded = bytes;
-            row
-        }))
+        let bases = chunk.base.into_iter().flat_map(|base| hinted_packs(self.context, self.live, base.hash));
+        let bases = opened(self.context, bases);
+        let expanded = self.chunk_decoder.verify_and_expand(&*self.context.storage, (pack, chunk, stored), bases)?;
+        let Some((row, bytes)) = expanded else { return Ok(None) };
+        self.recoded = bytes;
+        Ok(Some(row))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use crate::chunks::decode::ChunkDecoder;
 use crate::chunks::locate::Copies;
 use crate::chunks::{Context, PackSink, Uploads};
-use crate::maintenance::verify::Packs;
+use crate::maintenance::verify::CheckedPacks;
 use crate::schema::layout::manifest_key;
 use crate::schema::manifest::ManifestRef;
 use crate::schema::pack::PackRef;
@@ -31,7 +31,7 @@ impl<'a> Rescue<'a> {
     }
 
     /// Copies a chunk out of one of these packs, or else out of the mirror. Returns `false` if no copy is valid.
-    pub fn copy_chunk(&mut self, hash: Digest, packs: &Packs) -> Result<bool> {
+    pub fn copy_chunk(&mut self, hash: Digest, packs: &CheckedPacks) -> Result<bool> {
         self.context.check_interrupt()?;
         let holders = |hash| packs.holders(&hash).map(|pack| pack.name).collect();
         if self.copied.contains(&hash) || self.copy_from(self.context, hash, holders)? {
@@ -72,7 +72,7 @@ impl<'a> Rescue<'a> {
         self.uploads.map_or_else(|| ManifestRef::of(bytes), |uploads| uploads.write_manifest(bytes))
     }
 
-    /// The bytes with this hash, which the mirror has for the checkpoint `id` or else for any other.
+    /// Finds a manifest with this hash in the mirror, trying that of the checkpoint `id` first.
     pub fn manifest_in_mirror(&self, id: Id, hash: Digest) -> Result<Option<Vec<u8>>> {
         let Some(mirror) = self.mirror else { return Ok(None) };
         let mut found: Vec<_> = mirror.read(|catalog| {
@@ -90,7 +90,7 @@ impl<'a> Rescue<'a> {
         Ok(None)
     }
 
-    /// The record of the mirror's one checkpoint with just this manifest that the store does not know.
+    /// The mirror's record for this manifest, if exactly one checkpoint there has it alone and is unknown to the store.
     pub fn record_in_mirror(&self, hash: Digest) -> Result<Option<Record>> {
         let Some(mirror) = self.mirror else { return Ok(None) };
         let mut records: Vec<Record> = mirror.read(|catalog| {

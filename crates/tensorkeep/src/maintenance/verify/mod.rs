@@ -4,7 +4,7 @@ mod packs;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-pub(crate) use packs::{Packs, check_packs};
+pub(crate) use packs::{CheckedPacks, check_packs};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
@@ -27,7 +27,7 @@ pub struct Report {
     pub checked: u64,
     /// The checkpoints that cannot be read, newest first.
     pub damaged: Vec<Checkpoint>,
-    /// The paths of the tensors or files that cannot be read, for each of those whose manifest can.
+    /// The paths of the unreadable tensors or files in each damaged checkpoint whose manifest can be read.
     pub tensors: BTreeMap<Id, Vec<String>>,
     /// What is wrong, one line for each fault.
     pub problems: Vec<String>,
@@ -48,14 +48,14 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
     let (mut verdicts, mut harmful) = (Vec::new(), HashSet::new());
     for (_, id, content) in held {
         context.check_interrupt()?;
-        verdicts.push(match split_damage(broken_in(&packs, context, &content))? {
+        verdicts.push(match split_damage(unreadable_paths(&packs, context, &content))? {
             Ok(paths) => (id, (!paths.is_empty()).then(|| (unreadable(&paths), paths))),
             Err(damage) => (id, Some((damage, Vec::new()))),
         });
     }
     let marks = context.read(|catalog| {
         let mut marks = Vec::new();
-        // One that was dropped meanwhile may well have lost its files.
+        // A checkpoint that was dropped meanwhile is skipped, since clean-up may have deleted its files.
         for (saved, fault) in verdicts.iter().filter_map(|(id, fault)| Some((catalog.checkpoints.get(id)?, fault))) {
             let Ok(content) = saved.held_content() else { continue };
             report.checked += 1;
@@ -63,7 +63,9 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
                 marks.push(Change::Mark { checkpoint: saved.record.id, damaged: fault.is_some() });
             }
             if let Some((fault, paths)) = fault {
-                report.tensors.extend((!paths.is_empty()).then(|| (saved.record.id, paths.clone())));
+                if !paths.is_empty() {
+                    report.tensors.insert(saved.record.id, paths.clone());
+                }
                 report.problems.push(format!("{}: {}", saved.record.label(), fault.message()));
                 report.damaged.push(Checkpoint { damaged: true, ..catalog.view(saved) });
                 harmful.extend(content.packs.iter().copied());
@@ -75,13 +77,13 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
         }
         Ok(marks)
     })?;
-    // A store that may only be read is checked all the same.
+    // A failure to record the marks is ignored, so that a read-only store can be verified.
     let _ = context.transact(|_| Ok((marks.clone(), ())));
     report.ok = report.problems.is_empty();
     Ok(report)
 }
 
-/// The marker, every log entry, and the summaries.
+/// Checks the marker, every log entry, and the summaries.
 fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     let storage = &*context.storage;
     if layout::look(storage)? == Presence::UnmarkedStore {
@@ -109,11 +111,11 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
 }
 
 /// The paths of what cannot be read in a checkpoint.
-fn broken_in(packs: &Packs, context: &Context, content: &Content) -> Result<Vec<String>> {
+fn unreadable_paths(packs: &CheckedPacks, context: &Context, content: &Content) -> Result<Vec<String>> {
     let mut paths = Vec::new();
     for manifest in &content.manifests {
         let manifest = Manifest::read(&*context.storage, manifest)?;
-        let broken = manifest.chunks().filter(|(_, hash)| !packs.can_give(hash));
+        let broken = manifest.chunks().filter(|(_, hash)| !packs.is_readable(hash));
         let broken: BTreeSet<usize> = broken.map(|(tensor, _)| tensor).collect();
         if !broken.is_empty() {
             paths.extend(paths_of(manifest, &broken));

@@ -1,4 +1,4 @@
-//! How long a request is sent again. Nobody waits for a background save, so it outlasts an outage that ends a command.
+//! Longer retries for background saves. Nobody is waiting for them, so they can outlast an outage that fails a command.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -13,18 +13,18 @@ const TIMEOUTS_IN_BACKGROUND: u32 = 60;
 #[derive(Default)]
 pub(super) struct BackgroundRetry {
     has_warned: AtomicBool,
-    is_spent: AtomicBool,
+    has_given_up: AtomicBool,
 }
 
 impl BackgroundRetry {
-    /// Whether to go on with a request that would otherwise end with `error`, after it has `waited` so long.
-    pub fn goes_on(&self, watcher: &dyn Watcher, waited: Duration, timeout: Duration, error: &Error) -> bool {
-        if !watcher.is_in_background() || self.is_spent.load(Relaxed) {
+    /// Whether to keep retrying a request that has `waited` this long, and would otherwise fail with `error`.
+    pub fn should_retry(&self, watcher: &dyn Watcher, waited: Duration, timeout: Duration, error: &Error) -> bool {
+        if !watcher.is_in_background() || self.has_given_up.load(Relaxed) {
             return false;
         }
         let limit = TIMEOUTS_IN_BACKGROUND * timeout;
         if waited >= limit {
-            self.is_spent.store(true, Relaxed);
+            self.has_given_up.store(true, Relaxed);
             return false;
         }
         if waited >= timeout && !self.has_warned.swap(true, Relaxed) {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::util::environment::{expand_home, variable};
 use crate::util::error::{Error, Result, file_error};
 
-/// Which profile, and in which files.
+/// The name of a profile, and the files to look for it in.
 pub(super) struct Profile {
     /// `None` is the default one, which need not exist.
     pub name: Option<String>,
@@ -84,7 +84,9 @@ fn section(text: &str, title: &str) -> Option<Vec<(String, String)>> {
             } else {
                 key = format!("{outer}.{key}");
             }
-            settings.get_or_insert_default().extend((!value.is_empty()).then(|| (key, value.to_owned())));
+            if !value.is_empty() {
+                settings.get_or_insert_default().push((key, value.to_owned()));
+            }
         }
     }
     settings

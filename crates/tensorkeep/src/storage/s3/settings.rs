@@ -18,7 +18,7 @@ use crate::util::error::{Error, ErrorKind, Result};
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const ROLE_SWITCH: &str = "TENSORKEEP_AWS_INSTANCE_ROLE";
 
-/// How a machine or a container gets its role.
+/// The variables that say how a machine or a container gets its role.
 const ROLE_VARIABLES: [(&str, Key); 8] = [
     ("AWS_EC2_METADATA_SERVICE_ENDPOINT", Key::MetadataEndpoint),
     ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", Key::ContainerCredentialsRelativeUri),
@@ -30,7 +30,7 @@ const ROLE_VARIABLES: [(&str, Key); 8] = [
     ("AWS_ENDPOINT_URL_STS", Key::StsEndpoint),
 ];
 
-/// Settings of a profile that stand for another identity than the keys beside them, or than the machine's role.
+/// Profile settings that select an identity other than the profile's keys or the machine's role. They are refused.
 const INDIRECT: [&str; 4] = ["role_arn", "sso_session", "sso_start_url", "credential_process"];
 
 /// The environment as it was when the store was opened. The profile is read anew for each client.
@@ -61,12 +61,8 @@ impl Settings {
                 Error::invalid(format!("$TENSORKEEP_S3_TIMEOUT is {text:?}")).hint("give seconds, from 0.001 to 86400")
             })
         })?;
-        Ok(Self {
-            variables: variables.collect(),
-            profile: Profile::from_environment(),
-            endpoint: OnceLock::new(),
-            timeout,
-        })
+        let (variables, profile) = (variables.collect(), Profile::from_environment());
+        Ok(Self { variables, profile, endpoint: OnceLock::new(), timeout })
     }
 
     fn get(&self, name: &str) -> Option<&String> {
@@ -98,7 +94,7 @@ impl Settings {
             None if has_own_host => format!("https://{}.s3.{region}.{domain}", address.bucket),
             None => format!("https://s3.{region}.{domain}"),
         };
-        // Retrying is ours: the library's needs a runtime, and gives up on a conditional PUT that timed out.
+        // The library's retries are off: they need an async runtime, and give up on a conditional PUT that timed out.
         let builder = AmazonS3Builder::new()
             .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
             .with_bucket_name(&address.bucket)
@@ -106,7 +102,7 @@ impl Settings {
             .with_endpoint(&endpoint)
             .with_virtual_hosted_style_request(has_own_host)
             .with_disable_bulk_delete(true);
-        let (builder, key_source) = self.sign_in(builder, &profile, address)?;
+        let (builder, key_source) = self.add_credentials(builder, &profile, address)?;
         let bucket = builder.with_http_connector(Transport::to_bucket(self.timeout, has_seen_expiry)?).build();
         Ok(Client { bucket: bucket.map_err(Error::internal)?, endpoint, key_source })
     }
@@ -123,8 +119,8 @@ impl Settings {
         }
     }
 
-    /// Every way out of here has a key or was told to use the role. Otherwise the library would ask for the role.
-    fn sign_in(
+    /// Fails unless there is a key or the role was asked for. Otherwise the library would fall back to the role.
+    fn add_credentials(
         &self,
         builder: AmazonS3Builder,
         profile: &HashMap<String, String>,
@@ -147,7 +143,7 @@ impl Settings {
             }
             [Some(id), Some(secret), token] => {
                 let builder = builder.with_access_key_id(id).with_secret_access_key(secret);
-                Ok((token.into_iter().fold(builder, |builder, token| builder.with_token(token)), source))
+                Ok((if let Some(token) = token { builder.with_token(token) } else { builder }, source))
             }
             [None, None, _] if self.get(ROLE_SWITCH).is_some_and(|value| value == "1") && !is_disabled => {
                 let role = self.role(builder.clone())?;
@@ -176,10 +172,10 @@ impl Settings {
 
 fn checked_endpoint(text: &str) -> Result<String> {
     let is_plain = |uri: Uri| {
-        let has_sound_port = uri.port().is_some() || uri.authority().map(|all| all.as_str()) == uri.host();
+        let has_valid_port = uri.port().is_some() || uri.authority().map(|all| all.as_str()) == uri.host();
         matches!(uri.scheme_str(), Some("http" | "https"))
             && uri.host().is_some_and(|host| !host.is_empty())
-            && has_sound_port
+            && has_valid_port
     };
     if text.contains(['@', '?', '#']) || !text.parse().is_ok_and(is_plain) {
         return Err(Error::invalid("the S3 endpoint is not a plain http:// or https:// URL")
