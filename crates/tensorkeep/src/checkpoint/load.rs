@@ -44,7 +44,7 @@ struct Shared {
     checkpoint: Checkpoint,
     contents: Contents,
     packs: Vec<Id>,
-    /// Those of the packs that the manifest does not mention: chunks have moved there since the save.
+    /// The packs that the manifest does not mention. Chunks have moved into them since the save.
     later_packs: Vec<Id>,
     copies: OnceLock<Copies>,
 }
@@ -56,7 +56,7 @@ struct ChunkRequest<'a> {
     number: usize,
     hash: Digest,
     size: usize,
-    /// How many of its bytes to skip, and where the next go. With none of these it is only checked.
+    /// Offsets in the chunk, each with the memory to fill from there. If there are none, the chunk is only checked.
     into: Vec<(usize, &'a mut [u8])>,
     failure: Option<Error>,
 }
@@ -98,7 +98,7 @@ impl CheckpointReader {
                         may_use_cache: context.storage.is_remote(),
                     });
                 }
-                // It was dropped just now, so the ref names another or none.
+                // The checkpoint was dropped just now, so the ref is resolved again.
                 Err(error) if error.is_damage() && !is_held()? => {}
                 Err(error) => return Err(explain(error, &checkpoint.label())),
             }
@@ -111,12 +111,10 @@ impl CheckpointReader {
         Self { context: self.context.watched(watcher), ..self.clone() }
     }
 
-    /// Its record.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.shared.checkpoint
     }
 
-    /// Its tree, and its tensors' dtypes and shapes.
     pub fn state(&self) -> &State {
         &self.shared.contents.state
     }
@@ -143,13 +141,13 @@ impl CheckpointReader {
         self.fetch("checking", self.requests(tensors.iter().map(whole))?)
     }
 
-    /// Fails unless all of it can be read from the store itself.
+    /// Fails unless the whole checkpoint can be read from the store itself, without the cache.
     pub fn check_whole(self) -> Result<()> {
         let tensors = Vec::from_iter(0..self.state().tensors.len());
         Self { may_use_cache: false, ..self }.check(&tensors)
     }
 
-    /// Whether a checkpoint is intact, and needs no file that a purge may soon delete. Otherwise a new copy is worth storing.
+    /// Whether a checkpoint is intact, and needs no file that a purge may soon delete. If not, it is worth a new copy.
     pub fn is_safely_held(context: &Context, id: Id) -> Result<bool> {
         let checked = Self::open(context, &id.to_string()).and_then(|stored| {
             let keys = context.peek(|catalog| {
@@ -176,7 +174,7 @@ impl CheckpointReader {
         self.fetch("loading", self.requests(portions.into_iter())?)
     }
 
-    /// Each chunk is wanted once, however many pieces of it are.
+    /// Makes one request for each chunk, however many portions overlap it.
     fn requests<'a>(
         &self,
         portions: impl Iterator<Item = (Portion, Option<&'a mut [u8]>)>,
@@ -284,7 +282,7 @@ impl CheckpointReader {
         Ok(unsatisfied)
     }
 
-    /// Fills `buffer` from the first of `chunks` on. Returns whether that came from the store itself.
+    /// Reads the stored bytes of `chunks` into `buffer`. Returns whether they came from the store, not the cache.
     fn fill(&self, name: Id, chunks: &[StoredChunk], buffer: &mut [u8], cache: Option<&RangeCache>) -> Result<bool> {
         let start = chunks.first().map_or(0, |chunk| chunk.offset);
         let range = cache.map(|cache| cache.claim(name, start, &*self.context.watcher)).transpose()?.flatten();
@@ -316,7 +314,7 @@ impl CheckpointReader {
         let (Span { pack, chunks }, length) = (span, (end - start) as usize);
         worker.stored.reserve(length)?;
         if self.context.storage.is_remote() {
-            // The answer is gathered in memory of its own first.
+            // The response is first buffered in memory of its own.
             headroom::count(length)?;
         }
         // Where the bytes begin, and whether they came from the store itself.
@@ -324,8 +322,8 @@ impl CheckpointReader {
             let rows: Vec<_> = chunks.iter().map(|(chunk, _)| *chunk).collect();
             self.fill(pack.name, &rows, worker.stored.first(length), cache).map(|is_fresh| (0, is_fresh))
         } else {
-            let place = self.context.storage.read_bulk(&pack_key(pack.name), start, length, &mut worker.stored);
-            place.and_then(|place| Ok((place.ok_or_else(|| pack::missing(pack.name))?.start, true)))
+            let range = self.context.storage.read_bulk(&pack_key(pack.name), start, length, &mut worker.stored);
+            range.and_then(|range| Ok((range.ok_or_else(|| pack::missing(pack.name))?.start, true)))
         })?;
         let first = read.as_ref().map_or(0, |(first, _)| *first);
         let buffer = &worker.stored.first(first + length)[first..];
@@ -351,7 +349,7 @@ impl CheckpointReader {
                     Ok(())
                 }
             });
-            // The cache says nothing of the copy that a save would share.
+            // A read from the cache does not show whether the store's copy is intact, which a save needs to know.
             if !matches!(read, Ok((_, false))) {
                 pack.note(chunk.hash, outcome.is_ok());
             }
@@ -364,7 +362,7 @@ impl CheckpointReader {
     }
 }
 
-/// Orders reads as the chunks lie, and joins those of neighbours.
+/// Sorts the reads by pack and offset, and merges those of neighbouring chunks.
 fn spans<'a, 'b>(mut found: Vec<(&'b OpenPack, StoredChunk, ChunkRequest<'a>)>, is_remote: bool) -> Vec<Span<'a, 'b>> {
     found.sort_by_key(|(pack, chunk, _)| (pack.name, chunk.offset));
     let mut spans: Vec<Span> = Vec::new();

@@ -26,7 +26,7 @@ use crate::util::{file_names, system};
 pub struct Exported {
     /// The file or directory.
     pub path: PathBuf,
-    /// Its bytes.
+    /// Its size in bytes.
     pub size: u64,
 }
 
@@ -82,7 +82,7 @@ impl OpenedSource {
     }
 }
 
-/// What a file of a state's directory is made of.
+/// The content of one file, when a state is exported as a directory.
 enum Content<'a> {
     Bytes(&'a [u8]),
     BulkBytes(usize),
@@ -151,7 +151,7 @@ fn is_already(files: &Files, dest: &Path, format: Format) -> Result<bool> {
     Ok(own == Some(format) || (own, format) == (Some(Format::TorchLegacy), Format::Torch))
 }
 
-/// A step of a path may itself hold slashes.
+/// Finds the value at `path`. A key may itself contain slashes.
 fn subtree<'a>(tree: &'a Value, path: &str) -> Option<&'a Value> {
     tree.children().into_iter().find_map(|(step, child)| match path.strip_prefix(&step)? {
         "" | "/" => Some(child),
@@ -209,7 +209,7 @@ fn sync_directory(directory: &Path) -> Result<()> {
     }
 }
 
-/// A temporary name beside the destination. What is left under it is removed when this is dropped.
+/// A temporary path beside the destination. Whatever is still there is removed when this is dropped.
 struct Staged<'a> {
     dest: &'a Path,
     parent: PathBuf,

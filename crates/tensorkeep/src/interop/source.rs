@@ -46,17 +46,17 @@ impl From<&Path> for SourceName {
 }
 
 /// A source outside the store.
-pub(crate) enum Outside {
+pub(crate) enum External {
     Path(PathBuf),
     Url(Url),
 }
 
 impl SourceName {
-    /// What it names if it is no ref.
-    pub(crate) fn outside(&self) -> Result<Outside> {
+    /// Interprets it as a path or a URL, not as a ref.
+    pub(crate) fn outside(&self) -> Result<External> {
         let path = match self {
             Self::Text(text) | Self::Ref(text) => match Url::parse(text)? {
-                Some(url) => return Ok(Outside::Url(url)),
+                Some(url) => return Ok(External::Url(url)),
                 None => Path::new(text),
             },
             Self::Path(path) => path,
@@ -64,18 +64,18 @@ impl SourceName {
         if path.as_os_str().is_empty() || path.as_os_str().as_encoded_bytes().contains(&0) {
             return Err(Error::invalid(format!("{path:?} is no source")).hint("give a ref, a path or a URL"));
         }
-        // It is not shown, since it may hold secrets.
+        // The message does not quote the URL, since it may hold secrets.
         if path.starts_with("http:") || path.starts_with("https:") {
             return Err(Error::invalid("a URL was given as a path").hint("give it as text, with both slashes"));
         }
-        Ok(Outside::Path(expand_home(path)))
+        Ok(External::Path(expand_home(path)))
     }
 }
 
 /// What a source turned out to be.
 pub struct OpenedSource {
     checkpoint: Option<Checkpoint>,
-    /// An error where the record is all that can be had.
+    /// It holds an error if the checkpoint has a record, but its content cannot be opened.
     stored: Option<Result<CheckpointReader>>,
     files: Option<Files>,
     skipped: Vec<Skipped>,
@@ -89,8 +89,8 @@ impl OpenedSource {
             return Self::of_ref(context, reference);
         }
         let path = match source.outside()? {
-            Outside::Url(url) => return Ok(Self::of_files(download::fetch(&url, watcher)?, Vec::new(), watcher)),
-            Outside::Path(path) => path,
+            External::Url(url) => return Ok(Self::of_files(download::fetch(&url, watcher)?, Vec::new(), watcher)),
+            External::Path(path) => path,
         };
         let text = match source {
             SourceName::Text(text) if !["/", "./", "../", "~/"].iter().any(|start| text.starts_with(start)) => text,

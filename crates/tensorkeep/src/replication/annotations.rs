@@ -1,4 +1,4 @@
-//! Merges a checkpoint's metrics, tags and note into another store. Of each, the later edit stays.
+//! Merges a checkpoint's metrics, tags and note into another store. For each, the later edit wins.
 
 use std::cmp::Ordering;
 
@@ -9,7 +9,7 @@ use crate::schema::record::{Annotation, Metrics};
 use crate::util::error::ErrorKind;
 use crate::util::id::Id;
 
-/// As the source has them.
+/// A checkpoint's annotations at the source.
 pub(crate) struct Annotations {
     checkpoint: Id,
     metrics: Metrics,
@@ -29,7 +29,7 @@ impl Annotations {
         }
     }
 
-    /// If `catalog` does not know the checkpoint, a copy that brings the values must come first in the entry.
+    /// If `catalog` lacks the checkpoint, its copy, which carries the values, must come earlier in the same entry.
     pub fn merge_into(&self, catalog: &Catalog, update: &mut Update) {
         let checkpoint = self.checkpoint;
         let Some(there) = catalog.checkpoints.get(&checkpoint) else {
@@ -68,7 +68,7 @@ impl Annotations {
         }
     }
 
-    /// What is newer here or missing there, and the names of what differs at the same age.
+    /// Returns the values that are newer here or missing there, and the names of those that differ but are equally old.
     fn newer_than(&self, there: &CheckpointEntry) -> (Annotation, Vec<String>) {
         let age = |field: Field| self.edited.get(&field.key()).cmp(&there.edited.get(&field.key()));
         let (mut newer, mut undecided) = (Annotation::default(), Vec::new());

@@ -3,9 +3,9 @@
 use super::Mirror;
 use super::history::{Placement, RunHistory};
 use super::protection::NamedVersion;
-use super::reconcile::{Histories, change};
+use super::reconcile::{Histories, append_if_any};
 use super::transfer::Transfer;
-use super::update::Updates;
+use super::update::RunMetadata;
 use crate::catalog::{Catalog, Checkpoint};
 use crate::chunks::Context;
 use crate::schema::layout;
@@ -34,10 +34,10 @@ impl<'a> Fetch<'a> {
         Ok(self.histories()?.mirror_is_ahead())
     }
 
-    /// Warns if the two have diverged. Unless it may not write, it then settles their order.
+    /// Warns if the two stores have diverged. With `may_write`, it then brings them to one order.
     pub fn compare(&self, may_write: bool) -> Result<()> {
         if may_write {
-            // A path that leads nowhere reads as an empty store, and only a write shows the difference.
+            // A wrong path reads as an empty store, and only a write shows the difference.
             self.location.ensure(self.local)?;
             layout::ensure(&*self.local.storage)?;
         }
@@ -49,7 +49,7 @@ impl<'a> Fetch<'a> {
         if may_write { histories.reconcile(self.local, &self.mirror, mirror_wins, false).map(drop) } else { Ok(()) }
     }
 
-    /// Brings in the newest checkpoint that is not known to be damaged, and the best, so that both refs hold locally.
+    /// Pulls the newest checkpoint that is not known to be damaged, and the best, so that both refs resolve locally.
     pub fn pull_newest(&self) -> Result<()> {
         let is_lacking = |id| !self.local.peek(|catalog| holds(catalog, id));
         let pulled = |id| match self.pull(id) {
@@ -57,8 +57,8 @@ impl<'a> Fetch<'a> {
             other => other.map(Ok),
         };
         let histories = self.histories()?;
-        Updates::of(self.run, &self.mirror, self.local).take_from_mirror(self.local)?;
-        // Whoever restores meets the same damage, and reports it.
+        RunMetadata::of(self.run, &self.mirror, self.local).take_from_mirror(self.local)?;
+        // Damage is not reported here, since the restore runs into it again.
         for id in histories.newest_first() {
             if !is_lacking(id) {
                 break;
@@ -95,9 +95,9 @@ impl<'a> Fetch<'a> {
         }))
     }
 
-    /// Whose word counts for a ref to a version that names another checkpoint in each store. `None` for any other ref.
+    /// Whether the mirror wins, if `reference` names a different model version in each store. Otherwise `None`.
     ///
-    /// It is the mirror's only for an alias that has moved on there from where it still is here.
+    /// The mirror wins only for an alias that has been moved there, away from the version that it still names here.
     pub fn prefers_mirror_for(&self, reference: &str) -> Result<Option<bool>> {
         let Some((model, word)) = reference.split_once(':') else { return Ok(None) };
         let look = |catalog: &Catalog| {
@@ -123,7 +123,7 @@ impl<'a> Fetch<'a> {
         Ok(Some(false))
     }
 
-    /// Also mends a local copy that is damaged.
+    /// Copies a checkpoint from the mirror. This also repairs a damaged local copy.
     pub fn pull(&self, id: Id) -> Result<()> {
         self.pull_as(id, &id.to_string())
     }
@@ -144,9 +144,9 @@ pub(crate) fn holds(catalog: &Catalog, id: Id) -> bool {
     catalog.checkpoints.get(&id).is_some_and(|saved| saved.held)
 }
 
-/// Tells retention, so that it never takes the place of an intact one. Nothing else depends on this.
+/// Records damage, so that retention never prefers a damaged checkpoint. A failure is ignored.
 pub(crate) fn mark_damaged(context: &Context, checkpoint: Id) {
-    let _ = change(context, |catalog| {
+    let _ = append_if_any(context, |catalog| {
         let is_new = catalog.checkpoints.get(&checkpoint).is_some_and(|saved| !saved.damaged);
         if is_new { vec![Change::Mark { checkpoint, damaged: true }] } else { Vec::new() }
     });

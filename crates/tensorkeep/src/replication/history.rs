@@ -1,7 +1,7 @@
 //! The order of a run's checkpoints in one store, and how it relates to the order in another.
 //!
-//! Sequence numbers count like a logical clock: what a store saves or rewinds comes after all that it has heard of. So two
-//! stores agree on the order unless each has gone on without the other's latest. Only then does the time decide.
+//! Sequence numbers work like a logical clock: a save or rewind comes after every checkpoint that its store knows. So
+//! two stores agree on the order unless each has gone on without the other's latest. Only then do timestamps decide.
 
 use std::collections::HashMap;
 
@@ -18,9 +18,9 @@ pub(crate) struct RunHistory {
     pub restarted: Option<Timestamp>,
     pub first_sequence: u64,
     pub next_sequence: u64,
-    /// Those since the last restart, oldest first.
+    /// The held checkpoints since the last restart, oldest first.
     pub held: Vec<HistoryEntry>,
-    /// The sequence numbers of all that have or had content.
+    /// The sequence numbers of all checkpoints that have or once had content here.
     pub known: HashMap<Id, u64>,
 }
 
@@ -38,7 +38,7 @@ pub(crate) struct HistoryEntry {
 /// How a checkpoint joins its run at the destination.
 #[derive(Default)]
 pub(crate) struct Placement {
-    /// By default, the one that it has at the source.
+    /// `None` keeps the sequence number that it has at the source.
     pub sequence: Option<u64>,
     /// What else goes into the same entry.
     pub changes: Vec<Change>,
@@ -71,14 +71,14 @@ impl RunHistory {
         }
     }
 
-    /// Without tracked files, which a training loop leaves alone.
+    /// The history without tracked files, which a training loop ignores.
     pub fn resumable(catalog: &Catalog, name: &str) -> Self {
         let mut history = Self::of(catalog, name);
         history.held.retain(|entry| !entry.tracked);
         history
     }
 
-    /// Whether it has heard of this checkpoint, at this sequence number or a later one.
+    /// Whether the store knows this checkpoint, at this sequence number or a later one.
     pub fn has(&self, id: Id, sequence: u64) -> bool {
         self.known.get(&id).is_some_and(|&known| known >= sequence)
     }
@@ -106,7 +106,7 @@ impl RunHistory {
                 placement.changes.push(Change::Rewind { checkpoint: id, sequence: own.sequence, time: own.rewound });
             }
             Some(_) => return placement,
-            // A rewind there may have used up its sequence number. What follows all that both stores know still comes last.
+            // A rewind there may have taken its sequence number. If it follows all shared checkpoints, it goes last.
             None if there.head().is_some_and(|head| is_earlier(head) && head.sequence >= own.sequence)
                 && there.held.iter().all(|other| is_earlier(other) || !self.known.contains_key(&other.id)) =>
             {
@@ -122,7 +122,7 @@ impl RunHistory {
         placement
     }
 
-    /// Whether pushing `id` has hidden a latest that this history never heard of, or has left `id` hidden behind one.
+    /// Whether pushing `id` has displaced a latest that this history does not know, or has left `id` behind another.
     pub fn would_surprise(&self, before: &Self, after: &Self, id: Id) -> bool {
         let (Some(own), Some(former), Some(latest)) = (self.known.get(&id), before.head(), after.head()) else {
             return false;
@@ -130,7 +130,7 @@ impl RunHistory {
         match self.known.get(&former.id) {
             _ if former.id == id => false,
             Some(sequence) => latest.id != id && sequence < own,
-            // If it knew this one, it has merely gone further.
+            // If the destination knew `id` already, it has merely gone further.
             None => latest.id == id || before.known.get(&id).is_none_or(|sequence| sequence < own),
         }
     }

@@ -37,7 +37,7 @@ impl Mirror {
         }
     }
 
-    /// It reports to the same watcher as `local`.
+    /// Opens the mirror, which reports to the same watcher as `local`.
     pub(crate) fn open(&self, local: &Context) -> Result<Context> {
         let store = match self.store.get() {
             Some(store) => store,

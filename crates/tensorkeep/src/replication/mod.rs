@@ -1,4 +1,4 @@
-//! Copies checkpoints between stores. At the destination a copy is a save, and keeps all the rules of one.
+//! Copies checkpoints between stores. At the destination, a copy follows all the ordering rules of a save.
 
 mod annotations;
 pub(crate) mod fetch;
@@ -60,7 +60,7 @@ pub(crate) fn copy(from: &Context, to: &Context, reference: &str) -> Result<Tran
             latest.label
         ));
     }
-    // Archiving does not travel, and an archived version does not come back.
+    // Archiving is not copied, and a copy does not revive an archived version.
     let was_registered = from.peek(|catalog| catalog.checkpoints.get(&id).is_some_and(|it| !it.versions.is_empty()));
     if (was_registered || named.is_some()) && checkpoint.versions.is_empty() && !checkpoint.pinned {
         to.watcher.warning(&format!(

@@ -49,7 +49,7 @@ impl NamedVersion {
 enum Slot {
     Free,
     Same(VersionStatus),
-    /// With words for the checkpoint that has it.
+    /// Another checkpoint has the number. The text describes it.
     Taken(String),
 }
 
@@ -66,12 +66,12 @@ impl Slot {
     }
 }
 
-/// What keeps a checkpoint at the source.
+/// The pin and the versions that protect a checkpoint at the source.
 pub(crate) struct Protection {
     checkpoint: Id,
     label: String,
     pinned: bool,
-    /// Those that are not archived.
+    /// Archived versions are left out.
     versions: Vec<Version>,
 }
 
@@ -90,13 +90,8 @@ impl Protection {
             let known = model.versions.get(number)?;
             let aliases = model.aliases.iter().filter(|(_, target)| *target == number);
             let aliases = aliases.map(|(alias, _)| (alias.clone(), model.history_of(alias))).collect();
-            Some(Version {
-                model: name.clone(),
-                number: *number,
-                created: known.created,
-                status: known.status,
-                aliases,
-            })
+            let (created, status) = (known.created, known.status);
+            Some(Version { model: name.clone(), number: *number, created, status, aliases })
         };
         let versions = saved.versions.iter().filter_map(version).collect();
         Self { checkpoint: saved.record.id, label: saved.record.label(), pinned: saved.pinned, versions }
@@ -160,7 +155,7 @@ impl Version {
         for (alias, here) in self.aliases.iter().filter(|(alias, _)| Some(alias.as_str()) != named) {
             let there = there(alias);
             match there.current {
-                // One that was removed there from this version or a later one must not come back.
+                // An alias that was removed there, from this version or a later one, must not come back.
                 None if there.former.last() < Some(number) => update.changes.push(set(alias)),
                 Some(other) if other != *number && !there.is_ahead_of(here) => update.warn(
                     format!(

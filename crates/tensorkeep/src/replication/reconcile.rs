@@ -56,7 +56,7 @@ impl Histories {
         all.into_iter().map(|entry| entry.id).filter(|id| seen.insert(*id)).collect()
     }
 
-    /// What to tell the user if the winner passes over a checkpoint that it has never heard of.
+    /// Returns a warning if the winner passes over a checkpoint that it does not know.
     pub fn warning(&self, mirror_wins: bool, location: &str) -> Option<String> {
         let (winner, loser) = self.ranked(mirror_wins);
         let passed = loser.head().filter(|head| !head.damaged && !winner.knows(head))?;
@@ -71,9 +71,9 @@ impl Histories {
         })
     }
 
-    /// Moves the winner's checkpoints up past the loser's where need be, and has the loser follow. Nothing is dropped.
+    /// Renumbers the winner's checkpoints past the loser's where needed, in both stores. Nothing is dropped.
     ///
-    /// `overtakes` counts the two as diverged even if the loser has the winner's latest. Returns whether any moved up.
+    /// `overtakes` treats them as diverged even if the loser has the winner's latest. Returns whether any moved.
     pub fn reconcile(&self, local: &Context, mirror: &Context, mirror_wins: bool, overtakes: bool) -> Result<bool> {
         let (winner, loser) = self.ranked(mirror_wins);
         let (leader, follower) = if mirror_wins { (mirror, local) } else { (local, mirror) };
@@ -83,43 +83,39 @@ impl Histories {
         let rival = loser.head().filter(|_| overtakes || self.has_diverged());
         let restart = |catalog: &Catalog| {
             let known = catalog.runs.get(&winner.run).map_or((0, None), |run| (run.first_sequence, run.restarted));
-            let (run, time) = (winner.run.clone(), winner.restarted);
-            (known.0 < first_sequence || known.1 != time).then_some(Change::CopyRestart {
-                run,
-                sequence: first_sequence,
-                time,
-            })
+            let (run, sequence, time) = (winner.run.clone(), first_sequence, winner.restarted);
+            (known.0 < sequence || known.1 != time).then_some(Change::CopyRestart { run, sequence, time })
         };
         let is_new = |saved: &CheckpointEntry| {
             winner.head().is_some_and(|head| head.id == saved.record.id)
                 || !loser.has(saved.record.id, saved.record.sequence)
         };
-        let renumbered = change(leader, |catalog| {
+        let renumbered = append_if_any(leader, |catalog| {
             let mut changes = renumber(catalog, loser, |_| true, first_sequence, first_sequence);
-            if let (true, Some(rival)) = (changes.is_empty(), rival) {
+            if let Some(rival) = rival.filter(|_| changes.is_empty()) {
                 changes = renumber(catalog, loser, is_new, rival.sequence + 1, first_sequence);
             }
             changes.into_iter().chain(restart(catalog)).collect()
         })?;
         let winner = leader.peek(|catalog| RunHistory::of(catalog, &winner.run));
-        change(follower, |catalog| follow(catalog, &winner).chain(restart(catalog)).collect())?;
+        append_if_any(follower, |catalog| follow(catalog, &winner).chain(restart(catalog)).collect())?;
         Ok(renumbered)
     }
 
-    /// For tracked files, which have no history to continue: what is new here simply comes after what is there.
+    /// Orders tracked files, which have no history to continue: new local ones simply come after the mirror's.
     pub fn append(&self, local: &Context, mirror: &Context) -> Result<()> {
         let Self { ours, theirs } = self;
         let past_head = theirs.head().filter(|head| !ours.knows(head)).map_or(0, |head| head.sequence + 1);
         let is_new =
             |saved: &CheckpointEntry| saved.record.tracker.is_some() && !theirs.known.contains_key(&saved.record.id);
-        change(local, |catalog| renumber(catalog, theirs, is_new, past_head.max(theirs.first_sequence), 0))?;
+        append_if_any(local, |catalog| renumber(catalog, theirs, is_new, past_head.max(theirs.first_sequence), 0))?;
         let ours = local.peek(|catalog| RunHistory::of(catalog, &ours.run));
-        change(mirror, |catalog| follow(catalog, &ours).collect()).map(drop)
+        append_if_any(mirror, |catalog| follow(catalog, &ours).collect()).map(drop)
     }
 }
 
-/// Appends what `decide` returns, and says whether that was anything. It costs no request if there is nothing to do.
-pub(crate) fn change(context: &Context, decide: impl Fn(&Catalog) -> Vec<Change> + Sync) -> Result<bool> {
+/// Appends the changes that `decide` returns, and says whether there were any. If not, it makes no request.
+pub(crate) fn append_if_any(context: &Context, decide: impl Fn(&Catalog) -> Vec<Change> + Sync) -> Result<bool> {
     if context.peek(&decide).is_empty() {
         return Ok(false);
     }
@@ -144,12 +140,8 @@ fn renumber(
         return Vec::new();
     }
     let next = catalog.next_sequence(&other.run).max(other.next_sequence).max(least);
-    let rewind = |(saved, sequence): (&CheckpointEntry, u64)| Change::Rewind {
-        checkpoint: saved.record.id,
-        sequence,
-        time: None,
-    };
-    moved.into_iter().zip(next..).map(rewind).collect()
+    let ids = moved.into_iter().map(|saved| saved.record.id);
+    ids.zip(next..).map(|(checkpoint, sequence)| Change::Rewind { checkpoint, sequence, time: None }).collect()
 }
 
 /// Gives each held checkpoint the sequence number that it has in `other`, if that is later.

@@ -1,4 +1,4 @@
-//! What travels besides content: the records of checkpoints and their ancestors, and the attempts that made them.
+//! What is copied besides content: the records of checkpoints and their ancestors, and the attempts that made them.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,7 +10,7 @@ use crate::schema::manifest::ManifestRef;
 use crate::schema::pack::PackRef;
 use crate::util::id::Id;
 
-/// Taken from the source's catalog, so that no lock on it is held while the destination is slow.
+/// A copy from the source's catalog, so that no lock on that is held while the destination is slow.
 #[derive(Default)]
 pub(crate) struct Records {
     /// In the source's order.
@@ -20,7 +20,7 @@ pub(crate) struct Records {
 }
 
 /// Where the content of one checkpoint is at the destination.
-pub(crate) struct Delivered<'a> {
+pub(crate) struct CopiedContent<'a> {
     pub id: Id,
     pub sequence: Option<u64>,
     pub manifests: &'a [ManifestRef],
@@ -60,8 +60,8 @@ impl Records {
         records
     }
 
-    /// What `catalog` lacks of these.
-    pub fn update_for(&self, catalog: &Catalog, delivered: Option<Delivered>) -> Update {
+    /// The changes that add to `catalog` what it lacks of these records.
+    pub fn update_for(&self, catalog: &Catalog, delivered: Option<CopiedContent>) -> Update {
         let attempt = |copy @ CopiedAttempt { start, status, ended }: &CopiedAttempt| {
             let run = catalog.runs.get(&start.run);
             match run.and_then(|run| run.attempts.get(run.position(start.id)?)) {

@@ -21,17 +21,17 @@ const READ_SIZE: u64 = 8 << 20;
 pub(crate) struct SourceReader {
     context: Context,
     id: Id,
-    /// In their stored form.
+    /// The manifests, as they are stored.
     pub manifests: Vec<Vec<u8>>,
     pub chunks: HashSet<Digest>,
 }
 
 /// One stored copy of a chunk.
 #[derive(Clone, Copy)]
-pub(crate) struct Located {
+pub(crate) struct ChunkLocation {
     pub pack: Id,
     pub chunk: StoredChunk,
-    /// If it is a difference, a pack with its base.
+    /// If the chunk is stored as a difference, a pack that holds its base.
     base_in: Option<Id>,
 }
 
@@ -47,7 +47,7 @@ impl SourceReader {
         let context = context.watched(Arc::new(Unwatched));
         let mut source_reader = Self { context, id, manifests: Vec::new(), chunks: HashSet::new() };
         for manifest in &source_reader.content()?.manifests {
-            // It is no damage if the checkpoint was dropped just now.
+            // If the checkpoint was dropped just now, that is the error to report, not damage.
             let (manifest, sealed) = Manifest::read_sealed(&*source_reader.context.storage, manifest)
                 .or_else(|error| source_reader.content().and(Err(error)))?;
             source_reader.chunks.extend(manifest.chunks().map(|(_, hash)| hash));
@@ -61,7 +61,7 @@ impl SourceReader {
     }
 
     /// A copy of each of the `wanted` chunks, in the order in which they are stored.
-    pub fn locate(&self, mut wanted: HashSet<Digest>) -> Result<Vec<Located>> {
+    pub fn locate(&self, mut wanted: HashSet<Digest>) -> Result<Vec<ChunkLocation>> {
         let (mut found, mut damage) = (Vec::new(), None);
         let is_complete = locate::search(&self.context, self.id, |copies| {
             let with_base = |(pack, chunk): (&Arc<OpenPack>, StoredChunk)| {
@@ -69,7 +69,7 @@ impl SourceReader {
                     Some(base) => Some(copies.of(base.hash).find(|(_, base)| base.base.is_none())?.0.name),
                     None => None,
                 };
-                Some(Located { pack: pack.name, chunk, base_in })
+                Some(ChunkLocation { pack: pack.name, chunk, base_in })
             };
             wanted.retain(|&hash| copies.of(hash).find_map(with_base).map(|copy| found.push(copy)).is_none());
             damage = damage.take().or_else(|| copies.unreadable.clone());
@@ -85,22 +85,22 @@ impl SourceReader {
     /// Passes each chunk to `take` in a valid, self-contained stored form. All that leaves a store goes through here.
     pub fn read(
         &self,
-        mut chunks: &[Located],
+        mut chunks: &[ChunkLocation],
         scratch: &mut ReadBuffers,
         mut take: impl FnMut(StoredChunk, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let (storage, ReadBuffers { chunk_decoder, stored }) = (&*self.context.storage, scratch);
         while let Some(first) = chunks.first() {
             let start = first.chunk.offset;
-            let continues = |histories: &&[Located]| {
-                let (before, Located { pack, chunk, .. }) = (histories[0].chunk, histories[1]);
+            let continues = |pair: &&[ChunkLocation]| {
+                let (before, ChunkLocation { pack, chunk, .. }) = (pair[0].chunk, pair[1]);
                 pack == first.pack && before.end() == chunk.offset && chunk.end() - start <= READ_SIZE
             };
             let span;
             (span, chunks) = chunks.split_at(1 + chunks.windows(2).take_while(continues).count());
             let bytes = grow(stored, span.iter().map(|copy| copy.chunk.length as usize).sum())?;
             let read = split_damage(pack::read_exactly(storage, first.pack, start, bytes))?;
-            for Located { pack, chunk, base_in } in span {
+            for ChunkLocation { pack, chunk, base_in } in span {
                 let bytes = &bytes[(chunk.offset - start) as usize..][..chunk.length as usize];
                 let checked = read.clone().and_then(|()| chunk.check(*pack, bytes)).and_then(|()| {
                     chunk_decoder.verify_and_expand(storage, (*pack, chunk, bytes), opened(&self.context, *base_in))

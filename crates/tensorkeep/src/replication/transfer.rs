@@ -2,7 +2,7 @@
 
 use super::history::Placement;
 use super::protection::{NamedVersion, Protection};
-use super::records::{Delivered, Records};
+use super::records::{CopiedContent, Records};
 use super::source_reader::SourceReader;
 use super::uploader::ChunkUploader;
 use crate::catalog::Catalog;
@@ -12,14 +12,14 @@ use crate::schema::log::{self, Change};
 use crate::util::error::Result;
 use crate::util::id::Id;
 
-/// Is asked with the destination's catalog, and may refuse.
+/// Chooses a checkpoint's placement from the destination's catalog, or refuses the copy.
 type Arrange<'a> = dyn Fn(&Catalog) -> Result<Placement> + Sync + 'a;
 
 pub(crate) struct Transfer<'a> {
     pub from: &'a Context,
     pub to: &'a Context,
     pub id: Id,
-    /// If the ref named an alias, that one moves.
+    /// The version that the ref named, if any. An alias in that ref moves at the destination.
     pub named: Option<&'a NamedVersion>,
 }
 
@@ -54,14 +54,14 @@ impl Transfer<'_> {
             let Some(manifests) = manifests else { return Ok(None) };
 
             let done = self.to.transact(|catalog| {
-                let Placement { sequence, changes: arrangement } = arrange(catalog)?;
+                let Placement { sequence, changes: placement_changes } = arrange(catalog)?;
                 let mut names = packs.iter().map(|pack| pack.name).chain(manifests.iter().map(|one| one.name));
                 if !names.all(|name| uploader.is_unretired(catalog, name)) {
                     return Ok((Vec::new(), None));
                 }
-                let delivered = Delivered { id: self.id, sequence, manifests: &manifests, packs: &packs };
+                let delivered = CopiedContent { id: self.id, sequence, manifests: &manifests, packs: &packs };
                 let mut update = records.update_for(catalog, (!is_there).then_some(delivered));
-                // In the same entry, so that retention there never sees the checkpoint unprotected.
+                // This goes into the same entry, so that retention there never sees the checkpoint unprotected.
                 protection.merge_into(catalog, self.named, &mut update);
                 let mut changes = std::mem::take(&mut update.changes);
                 match catalog.checkpoints.get(&self.id).filter(|saved| saved.held) {
@@ -71,12 +71,12 @@ impl Transfer<'_> {
                     }
                     _ => {}
                 }
-                changes.extend(arrangement);
+                changes.extend(placement_changes);
                 Ok((changes, Some(update)))
             })?;
             let Some(update) = done else { return Ok(None) };
             update.report(self.to);
-            // If another's entry made it exist, that may not be durable yet.
+            // Another process may have committed it, with an entry that is not durable yet.
             if is_there {
                 log::sync(storage, self.to.peek(|catalog| catalog.next).saturating_sub(1))?;
             }
@@ -85,7 +85,7 @@ impl Transfer<'_> {
         })
     }
 
-    /// In whatever form: sending it again would undo a compaction.
+    /// Any encoding counts, since sending the checkpoint again would undo a compaction.
     fn is_whole_there(&self) -> Result<bool> {
         Ok(self.to.peek(|catalog| super::holds(catalog, self.id))
             && CheckpointReader::is_safely_held(self.to, self.id)?)

@@ -1,15 +1,15 @@
-//! Brings what was said of checkpoints after they were copied to the store that holds the copies.
+//! Copies later annotations, pins and versions to a store that already holds the checkpoints.
 
 use super::annotations::Annotations;
 use super::protection::Protection;
-use super::reconcile::change;
+use super::reconcile::append_if_any;
 use crate::catalog::Catalog;
 use crate::chunks::Context;
 use crate::schema::log::Change;
 use crate::util::error::Result;
 use crate::util::id::Id;
 
-/// What the destination lacks, and what it cannot take.
+/// The changes that the destination lacks, and warnings about those that it cannot take.
 #[derive(Default)]
 pub(crate) struct Update {
     pub changes: Vec<Change>,
@@ -21,7 +21,7 @@ impl Update {
         self.warnings.push(format!("{message}\nhint: {hint}"));
     }
 
-    /// Comes once the changes are in the log of `to`, and no lock is held.
+    /// Call this once the changes are in the log of `to`, and no lock is held.
     pub fn report(&self, to: &Context) {
         for warning in &self.warnings {
             to.watcher.warning(&format!("in {}, {warning}", to.storage.location()));
@@ -30,10 +30,10 @@ impl Update {
 }
 
 /// The annotations and protection, in one store, of the checkpoints of a run that another store holds.
-pub(crate) struct Updates(Vec<(Id, Annotations, Protection)>);
+pub(crate) struct RunMetadata(Vec<(Id, Annotations, Protection)>);
 
-impl Updates {
-    /// Goes by what was last read of both.
+impl RunMetadata {
+    /// Uses the cached catalogs of both stores.
     pub fn of(run: &str, from: &Context, to: &Context) -> Self {
         let held: Vec<Id> =
             to.peek(|catalog| catalog.runs.get(run).iter().flat_map(|run| &run.held).map(|(_, id)| *id).collect());
@@ -64,13 +64,13 @@ impl Updates {
         Ok(())
     }
 
-    /// The mirror's pins stay there, or no pin could be taken off here. The way back reports what the two disagree on.
+    /// Pins are not pulled, or a local unpin would never last. Conflicts are reported only by `send_to_mirror`.
     pub fn take_from_mirror(&self, local: &Context) -> Result<()> {
         let without_pins = |catalog: &Catalog| {
             let mut changes = self.for_catalog(catalog).changes;
             changes.retain(|change| !matches!(change, Change::Pin { .. }));
             changes
         };
-        change(local, without_pins).map(drop)
+        append_if_any(local, without_pins).map(drop)
     }
 }

@@ -1,9 +1,9 @@
-//! Gets a checkpoint's chunks into durable packs at the destination, and remembers which pack has which.
+//! Writes a checkpoint's chunks into durable packs at the destination, and remembers which pack has which.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use super::source_reader::{Located, ReadBuffers, SourceReader};
+use super::source_reader::{ChunkLocation, ReadBuffers, SourceReader};
 use crate::catalog::Catalog;
 use crate::chunks::delivery::deliver;
 use crate::chunks::reuse::Reuse;
@@ -16,7 +16,7 @@ use crate::util::parallel::{Task, threads_for};
 use crate::util::process::lock;
 use crate::util::watch::Unwatched;
 
-/// Packs are delivered one, two, four and so on at a time, up to this many. That bounds what a kill costs.
+/// Packs are delivered in batches that double in size up to this many. That bounds the work that a kill loses.
 const MAX_DELIVERY: usize = 32;
 
 pub(crate) struct ChunkUploader<'a> {
@@ -34,7 +34,7 @@ struct UploadState {
     undelivered: Vec<PackRef>,
     delivered: usize,
     sent: u64,
-    /// Kept open, so that clean-up tries to spare them.
+    /// They are kept open, so that clean-up tries to spare their files.
     uploads: Vec<Uploads>,
 }
 
@@ -47,15 +47,15 @@ impl<'a> ChunkUploader<'a> {
         lock(&self.state).sent
     }
 
-    /// Sends the chunks of which the destination has no valid copy. Returns the packs that hold them all, unless
-    /// clean-up has swept one away.
+    /// Sends the chunks of which the destination has no valid copy. Returns the packs that hold all the chunks, or
+    /// `None` if clean-up has deleted one.
     pub fn send_chunks(&self) -> Result<Option<Vec<PackRef>>> {
         self.to.read(|catalog| {
             let mut state = lock(&self.state);
             let trusted = state.generation.replace(catalog.generation) == Some(catalog.generation);
-            let stands = |pack: &PackRef| trusted && !catalog.retired.contains(&pack.name);
-            state.locations.retain(|_, pack| stands(pack));
-            state.undelivered.retain(stands);
+            let is_usable = |pack: &PackRef| trusted && !catalog.retired.contains(&pack.name);
+            state.locations.retain(|_, pack| is_usable(pack));
+            state.undelivered.retain(is_usable);
             Ok(())
         })?;
         self.to.index_reusable(usize::MAX)?;
@@ -95,9 +95,9 @@ impl<'a> ChunkUploader<'a> {
         Ok(())
     }
 
-    fn send(&self, chunks: &[Located]) -> Result<()> {
+    fn send(&self, chunks: &[ChunkLocation]) -> Result<()> {
         let length =
-            |copy: &Located| u64::from(copy.chunk.length) + copy.chunk.base.map_or(0, |base| base.saves.into());
+            |copy: &ChunkLocation| u64::from(copy.chunk.length) + copy.chunk.base.map_or(0, |base| base.saves.into());
         let (total, mut filled) = (chunks.iter().map(length).sum(), 0);
         let packs = chunks.split_inclusive(|copy| {
             filled = if filled >= TARGET_SIZE { 0 } else { filled } + length(copy);
@@ -117,11 +117,11 @@ impl<'a> ChunkUploader<'a> {
             }
             Ok(chunks.iter().map(length).sum())
         });
-        // Whatever stopped this may well stop that too, and is the error to report.
+        // Deliver what was sent, so that a retry can reuse it. If that fails too, the first error is the one to report.
         sent.inspect_err(|_| _ = self.deliver())
     }
 
-    fn send_pack(&self, chunks: &[Located], scratch: &mut ReadBuffers) -> Result<()> {
+    fn send_pack(&self, chunks: &[ChunkLocation], scratch: &mut ReadBuffers) -> Result<()> {
         let mut uploads = Uploads::new(self.to);
         let mut sink = PackSink::new(&uploads);
         self.source_reader.read(chunks, scratch, |chunk, stored| sink.add(chunk, stored))?;
@@ -139,7 +139,7 @@ impl<'a> ChunkUploader<'a> {
         Ok(())
     }
 
-    /// Only packs that are live in the log may be shared, so this is what lets a later transfer continue.
+    /// Names the new packs in the log. Only live packs may be reused, so this is what lets a later transfer resume.
     fn deliver(&self) -> Result<()> {
         let packs = {
             let mut state = lock(&self.state);
@@ -158,17 +158,17 @@ impl<'a> ChunkUploader<'a> {
         lock(&self.state).generation == Some(catalog.generation) && !catalog.retired.contains(&name)
     }
 
-    /// They get new names, since the old ones may have been used and retired here. `None` if one was swept away.
+    /// Manifests get new names, since the old ones may be retired there. Returns `None` if clean-up deleted one.
     pub fn send_manifests(&self) -> Result<Option<Vec<ManifestRef>>> {
         let (mut uploads, mut manifests) = (Uploads::new(self.to), Vec::new());
         for sealed in &self.source_reader.manifests {
             self.to.check_interrupt()?;
             manifests.push(uploads.write_manifest(sealed)?);
         }
-        let swept = uploads.publish()?;
+        let deleted = uploads.publish()?;
         let mut state = lock(&self.state);
         state.uploads.push(uploads);
         state.sent += manifests.iter().map(|manifest| manifest.size).sum::<u64>();
-        Ok(swept.is_empty().then_some(manifests))
+        Ok(deleted.is_empty().then_some(manifests))
     }
 }

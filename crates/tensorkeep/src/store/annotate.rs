@@ -1,4 +1,4 @@
-//! Changes what is said about a checkpoint.
+//! Changes the annotations of a checkpoint.
 
 use super::Store;
 use crate::catalog::Checkpoint;
@@ -11,7 +11,7 @@ impl Store {
         self.annotate_and_retag(reference, annotation, &[], &[])
     }
 
-    /// Also adds and removes single tags, in the same step, so that no tag that another adds meanwhile is lost.
+    /// Like [`annotate`](Self::annotate), and adds and removes single tags atomically, so no concurrent tag is lost.
     pub fn annotate_and_retag(
         &self,
         reference: &str,

@@ -16,7 +16,7 @@ impl Store {
         OpenedSource::find(&self.context, &source.into())
     }
 
-    /// The checkpoint that these files are, or are the weights of: where it matters, one that is held, and the oldest.
+    /// The checkpoint whose content, or whose weights, these files are. Of several, it returns the likeliest origin.
     pub fn origin_of(&self, files: &Files) -> Result<Option<Checkpoint>> {
         let identity = files.identity(&*self.context.watcher)?;
         let record = Record::of_files("any", files.location(), None, Details::default())?.known_as(Some(&identity));

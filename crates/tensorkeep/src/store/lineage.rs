@@ -14,7 +14,7 @@ use crate::util::id::Id;
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Lineage {
-    /// What was asked about: one for a ref, and for files every record of their content, oldest first.
+    /// The subject: one checkpoint for a ref, and for files every record of their content, oldest first.
     pub checkpoints: Vec<Checkpoint>,
     /// Each once, nearest first.
     pub ancestors: Vec<Checkpoint>,
@@ -35,7 +35,7 @@ impl Store {
         let files = opened.files().ok_or_else(|| Error::internal("a source is neither a checkpoint nor files"))?;
         let identity = files.identity(&*self.context.watcher)?;
         self.context.read(|catalog| {
-            // All of them: the one that is held may be a later copy, which knows nothing of the origin.
+            // Every record counts: the held one may be a later copy, which does not know the origin.
             let mut same: Vec<_> = catalog.with_content_of(identity.digest, &identity.members).collect();
             if same.is_empty() {
                 return Err(Error::not_found(format!(
@@ -50,7 +50,7 @@ impl Store {
     }
 }
 
-/// Unlike the entry's number, the time stays as it is through a rewind.
+/// Sorts by time first, since a rewind changes the entry's number but not the time.
 fn age(saved: &CheckpointEntry) -> impl Ord + use<> {
     (saved.record.created, saved.entry, saved.record.id)
 }
@@ -61,7 +61,9 @@ impl Catalog {
         by_age.sort_by_key(|saved| age(saved));
         let mut children: HashMap<Id, Vec<Id>> = HashMap::new();
         for CheckpointEntry { record, .. } in by_age {
-            record.details.parents.iter().for_each(|parent| children.entry(*parent).or_default().push(record.id));
+            for parent in &record.details.parents {
+                children.entry(*parent).or_default().push(record.id);
+            }
         }
         let ids: HashSet<Id> = subjects.iter().map(|saved| saved.record.id).collect();
         let has_subject = |inputs: &[&CheckpointEntry]| inputs.iter().any(|input| ids.contains(&input.record.id));
@@ -76,7 +78,7 @@ impl Catalog {
         }
     }
 
-    /// Breadth first, and in a loop: a chain may be as long as the store.
+    /// Searches breadth first and without recursion, since a chain may be as long as the store.
     fn reach<'a>(
         &'a self,
         from: &[&'a CheckpointEntry],

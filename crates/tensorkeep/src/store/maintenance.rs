@@ -14,7 +14,7 @@ impl Store {
         full_disk::collect(&self.context)
     }
 
-    /// About what [`gc`](Self::gc) would free, temporary files aside. Writes and deletes nothing.
+    /// Estimates what [`gc`](Self::gc) would free, apart from temporary files. Writes and deletes nothing.
     pub fn gc_dry_run(&self) -> Result<Collected> {
         gc::estimate(&self.context)
     }
@@ -31,7 +31,7 @@ impl Store {
         compact::compact(&self.context, dry_run)
     }
 
-    /// Makes a damaged store whole as far as that can be done, with chunks and manifests from `mirror` if need be.
+    /// Repairs a damaged store as far as possible, with chunks and manifests from `mirror` if they are needed.
     ///
     /// It reads everything, deletes nothing, and is safe while others work. A `dry_run` writes nothing either.
     pub fn repair(&self, mirror: Option<&Store>, dry_run: bool) -> Result<Repaired> {

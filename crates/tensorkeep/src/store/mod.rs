@@ -34,7 +34,7 @@ use crate::util::error::{Error, Result};
 use crate::util::id::Id;
 use crate::util::watch::Watcher;
 
-/// A larger save is worth reading the whole catalog for, so that it can share chunks with any checkpoint.
+/// A save up to this size may use the run summary. A larger one reads the whole catalog, to reuse any chunk.
 const MAX_FOR_ONE_RUN: u64 = 16 << 20;
 
 /// A place that holds checkpoints. It is made by the first write.
@@ -74,12 +74,12 @@ impl Store {
         Self { context: self.context.watched(watcher) }
     }
 
-    /// Where it is.
+    /// The store's path or URL.
     pub fn location(&self) -> OsString {
         self.context.storage.exact_location()
     }
 
-    /// Fails unless it has been made.
+    /// Fails unless the store exists.
     pub fn check_exists(&self) -> Result<()> {
         self.context.read(|_| Ok(()))
     }
@@ -135,7 +135,7 @@ impl Store {
         self.list(|catalog| catalog.view_runs(|_| true))
     }
 
-    /// A store that is yet to be made lists as empty. A directory with other things in it is more likely a mistake.
+    /// A store that does not exist yet lists as empty. A directory that holds other files is an error.
     pub(crate) fn list<T: Send>(&self, look: impl FnOnce(&Catalog) -> T + Send) -> Result<T> {
         let storage = &*self.context.storage;
         let is_occupied = || Ok::<_, Error>(storage.list("")?.iter().any(|name| !name.starts_with(layout::MARKER)));
@@ -147,7 +147,7 @@ impl Store {
         self.context.read_or_empty(|catalog| Ok(look(catalog)))
     }
 
-    /// One run.
+    /// The run with this name.
     pub fn run(&self, name: &str) -> Result<Run> {
         self.context.read(|catalog| {
             catalog.run(name)?;
@@ -194,7 +194,7 @@ impl Store {
         };
         let removed = self.context.transact(|catalog| {
             let (checkpoints, removed) = choose(catalog)?;
-            Ok((if !checkpoints.is_empty() { vec![Change::Drop { checkpoints }] } else { Vec::new() }, removed))
+            Ok((if checkpoints.is_empty() { Vec::new() } else { vec![Change::Drop { checkpoints }] }, removed))
         });
         match removed {
             Err(error) if error.is_out_of_space() && !self.context.storage.is_remote() => {

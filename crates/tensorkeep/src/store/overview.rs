@@ -1,4 +1,4 @@
-//! Runs at a glance, at a cost that does not grow with a copy of every record.
+//! Short descriptions of runs. Making them does not copy every record.
 
 use jiff::Timestamp;
 
@@ -15,7 +15,7 @@ use crate::util::id::Id;
 pub struct RunOverview {
     /// Its name.
     pub name: String,
-    /// How it stands.
+    /// Its status.
     pub status: Status,
     /// When an attempt last started, saved or ended.
     pub updated: Timestamp,
@@ -41,12 +41,12 @@ impl Store {
         self.list(|catalog| catalog.runs.iter().map(|(name, run)| overview(catalog, name, run)).collect())
     }
 
-    /// One run.
+    /// The overview of one run.
     pub fn overview_of(&self, run: &str) -> Result<RunOverview> {
         self.context.read(|catalog| Ok(overview(catalog, run, catalog.run(run)?)))
     }
 
-    /// Changes whenever a record does. `None` until the first write.
+    /// An id that changes whenever a record does. It is `None` until the first write.
     pub fn revision(&self) -> Result<Option<Id>> {
         self.context.read_or_empty(|catalog| Ok(catalog.last_entry.map(|(_, id)| id)))
     }

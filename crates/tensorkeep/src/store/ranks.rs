@@ -18,7 +18,7 @@ impl Store {
 }
 
 impl RankWriter {
-    /// Writes nothing yet.
+    /// Makes a writer for one rank's `plan`. It writes nothing yet.
     pub fn new(store: &Store, plan: WritePlan) -> Result<Self> {
         Self::in_context(&store.context, plan)
     }

@@ -91,7 +91,7 @@ impl Store {
             let (change, model, number) = decide(catalog)?;
             Ok((Vec::from_iter(change), (model, number)))
         })?;
-        // Without reading the storage again: a failure now would make the caller repeat what is done.
+        // The storage is not read again: a failure now would make the caller repeat a change that is done.
         self.context.peek(|catalog| catalog.view_version(&model, number))
     }
 }

@@ -16,7 +16,7 @@ pub struct Savings {
     pub size: u64,
     /// The raw size of their chunks, each counted once.
     pub distinct: u64,
-    /// The stored size of those.
+    /// The stored size of those chunks.
     pub compressed: u64,
     /// How many manifests and pack indexes could not be read. What they hold is missing from the last two.
     pub unreadable: u64,
@@ -36,7 +36,7 @@ impl Store {
         })?;
         let storage = &*self.context.storage;
         let task = Task::new(&*self.context.watcher, "measuring", (manifests.len() + packs.len()) as u64);
-        // Prefixes take a quarter of the memory, and a rare clash costs these figures one chunk.
+        // Hash prefixes take a quarter of the memory, and a rare collision only leaves one chunk out of the figures.
         let mut needed = HashSet::new();
         for manifest in manifests {
             match split_damage(Manifest::read(storage, &manifest))? {

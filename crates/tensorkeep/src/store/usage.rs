@@ -14,7 +14,7 @@ use crate::util::id::Id;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Usage {
-    /// All its files.
+    /// The size of all its files.
     pub stored: u64,
     /// The raw size of all held checkpoints.
     pub size: u64,
@@ -22,7 +22,7 @@ pub struct Usage {
     pub unused: u64,
     /// The log and its summaries.
     pub log: u64,
-    /// By name.
+    /// The usage of each run, sorted by name.
     pub runs: Vec<RunUsage>,
 }
 
@@ -32,11 +32,11 @@ pub struct Usage {
 pub struct RunUsage {
     /// The run's name.
     pub run: String,
-    /// How many there are.
+    /// How many checkpoints it holds.
     pub checkpoints: u64,
     /// Their raw size.
     pub size: u64,
-    /// The files that they name.
+    /// The size of the files that they name.
     pub stored: u64,
     /// The part of `stored` that other runs name too.
     pub shared: u64,
@@ -54,7 +54,9 @@ pub(crate) fn usage(context: &Context) -> Result<Usage> {
         Ok(())
     })?;
     let mut users: HashMap<Id, usize> = HashMap::new();
-    runs.values().flat_map(|(_, objects)| objects).for_each(|object| *users.entry(*object).or_default() += 1);
+    for object in runs.values().flat_map(|(_, objects)| objects) {
+        *users.entry(*object).or_default() += 1;
+    }
 
     let storage = &*context.storage;
     let (mut total, mut sizes) = (Usage::default(), HashMap::new());

@@ -1,4 +1,4 @@
-//! The work of the one rank that commits: it checks what all have reported, and writes the manifest and the entry.
+//! The commit on rank 0: it checks what all ranks have reported, and writes the manifest and the log entry.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -16,7 +16,7 @@ use crate::util::id::{Digest, Id};
 use crate::util::parallel::Task;
 
 /// How many ranks' packs are looked for at a time.
-const LOOKERS: usize = 16;
+const MAX_LOOKUPS: usize = 16;
 
 pub(crate) fn commit_parts(
     context: &Context,
@@ -67,12 +67,12 @@ pub(crate) fn commit_parts(
     Ok(committed.map(|committed| (committed, state)))
 }
 
-/// The first rank whose packs are not in this store. One pack of each tells.
+/// The first rank whose packs are not in this store. It is enough to look for one pack of each rank.
 fn first_unseen(context: &Context, parts: &[WriteResult]) -> Result<Option<usize>> {
     let samples = parts.iter().enumerate().filter_map(|(rank, part)| {
         part.packs.iter().max_by_key(|(_, is_new)| *is_new).map(|(pack, _)| (rank, pack.name))
     });
-    let mut unseen = vec![Vec::new(); LOOKERS.min(parts.len())];
+    let mut unseen = vec![Vec::new(); MAX_LOOKUPS.min(parts.len())];
     Task::new(&*context.watcher, "committing", 0).run(&mut unseen, samples, |unseen, (rank, pack)| {
         unseen.extend(context.storage.stat(&pack_key(pack))?.is_none().then_some(rank));
         Ok(0)

@@ -10,16 +10,16 @@ pub trait Communicator {
     /// The rank of this process.
     fn rank(&self) -> usize;
 
-    /// Takes a message from each rank to rank 0, which gets them in order. The others get none.
+    /// Sends a message from each rank to rank 0, which returns them in rank order. The others return none.
     ///
     /// On rank 0 it fails if a rank is gone, but only after hearing all the others.
     fn gather(&self, message: Vec<u8>) -> Result<Vec<Vec<u8>>>;
 
-    /// Takes the message of rank 0 to all ranks that are still there.
+    /// Sends the message of rank 0 to all ranks that are still connected.
     fn broadcast(&self, message: Vec<u8>) -> Result<Vec<u8>>;
 }
 
-/// Has rank 0 `decide` on what all ranks report. The failure of any rank is that of all.
+/// Gathers a report from each rank, and gives all the result of `decide` on rank 0. That also sees any rank's failure.
 ///
 /// Damage makes the ranks fall back to another checkpoint, so any other failure takes precedence over it.
 pub(crate) fn agree<M: Serialize + DeserializeOwned, D: Serialize + DeserializeOwned>(
@@ -28,15 +28,15 @@ pub(crate) fn agree<M: Serialize + DeserializeOwned, D: Serialize + DeserializeO
     decide: impl FnOnce(Result<Vec<M>>) -> Result<D>,
 ) -> Result<D> {
     let own_failure = report.as_ref().err().cloned();
-    let gathered = communicator.gather(pack(&report.map_err(|error| from_rank(communicator.rank(), error)))?);
+    let gathered = communicator.gather(pack(&report.map_err(|error| attribute_to_rank(communicator.rank(), error)))?);
     let decision = match gathered {
         Err(error) if communicator.rank() != 0 => Err(error),
-        gathered => from_leader(communicator, || decide(gathered.and_then(|messages| open_reports(&messages)))),
+        gathered => from_leader(communicator, || decide(gathered.and_then(|messages| decode_reports(&messages)))),
     };
     decision.map_err(|error| own_failure.filter(|own| !own.is_damage() || error.is_damage()).unwrap_or(error))
 }
 
-fn open_reports<M: DeserializeOwned>(messages: &[Vec<u8>]) -> Result<Vec<M>> {
+fn decode_reports<M: DeserializeOwned>(messages: &[Vec<u8>]) -> Result<Vec<M>> {
     let reports: Vec<Result<M>> = messages.iter().map(|message| unpack(message)).collect::<Result<_>>()?;
     match reports.iter().filter_map(|report| report.as_ref().err()).find(|error| !error.is_damage()) {
         Some(error) => Err(error.clone()),
@@ -53,12 +53,12 @@ pub fn from_leader<D: Serialize + DeserializeOwned>(
         return unpack::<Result<D>>(&communicator.broadcast(Vec::new())?)?;
     }
     let found = catch_panic(find);
-    // What is decided stands, whether or not the others hear of it.
-    let _ = communicator.broadcast(pack(&found.as_ref().map_err(|error| from_rank(0, error.clone())))?);
+    // The result stands even if the other ranks do not receive it.
+    let _ = communicator.broadcast(pack(&found.as_ref().map_err(|error| attribute_to_rank(0, error.clone())))?);
     found
 }
 
-fn from_rank(rank: usize, error: Error) -> Error {
+fn attribute_to_rank(rank: usize, error: Error) -> Error {
     match error.kind() {
         ErrorKind::Interrupted => Error::new(ErrorKind::RankFailed, format!("rank {rank} was interrupted")),
         _ if rank == 0 && error.message().starts_with("rank ") => error,

@@ -1,4 +1,4 @@
-//! Makes one state of the ranks' trees. Tensors are matched by their places in the tree.
+//! Merges the ranks' trees into one state. Tensors are matched by their paths in the tree.
 
 use std::collections::HashMap;
 
@@ -6,10 +6,10 @@ use super::WriteResult;
 use crate::tree::{State, Tagged, Tensor, Value};
 use crate::util::error::{Error, Result};
 
-/// The tag of a value that is in several places, and its attribute that is equal in them.
+/// The tag of a value that occurs several times in a tree, and the attribute that identifies it.
 const SHARED: (&str, &str) = ("shared", "id");
 
-/// The whole state, and for each part the index in it of each of the part's tensors.
+/// Returns the whole state, and for each rank the index in that state of each of its tensors.
 pub(super) fn join(parts: &[WriteResult]) -> Result<(State, Vec<Vec<Option<usize>>>)> {
     let (mut state, mut indexes, mut per_rank) = (State::default(), Vec::new(), 0);
     for (rank, part) in parts.iter().enumerate() {
@@ -25,7 +25,7 @@ pub(super) fn join(parts: &[WriteResult]) -> Result<(State, Vec<Vec<Option<usize
             (*tree, *resume) = (joiner.import(&theirs.tree, false), joiner.import(&theirs.resume, false));
             per_rank = joiner.per_rank;
         } else {
-            // What is per rank may refer to what is common, so that is matched first.
+            // Per-rank values may refer to common ones, so the first pass only matches, and the second adds.
             for adds in [false, true] {
                 joiner.adds = adds;
                 joiner.join(tree, &theirs.tree)?;
@@ -46,9 +46,11 @@ struct Joiner<'a> {
     index: Vec<Option<usize>>,
     /// Our id for each of their shared values.
     shared: HashMap<i64, i64>,
+    /// Whether this is the second pass, which adds their values to ours.
     adds: bool,
+    /// Whether their tree is partial, so that entries that ours lacks are added too.
     unites: bool,
-    /// How many of their per-rank values have found a place.
+    /// How many of their per-rank values have been merged.
     per_rank: usize,
 }
 
@@ -67,8 +69,10 @@ impl Joiner<'_> {
             (Value::Dict(ours), Value::Dict(theirs)) => self.join_dicts(ours, theirs)?,
             (Value::Tagged(ours), Value::Tagged(tagged)) if ours.tag == tagged.tag => match &mut ours.value {
                 Value::List(of_each) if theirs.is_per_rank() => {
-                    of_each.extend(self.adds.then(|| self.import(&tagged.value, true)));
-                    self.per_rank += usize::from(self.adds);
+                    if self.adds {
+                        of_each.push(self.import(&tagged.value, true));
+                        self.per_rank += 1;
+                    }
                 }
                 _ => self.join_tagged(ours, tagged)?,
             },
@@ -80,7 +84,9 @@ impl Joiner<'_> {
     fn join_tagged(&mut self, ours: &mut Tagged, theirs: &Tagged) -> Result<()> {
         self.shared.extend(shared_id(theirs).zip(shared_id(ours)));
         for (name, ours) in &mut ours.attrs {
-            theirs.attrs.get(name).map_or(Ok(()), |theirs| self.join(ours, theirs))?;
+            if let Some(theirs) = theirs.attrs.get(name) {
+                self.join(ours, theirs)?;
+            }
         }
         self.join(&mut ours.value, &theirs.value)
     }
@@ -88,7 +94,7 @@ impl Joiner<'_> {
     fn join_dicts(&mut self, ours: &mut Vec<(Value, Value)>, theirs: &[(Value, Value)]) -> Result<()> {
         let mut positions: Option<HashMap<String, usize>> = None;
         for (position, (key, value)) in theirs.iter().enumerate() {
-            // Only its position can tell which key is the same tensor.
+            // A key that holds a tensor can be matched only by its position.
             let found = match ours.get(position) {
                 Some((own, _)) if own == key || !key.tensors().is_empty() => Some(position),
                 _ => {
@@ -100,7 +106,8 @@ impl Joiner<'_> {
             match found {
                 Some(found) => {
                     let (own_key, own_value) = &mut ours[found];
-                    self.join(own_key, key).and_then(|()| self.join(own_value, value))?;
+                    self.join(own_key, key)?;
+                    self.join(own_value, value)?;
                 }
                 None if self.adds && self.unites => ours.push((self.import(key, false), self.import(value, false))),
                 None => {}
@@ -119,10 +126,10 @@ impl Joiner<'_> {
             }
             false => format!("is tied to another tensor on rank {}, but not on an earlier one", self.rank),
         };
-        Err(unlike(format!("{} {fault}", self.theirs.tensor_paths()[theirs])))
+        Err(ranks_differ(format!("{} {fault}", self.theirs.tensor_paths()[theirs])))
     }
 
-    /// Their value in our terms. Within a per-rank value, that tag says nothing new.
+    /// Copies their value, with our tensor indexes and ids. A per-rank tag within a per-rank value is dropped.
     fn import(&mut self, theirs: &Value, is_per_rank: bool) -> Value {
         let mut import = |value: &Value| self.import(value, is_per_rank);
         match theirs {
@@ -144,7 +151,7 @@ impl Joiner<'_> {
                 }
                 let mut ours = Tagged { tag: tagged.tag.clone(), value, attrs };
                 if let Some(id) = shared_id(tagged) {
-                    // Each rank counts from 0, and its values must not pass for another's.
+                    // Each rank numbers its ids from 0, so the rank is added to keep them distinct.
                     let id = self.shared.get(&id).copied().unwrap_or(id.wrapping_add((self.rank as i64) << 32));
                     ours.attrs.insert(SHARED.1.into(), Value::Int(id));
                 }
@@ -163,7 +170,7 @@ impl Joiner<'_> {
             });
         }
         match left {
-            Some(tensor) => Err(unlike(format!(
+            Some(tensor) => Err(ranks_differ(format!(
                 "rank {} has {}, but rank 0 has not",
                 self.rank,
                 self.theirs.tensor_paths()[tensor]
@@ -182,7 +189,7 @@ fn shared_id(tagged: &Tagged) -> Option<i64> {
     }
 }
 
-pub(super) fn unlike(fault: String) -> Error {
+pub(super) fn ranks_differ(fault: String) -> Error {
     Error::invalid(format!("cannot save: {fault}"))
         .hint("every rank must hold the same state, whole or as a DTensor; register any other with per_rank=True")
 }

@@ -1,7 +1,7 @@
 //! Puts the blocks that the ranks wrote in order, and checks that they hold every byte of every tensor once.
 
 use super::WriteResult;
-use super::join::{join, unlike};
+use super::join::{join, ranks_differ};
 use super::replicas::compare;
 use super::writer::Block;
 use crate::schema::manifest::CHUNK_SIZE;
@@ -36,36 +36,34 @@ impl Layout {
         }
         let nan_in = blocks.iter().position(|blocks| blocks.iter().any(|block| block.has_nan));
         let arrange = |(index, (tensor, blocks))| {
-            arrange(tensor, blocks).map_err(|fault| unlike(format!("{}: {fault}", state.tensor_paths()[index])))
+            arrange(tensor, blocks).map_err(|fault| ranks_differ(format!("{}: {fault}", state.tensor_paths()[index])))
         };
         let (shards, chunks) = state.tensors.iter().zip(blocks).enumerate().map(arrange).collect::<Result<_>>()?;
         Ok(Self { state, shards, chunks, nan_in })
     }
 }
 
-type Arranged = (Vec<Region>, Vec<(Digest, Id)>);
-
-fn arrange(tensor: &Tensor, blocks: Vec<&Block>) -> Result<Arranged, String> {
-    let (mut stretches, mut shards, whole) = (Vec::new(), Vec::new(), Region::whole(tensor));
+fn arrange(tensor: &Tensor, blocks: Vec<&Block>) -> Result<(Vec<Region>, Chunks), String> {
+    let (mut ranges, mut shards, whole) = (Vec::new(), Vec::new(), Region::whole(tensor));
     for block in blocks.into_iter().filter(|block| !block.chunks.is_empty()) {
         match &block.portion.extent {
-            Extent::Bytes(range) => stretches.push(((range.start, range.end), block)),
-            Extent::Region(region) if *region == whole => stretches.push(((0, tensor.size()), block)),
+            Extent::Bytes(range) => ranges.push(((range.start, range.end), block)),
+            Extent::Region(region) if *region == whole => ranges.push(((0, tensor.size()), block)),
             Extent::Region(region) => shards.push((region.clone(), block)),
         }
     }
-    let ((stretches, of_stretches), (shards, of_shards)) = (once_each(stretches)?, once_each(shards)?);
+    let ((ranges, of_ranges), (shards, of_shards)) = (deduplicate(ranges)?, deduplicate(shards)?);
     if !shards.is_empty() {
-        return match stretches.is_empty() {
+        return match ranges.is_empty() {
             true => check_tiling(tensor, &shards).map(|()| (shards, of_shards)),
             false => Err("some ranks hold it whole, and others in shards".into()),
         };
     }
-    // Stretches are cut where chunks are, so that the tensor is stored just as one process would have.
+    // Byte ranges must meet at chunk boundaries, so that the tensor is stored as one process would store it.
     let follow =
         |end: u64, &(start, next): &(u64, u64)| (start == end && end.is_multiple_of(CHUNK_SIZE as u64)).then_some(next);
-    match stretches.iter().try_fold(0, follow) == Some(tensor.size()) {
-        true => Ok((Vec::new(), of_stretches)),
+    match ranges.iter().try_fold(0, follow) == Some(tensor.size()) {
+        true => Ok((Vec::new(), of_ranges)),
         false => Err("what the ranks wrote of it does not add up to the whole".into()),
     }
 }
@@ -73,8 +71,8 @@ fn arrange(tensor: &Tensor, blocks: Vec<&Block>) -> Result<Arranged, String> {
 /// Hashes, each with the pack that holds the chunk.
 type Chunks = Vec<(Digest, Id)>;
 
-/// The places in order, and their chunks. Replicas may have written the same place, and must then agree.
-fn once_each<P: Ord>(mut blocks: Vec<(P, &Block)>) -> Result<(Vec<P>, Chunks), String> {
+/// Returns the distinct extents in order, and their chunks. Replicas that wrote the same extent must agree.
+fn deduplicate<P: Ord>(mut blocks: Vec<(P, &Block)>) -> Result<(Vec<P>, Chunks), String> {
     blocks.sort_by(|(one, _), (other, _)| one.cmp(other));
     let hashes = |block: &Block| block.chunks.iter().map(|(hash, _)| *hash).collect::<Vec<_>>();
     if blocks.windows(2).any(|pair| pair[0].0 == pair[1].0 && hashes(pair[0].1) != hashes(pair[1].1)) {
@@ -82,5 +80,5 @@ fn once_each<P: Ord>(mut blocks: Vec<(P, &Block)>) -> Result<(Vec<P>, Chunks), S
     }
     blocks.dedup_by(|(one, _), (other, _)| one == other);
     let chunks = blocks.iter().flat_map(|(_, block)| &block.chunks).copied().collect();
-    Ok((blocks.into_iter().map(|(place, _)| place).collect(), chunks))
+    Ok((blocks.into_iter().map(|(extent, _)| extent).collect(), chunks))
 }

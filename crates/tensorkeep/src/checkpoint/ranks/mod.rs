@@ -16,11 +16,11 @@ pub use writer::{RankWriter, WriteResult};
 
 use crate::tree::{State, Tagged, Value};
 
-/// The tag of a value that differs from rank to rank. In a [`WritePlan`] it holds that rank's, and once stored a list of all.
+/// The tag of a value that differs by rank. It holds one rank's value in a [`WritePlan`], and a list once stored.
 pub const PER_RANK: &str = "per_rank";
 
 impl State {
-    /// How many ranks its per-rank values are of: 1 if it has none.
+    /// The number of ranks that saved its per-rank values, or 1 if it has none.
     pub fn ranks(&self) -> usize {
         let mut count = 1;
         for root in [&self.tree, &self.resume] {
@@ -34,7 +34,7 @@ impl State {
 }
 
 impl Value {
-    /// This value as one of the ranks that saved it had it.
+    /// This value, with each per-rank value in it replaced by that of `rank`.
     #[must_use]
     pub fn of_rank(&self, rank: usize) -> Self {
         let all = |items: &[Self]| items.iter().map(|item| item.of_rank(rank)).collect();

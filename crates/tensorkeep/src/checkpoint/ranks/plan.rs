@@ -8,21 +8,21 @@ use crate::tree::{Extent, Portion, Region, State, Tensor, Value};
 use crate::util::error::{Error, Result};
 
 /// The first rank writes all tensors below this size, so that reading them does not touch every rank's packs.
-pub(super) const SMALL: u64 = 4 << 10;
+pub(super) const SMALL_TENSOR: u64 = 4 << 10;
 
-/// Little data goes to few ranks, and so into few packs.
-const LEAST_PER_RANK: u64 = 256 << 10;
+/// A small state is written by few ranks, and so into few packs.
+const MIN_BYTES_PER_RANK: u64 = 256 << 10;
 
 /// What a rank has of a tensor.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Sharding {
-    /// All of it, as every rank has. It can lend any stretch of its bytes.
+    /// The whole tensor, equal on every rank. Any range of its bytes can be lent.
     Divisible,
-    /// All of it, as every rank has. It can only lend it whole.
+    /// The whole tensor, equal on every rank. It can only be lent whole.
     Indivisible,
-    /// A copy that may differ from that of the first rank, which counts.
+    /// A copy that may differ between ranks. That of rank 0 is saved.
     FirstRanks,
-    /// Boxes, of which it is to write these.
+    /// Shards of the tensor. The rank writes the ones that are listed.
     Shards(Vec<Region>),
 }
 
@@ -39,7 +39,7 @@ pub struct WritePlan {
 impl WritePlan {
     /// The share of `rank` among `count`, given what it holds of each tensor.
     ///
-    /// Of plain values the first rank's count, except within the tag [`PER_RANK`](super::PER_RANK).
+    /// Plain values are taken from rank 0, except within the tag [`PER_RANK`](super::PER_RANK).
     pub fn split(state: State, shardings: &[Sharding], rank: usize, count: usize) -> Result<Self> {
         state.check()?;
         if shardings.len() != state.tensors.len() || rank >= count {
@@ -49,25 +49,25 @@ impl WritePlan {
         let (common, own) = common_and_own(&state);
         let is_sharded = |&tensor: &usize| matches!(shardings[tensor], Sharding::Shards(_));
         let (firsts, shared): (Vec<_>, Vec<_>) = (common.into_iter().filter(|tensor| !is_sharded(tensor)))
-            .partition(|&tensor| shardings[tensor] == Sharding::FirstRanks || size(tensor) < SMALL);
+            .partition(|&tensor| shardings[tensor] == Sharding::FirstRanks || size(tensor) < SMALL_TENSOR);
 
         let mut position: u64 = firsts.iter().copied().map(size).sum();
         let total = position + shared.iter().copied().map(size).sum::<u64>();
-        let quota = total.div_ceil(count as u64).max(LEAST_PER_RANK);
+        let quota = total.div_ceil(count as u64).max(MIN_BYTES_PER_RANK);
         let whole =
             own.into_iter().filter(|tensor| !is_sharded(tensor)).chain(firsts.into_iter().filter(|_| rank == 0));
-        let mut stretches: Vec<(usize, Range<u64>)> = whole.map(|tensor| (tensor, 0..size(tensor))).collect();
+        let mut ranges: Vec<(usize, Range<u64>)> = whole.map(|tensor| (tensor, 0..size(tensor))).collect();
         for &tensor in &shared {
             let unit = if shardings[tensor] == Sharding::Divisible { CHUNK_SIZE as u64 } else { size(tensor) };
             let units =
                 (0..size(tensor).div_ceil(unit)).map(|number| number * unit..size(tensor).min((number + 1) * unit));
             let mine = units.filter(|unit| (position + unit.start.midpoint(unit.end)) / quota == rank as u64);
-            stretches.extend(mine.reduce(|first, last| first.start..last.end).map(|range| (tensor, range)));
+            ranges.extend(mine.reduce(|first, last| first.start..last.end).map(|range| (tensor, range)));
             position += size(tensor);
         }
 
-        let stretches = stretches.into_iter().map(|(tensor, range)| Portion { tensor, extent: Extent::Bytes(range) });
-        let mut portions: Vec<_> = stretches.collect();
+        let ranges = ranges.into_iter().map(|(tensor, range)| Portion { tensor, extent: Extent::Bytes(range) });
+        let mut portions: Vec<_> = ranges.collect();
         for (tensor, sharding) in shardings.iter().enumerate() {
             let Sharding::Shards(regions) = sharding else { continue };
             portions.extend(regions.iter().map(|region| Portion { tensor, extent: Extent::Region(region.clone()) }));
@@ -78,7 +78,7 @@ impl WritePlan {
 
     /// The share of a rank that writes all that it holds, and whose tree has only some of the entries.
     ///
-    /// The trees of all ranks are united. In a list, none holds the place of an item that another rank has.
+    /// The trees of all ranks are merged. In a list, `None` stands in for an item that another rank has.
     pub fn partial(state: State, shardings: &[Sharding]) -> Result<Self> {
         Ok(Self { is_partial: true, ..Self::split(state, shardings, 0, 1)? })
     }
@@ -105,7 +105,7 @@ impl WritePlan {
     }
 }
 
-/// The tensors that all ranks have, in the order of the tree, which unlike their indexes is the same for all; and the rest.
+/// Returns the common tensors and the per-rank ones. The first are in tree order, since indexes differ between ranks.
 fn common_and_own(state: &State) -> (Vec<usize>, Vec<usize>) {
     let (mut common, mut is_common) = (Vec::new(), vec![false; state.tensors.len()]);
     for root in [&state.tree, &state.resume] {

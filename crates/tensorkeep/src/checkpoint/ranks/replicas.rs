@@ -1,4 +1,4 @@
-//! Checks that the ranks hold equal copies of what they take turns to write. Else the checkpoint would be no rank's.
+//! Checks that replicated tensors are equal on all ranks. Each writes a part, so unequal ones would be stored as a mix.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crc32fast::Hasher;
 use serde::{Deserialize, Serialize};
 
-use super::join::unlike;
-use super::plan::SMALL;
+use super::join::ranks_differ;
+use super::plan::SMALL_TENSOR;
 use super::{WritePlan, WriteResult};
 use crate::checkpoint::save::TensorSource;
 use crate::tree::{Extent, Portion, Region, State};
@@ -15,15 +15,15 @@ use crate::util::error::{Error, Result};
 use crate::util::parallel::{Task, threads_for};
 use crate::util::watch::Watcher;
 
-/// A thread takes so many bytes at a time.
+/// How many bytes a thread takes at a time.
 const JOB_SIZE: usize = 16 << 20;
 
-/// What one rank has found in its copy of a tensor or a shard.
+/// The checksum of one rank's copy of a tensor or a shard.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Checksum {
     portion: Portion,
     length: u64,
-    /// A CRC keeps up with memory, and does not depend on how the bytes were cut into pieces.
+    /// A CRC is as fast as memory, and does not depend on how the bytes were cut into pieces.
     crc: u32,
 }
 
@@ -92,7 +92,7 @@ pub(super) fn compare(
                         state.tensor_paths()[tensor]
                     ));
                 }
-            } else if first.crc != checksum.crc && !(part.is_partial && state.tensors[tensor].size() < SMALL) {
+            } else if first.crc != checksum.crc && !(part.is_partial && state.tensors[tensor].size() < SMALL_TENSOR) {
                 differing.entry(tensor).or_insert((first_rank, rank, shard.is_some()));
             }
         }
@@ -117,9 +117,9 @@ pub(super) fn compare(
         return Ok(());
     }
     if is_shard {
-        return Err(unlike(fault).hint(
+        return Err(ranks_differ(fault).hint(
             "these ranks hold replicas of one shard; make them equal, or register their to_local() with per_rank=True",
         ));
     }
-    Err(unlike(fault))
+    Err(ranks_differ(fault))
 }

@@ -1,4 +1,4 @@
-//! One rank's work in a save: it gets its portions into durable packs, and reports where they are.
+//! One rank's work in a save: it writes its portions into durable packs, and reports where they are.
 
 use std::collections::HashSet;
 
@@ -13,8 +13,8 @@ use crate::tree::{Dtype, Portion, Tensor, Value};
 use crate::util::error::Result;
 use crate::util::id::{Digest, Id};
 
-/// A rank opens the packs of others, to share their chunks, only if they are this few. Else each would open all.
-const FOREIGN_PACKS: usize = 256;
+/// A rank opens at most this many unindexed packs to reuse their chunks. Otherwise every rank would open every pack.
+const MAX_UNINDEXED_PACKS: usize = 256;
 
 /// What one rank has written of a checkpoint. It is never stored: it travels to the rank that commits.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub struct WriteResult {
     pub(super) checksums: Vec<Checksum>,
     /// The packs that the blocks need, each with whether this rank wrote it.
     pub(super) packs: Vec<(PackRef, bool)>,
-    /// So many entries of the log are known not to retire any of the packs.
+    /// The length of the log when it was last known not to retire any of the packs.
     pub(super) entries: u64,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Block {
 }
 
 impl WriteResult {
-    /// The form in which it travels, between processes that run one version of tensorkeep.
+    /// Serializes it for another process that runs the same version of tensorkeep.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         super::communicator::pack(self)
     }
@@ -62,7 +62,7 @@ pub struct RankWriter {
 impl RankWriter {
     pub(crate) fn in_context(context: &Context, plan: WritePlan) -> Result<Self> {
         let blocks = plan.blocks()?;
-        Ok(Self { writer: TensorWriter::new(context, &blocks, FOREIGN_PACKS), plan, blocks })
+        Ok(Self { writer: TensorWriter::new(context, &blocks, MAX_UNINDEXED_PACKS), plan, blocks })
     }
 
     /// Returns once the share is durable. `source` lends its [`blocks`](WritePlan::blocks).
@@ -96,15 +96,7 @@ impl RankWriter {
         let WritePlan { state, is_partial, checksums, .. } = &self.plan;
         let tensors = state.tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape().to_vec())).collect();
         let (tree, resume) = (state.tree.clone(), state.resume.clone());
-        Ok(WriteResult {
-            tree,
-            resume,
-            tensors,
-            is_partial: *is_partial,
-            blocks,
-            checksums: checksums.clone(),
-            packs,
-            entries,
-        })
+        let (is_partial, checksums) = (*is_partial, checksums.clone());
+        Ok(WriteResult { tree, resume, tensors, is_partial, blocks, checksums, packs, entries })
     }
 }

@@ -8,7 +8,7 @@ mod writer;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::OnceLock;
 
-pub(crate) use source::Tally;
+pub(crate) use source::ByteCounter;
 pub use source::{Piece, TensorSource};
 pub(crate) use writer::TensorWriter;
 
@@ -46,11 +46,11 @@ pub(crate) struct Save<'a> {
     pub details: Details,
 }
 
-/// What makes a save one of files, whose segments are the state's tensors.
+/// The extra inputs of a save of files. The state's tensors are then the segments of those files.
 pub(crate) struct SavedFiles<'a> {
     pub listing: &'a Listing,
     pub path: &'a str,
-    /// Known once the source has lent all bytes.
+    /// It is set once the source has lent all bytes.
     pub identity: &'a OnceLock<Identity>,
     pub tracked: Option<&'a Tracked>,
 }
@@ -58,7 +58,7 @@ pub(crate) struct SavedFiles<'a> {
 /// A state whose chunks and manifest are durable, and which only lacks its log entry.
 pub(crate) struct StoredState<'a> {
     pub manifest: ManifestRef,
-    /// All that hold its chunks.
+    /// All the packs that hold its chunks.
     pub packs: BTreeMap<Id, PackRef>,
     pub written: &'a [WrittenPack],
     pub nan_in: Option<usize>,
@@ -74,10 +74,10 @@ pub(crate) struct Committed {
 
 impl Save<'_> {
     pub fn run(&self, source: &mut dyn TensorSource) -> Result<Committed> {
-        self.run_for(source, None)
+        self.run_with(source, None)
     }
 
-    pub fn run_for(&self, source: &mut dyn TensorSource, files: Option<SavedFiles>) -> Result<Committed> {
+    pub fn run_with(&self, source: &mut dyn TensorSource, files: Option<SavedFiles>) -> Result<Committed> {
         record::check_run_name(self.run)?;
         self.details.check()?;
         self.state.check()?;
@@ -112,7 +112,7 @@ impl Save<'_> {
         owner.map_or(Ok(()), |(run, attempt)| run.check_owner(self.run, attempt.id()))
     }
 
-    /// Its record, apart from what only the commit knows.
+    /// The checkpoint's record, without the fields that only the commit knows.
     pub fn record(&self) -> Result<Record> {
         Ok(Record {
             id: Id::random()?,

@@ -1,4 +1,4 @@
-//! Gets chunks into durable packs. Workers hash, encode and write, while other threads wait for the disk.
+//! Writes chunks into durable packs. Workers hash, encode and write, while other threads wait for the disk.
 
 use std::collections::hash_map::Entry;
 use std::sync::{Mutex, OnceLock};
@@ -6,7 +6,7 @@ use std::thread;
 
 use crossbeam_channel::{Receiver, SendTimeoutError, Sender};
 
-use super::source::{Cutter, RawChunk, TensorSource};
+use super::source::{Chunker, RawChunk, TensorSource};
 use super::writer::ChunkTable;
 use crate::chunks::reuse::Reuse;
 use crate::chunks::{Context, PackSink, Uploads, WrittenPack};
@@ -23,7 +23,7 @@ use crate::util::process::lock;
 use crate::util::waiting::{self, CancelToken};
 use crate::util::watch::Watcher;
 
-/// Little data goes to few workers, and so into few packs.
+/// A small save uses few workers, and so makes few packs.
 const BYTES_PER_WORKER: u64 = 4 << 20;
 
 /// One connection is slower than one core. Each upload holds its pack in memory.
@@ -92,16 +92,16 @@ impl Pipeline<'_> {
             Ok(Worker { encoder: Encoder::new()?, raw: Vec::new(), stored: Vec::new(), sink })
         };
         let mut workers = (0..threads).map(worker).collect::<Result<Vec<_>>>()?;
-        let mut cutter = Cutter::new(self.tensors, wanted);
+        let mut chunker = Chunker::new(self.tensors, wanted);
         let (mut failure, is_steady) = (None, source.is_steady());
         let lent = source.lend(wanted, &mut |pieces| {
             let store = |worker: &mut Worker, chunk| self.store(worker, chunk, is_steady);
-            let stored = cutter.cut(pieces).and_then(|chunks| task.run(&mut workers, chunks.into_iter(), store));
+            let stored = chunker.cut(pieces).and_then(|chunks| task.run(&mut workers, chunks.into_iter(), store));
             stored.inspect_err(|error| failure = Some(error.clone()))
         });
         // Even a source that swallows an error cannot get a partial checkpoint committed.
         failure.map_or(lent, Err)?;
-        cutter.tally.finish()?;
+        chunker.counter.finish()?;
         let mut packs = Vec::new();
         for worker in workers {
             packs.extend(worker.sink.close()?);

@@ -21,12 +21,12 @@ pub struct Piece<'a> {
 ///
 /// A slice, array or `Vec` with the bytes of each tensor is a source.
 pub trait TensorSource {
-    /// Passes all bytes of the `wanted` tensors to `take`, in as many calls as it likes, and stops at the first error.
+    /// Passes all bytes of the `wanted` tensors to `take`, in any number of calls, and stops at the first error.
     ///
-    /// The pieces of one call are worked on in parallel. This is called again if clean-up gets in a save's way.
+    /// The pieces of one call are processed in parallel. This is called again if clean-up deletes what a save wrote.
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()>;
 
-    /// Whether nothing, not even another language's thread, can change the bytes while they are lent. That spares a copy.
+    /// Whether the bytes cannot change while they are lent, not even from a Python thread. A save then skips a copy.
     fn is_steady(&self) -> bool {
         false
     }
@@ -55,13 +55,13 @@ impl<B: AsRef<[u8]>> TensorSource for Vec<B> {
     }
 }
 
-/// Holds a source to its word: exactly the bytes of the wanted tensors.
-pub(crate) struct Tally<'a> {
+/// Checks that a source gives exactly the bytes of the wanted tensors.
+pub(crate) struct ByteCounter<'a> {
     tensors: &'a [Tensor],
     given: HashMap<usize, u64>,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> ByteCounter<'a> {
     pub fn new(tensors: &'a [Tensor], wanted: &[usize]) -> Self {
         Self { tensors, given: wanted.iter().map(|&tensor| (tensor, 0)).collect() }
     }
@@ -95,22 +95,22 @@ pub(super) struct RawChunk<'a> {
     pub bytes: Cow<'a, [u8]>,
 }
 
-/// Cuts pieces at the chunk boundaries, and joins what lies between two pieces.
-pub(super) struct Cutter<'a> {
-    pub tally: Tally<'a>,
+/// Cuts pieces into chunks. A chunk that spans several pieces is copied together.
+pub(super) struct Chunker<'a> {
+    pub counter: ByteCounter<'a>,
     unfinished: HashMap<usize, Vec<u8>>,
 }
 
-impl<'a> Cutter<'a> {
+impl<'a> Chunker<'a> {
     pub fn new(tensors: &'a [Tensor], wanted: &[usize]) -> Self {
-        Self { tally: Tally::new(tensors, wanted), unfinished: HashMap::new() }
+        Self { counter: ByteCounter::new(tensors, wanted), unfinished: HashMap::new() }
     }
 
     pub fn cut<'b>(&mut self, pieces: &[Piece<'b>]) -> Result<Vec<RawChunk<'b>>> {
         let mut chunks = Vec::new();
         for piece @ &Piece { tensor, mut bytes } in pieces {
-            let mut position = self.tally.count(piece)? as usize;
-            let size = self.tally.tensors[tensor].size() as usize;
+            let mut position = self.counter.count(piece)? as usize;
+            let size = self.counter.tensors[tensor].size() as usize;
             while !bytes.is_empty() {
                 let number = position / CHUNK_SIZE;
                 let end = size.min((number + 1) * CHUNK_SIZE);

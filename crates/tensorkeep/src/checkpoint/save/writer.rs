@@ -1,4 +1,4 @@
-//! Gets tensors into packs, for one process or one rank. It remembers where each chunk is, so that a second try writes
+//! Writes tensors into packs, for one process or one rank. It remembers where each chunk is, so that a retry writes
 //! only what clean-up has retired since.
 
 use std::collections::HashMap;
@@ -46,11 +46,11 @@ pub(crate) struct TensorWriter {
     pub context: Context,
     pub uploads: Uploads,
     pub table: ChunkTable,
-    /// The packs that this has written, as opposed to those that it shares.
+    /// The packs that this writer has made, as opposed to those that it reuses.
     pub written: Vec<WrittenPack>,
     /// The catalog's generation at the last write.
     pub generation: Option<u64>,
-    /// If learning the chunks of the live packs would take opening more than this many, none of those is shared.
+    /// If more live packs than this would have to be opened to index their chunks, none of those is reused.
     max_unindexed: usize,
 }
 

@@ -9,14 +9,14 @@ use std::time::Duration;
 pub(crate) use url::Url;
 
 use super::files::Files;
-use super::import::examine;
+use super::import::validate;
 use super::reader::Reader;
 use crate::storage::cache::{Cache, Slot};
 use crate::util::error::{Error, Result, split_damage};
 use crate::util::parallel::Task;
 use crate::util::watch::Watcher;
 
-/// For so long a copy that cannot be compared with the server's is used without a warning.
+/// Up to this age, a copy that cannot be compared with the server's is used without a warning.
 const TRUSTED_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) fn fetch(url: &Url, watcher: &Arc<dyn Watcher>) -> Result<Files> {
@@ -62,7 +62,7 @@ fn download(url: &Url, slot: &Slot, watcher: &Arc<dyn Watcher>) -> Result<Files>
     let files = Files::downloaded(&url.shown, &url.name, slot.open_partial()?)?;
     split_damage(check_hash(url, &files, &**watcher))?.inspect_err(|_| slot.clear())?;
     // An error page or a torn file is not kept for next time. Whoever reads it says what is wrong with it.
-    let read = examine(&files, watcher, Err).and_then(|_| Reader::of_files(&files, watcher));
+    let read = validate(&files, watcher, Err).and_then(|_| Reader::of_files(&files, watcher));
     match read {
         Err(error) if error.is_damage() => slot.clear(),
         _ => slot.complete()?,

@@ -16,7 +16,7 @@ use crate::util::{retry, tls, waiting};
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A machine with no network must soon go on with what it has cached.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
-/// How many tries in a row may get no further.
+/// How many tries in a row may fail without progress.
 const TRIES: usize = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(300);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -45,20 +45,20 @@ struct Transfer<'a> {
 /// Returns once the slot's partial file is whole and durable.
 pub(super) fn run(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> Result<()> {
     let transfer = Transfer { agent: agent()?, url, slot, partial: slot.open_partial()?, watcher };
-    let (mut furthest, mut fruitless) = (transfer.held()?, 0);
+    let (mut furthest, mut stalls) = (transfer.received()?, 0);
     loop {
         let error = match transfer.try_once() {
             Ok(()) => return transfer.partial.sync_all().map_err(|cause| slot.failure(&cause)),
             Err(Failure::Permanent(error)) => return Err(error),
             Err(Failure::Retryable(error)) => error,
         };
-        let held = transfer.held()?;
-        (fruitless, furthest) = (if held > furthest { 0 } else { fruitless + 1 }, furthest.max(held));
+        let received = transfer.received()?;
+        (stalls, furthest) = (if received > furthest { 0 } else { stalls + 1 }, furthest.max(received));
         waiting::check(watcher)?;
-        if fruitless == TRIES {
+        if stalls == TRIES {
             return Err(error);
         }
-        let pause = retry::pauses(FIRST_PAUSE, LONGEST_PAUSE).take(fruitless).last();
+        let pause = retry::pauses(FIRST_PAUSE, LONGEST_PAUSE).take(stalls).last();
         waiting::sleep(watcher, pause.unwrap_or_default())?;
     }
 }
@@ -79,7 +79,7 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// What `If-Range` may be given, which a weak tag may not.
+/// A value for `If-Range`: the ETag unless it is weak, or else the modification time.
 fn validator(response: &Response<Body>) -> Option<&str> {
     header(response, "etag").filter(|tag| !tag.starts_with("W/")).or_else(|| header(response, "last-modified"))
 }
@@ -91,16 +91,16 @@ fn content_range(response: &Response<Body>) -> Option<(u64, u64)> {
 }
 
 impl Transfer<'_> {
-    fn held(&self) -> Result<u64> {
+    fn received(&self) -> Result<u64> {
         Ok(self.partial.metadata().map_err(|cause| self.slot.failure(&cause))?.len())
     }
 
     fn try_once(&self) -> Result<(), Failure> {
-        let (held, version) = (self.held()?, self.slot.validator());
+        let (received, version) = (self.received()?, self.slot.validator());
         let mut request = self.agent.get(&self.url.request);
         // Without a way to tell that the file is still the same, two versions could be joined.
-        if let Some(version) = version.as_ref().filter(|_| held > 0) {
-            request = request.header("range", format!("bytes={held}-")).header("if-range", version);
+        if let Some(version) = version.as_ref().filter(|_| received > 0) {
+            request = request.header("range", format!("bytes={received}-")).header("if-range", version);
         }
         let mut response = request.call().map_err(|cause| self.explain(&cause))?;
         if header(&response, "content-encoding").is_some_and(|encoding| encoding != "identity") {
@@ -112,8 +112,8 @@ impl Transfer<'_> {
                 self.slot.restart(&self.partial, validator(&response).unwrap_or_default())?;
                 (0, response.body().content_length())
             }
-            (StatusCode::PARTIAL_CONTENT, Some((start, total))) if start == held && is_same_version => {
-                (held, Some(total))
+            (StatusCode::PARTIAL_CONTENT, Some((start, total))) if start == received && is_same_version => {
+                (received, Some(total))
             }
             (StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE, _) => {
                 self.slot.restart(&self.partial, "")?;

@@ -10,11 +10,11 @@ use crate::util::id::Digest;
 /// It has no `Debug`, since its login and query may be secrets.
 pub(crate) struct Url {
     pub request: Uri,
-    /// Without login, query and fragment.
+    /// The URL without login, query and fragment.
     pub shown: String,
-    /// Of the file.
+    /// The name of the file.
     pub name: String,
-    /// In lowercase.
+    /// The expected hash, in lowercase.
     pub sha256: Option<String>,
 }
 
@@ -44,7 +44,7 @@ impl Url {
         Ok(Some(Self { request, shown, name, sha256 }))
     }
 
-    /// Stands for all of it, and gives nothing away.
+    /// The cache key, which covers the whole URL without revealing it.
     pub fn key(&self) -> Digest {
         Digest::of(format!("{}#{}", self.request, self.sha256.as_deref().unwrap_or_default()).as_bytes())
     }

@@ -29,15 +29,17 @@ pub(crate) fn save_files(
 ) -> Result<Checkpoint> {
     let mut segmented = Segments::default();
     segmented.listing.directory = files.is_directory;
-    (0..files.entries.len())
-        .try_for_each(|file| context.check_interrupt().and_then(|()| segmented.add(files, file)))?;
+    for file in 0..files.entries.len() {
+        context.check_interrupt()?;
+        segmented.add(files, file)?;
+    }
     let identity = OnceLock::new();
     let save = Save { context, run, attempt: None, state: &segmented.state, details };
     let saved = SavedFiles { listing: &segmented.listing, path: &files.location, identity: &identity, tracked };
-    Ok(save.run_for(&mut Lender { files, segmented: &segmented, identity: &identity }, Some(saved))?.checkpoint)
+    Ok(save.run_with(&mut FileSource { files, segmented: &segmented, identity: &identity }, Some(saved))?.checkpoint)
 }
 
-/// Files as tensors, which are in the order of their bytes.
+/// Files cut into segments. Each segment is a tensor, and they are in file order.
 #[derive(Default)]
 struct Segments {
     state: State,
@@ -76,7 +78,7 @@ impl Segments {
     }
 }
 
-struct Lender<'a> {
+struct FileSource<'a> {
     files: &'a Files,
     segmented: &'a Segments,
     identity: &'a OnceLock<Identity>,
@@ -88,15 +90,17 @@ struct Window {
     pieces: Vec<(usize, usize, usize)>,
 }
 
-impl TensorSource for Lender<'_> {
+impl TensorSource for FileSource<'_> {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
-        let lender = &*self;
+        let source = &*self;
         thread::scope(|scope| {
             let ((to_fill, empty), (to_store, filled)) =
                 (crossbeam_channel::unbounded(), crossbeam_channel::unbounded());
             let size = self.files.size().min(WINDOW_SIZE as u64) as usize;
-            (0..WINDOWS).for_each(|_| _ = to_fill.send(Window { bytes: vec![0; size], pieces: Vec::new() }));
-            let fill = move || catch_panic(|| lender.fill(wanted, &empty, &to_store));
+            for _ in 0..WINDOWS {
+                let _ = to_fill.send(Window { bytes: vec![0; size], pieces: Vec::new() });
+            }
+            let fill = move || catch_panic(|| source.fill(wanted, &empty, &to_store));
             let thread = new_thread("tensorkeep-read")?;
             let filler = thread.spawn_scoped(scope, fill).map_err(no_thread)?;
             for mut window in filled {
@@ -109,8 +113,8 @@ impl TensorSource for Lender<'_> {
     }
 }
 
-impl Lender<'_> {
-    /// Stops early if nobody takes the windows any more.
+impl FileSource<'_> {
+    /// Reads the `wanted` segments into windows. It stops early if the receiver is gone.
     fn fill(&self, wanted: &[usize], empty: &Receiver<Window>, filled: &Sender<Window>) -> Result<()> {
         let Segments { state, offsets, .. } = self.segmented;
         let is_whole = wanted.iter().copied().eq(0..offsets.len());

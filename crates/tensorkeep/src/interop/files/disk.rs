@@ -15,7 +15,7 @@ use crate::util::watch::Unwatched;
 /// What one thread reads at a time.
 const PIECE: usize = 4 << 20;
 
-/// Where a file was, and how, when it was looked at.
+/// A file's path and metadata at the time when it was seen.
 #[derive(Clone)]
 pub(crate) struct OnDisk {
     pub path: PathBuf,
@@ -23,7 +23,7 @@ pub(crate) struct OnDisk {
     pub seen_at: SystemTime,
 }
 
-/// Differs once a file has been replaced or written to.
+/// The metadata that changes when a file is replaced or written to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Stamp {
     /// The device and inode.
@@ -40,14 +40,14 @@ impl Stamp {
     }
 }
 
-pub(super) struct SteadyFile {
+pub(super) struct StableFile {
     path: PathBuf,
     /// Without one, each read opens the path: a directory may hold more files than a process may have open.
     handle: Option<File>,
     seen: Metadata,
 }
 
-impl SteadyFile {
+impl StableFile {
     pub fn from_handle(path: &Path, handle: File) -> Result<Self> {
         let seen = handle.metadata().map_err(|cause| file_error("read", path, &cause))?;
         Ok(Self { path: path.into(), handle: Some(handle), seen })
@@ -60,13 +60,8 @@ impl SteadyFile {
     pub fn into_entry(self, path: String) -> FileEntry {
         let on_disk =
             Some(OnDisk { path: self.path.clone(), stamp: Stamp::of(&self.seen), seen_at: SystemTime::now() });
-        FileEntry {
-            path,
-            size: self.seen.len(),
-            executable: system::is_executable(&self.seen),
-            on_disk,
-            bytes: Arc::new(self),
-        }
+        let (size, executable) = (self.seen.len(), system::is_executable(&self.seen));
+        FileEntry { path, size, executable, on_disk, bytes: Arc::new(self) }
     }
 
     fn read_from(&self, file: &File, ranges: Vec<(u64, &mut [u8])>) -> Result<()> {
@@ -82,7 +77,7 @@ impl SteadyFile {
             let mut workers = vec![(); threads_for(total, PIECE as u64)];
             Task::new(&Unwatched, "reading", total).run(&mut workers, pieces, |(), piece| read_piece(piece).map(|()| 0))
         };
-        // Not the change time, which a rename moves too.
+        // The change time is left out, since a rename updates it too.
         let stamp = |file: &Metadata| (system::identity(file), file.len(), system::times(file)[0]);
         let now = file.metadata().map_err(|cause| file_error("read", &self.path, &cause))?;
         if stamp(&now) != stamp(&self.seen) {
@@ -93,7 +88,7 @@ impl SteadyFile {
     }
 }
 
-impl Bytes for SteadyFile {
+impl Bytes for StableFile {
     fn size(&self) -> u64 {
         self.seen.len()
     }

@@ -14,7 +14,7 @@ const MIN_SIZE: u64 = 1 << 20;
 /// Files share this many slots, which bounds the cache. A file that loses its slot is hashed again.
 const SLOTS: u64 = 4096;
 
-/// The file's slot in the cache, and the key that says that the slot is its own.
+/// Returns the file's slot in the cache, and a key that tells it from other files with that slot.
 fn slot_of(entry: &FileEntry) -> Option<(PathBuf, Digest)> {
     let OnDisk { path, stamp, .. } = entry.on_disk.as_ref().filter(|_| entry.size >= MIN_SIZE)?;
     // Machines that share a home directory have their own device and inode numbers, so the path counts too.
@@ -27,19 +27,19 @@ fn slot_of(entry: &FileEntry) -> Option<(PathBuf, Digest)> {
 pub(super) fn recall(entry: &FileEntry) -> Option<Digest> {
     let (slot, key) = slot_of(entry)?;
     let bytes = fs::read(slot).ok()?;
-    let [digest, seal] = bytes.as_chunks().0 else { return None };
-    (seal_of(key, Digest(*digest)).0 == *seal).then_some(Digest(*digest))
+    let [digest, checksum] = bytes.as_chunks().0 else { return None };
+    (checksum_of(key, Digest(*digest)).0 == *checksum).then_some(Digest(*digest))
 }
 
-/// A torn entry fails its seal, so this needs no lock. A failure only costs time later.
+/// A torn entry fails its checksum, so this needs no lock. A failure only costs time later.
 pub(super) fn remember(entry: &FileEntry, digest: Digest) {
     if let Some((slot, key)) = slot_of(entry).filter(|_| entry.on_disk.as_ref().is_some_and(has_settled)) {
         let _ = slot.parent().map(fs::create_dir_all);
-        let _ = fs::write(slot, [digest.0, seal_of(key, digest).0].concat());
+        let _ = fs::write(slot, [digest.0, checksum_of(key, digest).0].concat());
     }
 }
 
-fn seal_of(key: Digest, digest: Digest) -> Digest {
+fn checksum_of(key: Digest, digest: Digest) -> Digest {
     Digest::of(&[key.0, digest.0].concat())
 }
 

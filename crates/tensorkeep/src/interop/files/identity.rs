@@ -1,4 +1,4 @@
-//! Knows files by their content, and records those that are not copied.
+//! Identifies files by their content, and records those that are not copied.
 
 use std::cmp::Reverse;
 
@@ -73,7 +73,7 @@ impl Files {
         Identity { digest: Digest(hasher.finalize().into()), members }
     }
 
-    /// The checkpoint with their content, or else a new record of them in `run`, and whether the store has that.
+    /// Finds the checkpoint with their content, or makes a record in `run`. Also returns whether the store has it.
     pub(crate) fn identify(
         &self,
         context: &Context,
@@ -100,7 +100,7 @@ impl Files {
     }
 }
 
-/// Records the path and digest of tracked files without copying them. That counts for nothing in the run's order.
+/// Records the path and digest of tracked files without copying them. The record does not affect the run's order.
 pub(crate) fn record_files(
     context: &Context,
     run: &str,
@@ -113,7 +113,7 @@ pub(crate) fn record_files(
     commit(context, &record.known_as(Some(&identity)).tracked(Some(tracked)), false)
 }
 
-/// With `only_if_new`, of several processes that record the same files at once only one does.
+/// With `only_if_new`, processes that record the same files at the same time make only one record.
 fn commit(context: &Context, record: &Record, only_if_new: bool) -> Result<Checkpoint> {
     context.read_or_empty(|catalog| catalog.check_writable())?;
     layout::ensure(&*context.storage)?;
@@ -153,7 +153,7 @@ impl Record {
         })
     }
 
-    /// As callers see it, though no store knows its id.
+    /// The record as a `Checkpoint`, although no store has it.
     pub fn uncommitted(self) -> Checkpoint {
         Catalog::default().view(&CheckpointEntry::new(self, None))
     }

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use capture::save_files;
-use disk::SteadyFile;
+use disk::StableFile;
 pub(crate) use disk::{OnDisk, Stamp};
 pub(crate) use identity::record_files;
 use serde::Serialize;
@@ -33,14 +33,14 @@ use crate::util::file_names;
 pub struct Files {
     /// Sorted by path.
     entries: Vec<FileEntry>,
-    /// Where they are, fit to be shown and stored.
+    /// Their location, without secrets, so that it can be shown and stored.
     location: String,
     /// The last part of their path.
     name: String,
     is_directory: bool,
 }
 
-/// One of some [`Files`].
+/// One file of a [`Files`].
 #[derive(Clone, Serialize)]
 pub struct FileEntry {
     /// Relative, with `/` between its parts.
@@ -59,7 +59,7 @@ impl Files {
     /// A file that is already open, and so outlasts its renaming or deletion. `path` is what to record it as.
     pub fn from_handle(path: &Path, handle: File) -> Result<Self> {
         let name = walk::name_of(path)?;
-        let entry = SteadyFile::from_handle(path, handle)?.into_entry(name.clone());
+        let entry = StableFile::from_handle(path, handle)?.into_entry(name.clone());
         Ok(Self { entries: vec![entry], location: walk::location_of(path), name, is_directory: false })
     }
 
@@ -67,7 +67,7 @@ impl Files {
     pub fn from_handles(directory: &Path, handles: impl IntoIterator<Item = (String, File)>) -> Result<Self> {
         let entry = |(path, handle): (String, File)| {
             file_names::check_relative(&path)?;
-            Ok(SteadyFile::from_handle(&directory.join(&path), handle)?.into_entry(path))
+            Ok(StableFile::from_handle(&directory.join(&path), handle)?.into_entry(path))
         };
         Self::of_directory(directory, handles.into_iter().map(entry).collect::<Result<_>>()?)
     }
@@ -80,17 +80,13 @@ impl Files {
         if let Some([twice, _]) = entries.windows(2).find(|pair| pair[0].path == pair[1].path) {
             return Err(Error::invalid(format!("{:?} is given twice", twice.path)));
         }
-        Ok(Self {
-            entries,
-            location: walk::location_of(directory),
-            name: walk::name_of(directory)?,
-            is_directory: true,
-        })
+        let (location, name) = (walk::location_of(directory), walk::name_of(directory)?);
+        Ok(Self { entries, location, name, is_directory: true })
     }
 
     /// A downloaded file, known by its URL.
     pub(crate) fn downloaded(url: &str, name: &str, handle: File) -> Result<Self> {
-        let entry = SteadyFile::from_handle(Path::new(url), handle)?.into_entry(name.into());
+        let entry = StableFile::from_handle(Path::new(url), handle)?.into_entry(name.into());
         Ok(Self { entries: vec![entry], location: url.into(), name: name.into(), is_directory: false })
     }
 
@@ -104,12 +100,12 @@ impl Files {
         &self.location
     }
 
-    /// The bytes of all of them.
+    /// Their total size in bytes.
     pub fn size(&self) -> u64 {
         self.entries.iter().fold(0, |sum, entry| sum.saturating_add(entry.size))
     }
 
-    /// The file, if this is one by itself rather than a directory's.
+    /// The only file, unless these are the files of a directory.
     pub fn single(&self) -> Option<&FileEntry> {
         self.entries.first().filter(|_| !self.is_directory && self.entries.len() == 1)
     }

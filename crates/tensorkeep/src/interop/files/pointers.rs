@@ -1,4 +1,4 @@
-//! Knows the pointers that the trainer integrations leave in place of checkpoints.
+//! Recognises the pointer files that the trainer integrations leave in place of checkpoints.
 
 use serde::Deserialize;
 
@@ -27,7 +27,7 @@ fn read(entry: &FileEntry) -> Result<Option<Pointer>> {
 }
 
 impl Files {
-    /// A copy of a pointer would pass for a copy of its checkpoint.
+    /// Fails for a pointer, since a copy of it would be mistaken for a copy of its checkpoint.
     pub(crate) fn refuse_pointer(&self) -> Result<()> {
         let entry = self.single().or_else(|| self.get(IN_DIRECTORY)).filter(|entry| entry.size <= MAX_SIZE);
         let Some(Pointer { store, run, id }) = entry.map(read).transpose()?.flatten() else { return Ok(()) };

@@ -4,7 +4,7 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{FileEntry, Files, SteadyFile};
+use super::{FileEntry, Files, StableFile};
 use crate::interop::reader::shards;
 use crate::schema::layout::MARKER;
 use crate::util::environment::{lossy_name, names_in};
@@ -29,7 +29,7 @@ impl Files {
         }
     }
 
-    /// All that is under those entries of `directory` whose names `wanted` picks.
+    /// All files under those entries of `directory` whose names `wanted` accepts.
     pub(crate) fn under(directory: &Path, watcher: &dyn Watcher, wanted: impl Fn(&str) -> bool) -> Result<Self> {
         if directory.join(MARKER).exists() {
             return Err(Error::invalid(format!("{} is a store, not a checkpoint", directory.display()))
@@ -43,7 +43,7 @@ impl Files {
     fn with_prefix(path: &Path, watcher: &dyn Watcher) -> Result<Self> {
         let missing = || no_such_path(path);
         let name = path.file_name().and_then(|name| name.to_str()).ok_or_else(missing)?;
-        // What an unfinished save of the path itself leaves behind is no stand-in for it.
+        // The temporary files of an unfinished save to the path itself do not count.
         let is_sibling = |sibling: &str| {
             let suffix = sibling.strip_prefix(name).and_then(|rest| rest.strip_prefix('.'));
             suffix.is_some_and(|suffix| !matches!(suffix, "tmp" | "temp" | "part" | "partial" | "lock" | "bak" | "old"))
@@ -81,7 +81,7 @@ impl Walk<'_> {
             let relative = format!("{prefix}{}", name_of(&path)?);
             match self.look_at(&path)? {
                 Ok(seen) if seen.is_dir() => self.directory(&path, &format!("{relative}/"), &|_| true)?,
-                Ok(seen) => self.entries.push(SteadyFile::unopened(path, seen).into_entry(relative)),
+                Ok(seen) => self.entries.push(StableFile::unopened(path, seen).into_entry(relative)),
                 Err(reason) => self.watcher.warning(&format!("leaving out {}: {reason}", path.display())),
             }
         }

@@ -2,17 +2,17 @@
 
 mod pointer;
 mod series;
-mod soundness;
+mod validation;
 
 use std::path::Path;
 
 use serde::Serialize;
 pub(crate) use series::Series;
-pub(crate) use soundness::examine;
+pub(crate) use validation::validate;
 
 use super::download;
 use super::files::{Files, save_files};
-use super::source::{Outside, SourceName};
+use super::source::{External, SourceName};
 use crate::catalog::{Checkpoint, CheckpointEntry};
 use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
@@ -24,7 +24,7 @@ use crate::util::watch::Watcher;
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Imported {
-    /// Oldest first, with those that the run already had.
+    /// The checkpoints, oldest first, including those that the run already had.
     pub checkpoints: Vec<Checkpoint>,
     /// How many of them are new.
     pub new: u64,
@@ -54,14 +54,14 @@ pub(crate) fn import(
     given.check()?;
     let watcher = &context.watcher;
     let files = match source.outside()? {
-        Outside::Url(url) => download::fetch(&url, watcher)?,
-        Outside::Path(path) => match Series::recognise(&path, watcher)? {
+        External::Url(url) => download::fetch(&url, watcher)?,
+        External::Path(path) => match Series::recognise(&path, watcher)? {
             Some(series) => return import_series(context, &series, run, &given),
             None => Files::at(&path, &**watcher)?,
         },
     };
     let mut imported = Imported::default();
-    let reader = examine(&files, watcher, |damage| {
+    let reader = validate(&files, watcher, |damage| {
         watcher.warning(&format!("{}; it is imported as it is", damage.message()));
         Ok(())
     })?;
@@ -101,8 +101,8 @@ fn import_series(context: &Context, series: &Series, run: &str, given: &Details)
     if let Some(reader) = last_reader.filter(|_| last_is_new && given.step.is_none()) {
         reader.warn_if_counted_from_zero(last.step, &**watcher);
     }
-    // An older one that was missing last time must not become the latest by coming later, nor set back a run that
-    // has gone on since.
+    // An older checkpoint that the last import lacked must not become the latest, nor set back a run that has gone on
+    // since.
     let is_imported = |one: &Checkpoint| imported.checkpoints.iter().any(|other| other.id == one.id);
     let latest = before.as_ref().filter(|before| !last_is_new && !is_imported(before)).unwrap_or(last).id;
     if imported.new > 0 && latest_of(context, run).is_some_and(|now| now.id != latest) {

@@ -16,7 +16,7 @@ pub(super) fn is_pointer(path: &Path) -> bool {
     (path.is_file() && NAMES.contains(&&*lossy_name(path))) || linked_name(path).is_some()
 }
 
-/// Where a link such as `latest.pth` leads to a numbered checkpoint beside it, the name of that.
+/// If a link such as `latest.pth` leads to a numbered checkpoint beside it, returns the name of that checkpoint.
 fn linked_name(path: &Path) -> Option<String> {
     let name = lossy_name(&path.read_link().ok()?);
     let is_beside = path.with_file_name(&name).canonicalize().ok()? == path.canonicalize().ok()?;
@@ -25,7 +25,7 @@ fn linked_name(path: &Path) -> Option<String> {
     (is_beside && is_numbered(&name) && file_names::says_last(&own) && !is_numbered(&own)).then_some(name)
 }
 
-/// The name that it holds, which is empty if there is none. A path counts for its last part: directories get moved.
+/// Returns the name in the pointer, which may be empty. Only a path's last part counts, since directories get moved.
 pub(super) fn read(path: &Path) -> Result<String> {
     if let Some(name) = linked_name(path) {
         return Ok(name);

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{Skipped, examine, pointer};
+use super::{Skipped, pointer, validate};
 use crate::interop::files::Files;
 use crate::interop::reader::Reader;
 use crate::interop::reader::shards::is_index;
@@ -23,13 +23,13 @@ pub(crate) struct Series {
 }
 
 pub(crate) struct Member {
-    /// The series' own directory stands for the finished model that a trainer saved beside its checkpoints.
+    /// If this is the series' directory, the member is the final model that a trainer saved beside its checkpoints.
     pub path: PathBuf,
     has_weights: bool,
     order: Order,
 }
 
-/// Compared field by field.
+/// The sort key of a member, compared field by field.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Order {
     is_last_without_step: bool,
@@ -98,7 +98,7 @@ impl Series {
 
     fn follow(&mut self, pointer: &Path, name: &str, watcher: &dyn Watcher) {
         let find =
-            |spell: fn(&str) -> &str| self.members.iter().rposition(|member| spell(&lossy_name(&member.path)) == name);
+            |form: fn(&str) -> &str| self.members.iter().rposition(|member| form(&lossy_name(&member.path)) == name);
         match find(|whole| whole).or_else(|| find(file_names::stem)) {
             Some(position) => self.members[position..].rotate_left(1),
             None => {
@@ -122,7 +122,7 @@ impl Series {
             found.map_err(
                 |error| if *error.kind() == ErrorKind::NotFound { unfinished("it has no files") } else { error },
             )?;
-        let reader = examine(&files, watcher, Err)?;
+        let reader = validate(&files, watcher, Err)?;
         let is_like = |other: &Member| {
             other.path.is_dir() == member.path.is_dir()
                 && (other.path.is_dir() || other.path.extension() == member.path.extension())
@@ -133,7 +133,7 @@ impl Series {
         Ok((files, reader))
     }
 
-    /// Also returns the damaged ones that it passed, newest first.
+    /// Returns the newest intact member, and the damaged ones that were skipped, newest first.
     pub fn newest_intact(&self, watcher: &Arc<dyn Watcher>) -> Result<(Files, Vec<Skipped>)> {
         let mut skipped = Vec::new();
         for member in self.members.iter().rev() {
@@ -152,7 +152,7 @@ impl Series {
 }
 
 impl Member {
-    /// Whatever goes wrong here shows again when it is opened.
+    /// Errors are ignored here, since they occur again when the member is opened.
     fn at(path: PathBuf) -> Self {
         let (name, quiet): (_, Arc<dyn Watcher>) = (lossy_name(&path), Arc::new(Unwatched));
         let files = Files::at(&path, &*quiet).ok();
@@ -188,22 +188,18 @@ fn is_usual_weights(name: &str) -> bool {
 
 /// Whether it is named for a step, and its files are not named for several steps or epochs.
 fn is_one_step(directory: &Path, paths: &[PathBuf]) -> bool {
-    let steps = paths
-        .iter()
-        .map(|path| lossy_name(path))
-        .filter_map(|name| file_names::step_in(&name).or(file_names::epoch_in(&name)));
+    let names = paths.iter().map(|path| lossy_name(path));
+    let steps = names.filter_map(|name| file_names::step_in(&name).or(file_names::epoch_in(&name)));
     file_names::labelled_step_in(&lossy_name(directory)).is_some() && steps.clone().min() == steps.max()
 }
 
-/// Otherwise they are the parts of one model, like `encoder.pt` and `decoder.pt`.
+/// Whether the names suggest an order. If not, they are the parts of one model, like `encoder.pt` and `decoder.pt`.
 fn are_in_sequence(paths: &[PathBuf]) -> bool {
     let is_numbered = |name: &str| {
         file_names::step_in(name).or(file_names::epoch_in(name)).is_some() || file_names::date_in(name).is_some()
     };
-    paths
-        .iter()
-        .map(|path| lossy_name(path))
-        .any(|name| is_numbered(&name) || (paths.len() > 1 && file_names::says_last(&name)))
+    let mut names = paths.iter().map(|path| lossy_name(path));
+    names.any(|name| is_numbered(&name) || (paths.len() > 1 && file_names::says_last(&name)))
 }
 
 fn modified(path: &Path) -> Option<SystemTime> {

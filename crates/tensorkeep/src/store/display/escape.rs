@@ -1,4 +1,4 @@
-//! Keeps stored and typed text from steering a terminal, or reordering a page.
+//! Escapes text that could control a terminal, or reorder what a page shows.
 
 /// Controls, line separators, and the marks that hide in text or reorder it. Joiners stay: scripts and emoji need them.
 fn is_unsafe(c: char) -> bool {

@@ -1,4 +1,4 @@
-//! The words for how a checkpoint stands.
+//! The words that describe a checkpoint's status.
 
 use crate::catalog::retention::Reason;
 use crate::catalog::{Checkpoint, RetentionStatus};
@@ -6,9 +6,9 @@ use crate::catalog::{Checkpoint, RetentionStatus};
 /// What a mark means for whoever reads it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Tone {
-    /// It is one to use.
+    /// The checkpoint is a good one to use.
     Good,
-    /// Somebody singled it out.
+    /// A user has singled it out.
     Notable,
     /// Something is wrong with it.
     Bad,
@@ -16,11 +16,11 @@ pub enum Tone {
     Faint,
 }
 
-/// Such as "latest" and "pinned". A dropped checkpoint has no standing.
-pub fn marks(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>) -> Vec<(&'static str, Tone)> {
+/// Returns marks such as "latest" and "pinned". A dropped checkpoint has no retention status.
+pub fn marks(checkpoint: &Checkpoint, status: Option<&RetentionStatus>) -> Vec<(&'static str, Tone)> {
     let marks = [
-        (standing.is_some_and(|standing| standing.latest), "latest", Tone::Good),
-        (standing.is_some_and(|standing| standing.best), "best", Tone::Good),
+        (status.is_some_and(|status| status.latest), "latest", Tone::Good),
+        (status.is_some_and(|status| status.best), "best", Tone::Good),
         (checkpoint.pinned, "pinned", Tone::Notable),
         (checkpoint.damaged, "damaged", Tone::Bad),
         (checkpoint.has_nan, "NaN", Tone::Bad),
@@ -30,14 +30,14 @@ pub fn marks(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>) -> Vec
 }
 
 /// Why retention leaves it alone, or nothing if it is not held.
-pub fn kept(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>) -> String {
-    match standing.map(|standing| &standing.kept[..]).unwrap_or_default() {
+pub fn kept(checkpoint: &Checkpoint, status: Option<&RetentionStatus>) -> String {
+    match status.map(|status| &status.kept[..]).unwrap_or_default() {
         [] if checkpoint.held => "until the next save".into(),
         reasons => reasons.iter().map(in_words).collect::<Vec<_>>().join(", "),
     }
 }
 
-/// What there is of a checkpoint that is not held.
+/// Explains why a checkpoint has no content.
 pub fn absence(checkpoint: &Checkpoint) -> &'static str {
     match checkpoint.is_copied() {
         true => "It was dropped, and only this record is left.",

@@ -13,7 +13,7 @@ use unit_prefix::NumberPrefix;
 
 use crate::schema::record::Metrics;
 
-/// How many characters of a value are worth a look.
+/// How many characters of a value are shown.
 pub const BRIEF: usize = 72;
 
 /// In decimal units, such as "1.25 MB".
@@ -57,7 +57,7 @@ pub fn metrics(metrics: &Metrics) -> String {
     metrics.iter().map(|(name, &value)| format!("{name}={}", rounded(value))).collect::<Vec<_>>().join(" ")
 }
 
-/// Four significant digits, but never zeros in place of whole ones.
+/// Rounds to four significant digits, but keeps every digit before the decimal point up to 1e15.
 pub fn rounded(value: f64) -> String {
     if (1e3..1e15).contains(&value.abs()) {
         return format!("{value:.0}");

@@ -12,11 +12,11 @@ const PLAIN_ENTRIES: usize = 20;
 /// One line of the tree, with those below it.
 #[derive(Debug, Default)]
 pub struct Outline<'a> {
-    /// Its step of a path.
+    /// The last part of its path.
     pub name: String,
-    /// The tensor that it is.
+    /// Its tensor, if it is one.
     pub tensor: Option<&'a Tensor>,
-    /// The value that it is, perhaps cut short.
+    /// Its value as text, perhaps cut short.
     pub glimpse: Option<String>,
     /// Its tags, what it is tied to, or how long a value that was cut short is.
     pub remarks: Vec<String>,
@@ -26,16 +26,16 @@ pub struct Outline<'a> {
     pub left_out: usize,
 }
 
-/// The root, whose name is `.`.
+/// Returns the root of the outline, whose name is `.`.
 pub fn outline(state: &State) -> Outline<'_> {
     Walk { state, path: Vec::new(), first_paths: HashMap::new() }.node(".".into(), &state.tree)
 }
 
 struct Walk<'a> {
     state: &'a State,
-    /// The steps that lead to the node at hand.
+    /// The path of the current node.
     path: Vec<String>,
-    /// Where each tensor was first met. To meet it again is to find a tie.
+    /// The path at which each tensor first occurred. A second occurrence is a tied tensor.
     first_paths: HashMap<usize, String>,
 }
 
@@ -71,7 +71,7 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Outermost first.
+/// The value's tags, outermost first.
 fn tags(mut value: &Value) -> Vec<String> {
     let mut tags = Vec::new();
     while let Value::Tagged(tagged) = value {

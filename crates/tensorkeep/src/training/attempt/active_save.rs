@@ -21,9 +21,9 @@ const VISIBLE_WITHIN: Duration = Duration::from_secs(3);
 
 /// What one rank writes of a checkpoint.
 pub enum Contents {
-    /// All of it, in a process that has no other ranks.
+    /// The whole state, in a process that has no other ranks.
     Whole(State),
-    /// Its share. The source of the save lends the plan's [`blocks`](WritePlan::blocks).
+    /// This rank's share. The source of the save lends the plan's [`blocks`](WritePlan::blocks).
     Share(WritePlan),
 }
 
@@ -41,7 +41,7 @@ pub(crate) struct ActiveSave {
 }
 
 impl ActiveSave {
-    /// Holds warnings back for the loop's thread.
+    /// Prepares to run on another thread: warnings are queued until the training thread asks for them.
     pub fn move_to_background(&mut self) {
         self.context = self.context.watched(self.pending.watcher());
     }
@@ -121,7 +121,7 @@ impl Drop for ActiveSave {
     }
 }
 
-/// For a rank that cannot begin a save that the others begin. It makes theirs fail with `cause`, so that none waits.
+/// Takes the place of a save that this rank cannot begin. The other ranks' saves fail with `cause` instead of waiting.
 pub(crate) fn decline_save(communicator: &dyn Communicator, cause: &str) {
     let failure = Error::new(ErrorKind::RankFailed, cause);
     let _ = agree::<(Option<u64>, WriteResult), CommitOutcome>(communicator, Err(failure.clone()), |reports| {
@@ -129,7 +129,7 @@ pub(crate) fn decline_save(communicator: &dyn Communicator, cause: &str) {
     });
 }
 
-/// Looks for what another rank has written to the log.
+/// Polls the log until `look` finds what another rank has written, for at most `VISIBLE_WITHIN`.
 pub(super) fn await_entry<T: Send>(
     context: &Context,
     look: impl Fn(&Catalog) -> Option<T> + Sync,

@@ -1,4 +1,4 @@
-//! Follows the metric of a `Keep`, to tell at once whether a new score is among the best.
+//! Tracks the metric of a `Keep`, to tell without reading the log whether a new score is among the best.
 
 use crate::schema::keep::Best;
 use crate::schema::record::Metrics;
@@ -35,7 +35,7 @@ impl BestScores {
         ))
     }
 
-    /// The warning for a loop that is ending.
+    /// Returns a warning, for the end of the loop, if the metric was never reported.
     pub fn never_reported(&self) -> Option<String> {
         let by = &self.rule.by;
         let is_unknown = !self.reported && !self.warned && self.scores.as_ref().is_none_or(Vec::is_empty);
@@ -44,7 +44,7 @@ impl BestScores {
         })
     }
 
-    /// The rank that `metrics` would take, if they are among the best. A tie goes to the earlier.
+    /// The rank and score that `metrics` would have, if they are among the best. The earlier checkpoint wins a tie.
     pub fn rank(&self, metrics: &Metrics) -> Option<(usize, f64)> {
         let score = self.rule.score(metrics)?;
         let rank = self.scores.as_deref()?.partition_point(|&other| self.rule.order(other, score).is_le());

@@ -11,7 +11,7 @@ const SECRETS: &[&str] =
 const HIDDEN: &str = "***";
 
 impl Environment {
-    /// This machine, and the git commit that `directory` is at. What looks like a secret in `command` is left out.
+    /// Describes this machine and the git commit of `directory`. What looks like a secret in `command` is hidden.
     pub fn describe(command: &[String], directory: &Path, mut versions: BTreeMap<String, String>) -> Self {
         versions.insert("tensorkeep".into(), env!("CARGO_PKG_VERSION").into());
         let host = crate::util::system::host_name();
@@ -25,7 +25,7 @@ fn git_commit(directory: &Path) -> Option<String> {
     output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
-/// Judged by its last words, so that `--hf-token` is a secret, and `--tokenizer` and `--max-tokens` are not.
+/// Only the last words count, so that `--hf-token` is a secret, and `--tokenizer` and `--max-tokens` are not.
 fn is_secret(option: &str) -> bool {
     let option = option.to_lowercase();
     let words: Vec<_> = option.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
@@ -50,7 +50,7 @@ fn without_secrets(command: &[String]) -> Vec<String> {
     command.iter().enumerate().map(hide).collect()
 }
 
-/// For a command within a word, as after `sh -c`. Where a secret ends depends on its quoting, so the rest goes too.
+/// Cuts a nested command, as after `sh -c`, at its first secret. Where that secret ends depends on its quoting.
 fn up_to_first_secret(text: &str) -> String {
     let words: Vec<_> = text.split_whitespace().map(String::from).collect();
     let hidden = without_secrets(&words);
@@ -58,7 +58,7 @@ fn up_to_first_secret(text: &str) -> String {
     first.map_or_else(|| text.into(), |first| hidden[..=first].join(" "))
 }
 
-/// The name may itself be a value, as in `--env=HF_TOKEN=abc`, or be that of a header or of a field in JSON.
+/// Hides what follows a secret's name, as in `--env=HF_TOKEN=abc`, in an HTTP header or in JSON.
 fn without_value(word: String) -> String {
     let mut names = word.match_indices(['=', ':']).map(|(end, sign)| (&word[..end], sign));
     names.find(|(name, _)| is_secret(name)).map_or(word.clone(), |(name, sign)| format!("{name}{sign}{HIDDEN}"))
@@ -72,7 +72,7 @@ fn without_login(word: &str) -> String {
     login.unwrap_or_else(|| word.into())
 }
 
-/// Signed links carry their secret there.
+/// A signed URL carries its secret in the query.
 fn without_query(word: String) -> String {
     word.split_once('?')
         .filter(|(url, _)| url.contains("://"))

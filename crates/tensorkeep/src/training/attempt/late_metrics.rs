@@ -9,7 +9,7 @@ use crate::util::error::Result;
 use crate::util::id::Id;
 use crate::util::process::lock;
 
-/// Gets late metrics to the checkpoint of the attempt's last step, without waiting for a save in flight.
+/// Adds late metrics to the checkpoint of the attempt's last step, without waiting for a save in flight.
 #[derive(Default)]
 pub(super) struct LateMetrics(Mutex<Target>);
 
@@ -27,7 +27,7 @@ enum Added {
     /// The step has no checkpoint in this run.
     Nowhere,
     ToSaveInFlight,
-    /// Holds whether the log has changed.
+    /// The flag says whether the log has changed.
     ToCheckpoint(bool),
 }
 
@@ -36,7 +36,7 @@ impl LateMetrics {
         *lock(&self.0) = Target::Saving(Metrics::new());
     }
 
-    /// After a restore or a failed save.
+    /// Sets the checkpoint that gets late metrics, after a restore or a failed save.
     pub fn direct_to(&self, checkpoint: Option<Id>) {
         *lock(&self.0) = checkpoint.map_or(Target::None, Target::Saved);
     }
@@ -77,8 +77,8 @@ impl Attempt {
             Added::ToSaveInFlight => {
                 let LoopState { in_flight, best_scores, .. } = &mut *self.state()?;
                 if let Some((_, details)) = in_flight {
-                    if let Some(best_scores) =
-                        best_scores.as_mut().filter(|one| !details.metrics.contains_key(&one.rule().by))
+                    if let Some(best_scores) = best_scores
+                        && !details.metrics.contains_key(&best_scores.rule().by)
                     {
                         best_scores.insert(metrics);
                     }
@@ -90,7 +90,7 @@ impl Attempt {
         Ok(true)
     }
 
-    /// Takes a tick that goes back to a saved step for a late result, unless that checkpoint has one of the metrics.
+    /// Treats a tick of an earlier, saved step as a late result, unless that checkpoint has one of the metrics already.
     ///
     /// Returns whether it did. Otherwise the loop itself has gone back, as one that counts from 0 in each epoch does.
     pub(super) fn annotate_earlier(&self, step: u64, metrics: &Metrics) -> Result<bool> {
@@ -138,7 +138,7 @@ impl Attempt {
 
     fn rank_again(&self, has_changed: bool) -> Result<()> {
         if has_changed {
-            // The scores of a save in flight are not in the log yet, and the end of that save forgets them all anyway.
+            // A save in flight has scores that the log lacks. They are all looked up again when it ends.
             let mut state = self.state()?;
             if state.in_flight.as_ref().is_none_or(|(pending, _)| pending.done()) {
                 state.forget_scores();

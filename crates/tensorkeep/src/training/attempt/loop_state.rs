@@ -1,4 +1,4 @@
-//! Where an attempt's loop stands: its step, and whether the live state is still that step's.
+//! The progress of an attempt's loop: its step, and whether the live state still belongs to that step.
 
 use std::time::Instant;
 
@@ -10,7 +10,7 @@ use crate::util::id::Id;
 
 /// The lock on this is never held while waiting, nor while calling the watcher.
 pub(super) struct LoopState {
-    /// Of the last tick, save or restore.
+    /// The step of the last tick, save or restore.
     pub step: Option<u64>,
     /// The metrics of the last tick, while its step is unsaved.
     pub unsaved: Option<Metrics>,
@@ -18,7 +18,7 @@ pub(super) struct LoopState {
     pub is_repeated: bool,
     /// Whether a restore has begun to load since the step was reached, and has not finished.
     pub has_failed_restore: bool,
-    /// Until a restore, a run with checkpoints must not be written to.
+    /// Whether the attempt may save. A run that has checkpoints must first be restored or restarted.
     pub may_write: bool,
     pub has_worked: bool,
     pub closed: bool,
@@ -56,7 +56,7 @@ impl LoopState {
         self.forget_scores();
     }
 
-    /// After a save or a restore, which both leave nothing unsaved.
+    /// Sets the step after a save or a restore. Neither leaves anything unsaved.
     pub fn move_to(&mut self, step: Option<u64>) {
         (self.step, self.unsaved, self.last_save) = (step, None, Instant::now());
         (self.is_repeated, self.has_failed_restore) = (false, false);
@@ -81,7 +81,7 @@ impl LoopState {
         self.step == Some(step) && self.unsaved.is_none()
     }
 
-    /// Whether a save has ended, and nobody has looked at how.
+    /// Whether a save has ended, and its result has not been collected yet.
     pub fn has_result(&self) -> bool {
         self.in_flight.as_ref().is_some_and(|(pending, _)| pending.done())
     }

@@ -15,8 +15,8 @@ use crate::util::id::Id;
 impl Attempt {
     /// Brings the local store up to date from the mirror, if there is one. Fails if that cannot be reached.
     ///
-    /// Every kind of restore begins with this. Afterwards the run's latest and best are the same in the local store
-    /// as in both together. A read-only attempt copies nothing, and later reads from the mirror itself.
+    /// Every kind of restore begins with this. Afterwards the local store holds the latest and the best checkpoint of
+    /// both stores. A read-only attempt copies nothing, and later reads from the mirror itself.
     pub fn pull_from_mirror(&self) -> Result<()> {
         let Some(mirror) = &self.mirror else { return Ok(()) };
         self.state().map(drop)?;
@@ -40,7 +40,7 @@ impl Attempt {
                 // The rules apply in the mirror too, which may hold far more than a new machine does.
                 self.writer.warn_of_stricter_rules(&[&mirror.open(&self.context)?, &self.context])?;
             }
-            // Only now, so that it inherits the settings of the attempts that came with the checkpoints.
+            // The start is recorded only now, so that it inherits the settings of the attempts that were pulled.
             self.writer.begin(&self.context).or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
             mirror_worker.request_sync();
         }
@@ -89,11 +89,11 @@ impl Attempt {
         Ok(is_held(&self.context)? || self.fetch()?.map_or(Ok(false), |fetch| is_held(&fetch.mirror))?)
     }
 
-    /// Where to read a source, and by what name. What is missing or damaged here is first pulled from the mirror.
+    /// Returns the store to read `source` from, and its name there. A missing or damaged local copy is pulled first.
     pub(super) fn locate(&self, source: &SourceName) -> Result<(Context, SourceName)> {
-        let as_it_is = Ok((self.context.clone(), source.clone()));
+        let unchanged = Ok((self.context.clone(), source.clone()));
         let (Some(fetch), SourceName::Ref(reference) | SourceName::Text(reference)) = (self.fetch()?, source) else {
-            return as_it_is;
+            return unchanged;
         };
         let find = |context: &Context| {
             let found = context.read(|catalog| {
@@ -102,9 +102,8 @@ impl Attempt {
             let is_absent = |error: &Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Invalid);
             found.map(Some).or_else(|error| if is_absent(&error) { Ok(None) } else { Err(error) })
         };
-        let is_path = matches!(source, SourceName::Text(text) if Path::new(text).exists());
-        if is_path {
-            return as_it_is;
+        if matches!(source, SourceName::Text(text) if Path::new(text).exists()) {
+            return unchanged;
         }
         let prefers_mirror = match fetch.prefers_mirror_for(reference)? {
             Some(prefers_mirror) => prefers_mirror,
@@ -113,20 +112,20 @@ impl Attempt {
         };
         if !prefers_mirror {
             let Some(id) = find(&self.context)?.filter(|&id| fetch.mirror.peek(|catalog| holds(catalog, id))) else {
-                return as_it_is;
+                return unchanged;
             };
             // The caller loads only once, so damage has to show before that.
             let Err(damage) = split_damage(
                 CheckpointReader::open(&self.context, &id.to_string()).and_then(CheckpointReader::check_whole),
             )?
             else {
-                return as_it_is;
+                return unchanged;
             };
             self.context.watcher.warning(&format!("{}; trying the mirror's copy", damage.message()));
             let context = if self.enabled { fetch.pull(id).map(|()| self.context.clone())? } else { fetch.mirror };
             return Ok((context, SourceName::Ref(id.to_string())));
         }
-        let Some(id) = find(&fetch.mirror)? else { return as_it_is };
+        let Some(id) = find(&fetch.mirror)? else { return unchanged };
         let context =
             if self.enabled { fetch.pull_as(id, reference).map(|()| self.context.clone())? } else { fetch.mirror };
         Ok((context, SourceName::Ref(id.to_string())))

@@ -2,13 +2,13 @@
 
 mod active_save;
 mod best_scores;
+mod distributed_restore;
 mod environment;
 mod late_metrics;
 mod loop_state;
 mod mirrored;
 mod pending;
 mod purged;
-mod restore_ranks;
 mod resume;
 mod rules;
 mod saving;
@@ -51,7 +51,7 @@ pub struct Attempt {
     mirror_worker: Option<MirrorWorker>,
     every: Option<Every>,
     enabled: bool,
-    /// Whether another rank leads, and so writes to the log.
+    /// Whether this is a rank other than 0. Only rank 0 writes to the log.
     follows: bool,
     ranks: Ranks,
     pid: u32,
@@ -97,17 +97,17 @@ impl Attempt {
         self.writer.has_begun().then_some(self.writer.start.id)
     }
 
-    /// Whether a save has ended, and [`wait`](Self::wait) has not told how.
+    /// Whether a save has ended, and [`wait`](Self::wait) has not yet reported its result.
     pub fn has_result(&self) -> bool {
         self.state().is_ok_and(|state| state.has_result())
     }
 
-    /// The metric that the attempt ranks checkpoints by, as far as that is settled.
+    /// The metric that the attempt ranks checkpoints by. An inherited one is known only once the start is recorded.
     fn ranked_by(&self) -> Option<String> {
         Some(self.writer.keep()?.best.as_ref()?.by.clone()).filter(|_| self.enabled)
     }
 
-    /// Waits in a loop that has reached `step`. A failure must not hide that, or closing would save under an older step.
+    /// Waits for the save in flight. A failure still records `step`, or closing would save under an older step.
     fn wait_at(&self, step: Option<u64>, metrics: &Metrics) -> Result<()> {
         let waited = self.wait_for_save();
         if let (Err(error), Some(step)) = (&waited, step)
@@ -118,7 +118,7 @@ impl Attempt {
         waited
     }
 
-    /// What comes before every tick and save.
+    /// Runs before a tick or save. It checks that the attempt may write, records its start, and passes on warnings.
     fn prepare(&self, metrics: &Metrics) -> Result<()> {
         let (may_write, has_worked) = {
             let state = self.state()?;
@@ -174,12 +174,8 @@ impl Attempt {
             return Ok(());
         }
         let ranked = self.context.peek_whole(|catalog| {
-            rule.rank(
-                catalog
-                    .resumable(self.run())
-                    .filter(|saved| !saved.damaged)
-                    .map(|saved| ((), &saved.record.details.metrics)),
-            )
+            let intact = catalog.resumable(self.run()).filter(|saved| !saved.damaged);
+            rule.rank(intact.map(|saved| ((), &saved.record.details.metrics)))
         })?;
         let scores: Vec<f64> = ranked.into_iter().map(|((), score)| score).collect();
         if let Some(best_scores) = &mut self.state()?.best_scores {
@@ -196,7 +192,7 @@ impl Attempt {
 
     /// Whether any rank [has an unsaved step](Self::has_unsaved). All ranks ask this as they are about to stop.
     pub fn needs_last_save(&self) -> Result<bool> {
-        let [has_unsaved] = self.ranks.any([self.has_unsaved()])?;
+        let [has_unsaved] = self.ranks.any_rank([self.has_unsaved()])?;
         self.ranks.expect_all_to_close();
         Ok(has_unsaved)
     }
@@ -228,12 +224,9 @@ impl Attempt {
             && let Err(error) =
                 self.writer.end(&self.context.for_run(self.run()), if waited.is_ok() { status } else { Status::Failed })
         {
-            self.context
-                .watcher
-                .warning(&error.context(format!("run {:?} stays marked as running", self.run())).to_string());
+            let error = error.context(format!("run {:?} stays marked as running", self.run()));
+            self.context.watcher.warning(&error.to_string());
         }
-        waited.and(
-            self.mirror_worker.as_ref().map_or(Ok(()), |mirror_worker| mirror_worker.close(&*self.context.watcher)),
-        )
+        waited.and(self.mirror_worker.as_ref().map_or(Ok(()), |worker| worker.close(&*self.context.watcher)))
     }
 }

@@ -13,19 +13,19 @@ use crate::util::watch::Watcher;
 /// A save that may still be in flight. Clones refer to the same save.
 #[derive(Clone)]
 pub struct Pending {
-    shared: Arc<Shared>,
+    shared: Arc<PendingState>,
 }
 
-pub(super) struct Shared {
+pub(super) struct PendingState {
     pid: u32,
     outcome: OnceLock<Result<Checkpoint>>,
-    /// Held back for whoever asks next, since a watcher is called only on the caller's thread.
+    /// Warnings wait here for the next caller, since a watcher is called only on the caller's thread.
     warnings: Mutex<Vec<String>>,
     finished: Condvar,
     failure_was_seen: AtomicBool,
 }
 
-impl Watcher for Shared {
+impl Watcher for PendingState {
     fn warning(&self, message: &str) {
         lock(&self.warnings).push(message.into());
     }
@@ -37,7 +37,7 @@ impl Watcher for Shared {
 
 impl Pending {
     pub(super) fn new() -> Self {
-        let shared = Shared {
+        let shared = PendingState {
             pid: std::process::id(),
             outcome: OnceLock::new(),
             warnings: Mutex::default(),
@@ -61,7 +61,7 @@ impl Pending {
         !lock(&self.shared.warnings).is_empty()
     }
 
-    /// Whether the save has ended, well or badly.
+    /// Whether the save has ended, with success or failure.
     pub fn done(&self) -> bool {
         self.shared.outcome.get().is_some()
     }
@@ -96,7 +96,7 @@ impl Pending {
         }
     }
 
-    /// True only the first time that anyone learns of the failure.
+    /// Marks the failure as reported, and returns whether this is the first time.
     pub(super) fn is_new(&self) -> bool {
         !self.shared.failure_was_seen.swap(true, Ordering::Relaxed)
     }

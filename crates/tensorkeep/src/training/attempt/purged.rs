@@ -1,4 +1,4 @@
-//! Notices kept checkpoints that a purge of old files has taken, so that they no longer outrank intact ones.
+//! Finds kept checkpoints whose files a purge has deleted, so that they no longer outrank intact ones.
 
 use std::collections::HashSet;
 
@@ -10,7 +10,7 @@ use crate::schema::manifest::Manifest;
 use crate::util::error::{Result, split_damage};
 use crate::util::id::Id;
 
-/// Marks them as damaged, with a warning.
+/// Marks the run's purged checkpoints as damaged, with a warning.
 pub(super) fn mark_purged(context: &Context, run: &str) -> Result<()> {
     let storage = &*context.storage;
     if !storage.may_be_purged() {
@@ -23,12 +23,8 @@ pub(super) fn mark_purged(context: &Context, run: &str) -> Result<()> {
     let suspects: Vec<_> = context.peek(|catalog| {
         let lacks_a_file = |content: &&Content| {
             let live_packs = content.packs.iter().filter(|pack| catalog.packs.contains_key(pack));
-            content
-                .manifests
-                .iter()
-                .map(|manifest| &manifest.name)
-                .chain(live_packs)
-                .any(|name| !present.contains(name))
+            let manifests = content.manifests.iter().map(|manifest| &manifest.name);
+            manifests.chain(live_packs).any(|name| !present.contains(name))
         };
         let suspect = |saved: &CheckpointEntry| {
             let manifests = saved.content.as_deref().filter(lacks_a_file)?.manifests.clone();

@@ -1,10 +1,10 @@
-//! Choosing the checkpoint to resume from, and stepping past damaged ones.
+//! Chooses the checkpoint to resume from, and skips damaged ones.
 
 use std::collections::BTreeSet;
 
 use super::Attempt;
-use super::restore_ranks::Load;
-use crate::catalog::Checkpoint;
+use super::distributed_restore::Load;
+use crate::catalog::{Checkpoint, RunState};
 use crate::chunks::Context;
 use crate::interop::reader::Reader;
 use crate::interop::source::{OpenedSource, SourceName};
@@ -92,11 +92,12 @@ impl Attempt {
         resumes: bool,
         load: impl FnOnce(Reader) -> Result<T>,
     ) -> Result<Resumed<T>> {
-        let unlike = || Error::invalid("the ranks restore in different ways").hint("make the same call on every rank");
+        let mismatch =
+            || Error::invalid("the ranks restore in different ways").hint("make the same call on every rank");
         let mut load = Some(load);
-        let mut load_once = |reader| load.take().ok_or_else(unlike)?(reader);
+        let mut load_once = |reader| load.take().ok_or_else(mismatch)?(reader);
         let search = |load: Load<T>| self.load_one(source, resumes, load).map(Some);
-        self.restore_on_all_ranks(Some(source), &mut load_once, search)?.ok_or_else(unlike)
+        self.restore_on_all_ranks(Some(source), &mut load_once, search)?.ok_or_else(mismatch)
     }
 
     fn load_one<T>(
@@ -179,7 +180,7 @@ impl Attempt {
         Ok(self.lost_history_in(&self.context)?.or(in_mirror.flatten()))
     }
 
-    /// A repair cannot tell whose checkpoints it has recovered, so a run that seems new may be theirs.
+    /// A repair cannot tell which run its recovered checkpoints belong to, so a run that seems new may own them.
     fn warn_of_recovered_runs(&self) -> Result<()> {
         let newest = self.context.peek_whole(|catalog| {
             let runs = catalog.runs.iter().filter(|(name, run)| is_recovered_run(name) && run.attempts.is_empty());
@@ -199,12 +200,10 @@ impl Attempt {
 
     fn lost_history_in(&self, context: &Context) -> Result<Option<Error>> {
         context.read_or_empty(|catalog| {
-            let has_past = |run: &crate::catalog::RunState| {
-                run.attempts.first().is_some_and(|first| first.id != self.writer.start.id)
-            };
+            let has_past = |run: &RunState| run.attempts.first().is_some_and(|first| first.id != self.writer.start.id);
             let may_have_past = catalog.has_lost_its_log() || catalog.runs.get(self.run()).is_some_and(has_past);
-            let concerned = may_have_past && !self.writer.start.restart;
-            Ok(catalog.lost.as_ref().filter(|_| concerned).map(|(_, cause)| cause.clone()))
+            let is_affected = may_have_past && !self.writer.start.restart;
+            Ok(catalog.lost.as_ref().filter(|_| is_affected).map(|(_, cause)| cause.clone()))
         })
     }
 
@@ -226,7 +225,7 @@ impl Attempt {
         }
         self.begin_from(checkpoint.step.filter(|_| resumes), parents, is_own.then_some(checkpoint.id))?;
         if let (true, Some(config)) = (resumes && !checkpoint.config.is_empty(), &self.writer.start.config) {
-            let changes = differences("", &checkpoint.config, config);
+            let changes = config_changes("", &checkpoint.config, config);
             if !changes.is_empty() {
                 let label = checkpoint.label();
                 self.context
@@ -237,7 +236,7 @@ impl Attempt {
         Ok(Checkpoint { damaged: checkpoint.damaged && !resumes, ..checkpoint })
     }
 
-    /// Tells retention, so that a damaged checkpoint never takes the place of an intact one. Restoring does not depend on it.
+    /// Records damage, so that retention never prefers a damaged checkpoint. A failure does not stop the restore.
     fn mark(&self, damaged: &[Checkpoint], intact: Option<&Checkpoint>) {
         let verdicts: Vec<_> =
             damaged.iter().map(|checkpoint| (checkpoint.id, true)).chain(intact.map(|one| (one.id, false))).collect();
@@ -246,24 +245,18 @@ impl Attempt {
                 let is_new = |(id, damaged): &&(Id, bool)| {
                     catalog.checkpoints.get(id).is_some_and(|saved| saved.damaged != *damaged)
                 };
-                Ok((
-                    verdicts
-                        .iter()
-                        .filter(is_new)
-                        .map(|&(checkpoint, damaged)| Change::Mark { checkpoint, damaged })
-                        .collect(),
-                    (),
-                ))
+                let mark = |&(checkpoint, damaged): &(Id, bool)| Change::Mark { checkpoint, damaged };
+                Ok((verdicts.iter().filter(is_new).map(mark).collect(), ()))
             });
         }
     }
 }
 
-fn differences(prefix: &str, before: &Config, now: &Config) -> Vec<String> {
+fn config_changes(prefix: &str, before: &Config, now: &Config) -> Vec<String> {
     let show = |value: Option<&serde_json::Value>| value.map_or("not set".into(), ToString::to_string);
     let compare = |key: &String| match (before.get(key), now.get(key)) {
         (Some(serde_json::Value::Object(before)), Some(serde_json::Value::Object(now))) => {
-            differences(&format!("{prefix}{key}."), before, now)
+            config_changes(&format!("{prefix}{key}."), before, now)
         }
         (before, now) if before == now => Vec::new(),
         (before, now) => vec![format!("{prefix}{}: was {}, now {}", key.escape_debug(), show(before), show(now))],

@@ -17,7 +17,7 @@ pub(super) fn inherited(catalog: &Catalog, run: &str, default: &Keep) -> Keep {
     Keep { best: catalog.best_rule(run).or(default.best.as_ref()).cloned(), ..default.clone() }
 }
 
-/// Says that new rules will drop checkpoints that the run's earlier rules would have kept.
+/// A warning that new rules will drop checkpoints that the run's earlier rules would have kept.
 pub(super) struct StricterRules {
     pub warning: String,
     /// Whether the run already holds more than the new rules keep. Otherwise only a loop that saves needs the warning.
@@ -31,7 +31,7 @@ pub(super) fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep, is_defau
     if known.attempts.is_empty() && (!is_default || due_now.is_empty()) {
         return None;
     }
-    // Those that `last` keeps today are gone a few saves later.
+    // Simulate a few saves: checkpoints that `last` keeps today are gone after them.
     let details = Details::default();
     let next = Candidate::new(&details, record::now(), false);
     let coming = vec![next; keep.last.unwrap_or(1).min(MAX_LOOKAHEAD) as usize];

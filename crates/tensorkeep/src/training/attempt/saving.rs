@@ -99,7 +99,7 @@ impl Attempt {
         self.wait_for_save().map(|()| pending)
     }
 
-    /// A place for a copy of `state`, in memory that is kept from save to save.
+    /// Returns an empty snapshot for a copy of `state`, in memory that is reused from save to save.
     pub fn snapshot(&self, state: State) -> Result<Snapshot> {
         state.check()?;
         self.wait_for_save()?;
@@ -173,9 +173,9 @@ impl Attempt {
         self.with_all_ranks_if_stopping(self.wait_for_save())
     }
 
-    /// Once a rank exits, a launcher ends the others. So before a stop, each waits until the leader's work is done.
+    /// After a signal, each rank also waits for the others, since a launcher kills them all once one exits.
     pub(super) fn with_all_ranks_if_stopping(&self, waited: Result<()>) -> Result<()> {
-        if self.ranks.signal().is_some() { self.ranks.all_waited(waited) } else { waited }
+        if self.ranks.signal().is_some() { self.ranks.all_succeed_unless_interrupted(waited) } else { waited }
     }
 
     pub(super) fn wait_for_save(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Once, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::checkpoint::save::{Piece, Tally, TensorSource};
+use crate::checkpoint::save::{ByteCounter, Piece, TensorSource};
 use crate::tree::State;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::headroom;
@@ -23,10 +23,10 @@ const COPY_SIZE: usize = 32 << 20;
 
 /// Anonymous memory that is kept from save to save, since touching fresh pages costs more than the copy does.
 pub struct StagingBuffer {
-    /// Its bytes are reached only through the one `Snapshot` that an attempt has at a time, or under the `warmed` lock
-    /// before there is any.
+    /// Only the attempt's one `Snapshot` accesses these bytes. Before the first snapshot, the holder of the `warmed`
+    /// lock does.
     mapping: MmapRaw,
-    /// How far it has been touched ahead of use. Locked while that goes on, and `None` once it is in use.
+    /// How many bytes have been touched ahead of use, or `None` once it is in use. It is locked during the touching.
     warmed: Mutex<Option<usize>>,
     /// Whether a caller has been given it, and so may write into it directly.
     is_exposed: AtomicBool,
@@ -49,7 +49,7 @@ impl StagingBuffer {
                 .hint("background=False saves without a copy")
         })?;
         #[cfg(target_os = "linux")]
-        // Were it shared with forked loader workers, the next save would have to copy every page on write.
+        // If forked loader workers shared the memory, the next save would have to copy every page on write.
         for advice in [rustix::mm::Advice::LinuxHugepage, rustix::mm::Advice::LinuxWipeOnFork] {
             // SAFETY: the range is our own mapping, and neither advice changes what this process sees in it.
             let _ = unsafe { rustix::mm::madvise(memory.address().cast(), memory.size(), advice) };
@@ -96,9 +96,9 @@ enum Filling {
     Done,
 }
 
-/// A state with a place for each of its tensors' bytes. Fill it, then give it to a background save.
+/// A state with room for a copy of its tensors. Fill it, then give it to a background save.
 ///
-/// The memory still holds the save before, so a save refuses a snapshot with a tensor that was not filled.
+/// The memory still holds the previous save, so a save refuses a snapshot with a tensor that was not filled.
 pub struct Snapshot {
     state: State,
     /// Where each tensor begins, and where the last ends.
@@ -106,7 +106,7 @@ pub struct Snapshot {
     memory: Arc<StagingBuffer>,
     idle_buffer: IdleBuffer,
     filling: Vec<Filling>,
-    /// Random bytes for both ends of each unfilled tensor. A direct write shows in that they are gone.
+    /// Random bytes that mark both ends of each unfilled tensor. If they are gone, a device has written the tensor.
     sentinel: [u8; 8],
     has_sentinels: Once,
 }
@@ -132,7 +132,7 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// Where the first and the last bytes of a tensor lie. One that is too small for a sentinel has neither.
+    /// The addresses of a tensor's sentinels. A tensor that is smaller than a sentinel has none.
     fn ends(&self, tensor: usize) -> impl Iterator<Item = *mut [u8; 8]> {
         let last = (self.state.tensors[tensor].size() as usize).checked_sub(self.sentinel.len());
         // Two sentinels that overlapped would spoil each other.
@@ -171,7 +171,7 @@ impl Snapshot {
             .hint("fill every tensor before the save"))
     }
 
-    /// Its state, and what lends the tensors to a save. Fails unless all are filled.
+    /// Returns its state, and a source of its tensors for a save. Fails unless all are filled.
     pub fn into_source(mut self) -> Result<(State, impl TensorSource + Send + 'static)> {
         self.check_filled()?;
         let (tensors, state) = (self.state.tensors.clone(), std::mem::take(&mut self.state));
@@ -197,20 +197,20 @@ impl Snapshot {
             return Err(Error::invalid(format!("there is no tensor {tensor}")));
         }
         wanted.iter().for_each(|&tensor| self.filling[tensor] = Filling::Failed);
-        let mut tally = Tally::new(&self.state.tensors, wanted);
+        let mut counter = ByteCounter::new(&self.state.tensors, wanted);
         let task = Task::new(watcher, "copying", self.state.size());
         source.lend(wanted, &mut |pieces| {
             let mut parts = Vec::new();
             for piece in pieces {
-                let start = tally.count(piece)? as usize + self.offsets[piece.tensor];
+                let start = counter.count(piece)? as usize + self.offsets[piece.tensor];
                 parts.extend((start..).step_by(COPY_SIZE).zip(piece.bytes.chunks(COPY_SIZE)));
             }
             // With the largest first, the threads finish together.
             parts.sort_by_key(|(_, bytes)| std::cmp::Reverse(bytes.len()));
             let memory = &*self.memory;
             let copy = |(): &mut (), (offset, bytes): (usize, &[u8])| {
-                // SAFETY: the tally keeps each part within its tensor's place and apart from all others,
-                // and `&mut self` keeps everyone else out of the memory.
+                // SAFETY: the counter keeps each part within its tensor's place and apart from all others, and `&mut
+                // self` keeps everyone else out of the memory.
                 unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), memory.address().add(offset), bytes.len()) };
                 Ok(bytes.len() as u64)
             };
@@ -219,7 +219,7 @@ impl Snapshot {
                 threads => task.run(&mut vec![(); threads], parts.into_iter(), copy),
             }
         })?;
-        tally.finish()?;
+        counter.finish()?;
         wanted.iter().for_each(|&tensor| self.filling[tensor] = Filling::Done);
         Ok(())
     }

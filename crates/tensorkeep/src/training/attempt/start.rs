@@ -39,7 +39,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// What all ranks must give alike, spelled as in Python.
+    /// The settings that must be equal on all ranks, spelled as in Python.
     fn shared_settings(&self, run: &str, on_signal: bool) -> Vec<(&'static str, String)> {
         let flag = |is_set: bool| String::from(if is_set { "True" } else { "False" });
         let every = match self.every {
@@ -81,7 +81,7 @@ impl Attempt {
     /// Like [`start`](Self::start). It fails on every rank if their options differ, or if they see different stores.
     pub fn start_with(store: &Store, run: &str, options: Options, more: StartOptions) -> Result<Self> {
         let ranks = Ranks::new(more.group);
-        ranks.check_alike(&options.shared_settings(run, more.on_signal))?;
+        ranks.check_same_settings(&options.shared_settings(run, more.on_signal))?;
         if more.on_signal || matches!(options.every, Some(Every::Period(_))) {
             ranks.enable_barrier();
         }
@@ -105,12 +105,12 @@ impl Attempt {
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
         keep.as_ref().map_or(Ok(()), Keep::check)?;
-        let state = LoopState::new(restart || read_only);
+        let loop_state = LoopState::new(restart || read_only);
         let (id, started) = (Id::random()?, record::now());
         let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags };
         let writer =
             Arc::new(if keep_is_default { AttemptWriter::with_default_keep(start) } else { AttemptWriter::new(start) });
-        // With a mirror the start is recorded later, after what a restore brings in of the run's past.
+        // With a mirror, the start is recorded later, once a restore has pulled the run's earlier attempts.
         if !read_only && (restart || mirror.is_none()) {
             let warned = writer.warn_of_stricter_rules(&[&store.context]);
             warned
@@ -123,19 +123,8 @@ impl Attempt {
         if restart {
             writer.wake_mirror_worker();
         }
-        let (enabled, follows, ranks) = (!read_only, false, Ranks::new(None));
-        Ok(Self {
-            context,
-            writer,
-            mirror,
-            mirror_worker,
-            every,
-            enabled,
-            follows,
-            ranks,
-            pid,
-            state: Mutex::new(state),
-        })
+        let (enabled, ranks, state) = (!read_only, Ranks::new(None), Mutex::new(loop_state));
+        Ok(Self { context, writer, mirror, mirror_worker, every, enabled, follows: false, ranks, pid, state })
     }
 
     /// Opens a rank other than 0. Fails unless it sees the start of the `leader`, if that has been recorded.

@@ -9,11 +9,11 @@ use crate::util::error::Result;
 /// Why one rank would save at a tick.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Due {
-    /// By the step, on which all ranks agree without asking.
+    /// The step is due. All ranks know this without a message.
     pub by_step: bool,
-    /// By this rank's clock.
+    /// The period has passed on this rank's clock.
     pub by_clock: bool,
-    /// By the metric of `keep`. Only the leader knows.
+    /// The metric of `keep` is among the best. Only the leader knows this.
     pub by_metric: bool,
 }
 
@@ -21,7 +21,7 @@ impl Attempt {
     /// Notes that `step` is finished, and returns whether to save now. All ranks get the same answer.
     ///
     /// If that step has been saved already, its checkpoint gets the `metrics`, even if the loop has gone on since.
-    /// Fails if an earlier save did, unless the caller is about to save or stop, and so learns of it then.
+    /// Fails if an earlier save did. Before a stop, or a save on several ranks, the next wait or save fails instead.
     pub fn tick(&self, step: u64, metrics: Metrics) -> Result<bool> {
         record::check_metrics(&metrics)?;
         let before = self.step()?;
@@ -75,7 +75,7 @@ impl Attempt {
         Due { by_step, by_clock: scheduled.is_some() && !by_step, by_metric }
     }
 
-    /// Asks the loop to stop because of a signal. It may be called on any one rank, but not in a signal handler of C.
+    /// Asks the loop to stop because of a signal. One rank's call is enough. It is not safe in a C signal handler.
     pub fn request_stop(&self, signal: i32) {
         self.ranks.note_signal(signal);
     }
@@ -103,6 +103,6 @@ impl Attempt {
             return Ok(false);
         }
         let is_between_steps = self.has_unsaved() && self.state()?.is_repeated;
-        Ok(is_due || self.ranks.any([is_between_steps])? == [false])
+        Ok(is_due || self.ranks.any_rank([is_between_steps])? == [false])
     }
 }

@@ -22,7 +22,7 @@ use crate::util::error::{ErrorKind, Result};
 use crate::util::id::Id;
 use crate::util::process::lock;
 
-/// How often an attempt lists the store, for what killed saves left behind and for what a purge took.
+/// How often an attempt lists the store, to find the leftovers of killed saves and the files that a purge deleted.
 const LEFTOVERS_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(crate) struct AttemptWriter {
@@ -64,7 +64,7 @@ impl AttemptWriter {
         Self { keep_is_default: true, ..Self::new(start) }
     }
 
-    /// Has each save wake this mirror worker.
+    /// Makes each save wake this mirror worker.
     pub fn set_mirror_worker(&self, mirror_worker: Arc<WorkerState>) {
         let _ = self.mirror_worker.set(mirror_worker);
     }
@@ -75,7 +75,7 @@ impl AttemptWriter {
         }
     }
 
-    /// Puts off dropping this checkpoint. Otherwise a mirror that is slower than the saves would never get a whole one.
+    /// Delays dropping this checkpoint. Otherwise a mirror that is slower than the saves would never get a whole one.
     pub fn protect(&self, checkpoint: Id) {
         *lock(&self.protected) = Some((checkpoint, false));
     }
@@ -87,21 +87,21 @@ impl AttemptWriter {
         }
     }
 
-    /// Ends [`protect`](Self::protect), and drops the checkpoint if it expired meanwhile. If that fails, the next save drops it.
+    /// Ends [`protect`](Self::protect), and drops the checkpoint if it has expired. After a failure the next save does.
     pub fn unprotect(&self, context: &Context) {
         let Some((protected, true)) = lock(&self.protected).take() else { return };
         let dropped = context.transact(|catalog| {
-            let goes = catalog.checkpoints.get(&protected).is_some_and(|saved| match saved.record.tracker {
+            let is_expired = catalog.checkpoints.get(&protected).is_some_and(|saved| match saved.record.tracker {
                 Some(_) => saved.held && !saved.pinned && saved.versions.is_empty(),
                 None => self.expired(catalog).contains(&protected),
             });
             catalog.check_complete()?;
-            Ok((if goes { vec![Change::Drop { checkpoints: vec![protected] }] } else { Vec::new() }, ()))
+            Ok((if is_expired { vec![Change::Drop { checkpoints: vec![protected] }] } else { Vec::new() }, ()))
         });
         let _ = dropped.and_then(|()| self.clean_up(context, false));
     }
 
-    /// The attempt's rules. A default one takes on the run's `best` rule when the start is recorded.
+    /// The attempt's rules. Default rules inherit the run's `best` rule when the start is recorded.
     pub fn keep(&self) -> Option<&Keep> {
         self.settled_keep.get().or(self.start.keep.as_ref())
     }
@@ -125,7 +125,7 @@ impl AttemptWriter {
             // If a damaged entry held the start, recording it again must not restart the run a second time.
             let restart = self.start.restart && !self.has_begun();
             let start = Start { restart, keep: keep.clone(), ..self.start.clone() };
-            Ok((if !self.is_known_to(catalog) { vec![Change::Start(Box::new(start))] } else { Vec::new() }, keep))
+            Ok((if self.is_known_to(catalog) { Vec::new() } else { vec![Change::Start(Box::new(start))] }, keep))
         })?;
         if let Some(keep) = keep {
             let _ = self.settled_keep.set(keep);
@@ -134,7 +134,7 @@ impl AttemptWriter {
         Ok(())
     }
 
-    /// [`begin`](Self::begin), which costs no request if the log had the start when it was last read.
+    /// Like [`begin`](Self::begin), but makes no request if the cached catalog has the start.
     pub fn begin_unless_known(&self, context: &Context) -> Result<()> {
         if self.has_begun() && context.peek(|catalog| self.is_known_to(catalog)) { Ok(()) } else { self.begin(context) }
     }
@@ -143,7 +143,7 @@ impl AttemptWriter {
         catalog.runs.get(&self.start.run).is_some_and(|run| run.position(self.start.id).is_some())
     }
 
-    /// Warns if the rules would cost the run older checkpoints in one of `stores`, now or at the first tick.
+    /// Warns, now or at the first tick, if the rules would drop older checkpoints in one of `stores`.
     pub fn warn_of_stricter_rules(&self, stores: &[&Context]) -> Result<()> {
         for context in stores {
             match self.stricter_rules(context)? {
@@ -167,7 +167,7 @@ impl AttemptWriter {
         context.read(|catalog| Ok(rules::stricter_rules(catalog, run, &keep, self.keep_is_default)))
     }
 
-    /// Comes before retention ranks the run's checkpoints. A failure must not stop a save.
+    /// Marks purged checkpoints before retention ranks them. A failure must not stop a save.
     pub fn look_for_purged(&self, context: &Context) {
         if lock(&self.looked_for_purged).is_none_or(|when| when.elapsed() >= LEFTOVERS_INTERVAL) {
             *lock(&self.looked_for_purged) = Some(Instant::now());
@@ -184,7 +184,7 @@ impl AttemptWriter {
         context.transact(|_| Ok((vec![end.clone()], ())))
     }
 
-    /// Once the checkpoint is durable nothing here fails: trouble with tidying up is only a warning.
+    /// Saves a whole state. Once the checkpoint is durable, a failure of retention or clean-up is only a warning.
     pub fn save(
         &self,
         context: &Context,
@@ -207,7 +207,8 @@ impl AttemptWriter {
 
     pub fn after_save(&self, context: &Context, state: &State, committed: Committed) -> Checkpoint {
         let Committed { checkpoint, nan_in, retired } = committed;
-        if let (false, Some(tensor)) = (self.saved_nan.swap(nan_in.is_some(), Relaxed), nan_in) {
+        let had_nan = self.saved_nan.swap(nan_in.is_some(), Relaxed);
+        if let Some(tensor) = nan_in.filter(|_| !had_nan) {
             let (label, path) = (checkpoint.label(), &state.tensor_paths()[tensor]);
             context.watcher.warning(&format!(
                 "{label} holds NaN in {path}; the newest checkpoint without NaN, if there is one, is kept\n\
@@ -217,22 +218,22 @@ impl AttemptWriter {
         self.late_metrics.finish_save(context, checkpoint.id);
         let mut left = 0;
         if gc::delete(context, retired.keys(), &mut left).is_err() || left > 0 {
-            // Only a listing finds them again.
+            // Only a listing can find the undeleted files again, so the next clean-up makes one.
             lock(&self.leftovers_cleared).take();
         }
         self.apply_retention(context);
         checkpoint
     }
 
-    /// Applies the attempt's `Keep`, cleans up and tells the mirror. Trouble is only a warning.
+    /// Applies the attempt's `Keep`, cleans up, and wakes the mirror worker. A failure is only a warning.
     pub fn apply_retention(&self, context: &Context) {
-        let thinned = self.drop_expired(context).and_then(|()| {
+        let applied = self.drop_expired(context).and_then(|()| {
             let is_due = lock(&self.leftovers_cleared).is_none_or(|when| when.elapsed() >= LEFTOVERS_INTERVAL);
             let has_work =
                 is_due || context.peek(|catalog| catalog.has_dropped_content() || catalog.check_complete().is_err());
             if has_work { self.clean_up(context, false) } else { Ok(0) }
         });
-        match thinned {
+        match applied {
             Err(error) if *error.kind() == ErrorKind::Interrupted => {}
             Err(error) => context.watcher.warning(&error.context("old checkpoints stay for now").to_string()),
             Ok(_) => {}
@@ -240,7 +241,7 @@ impl AttemptWriter {
         self.wake_mirror_worker();
     }
 
-    /// Those that the attempt's `Keep` drops. After a takeover, the newer attempt's rules decide.
+    /// The checkpoints that the attempt's `Keep` drops. After a takeover there are none: the newer attempt decides.
     pub fn expired(&self, catalog: &Catalog) -> Vec<Id> {
         self.expired_after(catalog, &[])
     }

@@ -1,4 +1,4 @@
-//! One round of bringing a mirror up to date: update what it holds, agree on the order, apply retention there, and send one checkpoint.
+//! One round of updating a mirror: send metadata, agree on the order, apply retention there, and send one checkpoint.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -8,17 +8,17 @@ use crate::chunks::Context;
 use crate::replication::Mirror;
 use crate::replication::fetch::{holds, mark_damaged};
 use crate::replication::history::{HistoryEntry, Placement, RunHistory};
-use crate::replication::reconcile::{Histories, change};
+use crate::replication::reconcile::{Histories, append_if_any};
 use crate::replication::records::Records;
 use crate::replication::transfer::Transfer;
-use crate::replication::update::Updates;
+use crate::replication::update::RunMetadata;
 use crate::schema::log::Change;
 use crate::schema::record::Start;
 use crate::training::attempt::AttemptWriter;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::id::Id;
 
-/// Says which of the mirror's tracked files go. It is also given those that the local store has dropped meanwhile.
+/// Chooses the tracked files to drop from the mirror. It is also given those that the local store has dropped.
 pub(crate) type TrackedRules = Box<dyn Fn(&Catalog, &HashSet<Id>) -> Vec<Id> + Send + Sync>;
 
 pub(crate) struct MirrorSync {
@@ -29,13 +29,13 @@ pub(crate) struct MirrorSync {
     tracked_rules: Option<TrackedRules>,
     /// The same attempt, as the mirror has it.
     remote: Option<AttemptWriter>,
-    /// Those that were held here at some round, and those that could not be read.
+    /// The checkpoints that were held locally in any round, and those that could not be read.
     seen: HashSet<Id>,
     damaged: HashSet<Id>,
     sent_the_newest: bool,
     /// The length of the local log when there was last nothing to do.
     settled_at: Option<u64>,
-    /// Its length when the mirror was last updated between rounds.
+    /// The length of the local log when the mirror was last updated between rounds.
     updated_at: Option<u64>,
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct MirrorSync {
 pub(super) enum SyncOutcome {
     More,
     Settled,
-    /// The mirror is there, and the run in it is not ours to write to.
+    /// The mirror is reachable, but this attempt may not write to its run.
     Refused(Error),
 }
 
@@ -54,19 +54,8 @@ impl MirrorSync {
         writer: Arc<AttemptWriter>,
         tracked_rules: Option<TrackedRules>,
     ) -> Self {
-        let (seen, damaged) = Default::default();
-        Self {
-            local,
-            mirror,
-            writer,
-            tracked_rules,
-            remote: None,
-            seen,
-            damaged,
-            sent_the_newest: false,
-            settled_at: None,
-            updated_at: None,
-        }
+        let (remote, seen, damaged, sent_the_newest, settled_at, updated_at) = Default::default();
+        Self { local, mirror, writer, tracked_rules, remote, seen, damaged, sent_the_newest, settled_at, updated_at }
     }
 
     fn run(&self) -> &str {
@@ -85,7 +74,7 @@ impl MirrorSync {
         }
     }
 
-    /// For a loop that began with neither a restore nor a restart.
+    /// Refuses a run that the mirror has already. It is for a loop that began with neither a restore nor a restart.
     pub(super) fn check_run_is_new(&self) -> Result<SyncOutcome> {
         let mirror = self.mirror.ensure(&self.local)?;
         let theirs = mirror.read(|catalog| Ok(self.history(catalog)))?;
@@ -99,20 +88,20 @@ impl MirrorSync {
 
     /// Passes on what other processes have pinned, registered or annotated, without waiting for the next save.
     pub(super) fn update_while_idle(&mut self) -> Result<()> {
-        // Looking into a bucket every few seconds would cost money.
+        // Polling a bucket every few seconds would cost money.
         if self.settled_at.is_none() || self.local.storage.is_remote() {
             return Ok(());
         }
         let entries = Some(self.local.read_or_empty(|catalog| Ok(catalog.next))?);
         if entries != self.settled_at && entries != self.updated_at {
             let mirror = self.mirror.open(&self.local)?;
-            Updates::of(self.run(), &self.local, &mirror).send_to_mirror(&mirror)?;
+            RunMetadata::of(self.run(), &self.local, &mirror).send_to_mirror(&mirror)?;
             self.updated_at = entries;
         }
         Ok(())
     }
 
-    /// Makes the next round a whole one if the mirror has lost a checkpoint. One that is out of reach has lost nothing.
+    /// Forces a full round if the mirror has lost a checkpoint. An unreachable mirror does not count as a loss.
     pub(super) fn look_for_losses(&mut self) {
         let is_settled = |catalog: &Catalog| self.settled_at == Some(catalog.next);
         let Some(ours) = self.local.peek(|catalog| is_settled(catalog).then(|| self.history(catalog))) else { return };
@@ -154,10 +143,10 @@ impl MirrorSync {
             self.mirror.ensure(&self.local)?;
             remote.begin(&mirror)?;
         }
-        // Before anything there is judged, and also if the run has become another attempt's.
-        Updates::of(self.run(), &self.local, &mirror).send_to_mirror(&mirror)?;
+        // Pins and metrics go first, since retention depends on them. They are sent even after a takeover.
+        RunMetadata::of(self.run(), &self.local, &mirror).send_to_mirror(&mirror)?;
         if self.reconcile(&mirror, ours, leads)? {
-            self.amend(&mirror)?;
+            self.send_records(&mirror)?;
             let next = self.next_to_send(&mirror);
             let outcome = self
                 .apply_retention(&mirror, next.is_none())
@@ -170,7 +159,7 @@ impl MirrorSync {
         }
         if let Some((status, ended)) = end {
             let run = self.run().to_owned();
-            change(&mirror, |catalog| {
+            append_if_any(&mirror, |catalog| {
                 let attempt = catalog.runs.get(&run).and_then(|run| run.attempts.get(run.position(id)?));
                 let is_open = attempt.is_some_and(|attempt| attempt.ended.is_none());
                 if is_open { vec![Change::End { run: run.clone(), attempt: id, status, ended }] } else { Vec::new() }
@@ -195,7 +184,7 @@ impl MirrorSync {
         if !leads && (histories.mirror_is_ahead() || mirror.peek(|catalog| self.check_owner(catalog)).is_err()) {
             return Ok(false);
         }
-        // An older attempt may have slipped one in between our looking and our commit.
+        // An older attempt may have committed a checkpoint there between our last read and our commit.
         let overtakes = mirror.peek(|catalog| {
             self.check_owner(catalog)?;
             let latest = catalog.resumable(self.run()).next_back().filter(|saved| saved.rewound.is_none());
@@ -212,8 +201,8 @@ impl MirrorSync {
         Ok(true)
     }
 
-    /// Passes on where tracked files have moved to, and the records that have no content.
-    fn amend(&self, mirror: &Context) -> Result<()> {
+    /// Sends the renames of tracked files, the attempt's inputs, and the records that have no content.
+    fn send_records(&self, mirror: &Context) -> Result<()> {
         let (changes, records) = self.local.peek(|catalog| {
             let mut changes = Vec::new();
             for CheckpointEntry { record, .. } in catalog.held_in_order(self.run()) {
@@ -225,17 +214,17 @@ impl MirrorSync {
             }
             let inputs = catalog.runs.get(self.run()).into_iter().flat_map(|run| &run.inputs);
             let inputs = inputs.filter(|(attempt, _)| *attempt == self.writer.start.id);
-            let mut bare: Vec<_> = inputs.clone().map(|(_, input)| *input).collect();
+            let mut without_content: Vec<_> = inputs.clone().map(|(_, input)| *input).collect();
             changes.extend(inputs.map(|&(attempt, checkpoint)| Change::Input {
                 run: self.run().into(),
                 attempt,
                 checkpoint,
             }));
             let tracked = if self.is_tracking() { catalog.tracked(self.run()) } else { Vec::new() };
-            bare.extend(tracked.iter().filter(|(_, saved)| !saved.copied).map(|(_, saved)| saved.record.id));
-            (changes, Records::of(catalog, &bare))
+            without_content.extend(tracked.iter().filter(|(_, saved)| !saved.copied).map(|(_, saved)| saved.record.id));
+            (changes, Records::of(catalog, &without_content))
         });
-        let amended = change(mirror, |catalog| {
+        let sent = append_if_any(mirror, |catalog| {
             let held = |id: &Id| catalog.checkpoints.get(id).filter(|saved| saved.held);
             let is_new = |change: &&Change| match change {
                 Change::Rename { checkpoint, path, .. } => {
@@ -246,17 +235,13 @@ impl MirrorSync {
                 }
                 _ => true,
             };
-            records
-                .update_for(catalog, None)
-                .changes
-                .into_iter()
-                .chain(changes.iter().filter(is_new).cloned())
-                .collect()
+            let copies = records.update_for(catalog, None).changes;
+            copies.into_iter().chain(changes.iter().filter(is_new).cloned()).collect()
         });
-        amended.map(drop)
+        sent.map(drop)
     }
 
-    /// The newest and the oldest take turns, so that a slow mirror stays fresh and still gets what is kept for long.
+    /// Alternates between the newest and the oldest, so that a slow mirror stays fresh and still gets the older ones.
     fn next_to_send(&mut self, mirror: &Context) -> Option<Id> {
         let valid: HashSet<Id> = mirror.peek(|catalog| {
             let held = catalog.runs.get(self.run()).into_iter().flat_map(|run| &run.held);
@@ -264,11 +249,11 @@ impl MirrorSync {
                 .filter(|id| catalog.checkpoints.get(id).is_some_and(|saved| !saved.damaged))
                 .collect()
         });
-        // Chosen and protected under the lock that retention decides under.
+        // It is chosen and protected under the catalog's lock, so that retention cannot drop it in between.
         let (next, is_newest) = self.local.peek(|catalog| {
-            let (history, doomed) =
-                (self.history(catalog), if self.is_tracking() { Vec::new() } else { self.writer.expired(catalog) });
-            let is_ours = |entry: &&HistoryEntry| entry.tracked == self.is_tracking() && !doomed.contains(&entry.id);
+            let history = self.history(catalog);
+            let expired = if self.is_tracking() { Vec::new() } else { self.writer.expired(catalog) };
+            let is_ours = |entry: &&HistoryEntry| entry.tracked == self.is_tracking() && !expired.contains(&entry.id);
             // One that was saved since this round began has no agreed sequence number yet.
             let is_ready =
                 |one: &&HistoryEntry| self.seen.contains(&one.id) && !one.damaged && !self.damaged.contains(&one.id);
@@ -300,7 +285,7 @@ impl MirrorSync {
         }
     }
 
-    /// What is held here stays there, so nothing is sent twice. Trouble with this is only a warning, as it is locally.
+    /// The mirror keeps all that is held locally, so nothing is sent twice. Most failures here are only warnings.
     fn apply_retention(&self, mirror: &Context, has_all: bool) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
         let held: HashSet<Id> =
@@ -322,7 +307,7 @@ impl MirrorSync {
         let dropped = mirror.transact(|catalog| {
             let checkpoints = expired(catalog);
             catalog.check_complete()?;
-            Ok((if !checkpoints.is_empty() { vec![Change::Drop { checkpoints }] } else { Vec::new() }, ()))
+            Ok((if checkpoints.is_empty() { Vec::new() } else { vec![Change::Drop { checkpoints }] }, ()))
         });
         match dropped.and_then(|()| remote.clean_up(mirror, false)) {
             Err(error) if error.is_storage() || *error.kind() == ErrorKind::Interrupted => return Err(error),

@@ -16,9 +16,9 @@ use crate::util::watch::Watcher;
 
 /// The pauses between tries double from the first to the last. A new checkpoint ends a pause.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LAST_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// A wait gives up after so many failures, or after one that comes this late: a storage has retries of its own.
+/// A wait gives up after this many failures, or after one that comes past the timeout. A storage retries too.
 const TRIES: u32 = 3;
 const WAIT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -28,13 +28,13 @@ const FIRST_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often the thread looks for what other processes have saved, pinned, registered or annotated.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Belongs to the process that started it: in a forked child every method does nothing. Dropping it ends the thread.
+/// A handle to the thread, which ends when this is dropped. In a forked child every method does nothing.
 pub(crate) struct MirrorWorker {
     pub mirror: Mirror,
     shared: Arc<WorkerState>,
 }
 
-/// What the thread and the others share.
+/// The state that the thread shares with its callers.
 pub(crate) struct WorkerState {
     pid: u32,
     state: Mutex<SyncStatus>,
@@ -43,7 +43,7 @@ pub(crate) struct WorkerState {
 
 #[derive(Default)]
 struct SyncStatus {
-    /// Requests are numbered. These are the last one made, the last one met, and the last one that met a failure.
+    /// Requests are numbered. These are the last one that was made, the last that succeeded, and the last that failed.
     requested: u64,
     settled: u64,
     failed: u64,
@@ -51,16 +51,16 @@ struct SyncStatus {
     failure: Option<Error>,
     refusal: Option<Error>,
     refusal_was_seen: bool,
-    /// Whether nobody has looked yet if the mirror has the run.
+    /// Whether the thread must still check that the mirror does not have the run.
     is_run_unchecked: bool,
     warnings: Vec<String>,
-    /// Each round would repeat what the two stores disagree on.
+    /// The warnings so far. Without this, each round would repeat them.
     warned: HashSet<String>,
     progress: Option<(&'static str, u64, u64)>,
     stopped: bool,
 }
 
-/// Holds back what the thread reports for the next caller.
+/// Queues what the thread reports until the next caller collects it.
 impl Watcher for WorkerState {
     fn progress(&self, task: &'static str, done: u64, total: u64) {
         lock(&self.state).progress = Some((task, done, total));
@@ -124,8 +124,8 @@ impl WorkerState {
             failures = if outcome.is_err() { failures + 1 } else { 0 };
             match outcome {
                 Ok(SyncOutcome::More) => {
-                    (state.is_run_unchecked, pause) =
-                        (state.is_run_unchecked && !is_run_unchecked, Some(Duration::ZERO))
+                    state.is_run_unchecked &= !is_run_unchecked;
+                    pause = Some(Duration::ZERO);
                 }
                 Ok(SyncOutcome::Settled) => {
                     (state.settled, pause) = (tried, None);
@@ -143,7 +143,7 @@ impl WorkerState {
                         ));
                     }
                     (state.failed, state.failure) = (tried, Some(error));
-                    pause = retry::pauses(FIRST_PAUSE, LAST_PAUSE).take(failures).last();
+                    pause = retry::pauses(FIRST_PAUSE, LONGEST_PAUSE).take(failures).last();
                 }
             }
             self.changed.notify_all();
@@ -152,7 +152,7 @@ impl WorkerState {
 }
 
 impl MirrorWorker {
-    /// It does nothing until it is first asked to, which `writer` does after each save.
+    /// The thread does nothing until a sync is requested, which `writer` does after each save.
     pub fn start(
         local: &Context,
         mirror: Mirror,
@@ -162,9 +162,9 @@ impl MirrorWorker {
         let shared =
             Arc::new(WorkerState { pid: std::process::id(), state: Mutex::default(), changed: Condvar::new() });
         let sync = MirrorSync::new(local.watched(shared.clone()), mirror.clone(), writer.clone(), rules);
-        let (signal, name) = (shared.clone(), mirror.clone());
+        let (state, location) = (shared.clone(), mirror.clone());
         let thread = new_thread("tensorkeep-mirror")?;
-        thread.spawn(move || signal.work(sync, &name)).map_err(no_thread)?;
+        thread.spawn(move || state.work(sync, &location)).map_err(no_thread)?;
         writer.set_mirror_worker(shared.clone());
         Ok(Self { mirror, shared })
     }
@@ -182,14 +182,14 @@ impl MirrorWorker {
         warnings.iter().flatten().for_each(|warning| watcher.warning(warning));
     }
 
-    /// Fails if the run in the mirror has turned out to be another's.
+    /// Fails if the mirror has refused this attempt, because its run belongs to another.
     pub fn check_allowed(&self) -> Result<()> {
         let Some(mut state) = self.shared.state() else { return Ok(()) };
         state.refusal_was_seen = state.refusal.is_some();
         state.refusal.clone().map_or(Ok(()), Err)
     }
 
-    /// Fails if the mirror has checkpoints of the run. If it does not answer soon, that comes out at a later save.
+    /// Fails if the mirror has checkpoints of the run. If it does not answer soon, a later save fails instead.
     pub fn check_run_is_new(&self, watcher: &dyn Watcher) -> Result<()> {
         if let Some(mut state) = self.shared.state() {
             state.is_run_unchecked = true;
@@ -200,7 +200,7 @@ impl MirrorWorker {
         self.check_allowed()
     }
 
-    /// Returns once the thread has nothing in hand, and forgets what stopped a loop that had not restored.
+    /// Waits until the thread is idle, and clears a refusal by [`check_run_is_new`](Self::check_run_is_new).
     pub fn wait_until_idle(&self, watcher: &dyn Watcher) -> Result<()> {
         self.wait_until(watcher, |state| state.settled.max(state.failed) >= state.requested)?;
         if let Some(mut state) = self.shared.state().filter(|state| state.is_run_unchecked) {
@@ -251,10 +251,10 @@ impl MirrorWorker {
         Ok(())
     }
 
-    /// Waits, unless the caller has been told already that this is futile, and stops.
+    /// Waits for the mirror, unless the caller has already seen it refuse, and then stops the thread.
     pub fn close(&self, watcher: &dyn Watcher) -> Result<()> {
-        let is_futile = self.shared.state().is_none_or(|state| state.refusal_was_seen);
-        let waited = if is_futile { Ok(()) } else { self.wait(watcher) };
+        let was_refused = self.shared.state().is_none_or(|state| state.refusal_was_seen);
+        let waited = if was_refused { Ok(()) } else { self.wait(watcher) };
         self.stop();
         waited
     }

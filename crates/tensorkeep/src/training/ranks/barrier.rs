@@ -1,4 +1,4 @@
-//! Lets any rank call for a tick at which all ranks stop and decide together. Other ticks exchange nothing.
+//! Lets any rank request a tick at which all ranks meet and decide together. Other ticks exchange no messages.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
@@ -13,10 +13,10 @@ use crate::util::watch::Watcher;
 /// How long messages that are on their way may still arrive, once a rank is gone.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// A thread on each rank asks the others a few times a second whether any wants to stop.
+/// A thread on each rank asks the others, many times a second, whether any wants to meet.
 ///
-/// If one does, all hold their ticks for a moment, and choose the first tick that no rank has passed.
-pub(super) struct Barrier {
+/// If one does, all ranks pause their ticks for a moment, and choose the first tick that no rank has passed.
+pub(super) struct TickBarrier {
     group: Arc<dyn ProcessGroup>,
     state: Mutex<BarrierState>,
     changed: Condvar,
@@ -28,18 +28,18 @@ struct BarrierState {
     ticks_passed: u64,
     chosen_ticks: BTreeSet<u64>,
     is_wanted: bool,
-    /// No tick may pass meanwhile, since it could be the one that is chosen.
+    /// No tick may pass while the ranks choose, since it could be the chosen one.
     is_choosing: bool,
     failure: Option<Error>,
     is_stopped: bool,
 }
 
-impl Barrier {
+impl TickBarrier {
     pub fn new(group: Arc<dyn ProcessGroup>) -> Arc<Self> {
         Arc::new(Self { group, state: Mutex::default(), changed: Condvar::new(), spawned: Once::new() })
     }
 
-    /// Whether all ranks stop at this tick. If it `is_urgent` they do, unless another rank has passed it already.
+    /// Returns whether all ranks meet at this tick. With `is_urgent` they do, unless a rank has passed it already.
     pub fn pass_tick(self: &Arc<Self>, is_wanted: bool, is_urgent: bool, watcher: &dyn Watcher) -> Result<bool> {
         let mut spawned = Ok(());
         self.spawned.call_once(|| {
@@ -74,7 +74,7 @@ impl Barrier {
         self.changed.notify_all();
     }
 
-    /// Also ends once the thread has failed.
+    /// Waits while `condition` holds, or until the polling thread has failed.
     fn wait_while(
         &self,
         watcher: &dyn Watcher,

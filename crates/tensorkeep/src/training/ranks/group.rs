@@ -12,10 +12,10 @@ pub trait ProcessGroup: Send + Sync {
     /// How many ranks there are.
     fn size(&self) -> usize;
 
-    /// The channel of the thread that runs the loop.
+    /// The channel for calls from the training thread.
     fn calls(&self) -> &dyn Communicator;
 
-    /// The channel of saves. It is apart, since a save may run in the background.
+    /// The channel for saves. It is separate, since a save may run in the background.
     fn saves(&self) -> &dyn Communicator;
 
     /// The largest of the numbers that all ranks pass. Only one thread calls this.
@@ -32,7 +32,7 @@ pub trait ProcessGroup: Send + Sync {
 
 type Work = Box<dyn FnOnce() + Send>;
 
-/// Work for another thread. Among a job and its clones, only the first call of [`run`](Self::run) does it.
+/// Work for another thread. It is done once, by the first call of [`run`](Self::run) on the job or on a clone.
 #[derive(Clone)]
 pub struct Job {
     work: Arc<Mutex<Option<Work>>>,

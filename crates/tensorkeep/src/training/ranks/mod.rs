@@ -7,18 +7,18 @@ mod group;
 
 use std::sync::{Arc, Mutex};
 
-use barrier::Barrier;
+use barrier::TickBarrier;
 use group::SingleProcess;
 pub use group::{Job, ProcessGroup};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::checkpoint::ranks::{agree, from_leader};
-use crate::util::error::{Error, ErrorKind, Result};
+use crate::checkpoint::ranks::{Communicator, agree, from_leader};
+use crate::util::error::{Error, ErrorKind, Result, catch_panic};
 use crate::util::process::lock;
 use crate::util::watch::Watcher;
 
-/// One rank's view of its group. Every rank must make the same calls, apart from those that say otherwise.
+/// One rank's view of its group. Methods that exchange messages are collective: every rank must call them, in order.
 pub(crate) struct Ranks {
     pub group: Arc<dyn ProcessGroup>,
     pid: u32,
@@ -27,7 +27,7 @@ pub(crate) struct Ranks {
 
 #[derive(Default)]
 struct RanksState {
-    barrier: Option<Arc<Barrier>>,
+    barrier: Option<Arc<TickBarrier>>,
     /// The metric that the leader ranks checkpoints by.
     metric: Option<String>,
     /// Whether the leader's clock has called for a save, and whether all ranks have been told.
@@ -37,7 +37,7 @@ struct RanksState {
     /// A signal counts only once all ranks know of it, so that all stop at the same step.
     agreed_signal: Option<i32>,
     any_signal_came: bool,
-    /// The failure that all ranks have learnt of in the middle of a load.
+    /// The failure that `check_load` has already reported to all ranks during the current load.
     load_failure: Option<Error>,
     all_are_closing: bool,
     is_closed: bool,
@@ -69,11 +69,11 @@ impl Ranks {
         !self.is_alone() && self.pid == std::process::id() && !lock(&self.state).is_closed
     }
 
-    fn calls(&self) -> &dyn crate::checkpoint::ranks::Communicator {
+    fn calls(&self) -> &dyn Communicator {
         if self.has_peers() { self.group.calls() } else { &SingleProcess }
     }
 
-    /// What `find` returns on the leader. The other ranks do not call it.
+    /// Runs `find` on the leader only, and returns its result on every rank.
     pub fn ask_leader<T: Serialize + DeserializeOwned>(&self, find: impl FnOnce() -> Result<T>) -> Result<T> {
         from_leader(self.calls(), find)
     }
@@ -84,8 +84,8 @@ impl Ranks {
         agree(self.calls(), report, |reports| reports.map(drop)).and(outcome)
     }
 
-    /// [`all_succeed`](Self::all_succeed) after a wait. A rank that was interrupted does not wait for the others too.
-    pub fn all_waited(&self, outcome: Result<()>) -> Result<()> {
+    /// Like [`all_succeed`](Self::all_succeed), but an interrupted rank returns at once, without telling the others.
+    pub fn all_succeed_unless_interrupted(&self, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
             outcome => self.all_succeed(outcome),
@@ -93,7 +93,7 @@ impl Ranks {
     }
 
     /// Fails unless every rank has the same `settings`, which are names and values.
-    pub fn check_alike(&self, settings: &[(&str, String)]) -> Result<()> {
+    pub fn check_same_settings(&self, settings: &[(&str, String)]) -> Result<()> {
         let values: Vec<String> = settings.iter().map(|(_, value)| value.clone()).collect();
         agree(self.calls(), Ok(values), |reports| {
             for (rank, values) in reports?.iter().enumerate() {
@@ -108,10 +108,10 @@ impl Ranks {
         })
     }
 
-    /// Makes it possible to save for a cause that only some ranks see.
+    /// Lets the ranks save for a reason that only some of them see: a signal, a timer or a metric.
     pub fn enable_barrier(&self) {
         if !self.is_alone() {
-            lock(&self.state).barrier.get_or_insert_with(|| Barrier::new(self.group.clone()));
+            lock(&self.state).barrier.get_or_insert_with(|| TickBarrier::new(self.group.clone()));
         }
     }
 
@@ -129,7 +129,7 @@ impl Ranks {
         lock(&self.state).metric.clone()
     }
 
-    /// Turns what this rank sees at a tick into what all act on. With `wants_this_tick`, it waits for the others.
+    /// Combines this rank's reasons to save with those of the others. `wants_this_tick` asks all to meet at this tick.
     pub fn decide_at_tick(&self, own: Decision, wants_this_tick: bool, watcher: &dyn Watcher) -> Result<Decision> {
         let mut state = lock(&self.state);
         state.all_are_closing = false;
@@ -143,23 +143,23 @@ impl Ranks {
         if !barrier.pass_tick(has_run_out && !all_know, is_urgent, watcher)? {
             return Ok(Decision { is_among_best: false, timer_has_run_out: all_know });
         }
-        let [is_among_best, timer_has_run_out] = self.any([own.is_among_best, has_run_out])?;
+        let [is_among_best, timer_has_run_out] = self.any_rank([own.is_among_best, has_run_out])?;
         lock(&self.state).all_know_of_timer = timer_has_run_out;
         Ok(Decision { is_among_best, timer_has_run_out })
     }
 
-    /// For each claim, whether any rank makes it. A signal to any rank becomes that of all.
-    pub fn any<const N: usize>(&self, claims: [bool; N]) -> Result<[bool; N]> {
-        let report = (claims.to_vec(), lock(&self.state).own_signal);
-        let (made, signal) = agree(self.calls(), Ok(report), |reports| {
+    /// Returns, for each flag, whether any rank has set it. All ranks also adopt a signal that any has received.
+    pub fn any_rank<const N: usize>(&self, flags: [bool; N]) -> Result<[bool; N]> {
+        let report = (flags.to_vec(), lock(&self.state).own_signal);
+        let (any_set, signal) = agree(self.calls(), Ok(report), |reports| {
             let reports = reports?;
-            let is_made = |claim| reports.iter().any(|(claims, _)| claims.get(claim) == Some(&true));
-            Ok(((0..N).map(is_made).collect::<Vec<_>>(), reports.iter().filter_map(|(_, signal)| *signal).max()))
+            let is_set = |flag| reports.iter().any(|(flags, _)| flags.get(flag) == Some(&true));
+            Ok(((0..N).map(is_set).collect::<Vec<_>>(), reports.iter().filter_map(|(_, signal)| *signal).max()))
         })?;
         if let Some(signal) = signal {
             lock(&self.state).adopt(signal);
         }
-        Ok(std::array::from_fn(|claim| made.get(claim) == Some(&true)))
+        Ok(std::array::from_fn(|flag| any_set.get(flag) == Some(&true)))
     }
 
     pub fn reset_timer(&self) {
@@ -167,7 +167,7 @@ impl Ranks {
         (state.timer_has_run_out, state.all_know_of_timer) = (false, false);
     }
 
-    /// Any one rank may call this.
+    /// Records a signal that this rank has received. The others learn of it when they next meet.
     pub fn note_signal(&self, signal: i32) {
         let mut state = lock(&self.state);
         state.own_signal.get_or_insert(signal);
@@ -192,7 +192,7 @@ impl Ranks {
 
     /// Runs `load` on every rank, and fails on all if it fails on any.
     pub fn load_together<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
-        let loaded = crate::util::error::catch_panic(load);
+        let loaded = catch_panic(load);
         let known = lock(&self.state).load_failure.take();
         match known {
             Some(failure) => loaded.and(Err(failure)),
@@ -212,15 +212,15 @@ impl Ranks {
         lock(&self.state).all_are_closing = true;
     }
 
-    /// Disconnects. Only the leader learns that the mirror is behind, so after a good end the others wait to hear it.
+    /// Disconnects. After a normal end, the ranks first share storage errors: only the leader sees those of the mirror.
     pub fn leave(&self, ends_well: bool, outcome: Result<()>) -> Result<()> {
-        let mut heard = Ok(());
+        let mut from_others = Ok(());
         if self.has_peers() && ends_well && lock(&self.state).all_are_closing {
             let only_storage = |error: Error| if error.is_storage() { Err(error) } else { Ok(()) };
-            heard = self.all_succeed(outcome.clone().or_else(only_storage)).or_else(only_storage);
+            from_others = self.all_succeed(outcome.clone().or_else(only_storage)).or_else(only_storage);
         }
         self.disconnect();
-        outcome.and(heard)
+        outcome.and(from_others)
     }
 
     fn disconnect(&self) {

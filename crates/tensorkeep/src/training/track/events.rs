@@ -24,7 +24,7 @@ pub(super) struct EventWriter {
     pub store: Store,
     pub writer: Arc<AttemptWriter>,
     /// Whether the attempt is another process's to start and end.
-    pub is_guest: bool,
+    pub has_joined: bool,
     pub tracker: Id,
     pub without_content: bool,
     pub keep: PathKeep,
@@ -36,10 +36,10 @@ impl EventWriter {
     }
 
     pub fn begin(&self) -> Result<()> {
-        if self.is_guest { Ok(()) } else { self.writer.begin(&self.store.context) }
+        if self.has_joined { Ok(()) } else { self.writer.begin(&self.store.context) }
     }
 
-    /// Each save applies retention to its path, so whatever is due already was kept by more generous rules.
+    /// Returns a warning if anything has expired already. Each save applies retention, so earlier rules kept more.
     pub fn stricter_rules(&self) -> Result<Option<String>> {
         let (run, paths) = (self.run(), self.paths());
         self.store.context.read_or_empty(|catalog| {
@@ -62,9 +62,9 @@ impl EventWriter {
         self.store.context.read_or_empty(paths).unwrap_or_default()
     }
 
-    /// For a load, returns the checkpoint that it was of.
+    /// Runs a job. For a load, it returns the checkpoint that was loaded.
     pub fn apply(&self, job: Job, parents: Vec<Id>) -> Result<Option<Id>> {
-        let unrecorded = |what: &str, place: &str| format!("the {what} of {place} is not recorded");
+        let unrecorded = |what: &str, location: &str| format!("the {what} of {location} is not recorded");
         match job {
             Job::Save { files, details, tags } => {
                 let saved = self.save(&files, Details { parents, ..details }, tags);
@@ -104,7 +104,7 @@ impl EventWriter {
         let (checkpoint, true) = files.identify(&self.store.context, self.run(), details, true)? else {
             return Ok(None);
         };
-        // What another run made is not this one's to label.
+        // A checkpoint of another run must not get this run's tags.
         if !tags.is_empty() && checkpoint.run == self.run() && checkpoint.added == 0 && checkpoint.tags.is_empty() {
             self.store
                 .annotate(&checkpoint.id.to_string(), &Annotation { tags: Some(tags), ..Annotation::default() })?;
@@ -116,10 +116,9 @@ impl EventWriter {
         let (run, attempt) = (self.run(), self.writer.start.id);
         self.store.context.transact(|catalog| {
             let is_new = catalog.runs.get(run).is_none_or(|run| !run.inputs.contains(&(attempt, checkpoint)));
-            Ok((
-                if is_new { vec![Change::Input { run: run.into(), attempt, checkpoint }] } else { Vec::new() },
-                Some(checkpoint),
-            ))
+            let changes =
+                if is_new { vec![Change::Input { run: run.into(), attempt, checkpoint }] } else { Vec::new() };
+            Ok((changes, Some(checkpoint)))
         })
     }
 
@@ -154,12 +153,12 @@ impl EventWriter {
 }
 
 impl PathKeep {
-    /// Leaving `keep` out must not cost a run the best that it has kept so far.
+    /// The default inherits the run's `best` rule, so that leaving `keep` out does not drop the best checkpoint.
     fn default_rules(catalog: &Catalog, run: &str) -> Keep {
         Keep { best: catalog.best_rule(run).cloned(), ..Keep::last(2) }
     }
 
-    /// What an attempt records. The default's rules are recorded only with a `best`, which `@best` needs.
+    /// The rules to record in the log. The default is recorded only if it has a `best` rule, which `@best` needs.
     pub(super) fn recorded(&self, store: &Store, run: &str) -> Option<Keep> {
         match self {
             Self::All => None,
@@ -171,7 +170,7 @@ impl PathKeep {
         }
     }
 
-    /// The versions at these paths that go.
+    /// The versions at these paths that retention drops.
     fn expired(&self, catalog: &Catalog, run: &str, paths: &[PathBuf], were_deleted: bool) -> Vec<Id> {
         let (keep, were_deleted) = match self {
             Self::All => return Vec::new(),
@@ -195,7 +194,7 @@ impl PathKeep {
         checkpoints
     }
 
-    /// A file counts as deleted only if this process saw it go: one from another machine was never here.
+    /// The rules for a mirror. A file counts as deleted only if this process saw it go: it may be another machine's.
     pub(super) fn in_mirror(self, run: String) -> TrackedRules {
         Box::new(move |catalog, gone| {
             let tracked = catalog.tracked(&run);
@@ -211,7 +210,7 @@ impl PathKeep {
     }
 }
 
-/// A name and step that came from the old path follow the new one.
+/// A name and a step that were derived from the old path are derived again from the new one.
 fn renamed(Record { id, details, .. }: &Record, old: &Path, new: &Path) -> Change {
     let (old_name, new_name) = (naming::name_of(old), naming::name_of(new));
     let step_in = |name: &Option<String>| file_names::step_in(name.as_ref()?);
@@ -220,7 +219,7 @@ fn renamed(Record { id, details, .. }: &Record, old: &Path, new: &Path) -> Chang
     Change::Rename { checkpoint: *id, path: new.to_string_lossy().into_owned(), name, step }
 }
 
-/// Gives `to` the records of these checkpoints and their ancestors, without content, where it has none.
+/// Copies the records of these checkpoints and their ancestors, without content, unless `to` has them.
 pub(super) fn copy_records(from: &Store, to: &Store, checkpoints: &[Id]) -> Result<()> {
     if checkpoints.is_empty()
         || to.context.read_or_empty(|catalog| Ok(checkpoints.iter().all(|id| catalog.checkpoints.contains_key(id))))?
@@ -230,14 +229,9 @@ pub(super) fn copy_records(from: &Store, to: &Store, checkpoints: &[Id]) -> Resu
     let records = from.context.read(|catalog| {
         let (mut found, mut unvisited) = (BTreeMap::new(), checkpoints.to_vec());
         while let Some(id) = unvisited.pop() {
-            if let Some(saved) = catalog.checkpoints.get(&id)
-                && found
-                    .insert(
-                        (saved.entry, id),
-                        Record { attempt: None, tracker: None, added: 0, ..saved.record.clone() },
-                    )
-                    .is_none()
-            {
+            let Some(saved) = catalog.checkpoints.get(&id) else { continue };
+            let record = Record { attempt: None, tracker: None, added: 0, ..saved.record.clone() };
+            if found.insert((saved.entry, id), record).is_none() {
                 unvisited.extend(&saved.record.details.parents);
             }
         }

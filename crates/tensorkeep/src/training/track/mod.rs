@@ -29,13 +29,13 @@ use crate::util::id::Id;
 /// Which of the versions that were saved to one path stay.
 #[derive(Debug, Clone, Default)]
 pub enum PathKeep {
-    /// The one that the script holds and the one before, until the script deletes the path. The run's most recent
-    /// `best` rule holds too.
+    /// The current version and the one before, until the script deletes the path. The run's most recent `best` rule
+    /// applies too.
     #[default]
     LikeTheScript,
-    /// Those that these rules keep.
+    /// The versions that these rules keep.
     Rules(Keep),
-    /// All.
+    /// All versions.
     All,
 }
 
@@ -44,11 +44,11 @@ pub enum PathKeep {
 pub struct TrackOptions {
     /// Records only the path and digest of each save.
     pub without_content: bool,
-    /// What stays.
+    /// Which versions to keep.
     pub keep: PathKeep,
     /// Records each save and load before returning, for a process that may end without warning.
     pub blocking: bool,
-    /// An attempt that another process started, to take part in. The options below are then ignored.
+    /// The attempt to join, which another process has started. The options after `parents` are then ignored.
     pub join: Option<Id>,
     /// What this process has loaded already.
     pub parents: Vec<Id>,
@@ -71,13 +71,13 @@ pub struct Used {
     pub path: PathBuf,
     /// The entries of a directory that count. By default: those that the save changed, or a load's top-level files.
     pub entries: Option<Vec<String>>,
-    /// Whether all that is in a directory counts.
+    /// Whether to record all entries of a directory.
     pub whole: bool,
     /// What to record in place of the path, such as a URL.
     pub place: Option<String>,
     /// The name defaults to the file's, and the step to one in that name.
     pub details: Details,
-    /// Added to the run's.
+    /// Tags to add to those of the run.
     pub tags: Vec<String>,
 }
 
@@ -112,22 +112,20 @@ impl Tracker {
         let events = EventWriter {
             store: quiet,
             writer: Arc::new(AttemptWriter::new(start)),
-            is_guest: join.is_some(),
+            has_joined: join.is_some(),
             tracker: Id::random()?,
             without_content,
             keep,
         };
-        let feed = |mirror| {
+        let start_worker = |mirror| {
             MirrorWorker::start(&store.context, mirror, &events.writer, Some(events.keep.clone().in_mirror(run.into())))
         };
-        let mirror_worker = mirror.filter(|_| join.is_none()).map(feed).transpose()?;
+        let mirror_worker = mirror.filter(|_| join.is_none()).map(start_worker).transpose()?;
         let (events, directories) = (Arc::new(events), Directories::default());
         let tracker = Self { store: store.clone(), events, queue, directories, blocking, mirror_worker };
         if let Err(error) = tracker.events.begin() {
-            store
-                .context
-                .watcher
-                .warning(&error.context(format!("run {run:?} cannot be recorded for now")).to_string());
+            let error = error.context(format!("run {run:?} cannot be recorded for now"));
+            store.context.watcher.warning(&error.to_string());
         } else if join.is_none()
             && let Ok(Some(warning)) = tracker.events.stricter_rules()
         {
@@ -149,22 +147,22 @@ impl Tracker {
 
     /// Returns once `path`, or with `None` any file, may be overwritten.
     pub fn will_write(&self, path: Option<&Path>) -> Result<()> {
-        self.queue.wait_until_unexposed(path, &*self.store.context.watcher)
+        self.queue.wait_until_read(path, &*self.store.context.watcher)
     }
 
-    /// Call before a file or directory is renamed. It counts once it has happened.
+    /// Call before a file or directory is renamed. The rename is recorded once it has happened.
     pub fn will_rename(&self, from: &Path, to: &Path) -> Result<()> {
         self.will_move(from, Some(scope::absolute(to)))
     }
 
-    /// Call before a file or directory is deleted. It counts once it has happened.
+    /// Call before a file or directory is deleted. The deletion is recorded once it has happened.
     pub fn will_delete(&self, path: &Path) -> Result<()> {
         self.will_move(path, None)
     }
 
     fn will_move(&self, from: &Path, to: Option<PathBuf>) -> Result<()> {
         if self.queue.wants_paths() {
-            self.queue.know_paths(self.events.paths());
+            self.queue.add_paths(self.events.paths());
         }
         if self.queue.expect(scope::absolute(from), to) {
             self.queue.ensure_worker(&self.events)?;
@@ -175,17 +173,17 @@ impl Tracker {
     /// Call once a save has returned.
     pub fn saved(&self, used: Used) -> Result<()> {
         let mut files = self.directories.saved(&used)?;
-        let exposed = files.hold(self.events.without_content)?;
+        let unread = files.hold(self.events.without_content)?;
         let (details, tags) = describe(&mut files, used)?;
-        self.submit(Job::Save { files, details, tags }, exposed).map(drop)
+        self.submit(Job::Save { files, details, tags }, unread).map(drop)
     }
 
     /// Call once a load has returned. The result is for [`input`](Self::input).
     pub fn loaded(&self, used: Used) -> Result<usize> {
         let mut files = scope::loaded(&used)?;
-        let exposed = files.hold(true)?;
+        let unread = files.hold(true)?;
         let (details, tags) = describe(&mut files, used)?;
-        self.submit(Job::Load { files, details, tags }, exposed)
+        self.submit(Job::Load { files, details, tags }, unread)
     }
 
     /// Call once a checkpoint of any store has been loaded. The result is for [`input`](Self::input).
@@ -194,16 +192,16 @@ impl Tracker {
         self.submit(Job::LoadCheckpoint { from, checkpoint }, Vec::new())
     }
 
-    fn submit(&self, job: Job, exposed: Vec<(u64, u64)>) -> Result<usize> {
+    fn submit(&self, job: Job, unread: Vec<(u64, u64)>) -> Result<usize> {
         self.queue.ensure_worker(&self.events)?;
-        let ticket = self.queue.push(job, exposed, &*self.store.context.watcher)?;
-        self.mirror_worker
-            .iter()
-            .for_each(|mirror_worker| mirror_worker.pass_on_warnings(&*self.store.context.watcher));
+        let ticket = self.queue.push(job, unread, &*self.store.context.watcher)?;
+        if let Some(mirror_worker) = &self.mirror_worker {
+            mirror_worker.pass_on_warnings(&*self.store.context.watcher);
+        }
         if self.blocking { self.wait().map(|()| ticket) } else { Ok(ticket) }
     }
 
-    /// The checkpoint that a load turned out to be of, unless recording it failed.
+    /// The checkpoint that a load has read, unless recording it failed.
     pub fn input(&self, ticket: usize) -> Result<Option<Checkpoint>> {
         let found =
             self.queue.wait_for_loads(&*self.store.context.watcher, |loads| loads.by_ticket.get(&ticket).copied())?;
@@ -235,12 +233,12 @@ impl Tracker {
         })
     }
 
-    /// Returns once everything so far has been dealt with.
+    /// Returns once every save and load so far has been recorded, or has failed with a warning.
     pub fn wait(&self) -> Result<()> {
         self.queue.wait_until_idle(&*self.store.context.watcher)
     }
 
-    /// Returns once the mirror has all that is on record, or a warning has said why not.
+    /// Returns once the mirror has all that is recorded, or a warning has said why not.
     pub fn wait_for_mirror(&self) -> Result<()> {
         let watcher = &*self.store.context.watcher;
         match self.mirror_worker.as_ref().map_or(Ok(()), |mirror_worker| mirror_worker.wait(watcher)) {
@@ -261,7 +259,9 @@ impl Tracker {
             self.events.writer.end(&self.store.context, status)?;
         }
         let mirrored = waited.and_then(|()| self.wait_for_mirror());
-        self.mirror_worker.iter().for_each(MirrorWorker::stop);
+        if let Some(mirror_worker) = &self.mirror_worker {
+            mirror_worker.stop();
+        }
         mirrored
     }
 }

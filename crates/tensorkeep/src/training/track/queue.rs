@@ -16,11 +16,11 @@ use crate::util::parallel::{POLL, new_thread, no_thread};
 use crate::util::process::lock;
 use crate::util::watch::Watcher;
 
-/// Each may hold some memory and open files. A script that saves faster than they are stored waits.
+/// Each job may hold memory and open files. A script that saves faster than they are stored has to wait.
 const MAX_JOBS: usize = 8;
 
-/// A rename or deletion that has not happened by then has failed.
-const TIMEOUT: Duration = Duration::from_secs(60);
+/// A rename or deletion that has not happened within this time is taken to have failed.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How often to look for the paths that other processes have saved to.
 const PATHS_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,17 +48,17 @@ pub(super) enum Job {
 }
 
 /// A job that is not finished.
-struct Open {
+struct OpenJob {
     ticket: usize,
-    /// Taken by the worker.
+    /// It is `None` once the worker has taken it.
     job: Option<Job>,
     is_load: bool,
-    /// The files that it has yet to read.
-    exposed: Vec<(u64, u64)>,
+    /// The device and inode of each file that it has yet to read, and that must not be overwritten until then.
+    unread: Vec<(u64, u64)>,
 }
 
 /// A rename or deletion that was announced.
-struct Expected {
+struct ExpectedMove {
     from: PathBuf,
     to: Option<PathBuf>,
     file: (u64, u64),
@@ -73,10 +73,10 @@ pub(super) struct Loads {
 
 #[derive(Default)]
 struct QueueState {
-    open: VecDeque<Open>,
+    open: VecDeque<OpenJob>,
     tickets: usize,
-    expected: Vec<Expected>,
-    /// Where tracked files are. Nothing else is worth following.
+    expected: Vec<ExpectedMove>,
+    /// The paths of tracked files. Renames and deletions of other paths are ignored.
     paths: BTreeSet<PathBuf>,
     paths_read: Option<Instant>,
     loads: Loads,
@@ -91,7 +91,7 @@ pub(super) struct Queue {
     changed: Condvar,
 }
 
-/// Holds back the worker's warnings for the next caller.
+/// Queues the worker's warnings until the next caller collects them.
 impl Watcher for Queue {
     fn warning(&self, message: &str) {
         lock(&self.state).warnings.push(message.into());
@@ -103,12 +103,14 @@ fn file_at(path: &Path) -> Option<(u64, u64)> {
 }
 
 impl QueueState {
-    fn push(&mut self, job: Job, exposed: Vec<(u64, u64)>) -> usize {
+    fn push(&mut self, job: Job, unread: Vec<(u64, u64)>) -> usize {
         match &job {
             Job::Save { files, .. } => _ = self.paths.insert(files.location().into()),
             Job::Move { from, to } => {
                 let moved: Vec<_> = self.paths_under(from).cloned().collect();
-                moved.iter().for_each(|path| _ = self.paths.remove(path));
+                for path in &moved {
+                    self.paths.remove(path);
+                }
                 self.paths
                     .extend(moved.iter().filter_map(|path| Some(to.as_ref()?.join(path.strip_prefix(from).ok()?))));
             }
@@ -116,7 +118,7 @@ impl QueueState {
         }
         let is_load = matches!(job, Job::Load { .. } | Job::LoadCheckpoint { .. });
         self.tickets += 1;
-        self.open.push_back(Open { ticket: self.tickets, job: Some(job), is_load, exposed });
+        self.open.push_back(OpenJob { ticket: self.tickets, job: Some(job), is_load, unread });
         self.tickets
     }
 
@@ -124,16 +126,16 @@ impl QueueState {
         self.paths.range(top.to_owned()..).take_while(move |path| path.starts_with(top))
     }
 
-    /// Turns what was announced into jobs, if it has happened.
+    /// Makes a job of each announced rename or deletion that has happened.
     fn confirm(&mut self) {
         for expected in std::mem::take(&mut self.expected) {
             if file_at(&expected.from) != Some(expected.file) {
-                let Expected { from, to, .. } = expected;
+                let ExpectedMove { from, to, .. } = expected;
                 // If nothing arrived, the rename failed and the file went some other way.
                 if to.as_deref().is_none_or(|to| file_at(to).is_some()) {
                     self.push(Job::Move { from, to }, Vec::new());
                 }
-            } else if expected.since.elapsed() < TIMEOUT {
+            } else if expected.since.elapsed() < MOVE_TIMEOUT {
                 self.expected.push(expected);
             }
         }
@@ -152,7 +154,7 @@ impl Queue {
     }
 
     /// Waits until `act` returns something, and passes on warnings meanwhile.
-    fn when<T>(&self, watcher: &dyn Watcher, mut act: impl FnMut(&mut QueueState) -> Option<T>) -> Result<T> {
+    fn wait_for<T>(&self, watcher: &dyn Watcher, mut act: impl FnMut(&mut QueueState) -> Option<T>) -> Result<T> {
         loop {
             let mut state = self.state()?;
             state.confirm();
@@ -174,46 +176,46 @@ impl Queue {
         }
     }
 
-    pub fn push(&self, job: Job, mut exposed: Vec<(u64, u64)>, watcher: &dyn Watcher) -> Result<usize> {
+    pub fn push(&self, job: Job, mut unread: Vec<(u64, u64)>, watcher: &dyn Watcher) -> Result<usize> {
         let mut job = Some(job);
-        self.when(watcher, |state| {
+        self.wait_for(watcher, |state| {
             let job = job.take_if(|_| state.open.len() < MAX_JOBS)?;
-            Some(state.push(job, std::mem::take(&mut exposed)))
+            Some(state.push(job, std::mem::take(&mut unread)))
         })
     }
 
     pub fn wait_until_idle(&self, watcher: &dyn Watcher) -> Result<()> {
-        self.when(watcher, |state| state.open.is_empty().then_some(()))
+        self.wait_for(watcher, |state| state.open.is_empty().then_some(()))
     }
 
     pub fn wait_for_loads<T>(&self, watcher: &dyn Watcher, look: impl Fn(&Loads) -> T) -> Result<T> {
-        self.when(watcher, |state| state.open.iter().all(|open| !open.is_load).then(|| look(&state.loads)))
+        self.wait_for(watcher, |state| state.open.iter().all(|open| !open.is_load).then(|| look(&state.loads)))
     }
 
-    pub fn wait_until_unexposed(&self, path: Option<&Path>, watcher: &dyn Watcher) -> Result<()> {
+    pub fn wait_until_read(&self, path: Option<&Path>, watcher: &dyn Watcher) -> Result<()> {
         let is_at_risk = |file: &(u64, u64)| {
             path.is_none_or(|path| fs::metadata(path).is_ok_and(|seen| Stamp::of(&seen).file == *file))
         };
-        self.when(watcher, |state| (!state.open.iter().flat_map(|open| &open.exposed).any(is_at_risk)).then_some(()))
+        self.wait_for(watcher, |state| (!state.open.iter().flat_map(|open| &open.unread).any(is_at_risk)).then_some(()))
     }
 
     pub fn wants_paths(&self) -> bool {
         self.state().is_ok_and(|state| state.paths_read.is_none_or(|when| when.elapsed() > PATHS_INTERVAL))
     }
 
-    pub fn know_paths(&self, paths: Vec<PathBuf>) {
+    pub fn add_paths(&self, paths: Vec<PathBuf>) {
         let mut state = lock(&self.state);
         state.paths.extend(paths);
         state.paths_read = Some(Instant::now());
     }
 
-    /// Returns whether it concerns a tracked file.
+    /// Announces a rename or deletion, and returns whether it concerns a tracked file.
     pub fn expect(&self, from: PathBuf, to: Option<PathBuf>) -> bool {
         let Ok(mut state) = self.state() else { return false };
         state.confirm();
         let is_tracked = state.paths_under(&from).next().is_some();
         let Some(file) = is_tracked.then(|| file_at(&from)).flatten() else { return false };
-        state.expected.push(Expected { from, to, file, since: Instant::now() });
+        state.expected.push(ExpectedMove { from, to, file, since: Instant::now() });
         self.changed.notify_all();
         true
     }
@@ -242,7 +244,7 @@ impl Queue {
             events.writer.wake_mirror_worker();
             let mut state = lock(&self.state);
             match (state.open.pop_front(), outcome) {
-                (Some(Open { ticket, .. }), Ok(Some(input))) => {
+                (Some(OpenJob { ticket, .. }), Ok(Some(input))) => {
                     state.loads.by_ticket.insert(ticket, input);
                     if !state.loads.parents.contains(&input) {
                         state.loads.parents.push(input);
@@ -265,8 +267,8 @@ impl Queue {
                 state.has_worker = false;
                 return None;
             }
-            let nap = if state.expected.is_empty() { TIMEOUT } else { POLL };
-            state = self.changed.wait_timeout(state, nap).unwrap_or_else(PoisonError::into_inner).0;
+            let timeout = if state.expected.is_empty() { MOVE_TIMEOUT } else { POLL };
+            state = self.changed.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0;
             state.confirm();
         }
     }

@@ -12,7 +12,7 @@ use crate::util::error::Result;
 use crate::util::process::lock;
 use crate::util::watch::Unwatched;
 
-/// One spelling for each path, whether or not it exists. Links are not resolved: users know their paths by them.
+/// Normalizes a path, whether or not it exists. Links are not resolved, since users know their paths by them.
 pub(super) fn absolute(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
     for part in std::path::absolute(path).as_deref().unwrap_or(path).components() {

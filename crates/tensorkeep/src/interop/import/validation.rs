@@ -11,8 +11,8 @@ use crate::util::watch::Watcher;
 
 /// Checks every file that is named like a model's, and returns the state of all if they have one.
 ///
-/// Damage to a file by itself, or to a directory's weights, is an error. Any other goes to `on_damage`.
-pub(crate) fn examine(
+/// Damage to a single file, or to a directory's weights, is an error. Other damage goes to `on_damage`.
+pub(crate) fn validate(
     files: &Files,
     watcher: &Arc<dyn Watcher>,
     on_damage: impl Fn(Error) -> Result<()>,
@@ -31,7 +31,7 @@ pub(crate) fn examine(
     }
     match Reader::of_files(files, watcher) {
         Err(error) if *error.kind() == ErrorKind::Unsupported => Ok(None),
-        // One file has been judged above, by rules that leave room for other formats.
+        // An unsharded file was checked above, by rules that allow for other formats.
         Err(error) if error.is_damage() && !shards::is_index(chosen) && !shards::is_shard(chosen) => Ok(None),
         other => other.map(Some),
     }
@@ -45,7 +45,7 @@ fn check(files: &Files, entry: &FileEntry, watcher: &dyn Watcher) -> Result<()> 
     }
 }
 
-/// A few bytes, or zeros, are a wreck under the name of a tensor format, but may be valid under one that says less.
+/// A tiny file, or one that starts with zero, may be valid raw data, unless its suffix names a tensor format.
 fn may_be_raw_data(entry: &FileEntry) -> Result<bool> {
     if entry.size == 0 || (file_names::has_tensor_suffix(&entry.path) && !entry.path.ends_with(".bin")) {
         return Ok(false);

@@ -23,14 +23,14 @@ enum Instruction {
 }
 
 impl Attempt {
-    /// Only the leader runs `search`, which passes one checkpoint after another to the function that it is given.
+    /// Only the leader runs `search`. Each checkpoint that it tries is loaded on every rank, with `load`.
     pub(super) fn restore_on_all_ranks<T>(
         &self,
         source: Option<&SourceName>,
         load: Load<T>,
         search: impl FnOnce(Load<T>) -> Result<Option<Resumed<T>>>,
     ) -> Result<Option<Resumed<T>>> {
-        self.ranks.all_waited(self.wait_for_save())?;
+        self.ranks.all_succeed_unless_interrupted(self.wait_for_save())?;
         let resumed = match self.ranks.rank() {
             0 => self.restore_as_leader(load, search),
             _ => self.restore_as_follower(source, load),
@@ -40,7 +40,7 @@ impl Attempt {
         Ok(resumed)
     }
 
-    /// For a loading function to call before it changes anything. Fails if the load of another rank has failed.
+    /// Fails if the load of another rank has failed. A loading function calls this before it changes anything.
     ///
     /// Every rank must call it equally often.
     pub fn check_other_ranks(&self) -> Result<()> {
