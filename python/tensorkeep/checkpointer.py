@@ -94,6 +94,7 @@ class Checkpointer:
         }
         self._working: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         """Marks work for which other ranks must wait, however long it takes."""
+        self._disconnect: Callable[[], None] = lambda: None
         self._attempt = self._start(options | process.describe(), group)
         self._errors_at_tick = process.errors()
         self._signals.install(self._attempt.request_stop)
@@ -203,7 +204,7 @@ class Checkpointer:
         from .ranks.gloo import GlooGroup
 
         gloo = GlooGroup(group, owner=self)
-        self._working = gloo.watchdog.working
+        self._working, self._disconnect = gloo.watchdog.working, gloo.close
         try:
             with self._working():
                 return _engine.Attempt(self.store._engine, self._run, options, gloo)
@@ -306,6 +307,7 @@ class Checkpointer:
                 self._attempt.close(status)
         finally:
             self._errors_at_tick = None, None
+            self._disconnect()
             self._signals.uninstall()
             if self._stager:
                 self._stager.release()

@@ -245,6 +245,29 @@ def a_save_needs_no_thread():
     assert steps_of("threads") == [2, 1, 0]
 
 
+def an_interrupted_exchange_is_no_hang():
+    from tensorkeep.ranks.gloo import Channel
+
+    def interrupt_the_second(stock):
+        calls = []
+
+        def exchange(channel, message):
+            calls.append(message)
+            if len(calls) == 2:
+                raise KeyboardInterrupt
+            return stock(channel, message)
+
+        return exchange
+
+    for victim, method in [(0, "broadcast"), (2, "gather")]:
+        ckpt = Checkpointer("store", "signal", state={"counter": torch.zeros(1)})
+        with pytest.MonkeyPatch.context() as patch, warnings():
+            if victim == RANK:
+                patch.setattr(Channel, method, interrupt_the_second(getattr(Channel, method)))
+            with pytest.raises(KeyboardInterrupt if victim == RANK else TensorkeepError), ckpt:
+                ckpt.restore()
+
+
 def ranks_wait_for_one_that_works_and_not_for_one_that_hangs():
     from tensorkeep.live.restore import Loader
     from tensorkeep.ranks import gloo
@@ -319,6 +342,7 @@ SCENARIOS = [
     timed_saves_come_at_new_steps_while_gradients_accumulate,
     late_metrics_and_an_earlier_best_rule_hold_on_all,
     a_save_needs_no_thread,
+    an_interrupted_exchange_is_no_hang,
     ranks_wait_for_one_that_works_and_not_for_one_that_hangs,
     ranks_write_again_what_clean_up_retired,
 ]

@@ -11,7 +11,7 @@ use tensorkeep::{
     Best, Contents, Environment, Error, Every, Metrics, Mirror, Options, Resumed, StagingBuffer, StartOptions, State,
 };
 
-use crate::call::{Logger, call, call_back_for_ranks, call_for_json, exception, from_json};
+use crate::call::{Logger, call, call_back_for_ranks, call_for_json, call_without_memory_check, exception, from_json};
 use crate::group::Group;
 use crate::memory::Lender;
 use crate::ranks::WritePlan;
@@ -161,7 +161,7 @@ impl Attempt {
     }
 
     fn save_on_all_ranks(&self, py: Python, save: Py<PyAny>) -> PyResult<Py<PyAny>> {
-        call(py, || self.0.save_on_all_ranks(|| call_back_for_ranks(|py| save.call0(py))))
+        call_without_memory_check(py, || self.0.save_on_all_ranks(|| call_back_for_ranks(|py| save.call0(py))))
     }
 
     /// With a `plan`, `state` holds the plan's blocks.

@@ -22,6 +22,14 @@ thread_local! {
 
 pub fn call<T: Send>(py: Python, work: impl FnOnce() -> tensorkeep::Result<T> + Send) -> PyResult<T> {
     headroom::check_any().map_err(exception)?;
+    call_without_memory_check(py, work)
+}
+
+/// For work that other ranks wait for, and that must therefore begin even if it then fails.
+pub fn call_without_memory_check<T: Send>(
+    py: Python,
+    work: impl FnOnce() -> tensorkeep::Result<T> + Send,
+) -> PyResult<T> {
     LAST_SIGNAL_CHECK.set(Instant::now());
     LAST_PROGRESS.set(Instant::now());
     // A logging or signal handler may call the engine from within another call.

@@ -13,14 +13,16 @@ fn call_transport<T>(work: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
         work(py).map_err(|raised| {
             if !raised.is_instance_of::<PyException>(py) {
                 // Such as Ctrl-C, which the caller must get as it is.
-                let _ = call_back::<()>(|py| Err(raised.clone_ref(py)));
+                return call_back::<()>(|_| Err(raised))
+                    .err()
+                    .unwrap_or_else(|| Error::internal("an exception was lost"));
             }
             Error::new(ErrorKind::RankFailed, raised.value(py).to_string())
         })
     })
 }
 
-/// A Python object with `rank`, `gather` and `broadcast`.
+/// A Python object with `rank`, `gather`, `broadcast` and `abort`.
 pub struct Channel {
     rank: usize,
     object: Py<PyAny>,
@@ -30,6 +32,15 @@ impl Channel {
     fn new(object: Bound<PyAny>) -> PyResult<Self> {
         Ok(Self { rank: object.getattr("rank")?.extract()?, object: object.unbind() })
     }
+
+    fn exchange<T: for<'py> FromPyObjectOwned<'py, Error = PyErr>>(&self, method: &str, message: Vec<u8>) -> Result<T> {
+        let exchanged = call_transport(|py| self.object.call_method1(py, method, (message,))?.extract(py));
+        if exchanged.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted) {
+            // Part of a message may have been sent, so the ranks could never understand each other again.
+            let _ = call_transport(|py| self.object.call_method0(py, "abort"));
+        }
+        exchanged
+    }
 }
 
 impl Communicator for Channel {
@@ -38,11 +49,11 @@ impl Communicator for Channel {
     }
 
     fn gather(&self, message: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        call_transport(|py| self.object.call_method1(py, "gather", (message,))?.extract(py))
+        self.exchange("gather", message)
     }
 
     fn broadcast(&self, message: Vec<u8>) -> Result<Vec<u8>> {
-        call_transport(|py| self.object.call_method1(py, "broadcast", (message,))?.extract(py))
+        self.exchange("broadcast", message)
     }
 }
 

@@ -28,7 +28,7 @@ class GlooGroup:
     def __init__(self, group: Any, owner: object) -> None:
         self.rank: int = group.rank()
         self.size: int = group.size()
-        self._owner = weakref.ref(owner)
+        self._owner, self._pid = weakref.ref(owner), os.getpid()
         self._daemon: threading.Thread | None = None
         # `new_group` will not do: ranks outside `group` would have to call it, and `destroy_process_group` ends it.
         store = group.get_group_store()
@@ -37,7 +37,7 @@ class GlooGroup:
         own_store = dist.PrefixStore(f"{prefix}/{serial}", store)  # type: ignore[attr-defined]
         self._backend: Any = dist.ProcessGroupGloo(own_store, self.rank, self.size, _TIMEOUT)
         self.saves, self.calls = Channel(self, _SAVES), Channel(self, _CALLS)
-        self.watchdog = Watchdog(own_store, _TIMEOUT.total_seconds(), self._disconnect)
+        self.watchdog = Watchdog(own_store, _TIMEOUT.total_seconds(), self.disconnect)
         self.watchdog.start()
 
     @contextlib.contextmanager
@@ -73,11 +73,13 @@ class GlooGroup:
             job()
 
     def close(self) -> None:
-        self._disconnect()
+        if os.getpid() != self._pid:
+            return
+        self.disconnect()
         if self._daemon and self._daemon.is_alive() and self._daemon is not threading.current_thread():
             self._daemon.join()
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
         """Whoever waits for this rank, here or elsewhere, gets an error."""
         self.watchdog.stop()
         backend, self._backend = self._backend, None
@@ -119,6 +121,9 @@ class Channel:
             with contextlib.suppress(TensorkeepError):
                 self._send(rank, message)
         return message
+
+    def abort(self) -> None:
+        self._group.disconnect()
 
     def _send(self, rank: int, message: bytes) -> None:
         with self._group.connection_to(f"rank {rank}") as backend:

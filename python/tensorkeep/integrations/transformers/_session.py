@@ -293,6 +293,9 @@ class _Channel:
     def broadcast(self, message: bytes) -> bytes:
         return bytes(_utils().broadcast_object_list([message])[0])
 
+    def abort(self) -> None:
+        """The group is the trainer's, and ends with its process."""
+
 
 def _from_first_rank(trainer: Any, work: Callable[[], str | None]) -> str | None:
     """Rank 0 does the work. If that fails, the others fail too, rather than wait for it."""

@@ -31,7 +31,13 @@ pub(crate) fn agree<M: Serialize + DeserializeOwned, D: Serialize + DeserializeO
     let gathered = communicator.gather(pack(&report.map_err(|error| attribute_to_rank(communicator.rank(), error)))?);
     let decision = match gathered {
         Err(error) if communicator.rank() != 0 => Err(error),
-        gathered => from_leader(communicator, || decide(gathered.and_then(|messages| decode_reports(&messages)))),
+        _ if communicator.rank() != 0 => receive(communicator),
+        gathered => {
+            let decision = catch_panic(|| decide(gathered.and_then(|messages| decode_reports(&messages))));
+            // A commit stands even if the other ranks do not hear of it.
+            let _ = send(communicator, &decision);
+            decision
+        }
     };
     decision.map_err(|error| own_failure.filter(|own| !own.is_damage() || error.is_damage()).unwrap_or(error))
 }
@@ -50,12 +56,19 @@ pub fn from_leader<D: Serialize + DeserializeOwned>(
     find: impl FnOnce() -> Result<D>,
 ) -> Result<D> {
     if communicator.rank() != 0 {
-        return unpack::<Result<D>>(&communicator.broadcast(Vec::new())?)?;
+        return receive(communicator);
     }
     let found = catch_panic(find);
-    // The result stands even if the other ranks do not receive it.
-    let _ = communicator.broadcast(pack(&found.as_ref().map_err(|error| attribute_to_rank(0, error.clone())))?);
-    found
+    let sent = send(communicator, &found);
+    found.and_then(|found| sent.map(|()| found))
+}
+
+fn send<D: Serialize>(communicator: &dyn Communicator, result: &Result<D>) -> Result<()> {
+    communicator.broadcast(pack(&result.as_ref().map_err(|error| attribute_to_rank(0, error.clone())))?).map(drop)
+}
+
+fn receive<D: DeserializeOwned>(communicator: &dyn Communicator) -> Result<D> {
+    unpack::<Result<D>>(&communicator.broadcast(Vec::new())?)?
 }
 
 fn attribute_to_rank(rank: usize, error: Error) -> Error {

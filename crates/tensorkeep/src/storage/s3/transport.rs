@@ -61,7 +61,9 @@ impl Transport {
         };
         let (head, mut body) = sent.map_err(Failure::of_network)?.into_parts();
         let expected = body.content_length().filter(|_| !is_head).unwrap_or(0);
-        let mut bytes = Vec::with_capacity(expected.min(MAX_RESERVATION) as usize);
+        let mut bytes = Vec::new();
+        // If there is no memory for this, the read fails with an error of its own.
+        let _ = bytes.try_reserve_exact(expected.min(MAX_RESERVATION) as usize);
         std::io::Read::read_to_end(&mut body.as_reader(), &mut bytes)
             .map_err(|cause| Failure::of_network(cause.into()))?;
         if !head.status.is_success() {

@@ -79,6 +79,10 @@ impl Attempt {
         {
             decline_save(self.ranks.group.saves(), &error.to_string());
         }
+        if let (Err(earlier), Err(_)) = (&last_save, &outcome) {
+            self.context.watcher.warning(&earlier.clone().context("the save before this one failed too").to_string());
+            return outcome;
+        }
         last_save.and(outcome)
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use super::{Job, ProcessGroup};
-use crate::util::error::{Error, Result, catch_panic};
+use crate::util::error::{Error, ErrorKind, Result, catch_panic};
 use crate::util::parallel::POLL;
 use crate::util::process::lock;
 use crate::util::watch::Watcher;
@@ -70,7 +70,9 @@ impl TickBarrier {
     }
 
     pub fn stop(&self) {
-        lock(&self.state).is_stopped = true;
+        let mut state = lock(&self.state);
+        state.is_stopped = true;
+        state.failure.get_or_insert_with(|| Error::new(ErrorKind::RankFailed, "this rank has left the others"));
         self.changed.notify_all();
     }
 
