@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The S3 tests look for MinIO here too.
 export PATH := $(PATH):$(CURDIR)/build/minio/bin
 
-.PHONY: demo quick test minio soak bench packages lint install lock
+.PHONY: demo quick test ecosystem minio soak bench packages lint install lock
 
 demo: .venv/.demo install
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,11 @@ quick: .venv/.test
 	cargo test --locked -p tensorkeep --lib --test engine
 	VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/maturin develop --quiet --locked --uv --skip-install
 	PYTHONPATH=$(CURDIR)/python $(BIN)/pytest --quiet --numprocesses 2 -m 'not slow' $(addprefix tests/,$(CORE_TESTS))
+
+# Real libraries, killed and resumed, and the drills that are too slow for every change.
+ecosystem: PROFILE = dev
+ecosystem: .venv/.ecosystem install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem tests/ecosystem tests/drill
 
 # Without micromamba this does nothing, and the S3 tests are skipped.
 minio:
@@ -61,7 +66,7 @@ install: .venv/.demo
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--group test --group bench --group peers --output-file requirements/lock.txt
+		--group test --group ecosystem --group bench --group peers --output-file requirements/lock.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """Checkpoints that training can trust. The names exported here are the public ones; the submodules are not."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from . import _engine
@@ -54,6 +55,9 @@ else:
 
 
 __version__ = _engine.VERSION
+
+if "TENSORKEEP_DRILL" in os.environ:
+    importlib.import_module(".drill", __name__).start()
 
 __all__ = [
     "Attempt",

@@ -181,6 +181,10 @@ class _Config:
     def _convert(self, value: Any, below: int) -> Any:
         if isinstance(value, _namespaces()):
             value = vars(value)
+        elif type(value).__module__.startswith("omegaconf.") and isinstance(value, Mapping | Sequence):
+            from .state.omegaconf_types import resolved
+
+            value = resolved(value, call_resolvers=True)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         elif hasattr(value, "tolist") and not isinstance(value, type):

@@ -215,6 +215,7 @@ class Checkpointer:
     def _load(
         self, source: Source | None, start_from: Source | None, names: list[str] | None, strict: bool
     ) -> tuple[str, Loader] | None:
+        self._registry.begin_restore()
         attempt = self._attempt
         loader = functools.partial(Loader, self._registry, attempt.check_other_ranks)
         if source is not None:
@@ -257,6 +258,7 @@ class Checkpointer:
             self._save_unsaved()
             self.wait()
             self._raise_if_preempted()
+        self._registry.note_training()
         if not self._has_reserved:
             self._reserve()
         return is_due
@@ -308,6 +310,7 @@ class Checkpointer:
         finally:
             self._errors_at_tick = None, None
             self._disconnect()
+            self._registry.close()
             self._signals.uninstall()
             if self._stager:
                 self._stager.release()

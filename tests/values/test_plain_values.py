@@ -1,9 +1,8 @@
 """The standard library's values, containers that are shared, and what cannot be stored."""
 
 import argparse
-import enum
 import struct
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -128,11 +127,7 @@ def test_sharing_that_multiplies_beyond_bounds_is_refused(store):
         store.save(value, "run")
 
 
-Point = namedtuple("Point", "x y")
-Level = enum.IntEnum("Level", "LOW")
-
-
-@pytest.mark.parametrize("value", [argparse.Namespace(lr=1), Point(1, 2), Level.LOW, Fraction(1, 3), len], ids=repr)
+@pytest.mark.parametrize("value", [Fraction(1, 3), len], ids=repr)
 def test_other_objects_need_pickle_on_both_sides(store, value):
     state = {"config": [0, value], "step": 3}
     with pytest.raises(Unsupported, match=rf"(?s)cannot save config/1: .*{type(value).__name__}.*allow_pickle=True"):

@@ -1,7 +1,7 @@
 //! The top of the command line: the options that every command takes.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -50,6 +50,11 @@ pub struct Global {
 }
 
 impl Global {
+    /// What was given as `--store`.
+    pub fn store_argument(&self) -> Option<&Path> {
+        self.store.as_deref()
+    }
+
     /// The store, which must exist.
     pub fn store(&self) -> Result<Store> {
         let store = self.any_store()?;

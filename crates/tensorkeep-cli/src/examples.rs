@@ -29,6 +29,8 @@ const EXAMPLES: &[&str] = &[
     "verify --store s3://models/store",
     "repair --from s3://models/store --dry-run",
     "run --name finetune -- python train.py --epochs 3",
+    "drill -- python train.py",
+    "drill --at 20 --steps 5 -- torchrun --nproc-per-node 2 train.py",
     "completions bash",
 ];
 

@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod draw;
+mod drill;
 mod examples;
 mod launch;
 mod progress;
@@ -16,10 +17,11 @@ const DONE: u8 = 0;
 const FAILED: u8 = 1;
 const USAGE: u8 = 2;
 const DAMAGE: u8 = 3;
+const INEXACT: u8 = 4;
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 ///
-/// It never panics, so another program may host it. Only `run` takes over signals, and may end the process by one.
+/// It never panics, so another program may host it. Only `run` and `drill` take over signals, and `run` may end the process by one.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     catch_panic(|| execute(args.into_iter().collect())).unwrap_or_else(|error| {
         terminal::error(&error);

@@ -47,6 +47,11 @@ pub fn warning(text: &str) {
     report("warning", style::NOTABLE, message, hint);
 }
 
+/// Says what a long command is doing.
+pub fn note(text: &str) {
+    report("note", style::HEADING, text, None);
+}
+
 fn report(label: &str, style: Style, message: &str, hint: Option<&str>) {
     let paragraph = |label: &str, style: Style, text: &str| {
         let lines: Vec<_> = text.split(CONTINUATION).map(escape).collect();

@@ -1,7 +1,7 @@
 //! An opened checkpoint.
 
 use pyo3::prelude::*;
-use tensorkeep::formats::Format;
+use tensorkeep::formats::{Format, with_state_dicts};
 use tensorkeep::{Extent, Portion, Target};
 
 use crate::call::call;
@@ -42,10 +42,14 @@ impl Reader {
         to_python(py, &self.0.state().resume, None)
     }
 
-    /// The tree and the tree for resuming, as one of the ranks that saved them had them.
+    /// The tree and the tree for resuming, as one of the ranks that saved them had them. Pickled modules are state dicts.
     fn of_rank<'py>(&self, py: Python<'py>, rank: usize) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
         let state = self.0.state();
-        Ok((to_python(py, &state.tree, Some(rank))?, to_python(py, &state.resume, Some(rank))?))
+        let converted = self.0.format().and_then(|_| with_state_dicts(&state.tree));
+        Ok((
+            to_python(py, converted.as_ref().unwrap_or(&state.tree), Some(rank))?,
+            to_python(py, &state.resume, Some(rank))?,
+        ))
     }
 
     /// How many ranks saved it.

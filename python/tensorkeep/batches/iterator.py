@@ -94,6 +94,9 @@ class Batches:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a saved position, forwards or back. Nothing is read until the next batch is asked for."""
+        from .prepared import is_shard
+        from .streamed import Streamed
+
         at = _position(state)
         shape = self._shape()
         changed = [key for key in shape if state.get(key, shape[key]) != shape[key]]
@@ -108,6 +111,9 @@ class Batches:
                 at.epoch,
                 "".join(f"  {key}: saved {state[key]}, here {shape[key]}\n" for key in changed),
             )
+        if "num_workers" in state and is_shard(self._loader) and not isinstance(self._source, Streamed):
+            # A run that began by replaying this loader draws another order, and must go on in that one.
+            self._source = Streamed(self._loader)
         self._source.load_state_dict(state, same_shape=not changed)
         self._at = at
         self._may_have_ended = False

@@ -8,6 +8,7 @@ from itertools import islice
 from numbers import Number
 from typing import Any, Self
 
+from .parts import Parts
 from .seeds import Key, Streams, seeded_like
 
 # Batches drawn per seeding. Saved runs depend on it: a sampler may use the global streams as it goes.
@@ -45,8 +46,8 @@ class Samplers:
 class Order:
     """The tasks of one epoch. The sampler may be endless, so it is drawn a block at a time."""
 
-    def __init__(self, sampler: Iterable[Any], streams: Streams, seed: int, epoch: int) -> None:
-        self._streams, self._seed, self._epoch = streams, seed, epoch
+    def __init__(self, sampler: Iterable[Any], parts: Parts, streams: Streams, seed: int, epoch: int) -> None:
+        self._parts, self._streams, self._seed, self._epoch = parts, streams, seed, epoch
         self._samplers = Samplers(sampler, seed, epoch)
         self._indices = _indices(sampler, self._samplers)
         self._waiting: deque[Task] = deque()
@@ -79,7 +80,7 @@ class Order:
 
     def _draw(self) -> list[Any]:
         seed, epoch, first = self._seed, self._epoch, self._drawn
-        with self._samplers:
+        with self._parts.noting_own_changes(), self._samplers:
             block: list[Any] = self._streams.call((b"order", seed, epoch, first), list, islice(self._indices, BLOCK))
         self._waiting.extend(((b"fetch", seed, epoch, batch), indices) for batch, indices in enumerate(block, first))
         self._drawn += len(block)
@@ -92,6 +93,12 @@ def _indices(sampler: Iterable[Any], samplers: Samplers) -> Iterator[Any]:
     for indices in sampler:
         # Some batch samplers refill one list.
         yield indices.copy() if isinstance(indices, list) else indices
+
+
+def sampler_parts(sampler: object, dataset: object) -> Parts:
+    """The state of the samplers, apart from what each epoch gives them anew."""
+    nested = _nested(sampler)
+    return Parts({"sampler": sampler}, [dataset, *(getattr(one, "generator", None) for one in nested)])
 
 
 def _nested(outermost: object) -> list[Any]:

@@ -49,6 +49,19 @@ def seeded_like(generator: object, key: Key) -> object | None:
     return None
 
 
+def seed_in_place(generator: Any, key: Key) -> None:
+    for_python, for_numpy, for_torch = derive(key)
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(for_torch)
+    elif isinstance(generator, random.Random):
+        generator.seed(for_python)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(np.random.RandomState(type(generator._bit_generator)(for_numpy)).get_state(legacy=False))
+    else:
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(for_python).state
+
+
 def seed_streams(key: Key) -> None:
     """Seeds the global streams. Accelerators' streams are left alone."""
     for_python, for_numpy, for_torch = derive(key)

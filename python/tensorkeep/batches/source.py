@@ -11,6 +11,15 @@ log = logging.getLogger("tensorkeep")
 END: Any = object()
 
 
+UNSAVED_HINT = "if the samples depend on it, derive it from the index or the epoch"
+
+
+def warn_once(given: set[str], cause: str, hint: str) -> None:
+    if hint not in given:
+        given.add(hint)
+        log.warning("Batches may not resume exactly, because %s\nhint: %s", cause, hint)
+
+
 @dataclass(slots=True)
 class Position:
     """Where a run is in its data. `batch` counts those handed out in this epoch."""

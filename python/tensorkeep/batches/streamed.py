@@ -1,14 +1,16 @@
 """Loaders that can only be read in sequence: they resume from their own state, or are replayed."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils import data
 
-from .order import Samplers
+from . import parts
+from .order import Samplers, sampler_parts
 from .seeds import Streams, seed_streams
-from .source import END, Position, log
+from .source import END, UNSAVED_HINT, Position, log, warn_once
 from .workers import StandIn, Workers
 
 
@@ -30,16 +32,26 @@ class Streamed:
         self._just_restored = False
         self._workers_changed = False
         self._warned = False
+        self._warned_of: set[str] = set()
+        is_iterable = isinstance(self._dataset, data.IterableDataset)
+        self._parts = parts.Parts({"dataset": self._dataset, "collate_fn": loader.collate_fn})
+        self._sampler_parts = sampler_parts(
+            None if is_iterable else loader.batch_sampler or loader.sampler, self._dataset
+        )
+        # Where a replay begins: the state of the dataset and the samplers as the epoch began.
+        self._epoch_start: dict[str, Any] | None = None
+        # With an owner, this instead: the generators that its state may leave out.
+        self._held_generators: dict[str, Any] | None = None
 
         # torch shards and seeds a DataPipe only if it can see it.
         plain = isinstance(self._dataset, data.IterableDataset) and not isinstance(self._dataset, data.IterDataPipe)
         if plain and loader.num_workers > 0 and self._owner is None:
-            vars(self._loader)["dataset"] = _SeededEpochs(self._dataset)
+            vars(self._loader)["dataset"] = _SeededEpochs(self._dataset, loader.persistent_workers)
 
     def fetch(self, at: Position) -> Any:
         if self._ahead:
             if self._ahead[0] is not END:
-                self._held_state = None
+                self._held_state = self._held_generators = None
             return self._ahead.pop()
         try:
             batch = self._read(at, at.batch, self._batches if self._batches is not None else self._open(at))
@@ -55,20 +67,23 @@ class Streamed:
 
     def ends_at(self, at: Position) -> bool:
         if not self._ahead:
-            state = self._own_state()
+            state, generators = self._own_state(), self._generators()
             self._ahead.append(self.fetch(at))
             if self._ahead[0] is not END:
-                self._held_state = state
+                self._held_state, self._held_generators = state, generators
         return self._ahead[0] is END
 
     def finish_epoch(self) -> None:
-        self._batches, self._ahead = None, []
+        self._batches, self._ahead, self._epoch_start = None, [], None
         self._workers.finish_epoch()
 
     def state_dict(self, at: Position) -> dict[str, Any]:
         state: dict[str, Any] = {"num_workers": self._loader.num_workers}
         if self._owner is None:
-            return state
+            start = self._snapshot() if self._epoch_start is None else self._epoch_start
+            if unsaved := self._sampler_parts.unsaved:
+                warn_once(self._warned_of, f"{unsaved} has changed, along with what cannot be saved", UNSAVED_HINT)
+            return state | ({"epoch_start": start} if any(start.values()) else {})
         started = self._batches is not None or bool(self._ahead)
         # A dataset that has run out may have rewound itself, so its state cannot say this.
         if started and at.batch > 0 and self.ends_at(at):
@@ -80,7 +95,8 @@ class Streamed:
                 # Left to itself, the loader would start the epoch unseeded.
                 self._open(at)
             state[self._owner_key] = self._own_state()
-        return state
+        generators = self._generators() if self._held_generators is None else self._held_generators
+        return state | ({"dataset_parts": generators} if generators else {})
 
     def load_state_dict(self, state: Mapping[str, Any], *, same_shape: bool) -> None:
         self._batches, self._ahead = None, [END] if state.get("exhausted") else []
@@ -88,8 +104,21 @@ class Streamed:
         self._workers_changed = state.get("num_workers") != self._loader.num_workers
         usable = self._owner is not None and not self._workers_changed
         self._held_state = copy.deepcopy(state.get(self._owner_key)) if usable else None
+        self._held_generators = state.get("dataset_parts") if usable else None
+        self._epoch_start = state.get("epoch_start")
+
+    def _snapshot(self) -> dict[str, Any]:
+        return {"dataset": self._parts.snapshot(), "samplers": self._sampler_parts.snapshot()}
+
+    def _generators(self) -> dict[str, Any]:
+        return self._parts.snapshot(with_attributes=False) if self._owner is not None else {}
 
     def _open(self, at: Position) -> Iterator[Any]:
+        if self._owner is None and self._epoch_start is None:
+            self._epoch_start = self._snapshot()
+        elif self._owner is None and self._epoch_start:
+            self._parts.put_back(self._epoch_start["dataset"])
+            self._sampler_parts.put_back(self._epoch_start["samplers"])
         self._samplers = Samplers(self._loader, at.seed, at.epoch)
         batches: Iterator[Any] = self._seeded(b"start", at, 0, self._start, at)
         self._just_restored = self._held_state is not None
@@ -98,7 +127,7 @@ class Streamed:
             for batch in range(at.batch):
                 if self._read(at, batch, batches) is END:
                     break
-        self._batches, self._held_state = batches, None
+        self._batches, self._held_state, self._held_generators = batches, None, None
         return batches
 
     def _start(self, at: Position) -> Iterator[Any]:
@@ -109,6 +138,7 @@ class Streamed:
             _set_epoch(self._dataset, at.epoch)
         if self._held_state is not None:
             self._owner.load_state_dict(copy.deepcopy(self._held_state))
+        self._parts.put_back(self._held_generators or {})
         return self._workers.start_epoch()
 
     def _read(self, at: Position, batch: int, batches: Iterator[Any]) -> Any:
@@ -137,6 +167,9 @@ class Streamed:
         if self._workers_changed:
             cause = "num_workers is not the saved one, so samples may be repeated or missed"
             hint = "resume an iterable dataset with the same num_workers"
+        elif _has_shuffle_buffer(self._dataset):
+            cause = "the state of a shuffled Hugging Face stream leaves out the samples in its buffer"
+            hint = "the samples are exact; to resume at once, shuffle the files beforehand and stream them in order"
         elif isinstance(self._dataset, data.IterableDataset):
             cause = f"it has no state to resume {type(self._dataset).__name__} from"
             hint = "give the dataset state_dict and load_state_dict and, with workers, use a StatefulDataLoader"
@@ -151,16 +184,25 @@ class _SeededEpochs(StandIn, data.IterableDataset[Any]):
 
     at: Position
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Any, is_persistent: bool) -> None:
+        self.dataset, self._is_persistent = dataset, is_persistent
+        self._parts: parts.Parts | None = None
+        self._warned: set[str] = set()
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __iter__(self) -> Iterator[Any]:
         info = data.get_worker_info()
-        seed_streams((b"worker", self.at.seed, self.at.epoch, info.id if info else 0))
+        key = b"worker", self.at.seed, self.at.epoch, info.id if info else 0
+        seed_streams(key)
+        if self._is_persistent:
+            # A resume starts new workers, so an epoch must not depend on what the one before has left in these.
+            if self._parts and (counter := self._parts.changed_number()):
+                warn_once(self._warned, f"{counter} changes in persistent workers, which are not saved", UNSAVED_HINT)
+            parts.seed_each(parts.generators_in(parts.walk({"dataset": self.dataset})), key)
         _set_epoch(self.dataset, self.at.epoch)
+        self._parts = parts.Parts({"dataset": self.dataset}) if self._is_persistent else None
         self.at.epoch += 1
         samples: Iterator[Any] = iter(self.dataset)
         return samples
@@ -168,13 +210,18 @@ class _SeededEpochs(StandIn, data.IterableDataset[Any]):
 
 def _state_owner(loader: data.DataLoader[Any]) -> tuple[str, Any]:
     """Returns the object whose state says where the stream is, if there is one, and the key to save that under."""
-    if isinstance(loader.dataset, data.IterableDataset):
+    if isinstance(loader.dataset, data.IterableDataset) and not _has_shuffle_buffer(loader.dataset):
         if _has_state(loader):
             return "loader_state", loader
         # Workers advance their own copies of the dataset, never this one.
         if loader.num_workers == 0 and _has_state(loader.dataset):
             return "dataset_state", loader.dataset
     return "", None
+
+
+def _has_shuffle_buffer(dataset: object) -> bool:
+    found = parts.walk({"dataset": dataset}, opaque=()).values() if "datasets" in sys.modules else ()
+    return any(type(one).__name__ == "BufferShuffledExamplesIterable" for one in found)
 
 
 def _has_state(owner: object) -> bool:

@@ -4,15 +4,17 @@ import enum
 from typing import Any
 
 from .._engine import MAX_DEPTH, Tagged
-from ..state import bulk
+from ..state import bulk, objects
 from ..state.encode import Encoder
 from ..state.nodes import join
-from . import handles, modules, objects, optimizers, sharding
+from . import handles, modules, optimizers, sharding
 from .handles import Callback, Global, Settings
 
 
 class Capturer(Encoder):
-    """What is registered may hold plain objects, as they will be there to restore into. A state dict may not.
+    """What is registered may hold plain objects, since they will be there to restore into.
+
+    A state dict may hold only values, and those objects and functions that its owner will have again at a restore.
 
     With `survey`, no object is asked for its state: that finds the modules, and whatever could never be saved.
     """
@@ -23,9 +25,14 @@ class Capturer(Encoder):
         super().__init__(allow_pickle)
         self.spans_ranks = spans_ranks
         self.modules: dict[str, Any] = {}
-        self.module_nodes: dict[str, Tagged] = {}
+        self.state_nodes: dict[str, Tagged] = {}
         self.optimizers: list[tuple[Any, Tagged]] = []
-        self._survey, self._is_live, self._in_settings = survey, False, False
+        self.stateful: dict[str, Any] = {}
+        """Every object that knows its own state, by path."""
+        self._survey, self._is_live = survey, False
+        self._in_tree: set[int] = set()
+        self._owner: object = None
+        """Whose state dict is being encoded."""
 
     def capture(self, obj: object, path: str) -> Any:
         if isinstance(obj, Global):
@@ -42,6 +49,12 @@ class Capturer(Encoder):
         """Marks a node as this rank's own."""
         return Tagged("per_rank", node) if is_per_rank and self.spans_ranks else node
 
+    def end_tree(self) -> None:
+        self._in_tree = set(self._encoded)
+
+    def is_in_tree(self, value: object) -> bool:
+        return id(value) in self._in_tree
+
     def name_parameters(self) -> None:
         """Once all modules are known."""
         names = modules.parameter_names(self.modules) if self.optimizers else {}
@@ -56,14 +69,14 @@ class Capturer(Encoder):
 
     def encode_other(self, value: Any, path: str) -> Any:
         if isinstance(value, Settings):
-            self._in_settings = True
+            before, self.prefers_pickle = self.prefers_pickle, False
             try:
                 return self.encode(value.value, path)
             finally:
-                self._in_settings = False
-        if not (self._is_live or (self._in_settings and objects.is_setting(type(value)))):
+                self.prefers_pickle = before
+        if not (self._is_live or self._stays_with_owner(value)):
             return super().encode_other(value, path)
-        if self._is_live and (callback := handles.as_callback(value)):
+        if callback := handles.as_callback(value):
             sharding.check_supported(value, path)
             if sharding.is_sharded_optimizer(value, self.spans_ranks):
                 return self.own(self._encode_shard(sharding.local_optimizer(value), path))
@@ -83,6 +96,20 @@ class Capturer(Encoder):
             return Tagged("object", attributes, attrs)
         return Tagged("object", self.encode(_contents(value), path), attrs | {"attributes": attributes})
 
+    def _stays_with_owner(self, value: object) -> bool:
+        """A scheduler's state dict may hold another scheduler, or a function. A copy of either would be of no use."""
+        if self._owner is None or self.prefers_pickle:
+            return False
+        return handles.as_callback(value) is not None or (objects.is_code(value) and type(self._owner) is not Callback)
+
+    def way_to_save(self, value: object) -> str:
+        inner = objects.attributes(value).values() if self._owner is not None else ()
+        if any(handles.is_module(one) or handles.is_optimizer(one) for one in inner):
+            return (
+                "give it state_dict and load_state_dict; a pickle would cut it off from the objects that it refers to"
+            )
+        return super().way_to_save(value)
+
     def _encode_shard(self, optimizer: Any, path: str) -> Tagged:
         node = self._encode_state(optimizer, Callback(optimizer.state_dict, optimizer.load_state_dict), path)
         node.attrs[sharding.SHARDED] = True
@@ -92,13 +119,14 @@ class Capturer(Encoder):
         state = None
         if not self._survey:
             state = modules.state_of(obj) if handles.is_module(obj) else callback.save()
-        self._is_live = False
+        before, self._is_live, self._owner = (self._is_live, self._owner), False, obj
         try:
             node = Tagged("state", self.encode(state, path))
         finally:
-            self._is_live = True
+            self._is_live, self._owner = before
+        self.stateful[path], self.state_nodes[path] = obj, node
         if handles.is_module(obj):
-            self.modules[path], self.module_nodes[path] = obj, node
+            self.modules[path] = obj
         elif handles.is_optimizer(obj):
             self.optimizers.append((obj, node))
         return node

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import Unsupported
+from ..state.libraries import is_a as is_a
 
 _PER_RANK = (
     ("tensorkeep", "Batches"),
@@ -40,16 +41,10 @@ class Global:
 
 
 class Settings:
-    """A value whose enums, dataclasses and namespaces are saved with their classes, as hyperparameters need."""
+    """A trainer's value, in which `allow_pickle` applies only to what has no stored form, so that exports load."""
 
     def __init__(self, value: object) -> None:
         self.value = value
-
-
-def is_a(obj: object, module: str, name: str) -> bool:
-    """`isinstance`, for a class of a library that may not be in use."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(obj, kind)
 
 
 def is_module(obj: object) -> bool:
@@ -74,6 +69,8 @@ def as_callback(obj: Any) -> Callback | None:
     if _has_methods(obj, "state_dict", "load_state_dict"):
         is_loader = is_a(obj, "torch.utils.data", "DataLoader")
         return Callback(obj.state_dict, (lambda state: _load_loader(obj, state)) if is_loader else obj.load_state_dict)
+    if callback := _of_other_frameworks(obj):
+        return callback
     if is_a(obj, "torch", "Generator"):
         return Callback(obj.get_state, obj.set_state)
     if is_a(obj, "numpy.random", "Generator"):
@@ -83,6 +80,13 @@ def as_callback(obj: Any) -> Callback | None:
     if is_a(obj, "numpy.random", "RandomState"):
         return Callback(lambda: obj.get_state(legacy=False), obj.set_state)
     return None
+
+
+def _of_other_frameworks(obj: Any) -> Callback | None:
+    from . import frameworks
+
+    pair = frameworks.save_and_load(obj)
+    return Callback(*pair) if pair else None
 
 
 def _has_methods(obj: object, *names: str) -> bool:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._engine import MAX_DEPTH, Reader, Tagged
-from ..state import libraries
+from ..state import instances, libraries, objects
 from ..state.bulk import ATOMS, are_atoms, container_ids, is_built_in
 from ..state.decode import Decoder, Deferred, cached, replaced
-from ..state.nodes import holds_tensors, join, plain, tags_around
-from . import handles, modules, objects, optimizers, placement, sharding
+from ..state.nodes import holds_tensors, join, plain, tags_around, walk
+from . import frameworks, handles, module_loading, optimizers, placement, sharding
 from .mismatches import Mismatches
 from .placement import RestoreTarget
 from .refill import Refill, holds_the_same
@@ -30,6 +30,7 @@ _KINDS: dict[str, type] = {
     "set": set,
     "bytearray": bytearray,
 }
+_NEED_COUNTERPARTS = frozenset(["state", "code", "pickle", *instances.TAGS])
 _FAMILIES = (*objects.CONTAINERS, bytearray)
 _STANDARD = frozenset([*_FAMILIES, *_KINDS.values()])
 """Objects of exactly these classes are no arrays, and have no state dicts."""
@@ -54,6 +55,19 @@ class Merger(Decoder):
         self.afresh: list[str] = []
         self.templates: dict[str, Any] = {}
         """For some paths, a `DTensor` like which a fresh array there is to be sharded."""
+        self.counterparts: dict[str, Any] = {}
+        """For some paths within a state dict, the object that the live owner has there."""
+        self.new_shapes: dict[int, tuple[int, ...]] = {}
+        """By `id`, the live tensors that the restore resizes."""
+        self.replaced: dict[int, tuple[Any, Any]] = {}
+        """By `id`, each parameter that a module has replaced while loading, with the new one."""
+        self.runs_unknown_code = False
+        """Whether a `load_state_dict` or a `Callback` may change objects in ways that cannot be foreseen."""
+        self.checks: list[Callable[[], None]] = []
+        """These add mismatches, once all objects are planned."""
+        self.beforehand: list[Callable[[], None]] = []
+        self.afterwards: list[Callable[[], None]] = []
+        """These run before the first object is loaded, and after the last."""
         self._merged: dict[int, tuple[object, Any, Deferred]] = {}
         self._shared: dict[int, Deferred] = {}
 
@@ -66,11 +80,50 @@ class Merger(Decoder):
         """A value saved in several places becomes the live object that any of them has, even one not yet visited."""
         if path in self.templates and (later := placement.plan_like(self.templates[path], node, path, self)):
             return later
+        if self.counterparts and (later := self._merge_counterpart(node, path)):
+            return later
         if type(node) is not Tagged or node.tag != "shared":
             return super().plan(node, path)
         shared = node.attrs["id"]
         known = self._shared.get(shared) or super().plan(node, path)
         return lambda: self._shared.get(shared, known)()
+
+    def _merge_counterpart(self, node: Any, path: str) -> Deferred | None:
+        """An inner object stays the live one, so that it stays tied to whatever it refers to."""
+        tags, live = tags_around(node), self.counterparts.get(path, ABSENT)
+        callback = None if live is ABSENT else handles.as_callback(live)
+        if live is not ABSENT and ("code" in tags or (callback and "state" in tags)):
+            return self.merge(self.counterparts.pop(path), node, path)
+        if callback and "pickle" in tags:
+            del self.counterparts[path]
+            return functools.partial(_load_from_copy, live, cached(self.plan(node, path)))
+        return None
+
+    def find_counterparts(self, node: Any, path: str, live_state: Callable[[], Any]) -> None:
+        if any(type(part) is Tagged and part.tag in _NEED_COUNTERPARTS for part in walk(node)):
+            self.counterparts |= _by_path(live_state(), path)
+
+    def class_for(self, node: Tagged, path: str) -> type | None:
+        """The live object has its class, even if that is defined in a function."""
+        live = type(self.counterparts.get(path))
+        return live if node.attrs["class"].endswith(f":{live.__qualname__}") else super().class_for(node, path)
+
+    def lack_class(self, name: str, path: str) -> None:
+        self.mismatches.lack(path, f"saved from a {name}, and there is no such class here")
+
+    def withdraw_offers(self, path: str) -> None:
+        """Nothing is read into the live arrays below `path` after all."""
+        for offer in self.offers:
+            if offer.path.startswith(f"{path}/"):
+                offer.live = None
+
+    def side_decoder(self) -> Decoder:
+        """For values that are needed while planning."""
+        return Decoder(self._reader, "cpu", self._allow_pickle)
+
+    def run_checks(self) -> None:
+        while self.checks:
+            self.checks.pop(0)()
 
     def undo_point(self) -> Callable[[], None]:
         """What this returns takes back the claims on live objects that were made since."""
@@ -95,6 +148,8 @@ class Merger(Decoder):
     def describe_node(self, node: Any) -> tuple[str, tuple[int, ...]] | None:
         """The dtype and shape of a dense array."""
         slot = placement.slot_of(node)
+        if wrapper := tags_around(node).get("torch_wrapper"):
+            return wrapper["dtype"].value, wrapper["shape"]
         if slot is None:
             return None
         dtype, shape = self.describe(slot)
@@ -138,6 +193,8 @@ class Merger(Decoder):
             return self.plan(node, path)
         is_standard = type(live) in _STANDARD
         if not is_standard and is_array(live):
+            if (stored := self.describe_node(node)) and stored[1] != tuple(live.shape):
+                self.new_shapes[id(live)] = stored[1]
             return functools.partial(placement.adopt, self._offer(live, node, path, is_owned=False))
         shared = tags.get("shared", {}).get("id")
         if id(live) in self._merged:
@@ -158,9 +215,10 @@ class Merger(Decoder):
 
     def _merge_state(self, live: Any, node: Any, path: str) -> Deferred | None:
         callback = handles.as_callback(live)
-        if callback is None:
+        # Objects of Keras and Flax may have been saved as plain ones.
+        if callback is None or ("object" in tags_around(node) and frameworks.save_and_load(live)):
             return None
-        if handles.is_module(live) and (later := modules.plan(live, node, path, self)):
+        if handles.is_module(live) and (later := module_loading.plan(live, node, path, self)):
             return later
         if handles.is_optimizer(live) and (later := optimizers.plan(live, node, path, self)):
             return later
@@ -169,6 +227,8 @@ class Merger(Decoder):
             node = node.value
         if placement.holds_dtensors(node):
             self.templates |= placement.dtensors_in(callback.save(), path)
+        self.find_counterparts(node, path, lambda: _state_if_any(callback))
+        self.runs_unknown_code |= not handles.is_a(live, "torch.optim.lr_scheduler", "LRScheduler")
         state = self.plan(node, path)
         self.mismatches.count_object()
 
@@ -180,9 +240,11 @@ class Merger(Decoder):
 
     def _merge_contents(self, live: Any, node: Any, path: str, must_stay: bool) -> Deferred | None:
         tags = tags_around(node)
+        if "omegaconf" in tags:
+            return self._merge_config(live, node, path, must_stay)
         family = next((kind for kind in _FAMILIES if isinstance(live, kind)), None)
         saved_kind = next((_KINDS[tag] for tag in tags if tag in _KINDS), type(plain(node)))
-        saved_class = tags.get("object", tags.get("enum", {})).get("class")
+        saved_class = next((tags[tag]["class"] for tag in ("object", "enum", *instances.TAGS) if tag in tags), None)
         if isinstance(live, enum.Enum) or "enum" in tags:
             is_same = saved_class and saved_class.endswith(f":{type(live).__qualname__}")
             return self._plan_enum(type(live), node, path) if is_same else None
@@ -201,6 +263,17 @@ class Merger(Decoder):
         if later and must_stay:
             self.mismatches.count_object()
         return later
+
+    def _merge_config(self, live: Any, node: Any, path: str, must_stay: bool) -> Deferred | None:
+        kind = "DictConfig" if type(plain(node)) is dict else "ListConfig"
+        if not handles.is_a(live, "omegaconf", kind):
+            return None
+        from ..state import omegaconf_types
+
+        if must_stay:
+            self.mismatches.count_object()
+        saved = Decoder.plan(self, node, path)
+        return lambda: omegaconf_types.overwrite(live, saved())
 
     def _merge_attributes(self, live: Any, saved: dict[Any, Any], path: str) -> Deferred:
         """Attributes that were not saved stay: the class may have gained them since."""
@@ -332,6 +405,35 @@ class Merger(Decoder):
     def _plan_enum(self, kind: type[enum.Enum], node: Tagged, path: str) -> Deferred:
         value = self.plan(node.value, path)
         return lambda: kind(value())
+
+
+def _by_path(value: Any, path: str, depth: int = 0) -> dict[str, Any]:
+    """Everything in a state dict that is not built in."""
+    found = {} if type(value) in ATOMS or type(value) in _STANDARD else {path: value}
+    if isinstance(value, dict | list | tuple):
+        items: Iterable[tuple[Any, Any]] = value.items() if isinstance(value, dict) else enumerate(value)
+    else:
+        items = objects.attributes(value).items() if found and objects.is_setting(type(value)) else ()
+    for key, item in items if depth < 16 else ():
+        if type(item) not in ATOMS:
+            found |= _by_path(item, join(path, key), depth + 1)
+    return found
+
+
+def _state_if_any(callback: handles.Callback) -> Any:
+    """Some objects can give their state only once they have trained."""
+    try:
+        return callback.save()
+    except Exception:
+        return None
+
+
+def _load_from_copy(live: Any, unpickled: Deferred) -> Any:
+    own, saved = handles.as_callback(live), handles.as_callback(unpickled())
+    if not (own and saved and type(live) is type(unpickled())):
+        return unpickled()
+    own.load(saved.save())
+    return live
 
 
 def _is_value(key: object) -> bool:

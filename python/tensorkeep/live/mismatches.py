@@ -9,6 +9,8 @@ class Mismatches:
     """Each difference: its path, and what it is."""
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
+    hint: str = ""
+    """The way out, where `strict=False` would give a wrong result."""
     _objects: int = 0
     _module_entries: int = 0
     _loaded_module_entries: int = 0
@@ -33,7 +35,7 @@ class Mismatches:
 
     def add(self, other: "Mismatches") -> None:
         for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
+            setattr(self, name, (self.hint or value) if name == "hint" else getattr(self, name) + value)
 
     def nothing_fits(self) -> bool:
         """A scheduler that fits is no excuse for a model of which nothing does."""

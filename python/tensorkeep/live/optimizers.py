@@ -1,13 +1,15 @@
 """torch optimizers: their state follows each parameter's name, and keeps its own dtypes."""
 
 import contextlib
+import functools
+import logging
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..state import libraries
 from ..state.decode import Deferred
 from ..state.nodes import join, plain, tags_around
-from . import sharding
+from . import modules, sharding
 
 if TYPE_CHECKING:
     from .merge import Merger
@@ -72,6 +74,7 @@ def _plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Deferred | 
     if type(states) is not dict or type(groups) is not list or not all("params" in plain(group) for group in groups):
         return None
     if len(groups) != len(optimizer.param_groups):
+        merger.mismatches.hint = "give the optimizer the groups that it had, with add_param_group, before the restore"
         return merger.refuse(optimizer, path, f"saved with {len(groups)} groups, here {len(optimizer.param_groups)}")
     attrs = tags_around(node).get("state", {})
     # Neither alone tells: a class may be renamed, and a new version may add a setting.
@@ -82,15 +85,34 @@ def _plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Deferred | 
     known = attrs.get("parameters") or [()] * len(keys)
     saved = [_Saved(*key, *more) for key, more in zip(keys, known, strict=False)]
     live = _parameters(optimizer)
+    merger.find_counterparts(whole, path, optimizer.state_dict)
+    # Other optimizers may keep a low-rank or quantized state under the usual names.
+    is_stock = type(optimizer).__module__.startswith("torch.optim.")
 
-    entries, keep_dtypes = {}, set()
+    entries: dict[int, Deferred] = {}
+    keep_dtypes: set[int] = set()
+    unsure: list[tuple[int, str, Any]] = []
+
+    def check_shape(index: int, label: str, saved_shape: Any) -> None:
+        """The restore may resize the parameter too, which is known only once all objects are planned."""
+        parameter = live[index][1]
+        if merger.new_shapes.get(id(parameter)) == saved_shape:
+            return
+        if merger.runs_unknown_code and id(parameter) not in merger.parameter_names:
+            unsure.append((index, label, saved_shape))
+            return
+        merger.mismatches.lack(label, f"saved for a parameter of {saved_shape}, here {tuple(parameter.shape)}")
+        entries.pop(index, None)
+        keep_dtypes.discard(index)
+        merger.withdraw_offers(label)
+
     for index, (label, match) in _match(live, saved, path, merger).items():
         (group, parameter), state = live[index], plain(states.get(match.key, {}))
         shape, dtype = _describe(parameter)
-        saved_shape = match.shape if match.shape is not None else _shape_in(state, merger)
+        saved_shape = _shape_in(state, merger) if match.shape is None and is_stock else match.shape
         if None not in (shape, saved_shape) and shape != saved_shape:
-            merger.mismatches.lack(label, f"saved for a parameter of {saved_shape}, here {shape}")
-        elif match.group != group:
+            merger.checks.append(functools.partial(check_shape, index, label, saved_shape))
+        if match.group != group:
             merger.mismatches.lack(label, f"saved in group {match.group}, here in group {group}")
         elif match.key in states:
             if libraries.is_dtensor(parameter) and type(state) is dict:
@@ -109,17 +131,29 @@ def _plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Deferred | 
         for number, group in enumerate(state["param_groups"]):
             group["params"] = [index for index, (owner, _) in enumerate(live) if owner == number]
             group.pop("param_names", None)
-        _load_exactly(optimizer, state, {index: live[index][1] for index in keep_dtypes})
+        for group in optimizer.param_groups if merger.replaced else ():
+            group["params"][:] = [merger.replaced.get(id(one), (one, one))[1] for one in group["params"]]
+        now = _parameters(optimizer)
+        _load_exactly(optimizer, state, {index: now[index][1] for index in keep_dtypes})
+        merger.afterwards += [functools.partial(_warn_of_shape, optimizer, *one) for one in unsure]
         return optimizer
 
     return load
+
+
+def _warn_of_shape(optimizer: Any, index: int, label: str, saved_shape: tuple[int, ...]) -> None:
+    if (shape := tuple(_parameters(optimizer)[index][1].shape)) != saved_shape:
+        logging.getLogger("tensorkeep").warning(
+            "%s was saved for a parameter of %s, which is %s here\nhint: register the parameter, or what holds it",
+            *(label, saved_shape, shape),
+        )
 
 
 def _match(live: list[Any], saved: list[_Saved], path: str, merger: "Merger") -> dict[int, tuple[str, _Saved]]:
     """By name where both sides have one. The rest pair up in order."""
     names = [merger.parameter_names.get(id(parameter), []) for _, parameter in live]
     labels = [join(path, min(known, default=index)) for index, known in enumerate(names)]
-    by_name = {one.name: one for one in saved if one.name}
+    by_name = {modules.without_hidden_steps(one.name): one for one in saved if one.name}
     matches = {index: by_name.pop(name) for index, known in enumerate(names) for name in known if name in by_name}
     taken = {one.key for one in matches.values()}
     spare = [one for one in saved if one.key not in taken]

@@ -153,7 +153,12 @@ def adopt(offer: RestoreTarget) -> Any:
         return live if _is_same(live, value) else value
     if not (is_a(live, "torch", "Tensor") and is_a(value, "torch", "Tensor")) or offer.is_contested:
         return value
-    if value is not live:
+    if value is not live and hasattr(value, "__tensor_flatten__"):
+        # Its data is in its attributes, which assigning to `data` would not replace.
+        if type(value) is not type(live) or value.shape != live.shape:
+            return value
+        live.detach().copy_(value)
+    elif value is not live:
         try:
             live.data = value.detach().to(live.device) if live.numel() else value.detach()
         except RuntimeError:

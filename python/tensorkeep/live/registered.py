@@ -1,5 +1,6 @@
 """The objects that a `Checkpointer` saves and restores."""
 
+import contextlib
 import enum
 import itertools
 from collections.abc import Mapping
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 
 from .. import arguments
 from ..errors import Invalid, NameTaken, NotFound, Unsupported
-from ..state import libraries
-from . import handles, modules, objects, rng
+from ..state import libraries, objects
+from . import handles, modules, rng
 from .capture import Capturer
-from .handles import Global
+from .extra_state import ExtraState
+from .handles import Callback, Global
 from .merge import is_array
 
 _STATE_DICT_KEYS = ({"state", "param_groups"}, {"last_epoch", "_last_lr"}, {"scale", "_growth_tracker"})
@@ -29,6 +31,10 @@ class Registry:
         self.rank, self.ranks = rank, ranks
         self.with_rng, self.allow_pickle = with_rng, allow_pickle
         self.entries: dict[str, Entry] = {}
+        self.extra_states: dict[str, ExtraState] = {}
+        self._registered: set[int] = set()
+        """The ids of the objects that are saved by their own state dicts, and of their parts."""
+        self._has_begun = False
 
     def add(self, name: str, obj: object, optional: bool, per_rank: bool) -> None:
         if not arguments.text("an object's name", name):
@@ -51,8 +57,39 @@ class Registry:
                 'hint: put it in a dict and register that, or use Global("name") or Callback(save, load)'
             )
         # What could never be saved is better refused now than at the first save.
-        Capturer(self.allow_pickle, spans_ranks=True, survey=True).capture(obj, name)
+        survey = Capturer(self.allow_pickle, spans_ranks=True, survey=True)
+        survey.capture(obj, name)
         self.entries[name] = Entry(obj, bool(optional), bool(per_rank))
+        self._watch(survey.stateful)
+
+    def _watch(self, stateful: dict[str, Any]) -> dict[str, ExtraState]:
+        """Begins to watch those of the objects that are new."""
+        watched = {path: obj for path, obj in stateful.items() if not isinstance(obj, Callback)}
+        known = self.extra_states
+        new = {path: obj for path, obj in watched.items() if path not in known or known[path].obj is not obj}
+        for obj in new.values():
+            self._registered.update(map(id, obj.modules() if handles.is_module(obj) else [obj]))
+        for path, obj in new.items():
+            if path in known:
+                known[path].close()
+            known[path] = ExtraState(obj, path, self._registered)
+        return {path: known[path] for path in watched}
+
+    def begin_restore(self) -> None:
+        """What the script has changed before its first restore is its own doing, and not that of training."""
+        if not self._has_begun:
+            self.close()
+        self._has_begun = True
+        # What cannot be saved may yet be restored into.
+        with contextlib.suppress(Unsupported):
+            self._watch(self.survey().stateful)
+
+    def note_training(self) -> None:
+        self._has_begun = True
+
+    def close(self) -> None:
+        while self.extra_states:
+            self.extra_states.popitem()[1].close()
 
     def known(self, names: list[str]) -> list[str]:
         if not names:
@@ -76,23 +113,28 @@ class Registry:
         capturer = Capturer(self.allow_pickle, self.ranks > 1)
         tree = {name: capturer.own(capturer.capture(one.obj, name), one.per_rank) for name, one in self.entries.items()}
         tree |= {name: capturer.encode(value, name) for name, value in extras.items()}
+        capturer.end_tree()
+        self._has_begun = True
+        watched = self._watch(dict(capturer.stateful))
+        found = {path: one.capture(capturer.state_nodes[path], capturer) for path, one in watched.items()}
+        resume = {"extra_state": capturer.own(found)} if found else {}
         capturer.name_parameters()
         # Last, since asking an object for its state may draw from the streams.
-        streams = {"rng": capturer.own(capturer.encode(rng.capture(), ""))} if self.with_rng else {}
-        return capturer.finish(tree, {"extras": capturer.encode(list(extras), "")} | streams), capturer
+        resume |= {"rng": capturer.own(capturer.encode(rng.capture(), ""))} if self.with_rng else {}
+        return capturer.finish(tree, {"extras": capturer.encode(list(extras), "")} | resume), capturer
 
-    def _survey(self) -> Capturer:
+    def survey(self) -> Capturer:
         capturer = Capturer(self.allow_pickle, spans_ranks=True, survey=True)
         for name, entry in self.entries.items():
             capturer.capture(entry.obj, name)
         return capturer
 
     def parameter_names(self) -> dict[int, list[str]]:
-        return modules.parameter_names(self._survey().modules)
+        return modules.parameter_names(self.survey().modules)
 
     def estimate_size(self) -> int:
         """The bytes of the arrays that can be seen without asking any object for its state."""
-        survey = self._survey()
+        survey = self.survey()
         held = [itertools.chain(module.parameters(), module.buffers()) for module in survey.modules.values()]
         states = (state for optimizer, _ in survey.optimizers for state in getattr(optimizer, "state", {}).values())
         held += [itertools.chain(state.values()) for state in states if isinstance(state, dict)]

@@ -1,5 +1,6 @@
 """Restores a checkpoint into the registered objects: plan and check everything, read, and only then load."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,9 +11,11 @@ from ..state.decode import Decoder, Deferred
 from ..state.nodes import holds_tensors, plain, tags_around
 from ..state.recursion import with_room
 from . import handles, placement, rng
+from .extra_state import ExtraState
 from .handles import Global
 from .merge import ABSENT, Merger
 from .mismatches import Mismatches
+from .module_loading import WEIGHTS_KEYS
 from .registered import Registry
 
 log = logging.getLogger("tensorkeep")
@@ -53,16 +56,16 @@ class Loader:
         merger.ranks_differ = reader.ranks() != registry.ranks
         tree, resume_node = (reader.tree(), reader.resume()) if merger.ranks_differ else reader.of_rank(registry.rank)
         saved = self._entries_of(tree, names)
+        extra_node = resume_node.pop("extra_state", None) if type(resume_node) is dict else None
         mismatches, steps, warnings = self._plan(merger, saved, names)
         if mismatches.nothing_fits() and (mismatches.lines or (self._starts_anew and not warnings)):
-            raise Mismatch(
-                f"cannot restore from {label}: nothing in it fits{mismatches.describe()}\n"
-                f"hint: it holds {_abridged(list(saved))}; register objects by those names, or use only=[...]"
-            )
+            hint = f"it holds {_abridged(list(saved))}; register objects by those names, or use only=[...]"
+            hint = mismatches.hint if "PEFT" in mismatches.hint else hint
+            raise Mismatch(f"cannot restore from {label}: nothing in it fits{mismatches.describe()}\nhint: {hint}")
         if mismatches.lines and self._strict:
-            raise Mismatch(
-                f"cannot restore from {label}{mismatches.describe()}\nhint: restore(strict=False) loads the rest"
-            )
+            hint = mismatches.hint or "restore(strict=False) loads the rest"
+            raise Mismatch(f"cannot restore from {label}{mismatches.describe()}\nhint: {hint}")
+        extra_steps = self._plan_extra_states(merger, registry.extra_states, extra_node, steps, mismatches)
         placement.settle(merger.offers, merger)
 
         values = Decoder(reader, "cpu", registry.allow_pickle)
@@ -77,8 +80,15 @@ class Loader:
 
         self.missing, self.unexpected = mismatches.missing, mismatches.unexpected + unregistered
         self.extras = {name: extra() for name, extra in extras.items()}
-        for name, step in steps.items():
-            self._apply(name, step, label)
+        for prepare in merger.beforehand:
+            prepare()
+        # A module may replace its parameters as it loads, and its optimizer must get the new ones.
+        for name in sorted(steps, key=lambda name: not handles.is_module(registry.entries[name].obj)):
+            self._apply(name, steps[name], label)
+        for extra_step in extra_steps:
+            warnings += extra_step()
+        for finish in merger.afterwards:
+            finish()
         if registry.with_rng and "rng" in resume and not self._starts_anew:
             if merger.ranks_differ:
                 merger.afresh.append("the random streams")
@@ -98,14 +108,21 @@ class Loader:
         return self
 
     def _entries_of(self, tree: Any, names: list[str]) -> dict[Any, Any]:
-        """A bare state dict counts as the entry of the one module that is to be loaded."""
+        """The saved entries, by the registered names. Other savers have their own names, or only a bare state dict."""
         entries = plain(tree) if type(plain(tree)) is dict else {}
-        if len(names) == 1 and handles.is_module(self._registry.entries[names[0]].obj):
-            is_named = type(plain(entries.get(names[0]))) is dict
-            is_of_objects = any("state" in tags_around(node) for node in entries.values())
-            if not is_named and not is_of_objects and any(map(placement.slot_of, entries.values())):
-                return {names[0]: tree}
-        return entries
+        if any("state" in tags_around(node) for node in entries.values()):
+            return entries
+        registered = self._registry.entries
+        aliases = {f"{name}_state_dict": name for name in names if name not in entries}
+        entries = {aliases.get(key, key): node for key, node in entries.items()}
+        lacking = [name for name in names if type(plain(entries.get(name))) is not dict]
+        lacking = [name for name in lacking if handles.is_module(registered[name].obj)]
+        if len(lacking) != 1:
+            return entries
+        usual = (key for key in WEIGHTS_KEYS if key not in registered and type(plain(entries.get(key))) is dict)
+        if key := next(usual, None):
+            return {lacking[0] if name == key else name: node for name, node in entries.items()}
+        return {names[0]: tree} if len(names) == 1 and holds_tensors(tree) else entries
 
     def _plan(
         self, merger: Merger, saved: dict[Any, Any], names: list[str]
@@ -114,6 +131,8 @@ class Loader:
         # Optional ones come last, so that one that is given up has taken nothing from the others.
         for name in sorted(names, key=lambda name: self._registry.entries[name].optional):
             obj, optional, _ = self._registry.entries[name]
+            if optional:
+                _run_checks(merger, mismatches)
             merger.mismatches, undo = Mismatches(), merger.undo_point()
             try:
                 step = self._plan_one(merger, obj, saved, name)
@@ -121,6 +140,8 @@ class Loader:
                 if not optional:
                     raise
                 step = merger.refuse(obj, name, str(error))
+            if optional:
+                merger.run_checks()
             if optional and merger.mismatches.lines and (self._strict or name not in saved):
                 warnings.append(f"the optional {name!r} is left as it is{merger.mismatches.describe()}")
                 mismatches.missing.append(name)
@@ -128,6 +149,7 @@ class Loader:
             else:
                 mismatches.add(merger.mismatches)
                 steps[name] = step
+        _run_checks(merger, mismatches)
         return mismatches, {name: steps[name] for name in names if name in steps}, warnings
 
     def _plan_one(self, merger: Merger, obj: Any, saved: dict[Any, Any], name: str) -> Deferred:
@@ -140,6 +162,29 @@ class Loader:
         value = merger.merge(obj.namespace.get(obj.name, ABSENT), saved[name], name)
         merger.mismatches.count_object()
         return lambda: obj.namespace.update({obj.name: value()})
+
+    def _plan_extra_states(
+        self, merger: Merger, live: dict[str, ExtraState], node: Any, steps: dict[str, Deferred], mismatches: Mismatches
+    ) -> list[Deferred]:
+        """It belongs to a point in training, so a new run that only starts from the weights does not take it."""
+        if self._starts_anew:
+            return []
+        saved = plain(node) or {}
+        if merger.ranks_differ and node is not None:
+            first = saved[0] if type(saved) is list else saved
+            is_lost = (path for path, parts in first.items() if parts.keys() - {"settings", "trainable"})
+            merger.afresh += [f"what {path} holds outside its state dict" for path in is_lost]
+            saved = {}
+        planned = []
+        for path, extra in live.items():
+            is_restored = any(path == name or path.startswith(f"{name}/") for name in steps)
+            if is_restored and not any(one == path or one.startswith(f"{path}/") for one in mismatches.missing):
+                merger.mismatches = Mismatches()
+                planned.append(extra.plan(saved.get(path), merger))
+                if merger.mismatches.lines:
+                    lines = merger.mismatches.describe()
+                    planned.append(functools.partial(list, [f"not everything in {path} was restored{lines}"]))
+        return planned
 
     def _plan_extras(
         self, values: Decoder, saved: dict[Any, Any], meant: list[str] | None
@@ -173,6 +218,12 @@ class Loader:
                 raise
             log.warning("%s: the optional %r failed to load: %s: %s", label, name, type(error).__name__, error)
             self.missing.append(name)
+
+
+def _run_checks(merger: Merger, mismatches: Mismatches) -> None:
+    merger.mismatches = Mismatches()
+    merger.run_checks()
+    mismatches.add(merger.mismatches)
 
 
 def _abridged(names: list[Any]) -> str:

@@ -60,12 +60,20 @@ def is_saved_per_rank(tree: Any, parameters: object) -> bool:
     return any(tags_around(part).get("state", {}).get("parameters", ()) == parameters for part in own)
 
 
+def has_fsdp1(module: Any) -> bool:
+    return bool(_fsdp1_units(module))
+
+
+def _fsdp1_units(module: Any) -> list[Any]:
+    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+    return fsdp.FullyShardedDataParallel.fsdp_modules(module) if fsdp else []
+
+
 @contextlib.contextmanager
 def full_state_dicts(module: Any) -> Iterator[None]:
     """Has FSDP1 give every rank whole tensors, unless it gives `DTensor`s. Its other settings serve other savers."""
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-    units = fsdp.FullyShardedDataParallel.fsdp_modules(module) if fsdp else []
-    before = [(unit, unit._state_dict_type, unit._state_dict_config) for unit in units]
+    before = [(unit, unit._state_dict_type, unit._state_dict_config) for unit in _fsdp1_units(module)]
     for unit, kind, config in before:
         if kind != fsdp.StateDictType.SHARDED_STATE_DICT or not getattr(unit, "_device_mesh", None):
             # The public way to set these warns that it is deprecated.

@@ -57,7 +57,7 @@ def _buffers(state: Any, capturer: Capturer) -> set[int]:
     # A state dict may hold copies of them.
     named = [item for node in dicts_in(state[0]) for name, item in node.items() if replicas.is_statistic(name)]
     for path, module in capturer.modules.items():
-        if type(entries := plain(capturer.module_nodes[path])) is dict:
+        if type(entries := plain(capturer.state_nodes[path])) is dict:
             named += [entries[name] for name in buffer_names(module) if name in entries]
     return found | {node.index for node in walk(named) if type(node) is _engine.Slot}
 

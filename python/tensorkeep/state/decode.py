@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from .._engine import Reader, Slot, Tagged
 from ..errors import Unsupported
-from . import arrays, libraries, standard_types
+from . import arrays, instances, libraries, objects, standard_types
 from .arrays import Array
 from .bulk import ATOMS, are_atoms, is_built_in
 from .nodes import join, plain
@@ -98,6 +98,12 @@ class Decoder:
     def plan_attrs(self, node: Tagged, path: str) -> Callable[[], dict[str, Any]]:
         return self.plan(node.attrs, path)
 
+    def class_for(self, node: Tagged, path: str) -> type | None:
+        return objects.find_class(node.attrs["class"])
+
+    def lack_class(self, name: str, path: str) -> None:
+        self.once(("class", name), lambda: instances.warn_of_placeholder(name, path))
+
     def plan_live(self, node: Tagged, path: str) -> Deferred:
         """As a value, what a `Checkpointer` saved of an object is just its contents."""
         return self.plan(node.value, path)
@@ -108,6 +114,8 @@ class Decoder:
             return self.once((tag, node.attrs["id"]), lambda: cached(self.plan(node.value, path)))
         if tag in _LIVE_TAGS:
             return self.plan_live(node, path)
+        if tag in instances.TAGS:
+            return instances.plan(node, self, path)
         if (library := tag.partition("_")[0]) in libraries.NAMES:
             return libraries.needed_for(library, path).plan(node, self, path)
         if tag == "pickle" and not self._allow_pickle:

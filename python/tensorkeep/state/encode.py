@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._engine import MAX_DEPTH, Slot, Tagged
 from ..arguments import is_unicode
 from ..errors import Unsupported
-from . import arrays, libraries, losses, standard_types
+from . import arrays, instances, libraries, losses, standard_types
 from .arrays import Array, Span
 from .bulk import ATOMS, are_atoms
 from .nodes import join, plain
@@ -40,6 +40,11 @@ class _Encoded(NamedTuple):
     repeats: int
 
 
+class _Nowhere:
+    def write(self, data: object) -> None:
+        """Takes a pickle that is made only to see whether it can be."""
+
+
 class Encoder:
     """Encodes the values of one checkpoint. It copies containers, and only refers to arrays."""
 
@@ -52,6 +57,8 @@ class Encoder:
     def __init__(self, allow_pickle: bool) -> None:
         self.arrays: list[Array] = []
         self._allow_pickle = allow_pickle
+        self.prefers_pickle = allow_pickle
+        """Whether instances of classes are pickled even where they have a stored form. Only a pickle imports them."""
         self._libraries = libraries.in_use()
         self._used: set[str] = set()
         self._slots: dict[Hashable, Slot] = {}
@@ -71,7 +78,7 @@ class Encoder:
 
     @property
     def framework(self) -> str | None:
-        return next((name for name in libraries.NAMES if name in self._used), None)
+        return next((name for name in libraries.FRAMEWORKS if name in self._used), None)
 
     def encode(self, value: Any, path: str) -> Any:
         self._nodes += 1
@@ -182,15 +189,24 @@ class Encoder:
         return Tagged(tag, self.encode(value, path), {name: self.encode(item, path) for name, item in attrs.items()})
 
     def encode_other(self, value: object, path: str) -> Any:
+        if not self.prefers_pickle and (node := instances.encode(value, self, path)):
+            return node
         kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
         if not self._allow_pickle:
-            way_out = "save its state_dict()" if hasattr(value, "state_dict") else "convert it to plain values"
-            raise self.refusal(path, f"a {kind} has no stored form", f"{way_out}, or pass allow_pickle=True")
+            raise self.refusal(path, f"a {kind} has no stored form", self.way_to_save(value))
         try:
             pickled = pickle.dumps(value, protocol=5)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise self.refusal(path, f"a {kind} cannot be pickled ({error})", "leave it out") from error
         return Tagged("pickle", self._bytes(pickled, path), {"class": kind})
+
+    def way_to_save(self, value: object) -> str:
+        way_out = "save its state_dict()" if hasattr(value, "state_dict") else "convert it to plain values"
+        try:
+            pickle.dump(value, _Nowhere(), protocol=5)
+        except Exception:
+            return f"{way_out}, or leave it out"
+        return f"{way_out}, or pass allow_pickle=True"
 
     def refusal(self, path: str, cause: str, way_out: str) -> Unsupported:
         return Unsupported(f"cannot save {path or 'this value'}: {cause}\nhint: {way_out}")

@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from .decode import Decoder
     from .encode import Encoder
 
-NAMES = ("torch", "jax", "numpy")
-"""Each has a module `<name>_types`, and tags that begin with its name. The first in a state is its framework."""
+FRAMEWORKS = ("torch", "jax", "numpy")
+"""The first of these in a state is its framework."""
+
+NAMES = (*FRAMEWORKS, "omegaconf")
+"""Each has a module `<name>_types`, and tags that begin with its name."""
 
 
 class Library(Protocol):
@@ -43,9 +46,14 @@ def is_installed(name: str) -> bool:
     return sys.modules[name] is not None if name in sys.modules else importlib.util.find_spec(name) is not None
 
 
+def is_a(obj: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class of a library that may not be in use."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(obj, kind)
+
+
 def is_dtensor(value: object) -> bool:
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and isinstance(value, kind)
+    return is_a(value, "torch.distributed.tensor", "DTensor")
 
 
 def writable(value: object) -> Array | None:

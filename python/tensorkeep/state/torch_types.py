@@ -10,7 +10,7 @@ import torch
 
 from .._engine import Slot, Tagged
 from ..errors import Unsupported
-from . import bounce_buffer, libraries, torch_layouts
+from . import bounce_buffer, libraries, torch_layouts, torch_subclasses
 from .arrays import ELEMENT_SIZES, Array, Span, blocks
 from .decode import Decoder, Deferred
 from .encode import Encoder
@@ -113,6 +113,8 @@ def encode(value: Any, encoder: Encoder, path: str) -> Any:
         return Tagged("torch_qscheme", str(value).removeprefix("torch."))
     if isinstance(value, torch.Tensor) and libraries.is_dtensor(value):
         return _with_attrs(_dtensors().encode(value, encoder, path), value, {"dtensor": True})
+    if isinstance(value, torch.Tensor) and not encoder.prefers_pickle:
+        return torch_subclasses.encode(value, encoder, path)
     return NotImplemented
 
 
@@ -166,6 +168,8 @@ def plan(node: Any, decoder: Decoder, path: str) -> Deferred:
         return _plan_tensor(node, {}, decoder, path)
     if node.tag == "torch":
         return _plan_tensor(node.value, node.attrs, decoder, path)
+    if node.tag in torch_subclasses.TAGS:
+        return torch_subclasses.plan(node, decoder, path)
     if node.tag == "torch_dtype":
         return lambda: dtype_named(node.value, path)
     if node.tag == "torch_device":

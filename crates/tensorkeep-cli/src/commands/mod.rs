@@ -4,6 +4,7 @@ mod annotate;
 mod compact;
 mod completions;
 mod diff;
+mod drill;
 mod du;
 mod export;
 mod gc;
@@ -49,6 +50,7 @@ pub enum Command {
     Verify(verify::Args),
     Repair(repair::Args),
     Run(run::Args),
+    Drill(drill::Args),
     Completions(completions::Args),
 }
 
@@ -77,6 +79,7 @@ impl Command {
             Self::Verify(args) => verify::run(args, global),
             Self::Repair(args) => repair::run(args, global),
             Self::Run(args) => return run::run(args, global),
+            Self::Drill(args) => return drill::run(args, global),
         };
         done.map(|()| crate::DONE)
     }

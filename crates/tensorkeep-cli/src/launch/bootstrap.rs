@@ -26,6 +26,18 @@ struct Settings<'a> {
     launcher: &'a std::path::Path,
 }
 
+/// Makes each Python that `command` starts import tensorkeep, through a `sitecustomize` in `directory`.
+pub fn import_at_start(command: &mut Command, directory: &std::path::Path) -> io::Result<()> {
+    fs::write(directory.join("sitecustomize.py"), SITECUSTOMIZE)?;
+    let mut path = env::join_paths([directory]).map_err(io::Error::other)?;
+    // An empty entry would stand for the working directory.
+    if let Some(others) = env::var_os("PYTHONPATH").filter(|others| !others.is_empty()) {
+        path.extend([if cfg!(windows) { ";" } else { ":" }.as_ref(), others.as_os_str()]);
+    }
+    command.env("PYTHONPATH", path);
+    Ok(())
+}
+
 /// A directory with a `sitecustomize`, in which the Pythons also leave word of what they joined.
 pub struct Bootstrap(TempDir);
 
@@ -33,14 +45,9 @@ impl Bootstrap {
     /// `inputs` maps absolute paths to ids.
     pub fn attach(command: &mut Command, joined: &Joined, inputs: &BTreeMap<String, String>) -> io::Result<Self> {
         let directory = tempfile::Builder::new().prefix("tensorkeep-run-").tempdir()?;
-        fs::write(directory.path().join("sitecustomize.py"), SITECUSTOMIZE)?;
+        import_at_start(command, directory.path())?;
         let settings = serde_json::to_string(&Settings { joined, inputs, launcher: directory.path() })?;
-        let mut path = env::join_paths([directory.path()]).map_err(io::Error::other)?;
-        // An empty entry would stand for the working directory.
-        if let Some(others) = env::var_os("PYTHONPATH").filter(|others| !others.is_empty()) {
-            path.extend([if cfg!(windows) { ";" } else { ":" }.as_ref(), others.as_os_str()]);
-        }
-        command.env("TENSORKEEP_TRACK", settings).env("PYTHONPATH", path);
+        command.env("TENSORKEEP_TRACK", settings);
         Ok(Self(directory))
     }
 

@@ -1,8 +1,8 @@
-//! Starts the command of `tensorkeep run`.
+//! Starts the command of `tensorkeep run` or `tensorkeep drill`.
 
 mod bootstrap;
 #[cfg_attr(windows, path = "child_on_windows.rs")]
 mod child;
 
-pub use bootstrap::{Bootstrap, Joined};
+pub use bootstrap::{Bootstrap, Joined, import_at_start};
 pub use child::{Supervisor, pass_on};

@@ -1,5 +1,6 @@
 //! Writes a source out: files byte for byte, or state in another library's format.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -59,14 +60,14 @@ impl OpenedSource {
     /// Writes the tensors of its state, or of the part at the path `key`, to `out` as safetensors, in bounded memory.
     pub fn stream_safetensors(&self, key: Option<&str>, out: &mut impl Write) -> Result<()> {
         let reader = self.reader()?.watched(Arc::new(Unwatched));
-        let tree = part(&reader, key)?;
+        let tree = &part(&reader, key, &*self.watcher)?;
         formats::stream_safetensors(reader.state(), tree, &|targets| reader.read(targets), out, &*self.watcher)
     }
 
     fn convert(&self, format: Format, dest: &Path, key: Option<&str>) -> Result<Exported> {
         // The writer reports the progress of the whole.
         let reader = self.reader()?.watched(Arc::new(Unwatched));
-        let (state, tree) = (reader.state(), part(&reader, key)?);
+        let (state, tree) = (reader.state(), &part(&reader, key, &*self.watcher)?);
         let staged = Staged::beside(dest, false)?;
         let mut file = create(&staged.path, false, dest)?;
         let notes = formats::write(format, state, tree, &|targets| reader.read(targets), &mut file, &*self.watcher)?;
@@ -128,13 +129,18 @@ fn write_listed(reader: &Reader, files: &[(&str, Content)], dest: &Path, watcher
     staged.publish(size)
 }
 
-fn part<'a>(reader: &'a Reader, key: Option<&str>) -> Result<&'a Value> {
+/// The value at `key`. A module that was pickled whole becomes its state dict, which is what other programs load.
+fn part<'a>(reader: &'a Reader, key: Option<&str>, watcher: &dyn Watcher) -> Result<Cow<'a, Value>> {
     let tree = &reader.state().tree;
-    key.map_or(Ok(tree), |key| {
-        subtree(tree, key).ok_or_else(|| {
-            Error::not_found(format!("{} has no key {key:?}", reader.label())).hint("`tensorkeep show` lists its tree")
-        })
-    })
+    let no_key = |key| {
+        Error::not_found(format!("{} has no key {key:?}", reader.label())).hint("`tensorkeep show` lists its tree")
+    };
+    let part = key.map_or(Ok(tree), |key| subtree(tree, key).ok_or_else(|| no_key(key)))?;
+    let converted = formats::with_state_dicts(part);
+    if converted.is_some() {
+        watcher.warning(&format!("{} holds a pickled module, of which only the state dict is written", reader.label()));
+    }
+    Ok(converted.map_or(Cow::Borrowed(part), Cow::Owned))
 }
 
 fn means_directory(dest: &Path) -> bool {

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._engine import Reader, Tagged
 from ...errors import Unsupported
-from ...live import objects
+from ...state import objects
 from ...state.decode import Decoder, Deferred
 from ...store import Store
 from .._pointer import OWN_ENTRY, Pointer
@@ -16,7 +16,7 @@ from .._saver import exactly, read
 
 
 class _SettingsDecoder(Decoder):
-    """Gives hyperparameters their classes back. It imports nothing, and calls no `__init__`."""
+    """Gives hyperparameters their classes back, where they are stored under the tags of registered objects."""
 
     def plan_live(self, node: Tagged, path: str) -> Deferred:
         contents = super().plan_live(node, path)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...live.handles import Settings
 from ...tracking import patch
 
 
@@ -46,4 +47,4 @@ def small_files(directory: Path) -> dict[str, bytes]:
 def entries(tensors: dict[str, Any], small: dict[str, bytes]) -> dict[str, Any]:
     """A state that exports to the directory: `files` has each file's bytes, or the name of its entry."""
     names = {file: file.rpartition(".")[0].replace("/", ".") for file in tensors}
-    return {names[file]: value for file, value in tensors.items()} | {"files": names | small}
+    return {names[file]: Settings(value) for file, value in tensors.items()} | {"files": names | small}

@@ -136,6 +136,9 @@ impl Save<'_> {
     /// Returns `None` if something that the commit names has been retired, or may have been.
     pub fn commit(&self, record: Record, stored: StoredState, generation: u64) -> Result<Option<Committed>> {
         let StoredState { manifest, packs, written, nan_in } = stored;
+        // Pending gradients and the like are in `resume`. A NaN there does not make the model a bad one.
+        let State { tree, resume, .. } = self.state;
+        let nan_in = nan_in.filter(|tensor| !resume.tensors().contains(tensor) || tree.tensors().contains(tensor));
         let new_packs = written.iter().filter(|written| packs.contains_key(&written.pack.name));
         let added = manifest.size + new_packs.map(|written| written.pack.size).sum::<u64>();
         let record = Record { added, has_nan: nan_in.is_some(), ..record };

@@ -7,7 +7,7 @@ use crate::tree::Value;
 use crate::util::error::Result;
 
 /// Tags of tensors that consist of more than their plain value, which alone would mislead.
-const COMPOSITE: [&str; 3] = ["torch_sparse", "torch_quantized", "torch_nested"];
+const COMPOSITE: [&str; 4] = ["torch_sparse", "torch_quantized", "torch_nested", "torch_wrapper"];
 
 /// Tags whose tensor is a string of bytes to the user.
 const BULK_BYTES: [&str; 3] = ["bytes", "bytearray", "pickle"];

@@ -6,6 +6,7 @@ mod pickler;
 mod safetensors;
 mod stream;
 mod torch;
+mod torch_objects;
 mod torch_tensors;
 mod torch_values;
 mod zip;

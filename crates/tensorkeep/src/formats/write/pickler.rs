@@ -6,11 +6,12 @@ use crate::util::error::Result;
 
 pub(super) struct Pickler {
     pub bytes: Vec<u8>,
+    remembered: u32,
 }
 
 impl Pickler {
     pub fn new() -> Self {
-        Self { bytes: vec![PROTO, 2] }
+        Self { bytes: vec![PROTO, 2], remembered: 0 }
     }
 
     pub fn op(&mut self, opcode: u8) -> &mut Self {
@@ -77,6 +78,18 @@ impl Pickler {
 
     pub fn empty_ordered_dict(&mut self) -> &mut Self {
         self.begin_call("collections.OrderedDict").end_call()
+    }
+
+    /// Puts the last value into the memo, and returns its number there.
+    pub fn remember(&mut self) -> u32 {
+        self.remembered += 1;
+        let number = self.remembered;
+        self.op(LONG_BINPUT).raw(&number.to_le_bytes());
+        number
+    }
+
+    pub fn recall(&mut self, number: u32) -> &mut Self {
+        self.op(LONG_BINGET).raw(&number.to_le_bytes())
     }
 
     fn raw(&mut self, bytes: &[u8]) -> &mut Self {

@@ -24,6 +24,8 @@ impl Encoder<'_> {
             }
             ("torch", Value::Tensor(tensor)) => self.dense(*tensor, is_set("requires_grad")),
             ("torch", data) => self.value(data)?,
+            ("torch_wrapper", _) => self.wrapper_subclass(tagged)?,
+            ("torch_subclass", data) => self.converted("tensor subclasses", "plain tensors", data)?,
             ("torch_sparse", _) => self.sparse(tagged, &shape()?)?,
             ("torch_quantized", _) => self.quantized(tagged, &shape()?)?,
             ("torch_meta", _) => {

@@ -24,14 +24,28 @@ pub(super) struct Encoder<'a> {
     warnings: &'a mut Warnings,
     steps: Vec<String>,
     /// Inside a key or a set, everything must be hashable.
-    is_hashed: bool,
+    pub is_hashed: bool,
+    /// Inside an OmegaConf config, each dict has its entries as attributes too.
+    pub is_in_config: bool,
+    /// Inside a tensor subclass, enums and dataclasses keep their classes.
+    pub is_in_subclass: bool,
 }
 
 impl<'a> Encoder<'a> {
     /// The pickle, and the tensor in each of its storages.
     pub fn encode(input: Input<'a>, tree: &Value, warnings: &'a mut Warnings) -> Result<(Vec<u8>, Vec<usize>)> {
         let (pickler, storages, keys) = (Pickler::new(), Vec::new(), HashMap::new());
-        let mut encoder = Self { input, pickler, storages, keys, warnings, steps: Vec::new(), is_hashed: false };
+        let mut encoder = Self {
+            input,
+            pickler,
+            storages,
+            keys,
+            warnings,
+            steps: Vec::new(),
+            is_hashed: false,
+            is_in_config: false,
+            is_in_subclass: false,
+        };
         encoder.value(tree)?;
         encoder.pickler.op(STOP);
         Ok((encoder.pickler.bytes, encoder.storages))
@@ -54,6 +68,7 @@ impl<'a> Encoder<'a> {
                 self.warn("objects that are keys", "text");
                 self.pickler.text(value.to_string().as_bytes())?;
             }
+            Value::Dict(entries) if self.is_in_config => self.dict_with_attributes(entries)?,
             Value::Dict(entries) => {
                 self.pickler.op(EMPTY_DICT);
                 self.entries(entries)?;
@@ -94,12 +109,12 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    fn child(&mut self, step: String, value: &Value) -> Result<()> {
+    pub fn child(&mut self, step: String, value: &Value) -> Result<()> {
         self.steps.push(step);
         self.value(value).map(|()| _ = self.steps.pop())
     }
 
-    fn hashed(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    pub fn hashed(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let before = std::mem::replace(&mut self.is_hashed, true);
         write(self).map(|()| self.is_hashed = before)
     }
@@ -115,6 +130,11 @@ impl<'a> Encoder<'a> {
             (tag, value) if TRANSPARENT.contains(&tag) => self.value(value)?,
             ("object", contents) => self.converted("namespaces and other objects", "their contents", contents)?,
             ("enum", value) => self.converted("enums", "their values", value)?,
+            ("enum_member", _) => self.enum_member(tagged)?,
+            ("record" | "omegaconf", _) => self.record(tagged)?,
+            // Lightning takes a name in the place of its hyperparameters' class for "a dict with attributes".
+            ("omegaconf_class", name) => self.value(name)?,
+            ("named_tuple", items) => self.converted("named tuples", "tuples", items)?,
             ("code", nothing) => self.converted("functions and classes", "None", nothing)?,
             ("ordered_dict", Value::Dict(entries)) => {
                 self.pickler.empty_ordered_dict();
@@ -146,7 +166,8 @@ impl<'a> Encoder<'a> {
             ("bytes", data) => self.bytes_of(data).and_then(|data| self.value(&data))?,
             ("bytearray", data) => self.bytes_of(data).and_then(|data| self.call("bytearray", &[&data]))?,
             ("pickle", data) => {
-                self.bytes_of(data).and_then(|data| self.converted("pickled objects", "bytes", &data))?
+                self.note("torch.load needs weights_only=False, which runs stored code, for the pickled objects");
+                self.bytes_of(data).and_then(|data| self.call("_pickle.loads", &[&data]))?
             }
             ("numpy", array) if tagged.attrs.contains_key("dtype") => {
                 self.converted("NumPy arrays of text, dates or records", "uint8 tensors of their bytes", array)?;
@@ -202,7 +223,11 @@ impl<'a> Encoder<'a> {
     }
 
     pub fn warn(&mut self, what: &str, into: &str) {
-        self.warnings.add(&format!("torch.load refuses {what}, so these are written as {into}"), &self.steps.join("/"));
+        self.note(&format!("torch.load refuses {what}, so these are written as {into}"));
+    }
+
+    pub fn note(&mut self, warning: &str) {
+        self.warnings.add(warning, &self.steps.join("/"));
     }
 }
 

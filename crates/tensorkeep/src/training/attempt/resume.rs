@@ -228,9 +228,11 @@ impl Attempt {
             let changes = config_changes("", &checkpoint.config, config);
             if !changes.is_empty() {
                 let label = checkpoint.label();
-                self.context
-                    .watcher
-                    .warning(&format!("the config has changed since {label}\n  {}", changes.join("\n  ")));
+                self.context.watcher.warning(&format!(
+                    "an optimizer or scheduler goes on with its saved settings unless you set them after the restore, \
+                     and the config has changed since {label}\n  {}",
+                    changes.join("\n  ")
+                ));
             }
         }
         Ok(Checkpoint { damaged: checkpoint.damaged && !resumes, ..checkpoint })

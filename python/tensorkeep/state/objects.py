@@ -10,7 +10,7 @@ import sys
 import types
 from typing import Any
 
-from .handles import is_a
+from .libraries import is_a
 
 CONTAINERS = (dict, list, tuple, set, collections.deque)
 

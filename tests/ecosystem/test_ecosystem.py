@@ -1,0 +1,40 @@
+"""Each job is killed in its seventh step and started again. It must end with the bits of an unbroken run."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+JOBS = [
+    "trl_lora",
+    "trl_qlora",
+    "qlora_loop",
+    "torchao_optimizer",
+    "sentence_transformers",
+    "timm_ema",
+    "diffusers",
+    "hydra_lightning",
+    "keras_on_torch",
+    "keras_on_jax",
+    "flax_optax",
+]
+
+
+@pytest.mark.parametrize("job", ["streaming", *(pytest.param(job, marks=pytest.mark.ecosystem) for job in JOBS)])
+def test_a_kill_changes_nothing(tmp_path, job):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path / "hub")}
+
+    def start(*arguments, status=0):
+        command = [sys.executable, Path(__file__).with_name("jobs.py"), job, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr[-3000:]
+        assert "may not be exact" not in done.stderr and "is in force" not in done.stderr
+        return dict(re.findall(r"^(from|weights) (\w+)$", done.stdout, re.MULTILINE))
+
+    whole = start("whole")
+    start("broken", "7", status=-signal.SIGKILL)
+    assert start("broken") == {"from": "6", "weights": whole["weights"]}
