@@ -169,6 +169,30 @@ def test_a_kill_before_any_file_operation_of_a_save_resumes_exactly(pl, store, m
     assert 5 < number < 29
 
 
+def test_with_max_steps_a_finished_epoch_is_not_entered_again(pl, store):
+    def stop(trainer):
+        raise InterruptedError
+
+    limits = {"epochs": None, "max_steps": 8}
+    with pytest.raises(InterruptedError):
+        fit(pl, store, top(pl, monitor=None, save_top_k=1), at_epoch(pl, 2, stop), **limits)
+    resumed = fit(pl, store, top(pl, monitor=None, save_top_k=1), resume="last", **limits)
+    assert same(weights(resumed), weights(fit(pl, None, **limits)))
+
+
+def test_a_config_of_hydra_needs_no_pickle_and_its_export_loads(pl, store):
+    from omegaconf import OmegaConf
+
+    settings = OmegaConf.create({"root": "/data", "sets": {"train": "${root}/train", "test": "???"}})
+    fit(pl, store, top(pl), epochs=1, net={"settings": settings})
+    loaded = net_class(pl).load_from_checkpoint("out/last.ckpt").hparams.settings
+    assert OmegaConf.to_container(loaded) == OmegaConf.to_container(settings)
+    assert (
+        net_class(pl).load_from_checkpoint(store.export("run", "alone.ckpt")).hparams.settings.sets.train
+        == "/data/train"
+    )
+
+
 def test_a_failed_save_is_raised_and_removes_nothing(pl, store):
     def block(trainer):
         trainer.strategy.checkpoint_io._files.settle(wait=True)

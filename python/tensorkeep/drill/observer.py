@@ -79,7 +79,7 @@ class Observer:
         return observed
 
     def _saved_ids(self) -> set[int]:
-        saved = list(self.saved_by_trainer)
+        saved = [*self.saved_by_trainer, *self.callbacks]
         for registry in self.registries:
             survey = registry.survey()
             saved += [*survey.stateful.values(), *(entry.obj for entry in registry.entries.values())]
@@ -88,14 +88,15 @@ class Observer:
 
     def _variables(self) -> Iterator[tuple[str, Any]]:
         """The script's own, and the attributes of its own objects."""
-        found: dict[str, Any] = {type(one).__name__: one for one in self.callbacks}
+        found: dict[str, Any] = {}
         for frame, _ in reversed(list(_frames())):
             found |= {**frame.f_globals, **frame.f_locals}
+        found |= {type(one).__name__: one for one in self.callbacks}
         for name, value in found.items():
             if name.startswith("__"):
                 continue
             yield name, value
-            if _is_of_script(value) and changes.is_record_like(value) and not handles.as_callback(value):
+            if _is_of_script(value) and changes.is_record_like(value) and not handles.is_module(value):
                 yield from ((f"{name}.{inner}", item) for inner, item in objects.attributes(value).items())
 
 

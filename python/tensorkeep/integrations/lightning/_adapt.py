@@ -49,9 +49,10 @@ def _adapt(package: str, plugin: "type[CheckpointIO]") -> None:
     require(root.Trainer, "_run", "self", "model", "ckpt_path", library=library)
     require(connector, "_lazy_init_strategy", "self", library=library)
     require(chooser, "_parse_ckpt_path", "self", "state_fn", "ckpt_path", library=library)
+    require(chooser, "restore_loops", "self", library=library)
     require(saving, "pl_load", "path_or_url", "map_location", library=library)
     run, init_strategy, load = root.Trainer._run, connector._lazy_init_strategy, saving.pl_load
-    choose = chooser._parse_ckpt_path
+    choose, restore_loops = chooser._parse_ckpt_path, chooser.restore_loops
 
     @functools.wraps(init_strategy)
     def init_strategy_if_supported(self: Any) -> None:
@@ -76,6 +77,12 @@ def _adapt(package: str, plugin: "type[CheckpointIO]") -> None:
             return io._within_run(found, to_train=state_fn == "fit")
         return found
 
+    @functools.wraps(restore_loops)
+    def restore_loops_exactly(self: Any) -> None:
+        restore_loops(self)
+        if isinstance(self.trainer.strategy._checkpoint_io, plugin) and self.trainer.state.fn == "fit":
+            _end_finished_epoch(self.trainer.fit_loop)
+
     @functools.wraps(load)
     def load_either(path_or_url: Any, map_location: Any = None, **options: Any) -> Any:
         pointer = read_pointer(Path(path_or_url).expanduser()) if isinstance(path_or_url, str | Path) else None
@@ -84,10 +91,19 @@ def _adapt(package: str, plugin: "type[CheckpointIO]") -> None:
         return load_exactly(pointer, path_or_url, device_for(map_location), options.get("weights_only") is False)
 
     root.Trainer._run, connector._lazy_init_strategy = run_with_plugin, init_strategy_if_supported
-    chooser._parse_ckpt_path = choose_within_run
+    chooser._parse_ckpt_path, chooser.restore_loops = choose_within_run, restore_loops_exactly
     vars(saving)["pl_load"] = load_either
     root.plugins.CheckpointIO.register(plugin)
     sys.modules["torch"].serialization.add_safe_globals([load_pointer])
+
+
+def _end_finished_epoch(loop: Any) -> None:
+    """With `max_steps`, Lightning goes back into an epoch that had ended, and trains on one batch too many."""
+    epochs = loop.epoch_progress.current
+    has_ended = epochs.ready == epochs.started == epochs.processed and loop.epoch_loop.batch_progress.is_last_batch
+    # Lightning gives loaders their state back only while it is restarting.
+    if has_ended and not any(getattr(loop, "_combined_loader_states_to_load", ())):
+        loop._restarting = loop.epoch_loop.restarting = False
 
 
 def _refuse_bypass(strategy: Any, io: Any, plugin: type, root: Any) -> None:
