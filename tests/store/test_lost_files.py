@@ -184,3 +184,30 @@ def test_importing_or_pulling_again_renews_what_is_old(tmp_path):
     purge(here.location)
     here = Store(here.location)
     assert np.array_equal(here.load("imported"), FROZEN) and np.array_equal(here.load("pulled")["w"], FROZEN[::-1])
+
+
+def test_the_manifests_of_killed_attempts_are_cleaned_up_in_silence(tmp_path, caplog):
+    train(tmp_path, 1)
+    sample = next((tmp_path / "manifests").iterdir()).read_bytes()
+    orphans = [tmp_path / "manifests" / f"{number:032x}" for number in range(4)]
+    for orphan in orphans:
+        with Checkpointer(tmp_path, "killed", state={}):
+            orphan.write_bytes(sample)
+            os.utime(orphan, ns=(time.time_ns(),) * 2)
+    train(tmp_path, 1)
+    assert not caplog.records and not any(orphan.exists() for orphan in orphans)
+
+
+def test_so_are_retired_manifests_that_a_kill_kept_from_being_deleted(tmp_path, caplog):
+    store = Store(tmp_path)
+    removed = [store.save([step], "old", step=step) for step in range(4)]
+    manifests = {path: path.read_bytes() for path in (tmp_path / "manifests").iterdir()}
+    for checkpoint in removed:
+        store.remove(checkpoint)
+    store.gc()
+    while not list(tmp_path.glob("summaries/catalog-*")):
+        store.save([0], "filler")
+    for path, content in manifests.items():
+        path.write_bytes(content)
+    train(tmp_path, 1)
+    assert not caplog.records and not any(path.exists() for path in manifests)

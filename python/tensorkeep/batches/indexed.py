@@ -33,6 +33,8 @@ class Indexed:
         self._sampler_parts = sampler_parts(self._sampler, loader.dataset)
         self._epoch_start: dict[str, Any] | None = None
         """The samplers' state as the epoch began. A resume draws the epoch's order again from there."""
+        self._shared: dict[str, Any] = {}
+        """The saved states of those generators of the samplers that others draw from too."""
         self._warned: set[str] = set()
         self._streams = Streams()
         self._fetcher = _Fetcher(loader, self._streams)
@@ -89,9 +91,10 @@ class Indexed:
         fingerprint = self._saved_fingerprint if self._order is None else self._order.fingerprint
         samplers = self._sampler_parts.snapshot() if self._epoch_start is None else self._epoch_start
         state = {"order_fingerprint": fingerprint, "samplers": self._sampler_parts.only_own(samplers)}
+        state["shared_generators"] = self._order.drawn_by_others() if self._order else self._shared
         state |= self._fetcher.state_dict() | (self._prepared.save() if self._prepared else {})
         if unsaved := self._sampler_parts.unsaved or self._fetcher.parts.unsaved:
-            warn_once(self._warned, f"{unsaved} has changed, along with what cannot be saved", UNSAVED_HINT)
+            warn_once(self._warned, f"{unsaved} changes, and cannot be saved", UNSAVED_HINT)
         return {name: part for name, part in state.items() if part or name == "sampler_seed"}
 
     def load_state_dict(self, state: Mapping[str, Any], *, same_shape: bool) -> None:
@@ -99,14 +102,19 @@ class Indexed:
         self._saved_fingerprint = state.get("order_fingerprint") if same_shape else None
         self._epoch_start = state.get("samplers")
         self._sampler_parts.put_back(self._epoch_start or {})
+        self._shared = state.get("shared_generators", {})
+        self._sampler_parts.put_back({"generators": self._shared})
         if self._prepared:
             self._prepared.load(state)
         if cause := self._fetcher.load_state_dict(state):
-            warn_once(self._warned, cause, "make generators in __init__, and resume with or without workers as before")
+            warn_once(self._warned, cause, "build the loader as the saved run did")
 
     def _open(self, at: Position) -> None:
         if self._epoch_start is None:
             self._epoch_start = self._sampler_parts.snapshot()
+        # Drawing the order again must not take those generators back for the others.
+        shared = {path: one for path, one in self._sampler_parts.generators().items() if path in self._shared}
+        present, self._shared = parts.states_of(shared), {}
         self._sampler_parts.put_back(self._sampler_parts.only_own(self._epoch_start))
         order_seed = at.seed
         if self._prepared:
@@ -123,8 +131,9 @@ class Indexed:
                 at.batch,
             )
         order.skip(at.batch)
+        self._sampler_parts.put_back({"generators": present} if present else {})
         self._order = self._tasks.order = order
-        self._fetcher.seed = at.seed
+        self._fetcher.begin(at.seed)
         if self._direct:
             self._batches = map(self._fetcher.__getitem__, order)
         elif not order.ends_by(at.batch):
@@ -161,7 +170,7 @@ class _Fetcher(StandIn, data.Dataset[Any]):
 
     def __init__(self, loader: data.DataLoader[Any], streams: Streams) -> None:
         self.dataset = loader.dataset
-        self.seed = 0
+        self.seed, self._has_begun = 0, False
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._has_workers = loader.num_workers > 0
@@ -177,11 +186,17 @@ class _Fetcher(StandIn, data.Dataset[Any]):
             {"dataset": self.dataset, "collate_fn": self._collate} if self._may_draw else {}, has_caches=True
         )
 
+    def begin(self, seed: int) -> None:
+        if not self._has_begun:
+            self.parts.begin()
+        self.seed, self._has_begun = seed, True
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"parts": None}
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"dataset_parts": self.parts.snapshot()}
+        snapshot = self.parts.snapshot()
+        state: dict[str, Any] = {"dataset_parts": snapshot if self._has_begun else self.parts.only_own(snapshot)}
         if self._has_workers:
             state["seeds_generators"] = bool(state["dataset_parts"].pop("generators", None))
         if as_callback(self.dataset):
@@ -195,7 +210,7 @@ class _Fetcher(StandIn, data.Dataset[Any]):
         if "dataset_state" in state and as_callback(self.dataset):
             self.dataset.load_state_dict(copy.deepcopy(state["dataset_state"]))
         if lacking:
-            return f"the generator {lacking[0]} is not there yet"
+            return f"the generator {lacking[0]} is not there"
         if "generators" in saved if self._has_workers else state.get("seeds_generators"):
             return "the dataset's own generators draw otherwise with workers than without"
         return None
@@ -206,7 +221,9 @@ class _Fetcher(StandIn, data.Dataset[Any]):
         if not self._may_draw:
             return self._fetch(indices)
         if not self._has_workers:
-            return self._streams.call(key, self._fetch, indices)
+            batch = self._streams.call(key, self._fetch, indices)
+            self.parts.watch_caches()
+            return batch
         return self._fetch_in_worker(key, indices)
 
     def _fetch_in_worker(self, key: Key, indices: Any) -> Any:
@@ -222,7 +239,7 @@ class _Fetcher(StandIn, data.Dataset[Any]):
             if self._generators.keys() - before.keys():
                 parts.seed_each(self._generators, key)
                 batch = self._streams.call(key, self._fetch, indices)
-        elif self._fetches == 2 and (counter := self.parts.changed_number()):
+        elif self._fetches == 2 and (counter := self.parts.changed_state()):
             return _ChangedInWorker(batch, counter)
         return batch
 

@@ -8,7 +8,7 @@ from itertools import islice
 from numbers import Number
 from typing import Any, Self
 
-from .parts import Parts
+from .parts import Parts, moved_since, states_of
 from .seeds import Key, Streams, seeded_like
 
 # Batches drawn per seeding. Saved runs depend on it: a sampler may use the global streams as it goes.
@@ -73,6 +73,10 @@ class Order:
         """Tells whether the epoch has at most `batch` batches, once that many were taken or skipped."""
         return self._complete and self._drawn <= batch
 
+    def drawn_by_others(self) -> dict[str, Any]:
+        """The states of the samplers' generators that the dataset or the loop has drawn from since the last block."""
+        return moved_since(self._generators, self._after_last_draw)
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the first block."""
@@ -82,6 +86,8 @@ class Order:
         seed, epoch, first = self._seed, self._epoch, self._drawn
         with self._parts.noting_own_changes(), self._samplers:
             block: list[Any] = self._streams.call((b"order", seed, epoch, first), list, islice(self._indices, BLOCK))
+        self._generators = self._parts.generators()
+        self._after_last_draw = states_of(self._generators)
         self._waiting.extend(((b"fetch", seed, epoch, batch), indices) for batch, indices in enumerate(block, first))
         self._drawn += len(block)
         self._complete = len(block) < BLOCK

@@ -2,85 +2,57 @@
 
 import contextlib
 import copy
+import io
+import os
 import random
 import sys
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
+import torch
 from torch.utils import data
 
 from ..live.handles import Callback, as_callback, is_module
 from ..state import changes, objects
 from ..state.changes import Baseline
+from .reach import OPAQUE, generators_in, walk
 from .seeds import Key, seed_in_place
 
-_MAX_DEPTH = 6
-_MAX_OBJECTS = 2000
 _MAX_BYTES = 1 << 24
 
-_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__")
-
-_OPAQUE = ("datasets", "pyarrow", "pandas", "numpy", "PIL", "tokenizers", "transformers", "torchdata", "h5py")
-"""Their objects do not change as they are read, or only in their caches."""
-
-
-def walk(roots: dict[str, Any], left_out: Iterable[object] = (), opaque: tuple[str, ...] = _OPAQUE) -> dict[str, Any]:
-    """The objects that the roots hold or use, by path. Of a long list only the start is looked at."""
-    found: dict[int, tuple[str, Any]] = {}
-    skipped = set(map(id, left_out))
-    waiting = [(path, root, 0) for path, root in roots.items() if root is not None]
-    for path, obj, depth in waiting:
-        if id(obj) in found or id(obj) in skipped or len(found) >= _MAX_OBJECTS:
-            continue
-        found[id(obj)] = path, obj
-        # A chain of datasets may be long, and is all of interest.
-        below = depth + (not type(obj).__name__.endswith(("Dataset", "Iterable")))
-        for name, value in _held_by(obj, opaque).items() if depth < _MAX_DEPTH else ():
-            waiting += [(f"{path}/{name}{rest}", inner, below) for rest, inner in changes.inner_objects(value)]
-    return dict(found.values())
-
-
-def _held_by(obj: Any, opaque: tuple[str, ...]) -> dict[str, Any]:
-    if isinstance(obj, types.MethodType):
-        return {"self": obj.__self__} | _used_by(obj.__func__)
-    if isinstance(obj, types.FunctionType):
-        return _used_by(obj)
-    if hasattr(obj, "func") and hasattr(obj, "keywords") and objects.is_code(obj):
-        return {"func": obj.func, "args": obj.args, "keywords": obj.keywords}
-    if changes.is_generator(obj) or not changes.is_record_like(obj):
-        return {}
-    attributes = objects.attributes(obj)
-    if type(obj).__module__.partition(".")[0] in opaque:
-        # A dataset of Hugging Face keeps the user's transform here.
-        return {"transform": attributes.get("_format_kwargs")}
-    for method in (getattr(type(obj), name, None) for name in _METHODS):
-        attributes |= _used_by(method) if isinstance(method, types.FunctionType) else {}
-    return attributes
-
-
-def _used_by(function: Any) -> dict[str, Any]:
-    """The generators among the globals that it names, and all in its closure."""
-    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
-    used = {name: value for name, value in named.items() if changes.is_generator(value)}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            used[name] = cell.cell_contents
-    return used
-
-
-def generators_in(found: dict[str, Any]) -> dict[str, Any]:
-    return {path: obj for path, obj in found.items() if changes.is_generator(obj) and not _is_global(obj)}
-
-
-def _is_global(generator: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    streams = vars(random)["_inst"], sys.modules["torch"].default_generator, numpy and numpy.random.mtrand._rand
-    return any(generator is stream for stream in streams)
+_STOCK = ("accelerate", "albumentations", "datasets", "torch", "torchdata", "torchvision", "transformers")
+"""Their objects change only in their generators and their caches."""
 
 
 def _callback(generator: Any) -> Callback:
     return cast(Callback, as_callback(generator))
+
+
+def _generator_for(state: Any) -> Any:
+    """A new generator of the kind that has such a state."""
+    if not isinstance(state, dict):
+        return torch.Generator() if torch.is_tensor(state) else random.Random()
+    numpy = sys.modules["numpy"]
+    kinds = {kind.__name__: kind for kind in numpy.random.BitGenerator.__subclasses__()}
+    return (numpy.random.RandomState if "has_gauss" in state else numpy.random.Generator)(
+        kinds[state["bit_generator"]]()
+    )
+
+
+def states_of(generators: dict[str, Any]) -> dict[str, Any]:
+    return {path: _callback(one).save() for path, one in generators.items()}
+
+
+def moved_since(generators: dict[str, Any], states: dict[str, Any]) -> dict[str, Any]:
+    """The present states of those generators that have drawn since they had the `states`."""
+    now = states_of(generators)
+    return {path: one for path, one in now.items() if path in states and _bits(one) != _bits(states[path])}
+
+
+def _bits(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_bits(item) for item in state.values()]
+    return state.tolist() if hasattr(state, "tolist") else state
 
 
 def seed_each(generators: dict[str, Any], key: Key) -> None:
@@ -92,25 +64,26 @@ class Parts:
     """Takes snapshots of the generators and the changed attributes of some objects, and puts them back."""
 
     def __init__(self, roots: dict[str, Any], left_out: Iterable[object] = (), *, has_caches: bool = False) -> None:
-        """With `has_caches`, a container that was empty at first is taken for a cache or a log, and is not saved."""
-        self._has_caches = has_caches
-        self._roots, self._left_out = roots, list(left_out)
+        """With `has_caches`, a container that was empty at first and only grows is a cache or a log, and no state."""
+        self._roots, self._left_out, self._has_caches = roots, list(left_out), has_caches
         self._owners = {path: obj for path, obj in walk(roots, self._left_out).items() if _may_change(obj)}
-        self._baselines = self._take_baselines()
-        self._empty = {
-            path: {name for name, value in baseline.compound() if isinstance(value, list | dict | set) and not value}
-            for path, baseline in self._baselines.items()
-        }
-        self._changed_by_itself: dict[str, set[str]] = {}
+        self._own_changes: dict[str, set[str]] = {path: set() for path in self._owners}
         self.unsaved: str | None = None
-        """The path of a changed attribute that seems to matter, and that a snapshot cannot hold."""
+        """The path of an attribute that seems to matter, and that a snapshot cannot hold."""
+        self.begin()
+
+    def begin(self) -> None:
+        """What the script has changed so far is its own doing."""
+        self._baselines = self._take_baselines()
+        self._cache_lengths = {
+            (path, name): 0
+            for path, baseline in self._baselines.items()
+            for name, value in baseline.compound()
+            if self._has_caches and isinstance(value, list | dict | set) and not value
+        }
 
     def _take_baselines(self) -> dict[str, Baseline]:
         return {path: Baseline(objects.attributes(obj)) for path, obj in self._owners.items()}
-
-    def _changes_since(self, baselines: dict[str, Baseline]) -> dict[str, list[str]]:
-        found = {path: baselines[path].changed(objects.attributes(obj)) for path, obj in self._owners.items()}
-        return {path: names for path, names in found.items() if names}
 
     def generators(self) -> dict[str, Any]:
         """Found anew, since a dataset may make one only when it first needs it."""
@@ -123,65 +96,89 @@ class Parts:
         try:
             yield
         finally:
-            for path, names in self._changes_since(before).items():
-                self._changed_by_itself.setdefault(path, set()).update(names)
+            for path, obj in self._owners.items():
+                self._own_changes[path].update(before[path].changed(objects.attributes(obj)))
 
-    def changed(self) -> dict[str, dict[str, Any]]:
-        """The changed attributes of each object, unless one of them is no plain data: then they may be a cache."""
+    def watch_caches(self) -> None:
+        """A container that shrinks is no cache, but a pool or a queue."""
+        for (path, name), before in list(self._cache_lengths.items()):
+            now = self._cache_lengths[path, name] = len(objects.attributes(self._owners[path]).get(name) or ())
+            if now < before:
+                del self._cache_lengths[path, name]
+                self._own_changes[path].add(name)
+
+    def _changed(self, path: str) -> dict[str, Any]:
+        attributes = objects.attributes(self._owners[path])
+        names = self._own_changes[path].union(self._baselines[path].changed(attributes))
+        return {name: one for name, one in attributes.items() if name in names and not changes.is_generator(one)}
+
+    def _is_cache(self, path: str, name: str) -> bool:
+        return (path, name) in self._cache_lengths and name not in self._own_changes[path]
+
+    def _is_state(self, path: str, name: str, value: Any) -> bool:
+        """A handle that is opened late, or a cache, changes too, and makes no difference to the samples."""
+        first = self._baselines[path].values.get(name)
+        is_filled_in = isinstance(first, list) and any(one is None for one in first[-1:])
+        is_bulk = first is not None and changes.is_container_or_array(value) and not is_filled_in
+        return type(value) in (int, float) or (is_bulk and not self._is_cache(path, name))
+
+    def changed_state(self) -> str | None:
+        """The path of a changed attribute that the samples are likely to depend on."""
+        changed = ((path, *item) for path in self._owners for item in self._changed(path).items())
+        return next((f"{path}/{name}" for path, name, value in changed if self._is_state(path, name, value)), None)
+
+    def _attributes(self) -> dict[str, dict[str, Any]]:
+        """An object's changed attributes may make sense only together, so either all are taken or none."""
         found = {}
-        for path, names in self._changes_since(self._baselines).items():
-            values = {name: objects.attributes(self._owners[path])[name] for name in names}
-            values = {name: value for name, value in values.items() if not changes.is_generator(value)}
-            sizes = [changes.size_as_data(value) for value in values.values()]
-            has_cache = self._has_caches and any(name in self._empty[path] for name in values)
-            if not has_cache and all(size is not None and size <= _MAX_BYTES for size in sizes):
+        for path, obj in self._owners.items():
+            values = self._changed(path)
+            sizes = (None if self._is_cache(path, name) else changes.size_as_data(one) for name, one in values.items())
+            if all(size is not None and size <= _MAX_BYTES for size in sizes):
                 found[path] = values
-            elif counters := [name for name, value in values.items() if type(value) in (int, float)]:
-                self.unsaved = f"{path}/{counters[0]}"
+            elif lost := [name for name, value in values.items() if self._is_state(path, name, value)]:
+                self.unsaved = f"{path}/{lost[0]}"
+            for name, value in objects.attributes(obj).items():
+                # An iterator that is made for each epoch is made again by a replay.
+                is_lasting = value is self._baselines[path].values.get(name) or self._has_caches
+                if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and is_lasting:
+                    self.unsaved = f"{path}/{name}"
         return {path: values for path, values in found.items() if values}
 
-    def changed_number(self) -> str | None:
-        """The path of a changed attribute that is a number, and so is likely to count something."""
-        changed = self._changes_since(self._baselines).items()
-        values = {
-            f"{path}/{name}": objects.attributes(self._owners[path])[name] for path, names in changed for name in names
-        }
-        return next((path for path, value in values.items() if type(value) in (int, float)), None)
-
-    def snapshot(self, with_attributes: bool = True) -> dict[str, Any]:
-        generators = {path: _callback(one).save() for path, one in self.generators().items()}
-        parts = {"generators": generators, "attributes": copy.deepcopy(self.changed()) if with_attributes else {}}
+    def snapshot(self) -> dict[str, Any]:
+        parts = {"generators": states_of(self.generators()), "attributes": copy.deepcopy(self._attributes())}
         return {name: part for name, part in parts.items() if part}
 
     def only_own(self, snapshot: dict[str, Any]) -> dict[str, Any]:
         """Without the attributes that only the script has changed."""
-        own = self._changed_by_itself
         attributes = {
-            path: {name: value for name, value in values.items() if name in own[path]}
+            path: {name: value for name, value in values.items() if name in self._own_changes[path]}
             for path, values in snapshot.get("attributes", {}).items()
-            if path in own
+            if self._own_changes.get(path)
         }
         return {name: part for name, part in (snapshot | {"attributes": attributes}).items() if part}
 
     def put_back(self, snapshot: dict[str, Any]) -> list[str]:
-        """Returns the paths of the generators that are not here."""
-        generators, saved = self.generators(), snapshot.get("generators", {})
-        for path in saved.keys() & generators.keys():
-            _callback(generators[path]).load(saved[path])
+        """Returns the paths of the generators that have no place here."""
+        found, lacking = walk(self._roots, self._left_out) if snapshot else {}, []
+        for path, state in snapshot.get("generators", {}).items():
+            holder, _, name = path.rpartition("/")
+            if path not in found and changes.is_record_like(found.get(holder)):
+                # Its holder makes it only when it first needs it.
+                found[path] = _generator_for(state)
+                # Transformers' collators make it anew unless they know it to be of this process.
+                pids = {one: os.getpid() for one in objects.attributes(found[holder]) if one.endswith("_pid")}
+                objects.set_attributes(found[holder], {name: found[path]} | pids)
+            if changes.is_generator(found.get(path)):
+                _callback(found[path]).load(state)
+            else:
+                lacking.append(path)
         for path, values in snapshot.get("attributes", {}).items():
             if path in self._owners:
                 objects.set_attributes(self._owners[path], copy.deepcopy(values))
-                self._changed_by_itself.setdefault(path, set()).update(values)
-        return [path for path in saved if path not in generators]
+                self._own_changes[path].update(values)
+        return lacking
 
 
 def _may_change(obj: object) -> bool:
-    is_stock = type(obj).__module__.partition(".")[0] in (
-        *_OPAQUE,
-        "torch",
-        "torchvision",
-        "accelerate",
-        "albumentations",
-    )
     is_other = is_module(obj) or changes.is_generator(obj) or isinstance(obj, data.DataLoader)
-    return changes.is_record_like(obj) and not (is_stock or is_other)
+    return changes.is_record_like(obj) and not is_other and objects.library_of(obj) not in (*_STOCK, *OPAQUE)

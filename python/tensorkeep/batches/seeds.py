@@ -62,6 +62,12 @@ def seed_in_place(generator: Any, key: Key) -> None:
         bits.state = type(bits)(for_python).state
 
 
+def global_states() -> object:
+    """Differs once any of the global streams has been drawn from."""
+    of_numpy: Any = np.random.get_state() if HAS_NUMPY else ()
+    return random.getstate(), torch.get_rng_state().tolist(), repr(of_numpy[2:])
+
+
 def seed_streams(key: Key) -> None:
     """Seeds the global streams. Accelerators' streams are left alone."""
     for_python, for_numpy, for_torch = derive(key)

@@ -1,15 +1,15 @@
 """Loaders that can only be read in sequence: they resume from their own state, or are replayed."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils import data
 
-from . import parts
+from ..state import objects
+from . import parts, reach
 from .order import Samplers, sampler_parts
-from .seeds import Streams, seed_streams
+from .seeds import Streams, global_states, seed_streams
 from .source import END, UNSAVED_HINT, Position, log, warn_once
 from .workers import StandIn, Workers
 
@@ -29,10 +29,12 @@ class Streamed:
         self._ahead: list[Any] = []
         # The owner's state at the current position, while the owner itself is somewhere else.
         self._held_state: Any = None
-        self._just_restored = False
+        self._just_restored = self._has_opened = False
         self._workers_changed = False
         self._warned = False
         self._warned_of: set[str] = set()
+        self._own_generators: dict[str, Any] = {}
+        self._after_last_read: dict[str, Any] = {}
         is_iterable = isinstance(self._dataset, data.IterableDataset)
         self._parts = parts.Parts({"dataset": self._dataset, "collate_fn": loader.collate_fn})
         self._sampler_parts = sampler_parts(
@@ -40,18 +42,20 @@ class Streamed:
         )
         # Where a replay begins: the state of the dataset and the samplers as the epoch began.
         self._epoch_start: dict[str, Any] | None = None
-        # With an owner, this instead: the generators that its state may leave out.
-        self._held_generators: dict[str, Any] | None = None
+        # With an owner, this instead: the generators and attributes that its state may leave out.
+        self._held_parts: dict[str, Any] | None = None
 
         # torch shards and seeds a DataPipe only if it can see it.
         plain = isinstance(self._dataset, data.IterableDataset) and not isinstance(self._dataset, data.IterDataPipe)
+        if loader.num_workers > 0 and self._owner is not None:
+            self._loader.collate_fn = _WatchingStreams(loader.collate_fn)
         if plain and loader.num_workers > 0 and self._owner is None:
-            vars(self._loader)["dataset"] = _SeededEpochs(self._dataset, loader.persistent_workers)
+            vars(self._loader)["dataset"] = _SeededEpochs(self._dataset, loader)
 
     def fetch(self, at: Position) -> Any:
         if self._ahead:
             if self._ahead[0] is not END:
-                self._held_state = self._held_generators = None
+                self._held_state = self._held_parts = None
             return self._ahead.pop()
         try:
             batch = self._read(at, at.batch, self._batches if self._batches is not None else self._open(at))
@@ -67,10 +71,10 @@ class Streamed:
 
     def ends_at(self, at: Position) -> bool:
         if not self._ahead:
-            state, generators = self._own_state(), self._generators()
+            state, beside = self._own_state(), self._parts_beside_owner()
             self._ahead.append(self.fetch(at))
             if self._ahead[0] is not END:
-                self._held_state, self._held_generators = state, generators
+                self._held_state, self._held_parts = state, beside
         return self._ahead[0] is END
 
     def finish_epoch(self) -> None:
@@ -81,8 +85,11 @@ class Streamed:
         state: dict[str, Any] = {"num_workers": self._loader.num_workers}
         if self._owner is None:
             start = self._snapshot() if self._epoch_start is None else self._epoch_start
-            if unsaved := self._sampler_parts.unsaved:
-                warn_once(self._warned_of, f"{unsaved} has changed, along with what cannot be saved", UNSAVED_HINT)
+            if unsaved := self._sampler_parts.unsaved or self._parts.unsaved:
+                warn_once(self._warned_of, f"{unsaved} changes, and cannot be saved", UNSAVED_HINT)
+            if shared := parts.moved_since(self._own_generators, self._after_last_read):
+                cause = f"the loop draws from {min(shared)} too, which a replay cannot repeat"
+                warn_once(self._warned_of, cause, "give the dataset a generator of its own")
             return state | ({"epoch_start": start} if any(start.values()) else {})
         started = self._batches is not None or bool(self._ahead)
         # A dataset that has run out may have rewound itself, so its state cannot say this.
@@ -95,8 +102,8 @@ class Streamed:
                 # Left to itself, the loader would start the epoch unseeded.
                 self._open(at)
             state[self._owner_key] = self._own_state()
-        generators = self._generators() if self._held_generators is None else self._held_generators
-        return state | ({"dataset_parts": generators} if generators else {})
+        beside = self._parts_beside_owner() if self._held_parts is None else self._held_parts
+        return state | ({"dataset_parts": beside} if beside else {})
 
     def load_state_dict(self, state: Mapping[str, Any], *, same_shape: bool) -> None:
         self._batches, self._ahead = None, [END] if state.get("exhausted") else []
@@ -104,16 +111,21 @@ class Streamed:
         self._workers_changed = state.get("num_workers") != self._loader.num_workers
         usable = self._owner is not None and not self._workers_changed
         self._held_state = copy.deepcopy(state.get(self._owner_key)) if usable else None
-        self._held_generators = state.get("dataset_parts") if usable else None
+        self._held_parts = state.get("dataset_parts") if usable else None
         self._epoch_start = state.get("epoch_start")
 
     def _snapshot(self) -> dict[str, Any]:
         return {"dataset": self._parts.snapshot(), "samplers": self._sampler_parts.snapshot()}
 
-    def _generators(self) -> dict[str, Any]:
-        return self._parts.snapshot(with_attributes=False) if self._owner is not None else {}
+    def _parts_beside_owner(self) -> dict[str, Any]:
+        return self._parts.snapshot() if self._owner is not None else {}
 
     def _open(self, at: Position) -> Iterator[Any]:
+        if not self._has_opened:
+            self._has_opened = True
+            self._parts.begin()
+        is_replayed_here = self._owner is None and self._loader.num_workers == 0
+        self._own_generators = self._parts.generators() if is_replayed_here else {}
         if self._owner is None and self._epoch_start is None:
             self._epoch_start = self._snapshot()
         elif self._owner is None and self._epoch_start:
@@ -127,7 +139,7 @@ class Streamed:
             for batch in range(at.batch):
                 if self._read(at, batch, batches) is END:
                     break
-        self._batches, self._held_state, self._held_generators = batches, None, None
+        self._batches, self._held_state, self._held_parts = batches, None, None
         return batches
 
     def _start(self, at: Position) -> Iterator[Any]:
@@ -137,12 +149,14 @@ class Streamed:
         if isinstance(self._dataset, data.IterableDataset):
             _set_epoch(self._dataset, at.epoch)
         if self._held_state is not None:
+            self._parts.put_back(self._held_parts or {})
             self._owner.load_state_dict(copy.deepcopy(self._held_state))
-        self._parts.put_back(self._held_generators or {})
         return self._workers.start_epoch()
 
     def _read(self, at: Position, batch: int, batches: Iterator[Any]) -> Any:
-        return self._seeded(b"fetch", at, batch, next, batches, END)
+        read = self._seeded(b"fetch", at, batch, next, batches, END)
+        self._after_last_read = parts.states_of(self._own_generators)
+        return read
 
     def _seeded(self, purpose: bytes, at: Position, batch: int, function: Callable[..., Any], *args: Any) -> Any:
         with self._samplers:
@@ -167,9 +181,8 @@ class Streamed:
         if self._workers_changed:
             cause = "num_workers is not the saved one, so samples may be repeated or missed"
             hint = "resume an iterable dataset with the same num_workers"
-        elif _has_shuffle_buffer(self._dataset):
-            cause = "the state of a shuffled Hugging Face stream leaves out the samples in its buffer"
-            hint = "the samples are exact; to resume at once, shuffle the files beforehand and stream them in order"
+        elif incomplete := reach.why_state_is_incomplete(self._dataset):
+            cause, hint = incomplete, "the samples are exact; to resume at once, do the random part beforehand"
         elif isinstance(self._dataset, data.IterableDataset):
             cause = f"it has no state to resume {type(self._dataset).__name__} from"
             hint = "give the dataset state_dict and load_state_dict and, with workers, use a StatefulDataLoader"
@@ -184,8 +197,9 @@ class _SeededEpochs(StandIn, data.IterableDataset[Any]):
 
     at: Position
 
-    def __init__(self, dataset: Any, is_persistent: bool) -> None:
-        self.dataset, self._is_persistent = dataset, is_persistent
+    def __init__(self, dataset: Any, loader: data.DataLoader[Any]) -> None:
+        self.dataset, self._is_persistent = dataset, loader.persistent_workers
+        self._has_worker_init = loader.worker_init_fn is not None
         self._parts: parts.Parts | None = None
         self._warned: set[str] = set()
 
@@ -198,9 +212,11 @@ class _SeededEpochs(StandIn, data.IterableDataset[Any]):
         seed_streams(key)
         if self._is_persistent:
             # A resume starts new workers, so an epoch must not depend on what the one before has left in these.
-            if self._parts and (counter := self._parts.changed_number()):
+            if self._parts and (counter := self._parts.changed_state()):
                 warn_once(self._warned, f"{counter} changes in persistent workers, which are not saved", UNSAVED_HINT)
-            parts.seed_each(parts.generators_in(parts.walk({"dataset": self.dataset})), key)
+            # Workers that split one shuffled list between them must all draw alike, unless the script seeds each.
+            generators = reach.generators_in(reach.walk({"dataset": self.dataset}))
+            parts.seed_each(generators, key if self._has_worker_init else (*key[:3], 0))
         _set_epoch(self.dataset, self.at.epoch)
         self._parts = parts.Parts({"dataset": self.dataset}) if self._is_persistent else None
         self.at.epoch += 1
@@ -208,20 +224,36 @@ class _SeededEpochs(StandIn, data.IterableDataset[Any]):
         return samples
 
 
+class _WatchingStreams:
+    """Collates in a worker, and warns if the worker draws from a global stream. Its loader's state lacks those."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+        self._streams: list[Any] = []
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        if len(self._streams) < 2:
+            self._streams.append(global_states())
+            if self._streams[0] != self._streams[-1]:
+                cause = "the workers draw from global random streams, which the loader's state leaves out"
+                warn_once(set(), cause, "draw from a generator that is in the dataset's state_dict")
+        return batch
+
+
 def _state_owner(loader: data.DataLoader[Any]) -> tuple[str, Any]:
     """Returns the object whose state says where the stream is, if there is one, and the key to save that under."""
-    if isinstance(loader.dataset, data.IterableDataset) and not _has_shuffle_buffer(loader.dataset):
+    # A loader of Accelerate reads a batch ahead, and has a state only if it wraps a stateful one.
+    is_prepared = objects.library_of(loader) == "accelerate" or hasattr(loader, "_unfollowed")
+    if is_prepared and not getattr(loader, "use_stateful_dataloader", False):
+        return "", None
+    if isinstance(loader.dataset, data.IterableDataset) and not reach.why_state_is_incomplete(loader.dataset):
         if _has_state(loader):
             return "loader_state", loader
         # Workers advance their own copies of the dataset, never this one.
         if loader.num_workers == 0 and _has_state(loader.dataset):
             return "dataset_state", loader.dataset
     return "", None
-
-
-def _has_shuffle_buffer(dataset: object) -> bool:
-    found = parts.walk({"dataset": dataset}, opaque=()).values() if "datasets" in sys.modules else ()
-    return any(type(one).__name__ == "BufferShuffledExamplesIterable" for one in found)
 
 
 def _has_state(owner: object) -> bool:

@@ -3,9 +3,9 @@
 import ctypes
 import hashlib
 import inspect
+import itertools
 import random
 import sys
-import sysconfig
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -47,7 +47,9 @@ class Observer:
         torch = sys.modules["torch"]
         if torch.compiler.is_compiling() or not (self._is_expecting and torch.is_grad_enabled()):
             return
-        if tensors := [one for one in arguments if torch.is_tensor(one)]:
+        # A global hook is not given the keyword arguments, but its caller has them.
+        keywords = sys._getframe(1).f_locals.get("kwargs", {})
+        if tensors := [one for one in (*arguments, *keywords.values()) if torch.is_tensor(one)]:
             self._is_expecting = False
             self._before |= self._observe() | {"data": digest(tensors)}
 
@@ -71,20 +73,23 @@ class Observer:
             observed["stream/NumPy"] = digest(numpy.random.get_state())
         if torch := sys.modules.get("torch"):
             observed["stream/torch"] = digest(torch.get_rng_state())
-        saved = self._saved_ids()
+        saved_objects = self._saved_objects()
+        models = [one for one in saved_objects if handles.is_module(one)]
+        saved = set(
+            map(id, [*saved_objects, *(part for one in models for part in [*one.modules(), *one.parameters()])])
+        )
+        weights = [_shapes_in(one) for model in models for one in _ways_to_list_weights(model)]
         for name, value in self._variables():
-            if id(value) not in saved and (kind := _kind_of(value, saved)):
+            if id(value) not in saved and (kind := _kind_of(value, saved, weights)):
                 callback = handles.as_callback(value)
                 observed[f"{kind}/{name}"] = digest(callback.save() if callback else value)
         return observed
 
-    def _saved_ids(self) -> set[int]:
+    def _saved_objects(self) -> list[Any]:
         saved = [*self.saved_by_trainer, *self.callbacks]
         for registry in self.registries:
-            survey = registry.survey()
-            saved += [*survey.stateful.values(), *(entry.obj for entry in registry.entries.values())]
-        modules = [one for one in saved if handles.is_module(one)]
-        return set(map(id, [*saved, *(part for one in modules for part in [*one.modules(), *one.parameters()])]))
+            saved += [*registry.survey().encoded_objects(), *(entry.obj for entry in registry.entries.values())]
+        return saved
 
     def _variables(self) -> Iterator[tuple[str, Any]]:
         """The script's own, and the attributes of its own objects."""
@@ -96,31 +101,34 @@ class Observer:
             if name.startswith("__"):
                 continue
             yield name, value
-            if _is_of_script(value) and changes.is_record_like(value) and not handles.is_module(value):
+            if objects.is_of_script(value) and changes.is_record_like(value) and not handles.is_module(value):
                 yield from ((f"{name}.{inner}", item) for inner, item in objects.attributes(value).items())
 
 
-def _is_library_file(path: str) -> bool:
-    roots = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "purelib", "platlib"))
-    return path.startswith((*roots, "<frozen", __file__.rpartition("drill")[0]))
-
-
 def _frames() -> Iterator[tuple[Any, int]]:
-    return (
-        one for one in traceback.walk_stack(inspect.currentframe()) if not _is_library_file(one[0].f_code.co_filename)
-    )
+    stack = traceback.walk_stack(inspect.currentframe())
+    return (one for one in stack if not objects.is_library_file(one[0].f_code.co_filename))
 
 
-def _is_of_script(value: object) -> bool:
-    path = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-    return path is not None and not _is_library_file(path)
+def _ways_to_list_weights(model: Any) -> list[list[Any]]:
+    parameters = list(model.parameters())
+    layers = ([*one.parameters(recurse=False), *one.buffers(recurse=False)] for one in model.modules())
+    return [parameters, [one for one in parameters if one.requires_grad], [one for own in layers for one in own]]
 
 
-def _kind_of(value: Any, saved: set[int]) -> str | None:
+def _shapes_in(value: Any) -> list[Any]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [one.shape for one in itertools.islice(items, 10_000) if handles.is_a(one, "torch", "Tensor")]
+
+
+def _kind_of(value: Any, saved: set[int], weights: list[list[Any]]) -> str | None:
     if changes.is_generator(value):
         return "generator"
-    if type(value) in (bool, int, float):
+    if type(value) in (bool, int, float) or handles.is_a(value, "torch", "Tensor"):
         return "variable"
+    if shapes := _shapes_in(value):
+        # A copy of the weights is a moving average or the best so far, and is lost with the process.
+        return "unregistered" if shapes in weights else "variable"
     if objects.is_code(value) or type(value).__module__.startswith(("accelerate.", "tensorkeep.")):
         return None
     if handles.is_module(value):

@@ -12,6 +12,24 @@ from ..tracking import run
 from .trial import Trial, around
 
 
+def _name_for(location: str | bytes) -> str:
+    return f"store-{hashlib.sha256(os.fsencode(location)).hexdigest()[:12]}"
+
+
+def _show_stand_ins(trial: Trial) -> None:
+    """Many scripts restore only if their store's directory exists, or has anything in it."""
+    names = set(os.listdir(trial.work))
+
+    def look(stock: Any, path: Any = ".", **options: Any) -> Any:
+        if isinstance(path, str | os.PathLike) and options.get("dir_fd") is None:
+            name = _name_for(os.path.abspath(path))
+            path = trial.work / name if name in names else path
+        return stock(path, **options)
+
+    for function in ("stat", "listdir"):
+        around(os, function)(look)
+
+
 def redirect(trial: Trial) -> None:
     real_locations: dict[str, str] = {}
 
@@ -20,7 +38,7 @@ def redirect(trial: Trial) -> None:
         if real.startswith(f"{trial.scratch}{os.sep}"):
             return real
         # A script may put the time into the name, but then it could not resume either.
-        own = str(trial.work / f"store-{hashlib.sha256(os.fsencode(real)).hexdigest()[:12]}")
+        own = str(trial.work / _name_for(real))
         real_locations[own] = real
         return own
 
@@ -30,6 +48,9 @@ def redirect(trial: Trial) -> None:
 
     for module in (store, checkpointer, run):
         around(module, "location_of")(lambda stock, other: stand_in(stock(other)))
+
+    if trial.resumes:
+        _show_stand_ins(trial)
 
     def pull_if_lacking(own: Store, source: Any) -> None:
         """A script may start from a checkpoint that is in its real store. That is only ever read."""

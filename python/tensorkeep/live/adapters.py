@@ -1,6 +1,9 @@
 """Weights that a module's `load_state_dict` does not take back: PEFT's adapters, and bitsandbytes' 4-bit layers."""
 
+import contextlib
+import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..state.decode import Deferred
@@ -43,12 +46,24 @@ def plan_peft_adapter(module: Any, saved: dict[Any, Any], live: Any, path: str, 
         else:
             entries[targets[name][0]] = merger.plan(saved[found[name]], where)
     merger.mismatches.count_module(len(wanted), len(entries))
+    _check_scaling(model.peft_config[adapter], path, merger)
 
     def load() -> Any:
         peft.set_peft_model_state_dict(model, own | {key: entry() for key, entry in entries.items()}, adapter)
         return module
 
     return load
+
+
+def _check_scaling(config: Any, path: str, merger: "Merger") -> None:
+    """These settings change what the same weights compute."""
+    with contextlib.suppress(OSError, ValueError):
+        source = Path(merger.label)
+        saved = json.loads(((source if source.is_dir() else source.parent) / "adapter_config.json").read_bytes())
+        for name in ("lora_alpha", "use_rslora", "alpha_pattern"):
+            if saved.get(name, here := getattr(config, name, None)) != here:
+                merger.mismatches.leave(join(path, name), f"saved {saved[name]}, here {here}")
+                merger.mismatches.hint = "give the LoraConfig what the adapter was trained with"
 
 
 def is_quantization_state(key: str) -> bool:

@@ -3,20 +3,28 @@
 What training has changed is saved if it is plain data, and is otherwise named in a warning.
 """
 
+import contextlib
+import copy
 import functools
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..state import changes, objects
+from ..state import changes, libraries, objects
 from ..state.bulk import ATOMS
 from ..state.changes import Baseline
 from ..state.nodes import join
-from . import frameworks, handles
+from . import frameworks, handles, modules, sharding
 from .handles import Callback, is_a
 
 _MAX_BYTES = 64 << 20
 """For each object. Attributes that hold more are more likely a cache than state, and would slow every save."""
+
+_MAX_RESULT_BYTES = 4 << 20
+
+_SMALL = 1 << 16
+"""Of an attribute up to this size a copy is kept, for going back to a step at which it was unchanged."""
 
 _MAX_DEPTH = 3
 
@@ -48,7 +56,7 @@ _COMPLETE_LIBRARIES = frozenset(
 
 
 def _is_of_library(obj: object) -> bool:
-    return type(obj).__module__.partition(".")[0] in _COMPLETE_LIBRARIES
+    return objects.library_of(obj) in _COMPLETE_LIBRARIES
 
 
 @functools.cache
@@ -59,10 +67,17 @@ def _module_attributes() -> frozenset[str]:
 class Owner:
     """An object whose attributes are watched."""
 
-    def __init__(self, obj: Any, path: str) -> None:
+    def __init__(self, obj: Any, path: str, is_under_fsdp1: bool) -> None:
+        self._is_under_fsdp1 = is_under_fsdp1
         self.obj, self.path, self._is_module = obj, path, handles.is_module(obj)
         self.is_of_library = _is_of_library(obj)
         self.baseline = Baseline(self.entries(), self._ignored())
+        compound = [] if self.is_of_library else self.baseline.compound()
+        small = ((name, one, changes.size_as_data(one)) for name, one in compound if not _holds_results(one))
+        self._copies = {name: copy.deepcopy(one) for name, one, size in small if size is not None and size <= _SMALL}
+        self.iterators = [
+            name for name, one in compound if isinstance(one, Iterator) and not isinstance(one, io.IOBase)
+        ]
 
     def _ignored(self) -> frozenset[str]:
         if self._is_module:
@@ -80,13 +95,23 @@ class Owner:
         return {name: entries[name] for name in self.baseline.changed(entries) if self._counts(name, entries[name])}
 
     def _counts(self, name: str, value: Any) -> bool:
-        if name.endswith("_hooks"):
+        # FSDP1 puts views of its flat parameter in the place of a layer's own.
+        if name.endswith("_hooks") or (self._is_under_fsdp1 and is_a(value, "torch", "Tensor")):
             return False
         if self.is_of_library and (name.startswith("_") or type(value) is bool):
             return False
         # Weight normalization and pruning compute such a tensor anew from parameters at each forward pass.
         is_derived = self._is_module and any(name + suffix in self.obj._parameters for suffix in ("_g", "_orig"))
-        return not (is_derived or objects.is_code(value) or _holds_results(value))
+        if is_derived or is_a(value, "torch.nn", "Parameter") or is_a(value, "torch.distributions", "Distribution"):
+            return False
+        if objects.is_code(value):
+            # Libraries wrap methods all the time. A function in the place of another is the script's doing.
+            return not self.is_of_library and objects.is_code(self.baseline.values.get(name)) and name != "step"
+        if _holds_results(value):
+            # A small one may be a recurrent state. A large one is kept for a loss, or for a look.
+            size = changes.size_as_data(value)
+            return not self.is_of_library and size is not None and size <= _MAX_RESULT_BYTES
+        return True
 
     def cannot_save(self, changed: dict[str, Any]) -> str | None:
         """The name of an attribute that keeps all from being saved, since they may make sense only together."""
@@ -104,15 +129,23 @@ class Owner:
             objects.set_attributes(self.obj, {name: value})
 
     def reset(self, names: Iterable[str]) -> None:
-        """Gives plain values what they had at first, unless one that cannot be reset may depend on them."""
+        """Gives attributes what they had at first, unless one that cannot be reset may depend on them."""
         first = {name: self.baseline.values.get(name, changes.MISSING) for name in names}
-        if all(type(value) in ATOMS for value in first.values()):
-            for name, value in first.items():
+        if not all(type(one) in ATOMS or one is changes.MISSING or name in self._copies for name, one in first.items()):
+            return
+        for name, value in first.items():
+            if value is changes.MISSING:
+                with contextlib.suppress(AttributeError):
+                    object.__delattr__(self.obj, name)
+            elif is_a(value, "torch", "Tensor") and value.shape == self._copies[name].shape:
                 self.set(name, value)
+                value.data.copy_(self._copies[name])
+            else:
+                self.set(name, copy.deepcopy(self._copies.get(name, value)))
 
 
 def _holds_results(value: Any) -> bool:
-    """Whether it is a parameter, or a result of a forward pass that is kept for a loss or for a look."""
+    """Whether it holds parameters, or results of a forward pass."""
     items = value.values() if isinstance(value, dict) else value if type(value) in (list, tuple) else [value]
     first = next(iter(items), None)
     return (
@@ -131,9 +164,8 @@ class Watched:
         self._inner: dict[str, Any] = {}
         self._hidden_modules: dict[str, tuple[Any, object]] = {}
         self._seen: set[int] = set()
+        self._is_under_fsdp1 = handles.is_module(obj) and sharding.has_fsdp1(obj)
         if handles.is_module(obj):
-            from . import modules
-
             unwrap, parts = modules.unwrapper(obj), list(obj.named_modules())
             self._seen.update(id(part) for _, part in parts)
             for name, part in parts:
@@ -149,7 +181,7 @@ class Watched:
     def _add(self, obj: Any, path: str, depth: int) -> None:
         if frameworks.is_keras_layer(obj) or not objects.is_plain(type(obj)):
             return
-        owner = self.owners[path] = Owner(obj, path)
+        owner = self.owners[path] = Owner(obj, path, self._is_under_fsdp1)
         for name, value in owner.baseline.compound():
             if not (owner.is_of_library and name.startswith("_")):
                 for rest, inner in changes.inner_objects(value):
@@ -187,10 +219,8 @@ def _is_data(obj: object) -> bool:
 
 
 def _is_foreign(obj: object) -> bool:
-    return _is_of_library(obj) or type(obj).__module__.partition(".")[0] in sys.stdlib_module_names - {
-        "types",
-        "argparse",
-    }
+    library = objects.library_of(obj)
+    return library in _COMPLETE_LIBRARIES or (library in sys.stdlib_module_names and not objects.is_setting(type(obj)))
 
 
 def _is_stateful(obj: object) -> bool:
@@ -204,5 +234,5 @@ def _fingerprint_module(module: Any) -> object:
     return [
         changes.fingerprint(one.detach().flatten()[:64].cpu())
         for one in last
-        if type(one).__name__ == "Parameter" and not one.is_meta
+        if type(one).__name__ == "Parameter" and libraries.writable(one)
     ]

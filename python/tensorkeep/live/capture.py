@@ -49,6 +49,10 @@ class Capturer(Encoder):
         """Marks a node as this rank's own."""
         return Tagged("per_rank", node) if is_per_rank and self.spans_ranks else node
 
+    def encoded_objects(self) -> list[Any]:
+        """Every container and object that has been met."""
+        return [known.value for known in self._encoded.values()]
+
     def end_tree(self) -> None:
         self._in_tree = set(self._encoded)
 

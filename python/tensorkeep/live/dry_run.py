@@ -6,6 +6,7 @@ For the length of the call, the module's tensors are stand-ins that have no cont
 import contextlib
 import copy
 import inspect
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .modules import without_hidden_steps
+from ..state import changes, objects
+from .modules import is_lazy, without_hidden_steps
 
 _HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
@@ -27,6 +29,8 @@ class Outcome:
     """The keys whose saved tensor goes unchanged into the live tensor of the same key, and nowhere else."""
     written: set[str] = field(default_factory=set)
     """The keys of the live tensors that anything is copied into."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """For a saved key, the other live key that it is copied to."""
     new_shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """By `id`, the parameters that it resizes."""
 
@@ -48,8 +52,9 @@ def load_leniently(module: Any, state: Any) -> Any:
     return module.load_state_dict(state, **({"strict": False} if takes_it else {}))
 
 
-SMALL = 64
-"""Tensors with at most so many elements have their true values, since a module may decide by them."""
+def needs_values(dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+    """A module may decide by the values of a small tensor, or of a mask. Those keep their values in a dry run."""
+    return math.prod(shape) <= (64 if dtype.is_floating_point or dtype in (torch.int8, torch.uint8) else 1 << 24)
 
 
 def stand_in(dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -76,7 +81,7 @@ def dry_run(module: Any, state: Any) -> Outcome | None:
 
 def _run(module: Any, state: Any, is_lenient: bool) -> Outcome | None:
     given, mode = copy.copy(state), _NotingCopies()
-    parameters = dict(module.named_parameters(remove_duplicate=False))
+    parameters = {name: one for name, one in module.named_parameters(remove_duplicate=False) if not is_lazy(one)}
     with _stand_ins(module), warnings.catch_warnings(action="ignore"):
         named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
         targets = {without_hidden_steps(name): tensor for name, tensor in named}
@@ -95,9 +100,24 @@ def _run(module: Any, state: Any, is_lenient: bool) -> Outcome | None:
     direct = {key: (id(targets.get(key)), id(saved)) for key, saved in state.items()}
     involved = {one for pair in copies - set(direct.values()) for one in pair}
     outcome.copied_as_is = {key for key, pair in direct.items() if pair in copies and involved.isdisjoint(pair)}
+    live_keys = {id(tensor): name for name, tensor in targets.items()}
+    saved_keys = {id(saved): key for key, saved in state.items()}
+    pairs = ((saved_keys.get(source), live_keys.get(target)) for target, source in copies)
+    outcome.renamed = {old: new for old, new in pairs if old and new and old not in targets}
     written = {target for target, _ in copies}
     outcome.written = {name for name, tensor in targets.items() if id(tensor) in written}
     return outcome
+
+
+def _copy_record(record: Any) -> Any:
+    if isinstance(record, objects.CONTAINERS) or not objects.may_make(type(record)):
+        return record
+    twin = objects.make_empty(type(record))
+    attributes = objects.attributes(record).items()
+    objects.set_attributes(
+        twin, {name: copy.copy(one) if type(one) in (dict, list, set) else one for name, one in attributes}
+    )
+    return twin
 
 
 @contextlib.contextmanager
@@ -112,12 +132,19 @@ def _stand_ins(module: Any) -> Iterator[None]:
             and not value.is_quantized
         ):
             if id(value) not in made:
-                is_small = value.numel() <= SMALL and not value.is_meta
+                is_small = needs_values(value.dtype, value.shape) and not value.is_meta
                 tensor = value.detach().cpu().clone() if is_small else stand_in(value.dtype, value.shape)
                 is_parameter = type(value) is torch.nn.Parameter
                 made[id(value)] = torch.nn.Parameter(tensor, value.requires_grad) if is_parameter else tensor
             return made[id(value)]
-        return value
+        if is_lazy(value):
+            return type(value)(dtype=value.dtype, device="cpu")
+        if changes.is_generator(value):
+            return copy.deepcopy(value)
+        is_own_record = changes.is_record_like(value) and (
+            objects.is_setting(type(value)) or objects.is_of_script(value)
+        )
+        return _copy_record(value) if is_own_record and not isinstance(value, torch.nn.Module | tuple) else value
 
     try:
         for part, attributes in before:
@@ -128,6 +155,8 @@ def _stand_ins(module: Any) -> Iterator[None]:
                     vars(part)[name] = copy.copy(value)
                 else:
                     vars(part)[name] = replace(value)
+            # What a module does with this is beyond all stand-ins, and has no bearing on what fits.
+            vars(part)["set_extra_state"] = lambda state: None
         yield
     finally:
         for part, attributes in before:

@@ -8,7 +8,6 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from .._engine import Tagged
-from ..errors import Unsupported
 from ..state import changes, libraries
 from ..state.decode import Deferred
 from ..state.nodes import join, plain
@@ -67,6 +66,14 @@ class ExtraState:
             self._warn(join(self._path, found[0]), "has another requires_grad now, which is not restored", again)
         if self._switches and (layer := self._switches.first_in_own_mode(self.obj)):
             self._warn(join(self._path, layer), "is in evaluation mode now, which is not restored", f"{again} too")
+        if self._switches and (layer := self._switches.first_replaced()):
+            self._warn(
+                join(self._path, layer), "is another layer now, which is not restored", f"{again}, before restore()"
+            )
+        if self._switches and (attribute := self._switches.first_changed_on_parameter()):
+            self._warn(join(self._path, attribute), "has changed, and is not saved", "keep it in a buffer")
+        for path in (join(path, name) for path, one in self._watched.owners.items() for name in one.iterators):
+            self._warn(path, "is an iterator, whose position is not saved", "count with a number, or use Batches")
         if self._steps and len(self.obj.param_groups) > self._groups:
             hint = "at a resume, call add_param_group again before restore(); or make all groups at the start"
             self._warn(self._path, "has gained a parameter group, which a restore cannot add", hint)
@@ -118,8 +125,9 @@ class ExtraState:
             try:
                 if handles.as_callback(obj) and not capturer.is_in_tree(obj):
                     nodes[path] = capturer.capture(obj, path)
-            except Unsupported as error:
-                self._warn(path, f"is not saved ({str(error).splitlines()[0]})", "give its state a stored form")
+            except Exception as error:
+                cause = str(error).partition("\n")[0] or type(error).__name__
+                self._warn(path, f"is not saved ({cause})", "give its state a stored form")
         return nodes
 
     def _capture_gradients(self, capturer: "Capturer") -> Any:
@@ -127,12 +135,15 @@ class ExtraState:
         if any(libraries.is_dtensor(one) for one in pending.values()):
             self._warn(self._path, "has sharded gradients that are not saved", "tick only after an optimizer's step")
             return None
+        if pending and getattr(getattr(self.obj, "gradient_state", None), "num_steps", 1) > 1:
+            hint = "use tensorkeep.integrations.accelerate.checkpointer, or tick only when accelerator.sync_gradients"
+            self._warn(self._path, "is amid Accelerate's gradient accumulation, whose count is not saved", hint)
         return {index: capturer.encode(one.detach(), self._path) for index, one in pending.items()}
 
     def plan(self, saved: dict[str, Any] | None, merger: "Merger") -> Deferred:
         """What this returns runs after the object has loaded its state dict, and gives the warnings."""
         owners = self._watched.owners.items() if saved is not None else ()
-        saved = saved or {}
+        has_record, saved = saved is not None, saved or {}
         steps = [self._plan_attributes(one, saved.get("attributes", {}).get(path, {}), merger) for path, one in owners]
         inner = self._watched.stateful({})
         for path, node in saved.get("inner", {}).items():
@@ -145,7 +156,9 @@ class ExtraState:
             for step in steps:
                 step()
             warnings = [self._check_settings(chosen_before()), self._check_trainable(trainable())]
-            if (restored := pending()) and not gradients.restore(self.obj, restored):
+            # After going back to an earlier step, gradients that came later must go.
+            is_stale = has_record and self._steps and self._steps.pending()
+            if ((restored := pending()) or is_stale) and not gradients.restore(self.obj, restored):
                 warnings.append(f"the pending gradients of {self._path} do not fit its parameters, and are left out")
             return list(filter(None, warnings))
 

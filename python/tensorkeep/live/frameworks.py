@@ -6,12 +6,29 @@ from typing import Any
 
 from ..errors import Mismatch
 from ..state.libraries import is_a
+from ..state.nodes import join, plain
 
 SaveAndLoad = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 def is_keras_layer(obj: object) -> bool:
     return is_a(obj, "keras", "Layer")
+
+
+def is_model(obj: object) -> bool:
+    return is_keras_layer(obj) or is_a(obj, "flax.nnx", "Module")
+
+
+def shapes_in(state: Any, path: str, describe: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+    """The shape of each array in a live state, or with `describe` in a saved one, by path."""
+    inner = plain(state)
+    if not isinstance(inner, dict | list):
+        stored = describe(state) if describe else None
+        # A random key has the shape of its data once it is stored.
+        is_key = "key" in str(getattr(state, "dtype", ""))
+        return {path: stored[1] if stored else None if describe or is_key else getattr(state, "shape", None)}
+    items = inner.items() if isinstance(inner, dict) else enumerate(inner)
+    return {name: shape for key, item in items for name, shape in shapes_in(item, join(path, key), describe).items()}
 
 
 def save_and_load(obj: Any) -> SaveAndLoad | None:
@@ -53,7 +70,7 @@ def _of_variables(variables: Callable[[], list[Any]], owner: str) -> SaveAndLoad
         if [tuple(one.shape) for one in saved] != [tuple(one.shape) for one in variables()]:
             raise Mismatch(
                 f"the {len(saved)} saved variables do not fit the {len(variables())} of this {owner}\n"
-                "hint: build it before the restore, as in optimizer.build(model.trainable_variables)"
+                "hint: compile the model as the saved run did"
             )
         for variable, value in zip(variables(), saved, strict=True):
             variable.assign(value)

@@ -13,9 +13,12 @@ class StepWatcher:
     """Marks one gradient at each step of an optimizer. If that one is unchanged at a save, all are used up."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+        # Accelerate's optimizer has no hooks of its own.
+        optimizer = self._optimizer = (
+            vars(optimizer).get("optimizer", optimizer) if _lacks_hooks(optimizer) else optimizer
+        )
         self._witness: Any = None
-        self._can_tell = hasattr(optimizer, "_optimizer_step_post_hooks")
+        self._can_tell = not _lacks_hooks(optimizer)
         self._hook = optimizer.register_step_post_hook(self._note_step) if self._can_tell else None
         # What is there before training begins is left from a trial pass.
         self._note_step()
@@ -38,12 +41,15 @@ class StepWatcher:
 
     def pending(self) -> dict[int, Any]:
         """By each parameter's position in the optimizer."""
-        witness = None if self._witness is None else self._witness.grad
+        witness: Any = None if self._witness is None else self._witness.grad
         if not self._can_tell or (witness is not None and getattr(witness, _MARK, None) == witness._version):
             return {}
         gradients = {index: one.grad for index, one in enumerate(self._parameters()) if one.grad is not None}
-        ends = [gradients[pick(gradients)] for pick in (min, max)] if gradients else []
-        return gradients if any(map(_is_not_zero, ends)) else {}
+        return gradients if any(map(_is_not_zero, gradients.values())) else {}
+
+
+def _lacks_hooks(optimizer: Any) -> bool:
+    return "_optimizer_step_post_hooks" not in getattr(optimizer, "__dict__", ())
 
 
 def _is_not_zero(gradient: Any) -> bool:

@@ -45,7 +45,7 @@ class Merger(Decoder):
 
     def __init__(self, reader: Reader, allow_pickle: bool, find_names: Callable[[], dict[int, list[str]]]) -> None:
         super().__init__(reader, None, allow_pickle)
-        self._find_names = find_names
+        self._find_names, self.label = find_names, reader.label()
         self.mismatches = Mismatches()
         self.offers: list[RestoreTarget] = []
         self.fills_attributes = False
@@ -61,6 +61,8 @@ class Merger(Decoder):
         """By `id`, the live tensors that the restore resizes."""
         self.replaced: dict[int, tuple[Any, Any]] = {}
         """By `id`, each parameter that a module has replaced while loading, with the new one."""
+        self.renamed: dict[str, str] = {}
+        """The present path of each parameter that a module loads from an older name."""
         self.runs_unknown_code = False
         """Whether a `load_state_dict` or a `Callback` may change objects in ways that cannot be foreseen."""
         self.checks: list[Callable[[], None]] = []
@@ -225,6 +227,8 @@ class Merger(Decoder):
         # Its tensors are fresh: unknown code may well clear its own before it reads from those it is given.
         while type(node) is Tagged and node.tag in ("shared", "state"):
             node = node.value
+        if frameworks.save_and_load(live) and not self._fits_variables(live, callback.save(), node, path):
+            return lambda: live
         if placement.holds_dtensors(node):
             self.templates |= placement.dtensors_in(callback.save(), path)
         self.find_counterparts(node, path, lambda: _state_if_any(callback))
@@ -237,6 +241,24 @@ class Merger(Decoder):
             return live
 
         return load
+
+    def _fits_variables(self, live: Any, state: Any, node: Any, path: str) -> bool:
+        """Flax takes any shape and leaves out what it is not given, and Keras stops half-way."""
+        here, saved = frameworks.shapes_in(state, path), frameworks.shapes_in(node, path, self.describe_node)
+        before = len(self.mismatches.lines)
+        for where, shape in here.items():
+            if where not in saved:
+                self.mismatches.lack(where, "not in the checkpoint")
+            elif None not in (shape, saved[where]) and tuple(shape) != saved[where]:
+                self.mismatches.lack(where, f"saved {saved[where]}, here {tuple(shape)}")
+        for where in (where for where in saved if where not in here):
+            self.mismatches.leave(where, f"saved, but not in the {type(live).__name__}")
+        if len(self.mismatches.lines) == before:
+            return True
+        is_unbuilt = getattr(live, "built", True) is False
+        way = "build it before the restore" if is_unbuilt else "make it as the saved run did"
+        self.mismatches.hint = f"{way}; it is restored whole or not at all"
+        return False
 
     def _merge_contents(self, live: Any, node: Any, path: str, must_stay: bool) -> Deferred | None:
         tags = tags_around(node)

@@ -68,6 +68,7 @@ class _ModuleLoad:
             missing = [key for key in outcome.missing if key in self._live and key not in misfits]
             unexpected = [key for key in outcome.unexpected if key not in self._live]
             merger.new_shapes |= outcome.new_shapes
+            merger.renamed |= {self._where(old): self._where(new) for old, new in outcome.renamed.items()}
             self._warn_of_unwritten(outcome, missing)
         self._report(misfits | dict.fromkeys(missing, "not in the checkpoint"), unexpected)
         keys = [key for key in self._saved if key not in misfits and key not in unexpected]
@@ -118,9 +119,8 @@ class _ModuleLoad:
         """What a dry run says, and the misfits that stand after it."""
         from .dry_run import dry_run, has_own_loading
 
-        # A dry run of a sharded module would have to gather it, and one of a lazy module would give it its shapes.
-        is_unfit = any(libraries.is_dtensor(one) or modules.is_lazy(one) for one in self._live.values())
-        if is_unfit or sharding.has_fsdp1(self._module):
+        # A dry run of a sharded module would have to gather it.
+        if any(map(libraries.is_dtensor, self._live.values())) or sharding.has_fsdp1(self._module):
             return None, misfits
         is_scalar = (self._merger.describe_node(self._saved[key]) or ("", ()) for key in misfits)
         if not (has_own_loading(self._module) or any(shape == (1,) for _, shape in is_scalar)):
@@ -143,13 +143,13 @@ class _ModuleLoad:
 
     def _stand_ins(self) -> dict[Any, Any]:
         from ..state.torch_types import dtype_named
-        from .dry_run import SMALL, stand_in
+        from .dry_run import needs_values, stand_in
 
         small, planned = self._merger.side_decoder(), {}
         for key, node in self._saved.items():
             stored = self._merger.describe_node(node)
-            if stored and sys.modules["torch"].Size(stored[1]).numel() > SMALL:
-                planned[key] = _constant(stand_in(dtype_named(stored[0], self._where(key)), stored[1]))
+            if stored and not needs_values(dtype := dtype_named(stored[0], self._where(key)), stored[1]):
+                planned[key] = _constant(stand_in(dtype, stored[1]))
             else:
                 planned[key] = _plan_if_possible(small, node)
         small.read()
@@ -240,6 +240,10 @@ def _plan_if_possible(decoder: Decoder, node: Any) -> Deferred:
 
 def _without_foreign_wrappers(saved: dict[Any, Any], known: dict[str, str]) -> dict[Any, Any]:
     """A state dict that others saved may still show DDP, `torch.compile` and activation checkpointing in its names."""
+
+    is_wrapped = all(str(name).startswith("module.") for name in saved)
+    if is_wrapped and saved and not any(name.startswith("module.") for name in known):
+        return _without_foreign_wrappers({name.removeprefix("module."): node for name, node in saved.items()}, known)
 
     def unwrap(name: Any) -> Any:
         if name in known or not isinstance(name, str):

@@ -154,6 +154,7 @@ def _match(live: list[Any], saved: list[_Saved], path: str, merger: "Merger") ->
     names = [merger.parameter_names.get(id(parameter), []) for _, parameter in live]
     labels = [join(path, min(known, default=index)) for index, known in enumerate(names)]
     by_name = {modules.without_hidden_steps(one.name): one for one in saved if one.name}
+    by_name = {merger.renamed.get(name, name): one for name, one in by_name.items()}
     matches = {index: by_name.pop(name) for index, known in enumerate(names) for name in known if name in by_name}
     taken = {one.key for one in matches.values()}
     spare = [one for one in saved if one.key not in taken]

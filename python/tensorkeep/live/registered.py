@@ -3,6 +3,8 @@
 import contextlib
 import enum
 import itertools
+import logging
+import sys
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 from .. import arguments
 from ..errors import Invalid, NameTaken, NotFound, Unsupported
 from ..state import libraries, objects
-from . import handles, modules, rng
+from . import frameworks, handles, modules, rng
 from .capture import Capturer
 from .extra_state import ExtraState
 from .handles import Callback, Global
@@ -61,6 +63,7 @@ class Registry:
         survey.capture(obj, name)
         self.entries[name] = Entry(obj, bool(optional), bool(per_rank))
         self._watch(survey.stateful)
+        _warn_of_streams(survey.stateful)
 
     def _watch(self, stateful: dict[str, Any]) -> dict[str, ExtraState]:
         """Begins to watch those of the objects that are new."""
@@ -143,6 +146,21 @@ class Registry:
         return sum(sizes.values())
 
 
+def _warn_of_streams(stateful: dict[str, Any]) -> None:
+    for path, obj in stateful.items():
+        is_loader = handles.is_a(obj, "torch.utils.data", "DataLoader")
+        if (
+            "datasets" in sys.modules
+            and "torch" in sys.modules
+            and (is_loader or objects.library_of(obj) == "datasets")
+        ):
+            from ..batches.reach import why_state_is_incomplete
+
+            if cause := why_state_is_incomplete(obj.dataset if is_loader else obj):
+                hint = "register and iterate tensorkeep.Batches(loader) instead"
+                logging.getLogger("tensorkeep").warning("%s cannot resume exactly: %s\nhint: %s", path, cause, hint)
+
+
 def _can_change(obj: object) -> bool:
     if isinstance(obj, tuple):
         return all(map(_can_change, obj))
@@ -154,4 +172,4 @@ def _can_change(obj: object) -> bool:
 
 def _is_modules(obj: object) -> bool:
     items = list(obj.values()) if isinstance(obj, dict) else obj if isinstance(obj, list | tuple) else []
-    return handles.is_module(obj) or (bool(items) and all(map(_is_modules, items)))
+    return handles.is_module(obj) or frameworks.is_model(obj) or (bool(items) and all(map(_is_modules, items)))

@@ -129,7 +129,9 @@ class Loader:
     ) -> tuple[Mismatches, dict[str, Deferred], list[str]]:
         mismatches, steps, warnings = Mismatches(), {}, []
         # Optional ones come last, so that one that is given up has taken nothing from the others.
-        for name in sorted(names, key=lambda name: self._registry.entries[name].optional):
+        # Optimizers come after modules, which may rename their parameters.
+        entries = self._registry.entries
+        for name in sorted(names, key=lambda name: (entries[name].optional, handles.is_optimizer(entries[name].obj))):
             obj, optional, _ = self._registry.entries[name]
             if optional:
                 _run_checks(merger, mismatches)

@@ -1,22 +1,31 @@
 """What a script chooses, and may choose otherwise at a resume: rates, and which parameters train."""
 
+import copy
+import operator
+from collections import Counter
 from typing import Any
 
+from ..state import changes
 from . import handles
 
 _NUMBERS = (bool, int, float)
 
 
-def _is_setting(value: object) -> bool:
-    return type(value) in _NUMBERS or (type(value) is tuple and all(type(one) in _NUMBERS for one in value))
+def _is_setting(value: Any) -> bool:
+    return type(value) in _NUMBERS or (isinstance(value, tuple | list) and all(type(one) in _NUMBERS for one in value))
+
+
+def _is_scheduler(obj: object) -> bool:
+    is_alike = type(obj).__name__.endswith("Scheduler") and handles.is_optimizer(getattr(obj, "optimizer", None))
+    return is_alike or handles.is_a(obj, "torch.optim.lr_scheduler", "LRScheduler")
 
 
 def of(obj: Any) -> dict[str, Any]:
     """The numbers of an optimizer's groups, or of a scheduler. The learning rate is that before any schedule."""
-    if handles.is_a(obj, "torch.optim.lr_scheduler", "LRScheduler"):
-        return {
-            name: one for name, one in vars(obj).items() if _is_setting(one) and name[0] != "_" and name != "last_epoch"
-        }
+    if _is_scheduler(obj):
+        own = {name: sorted(one) if isinstance(one, Counter) else one for name, one in vars(obj).items()}
+        names = (name for name in own if _is_setting(own[name]) and not name.startswith(("_", "last_", "base_")))
+        return {name: copy.copy(own[name]) for name in names}
     found: dict[str, Any] = {}
     for number, group in enumerate(obj.param_groups if handles.is_optimizer(obj) else ()):
         rate = group.get("initial_lr", group.get("lr"))
@@ -46,11 +55,14 @@ def describe_overridden(path: str, obj: Any, chosen: dict[str, Any], chosen_befo
 
 
 class Switches:
-    """Which of a module's parameters train, and which of its layers are in training mode."""
+    """What a script may switch in a module: which parameters train, which layers it has, and their modes."""
 
     def __init__(self, module: Any) -> None:
         self._parameters = dict(module.named_parameters())
-        self._layers = {name: part for name, part in module.named_modules() if _has_modes(part)}
+        parts = dict(module.named_modules())
+        self._layers = {name: part for name, part in parts.items() if _has_modes(part)}
+        self._children = {name: (part, dict(part._modules)) for name, part in parts.items() if part._modules}
+        self._attributes = {name: _numbers_on(one) for name, one in self._parameters.items() if vars(one)}
         self.first_trainable, self._first_modes = self.trainable(), self._modes()
 
     def trainable(self) -> bytes:
@@ -63,6 +75,25 @@ class Switches:
             return None
         return next((name, bool(b)) for name, a, b in zip(self._parameters, now, trainable, strict=True) if a != b)
 
+    def first_replaced(self) -> str | None:
+        for name, (parent, before) in self._children.items():
+            if type(now := parent._modules) is dict and not all(map(operator.is_, now.values(), before.values())):
+                # A new layer of the same class, or a wrapper around the old one, loads the same state.
+                kinds = ((key, layer, now.get(key, layer)) for key, layer in before.items())
+                for key, old, new in kinds:
+                    if type(new) is not type(old) and not (
+                        new is not None and any(part is old for part in new.modules())
+                    ):
+                        return f"{name}.{key}".lstrip(".")
+        return None
+
+    def first_changed_on_parameter(self) -> str | None:
+        for name, parameter in self._parameters.items():
+            for attribute, value in _numbers_on(parameter).items() if vars(parameter) else ():
+                if self._attributes.get(name, {}).get(attribute) != value:
+                    return f"{name}/{attribute}"
+        return None
+
     def _modes(self) -> list[bool]:
         return [layer.training for layer in self._layers.values()]
 
@@ -73,4 +104,9 @@ class Switches:
 
 
 def _has_modes(layer: Any) -> bool:
-    return handles.is_a(layer, "torch.nn.modules.batchnorm", "_NormBase")
+    return handles.is_a(layer, "torch.nn.modules.batchnorm", "_NormBase") or handles.is_a(layer, "torch.nn", "Dropout")
+
+
+def _numbers_on(parameter: Any) -> dict[str, Any]:
+    public = ((name, one) for name, one in vars(parameter).items() if name[0] != "_")
+    return {name: changes.fingerprint(one) for name, one in public if type(one).__name__ in ("int", "float", "Tensor")}

@@ -1,16 +1,18 @@
 """Notices which attributes of an object have changed, and whether their values are data that can be saved."""
 
 import collections
+import ctypes
 import enum
 import itertools
 import operator
 import random
-import sys
+import weakref
+import zlib
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
-from . import objects
+from . import libraries, objects
 from .bulk import ATOMS
 from .libraries import is_a
 
@@ -19,11 +21,17 @@ MISSING: Any = object()
 _CONTAINERS = frozenset([list, tuple, dict, set, collections.deque, collections.OrderedDict, collections.Counter])
 _CONTAINERS |= {collections.defaultdict}
 
+_LEAVES = ATOMS.union(weakref.ProxyTypes)
+"""A proxy does not own its object, and raises at any look once that is gone."""
+
 _SAMPLED_ITEMS = 64
-"""Of a longer container, only the length and so many items at each end are watched."""
+"""Of a longer container of more than numbers and text, only the length and so many items at each end are watched."""
 
 _SAMPLED_ELEMENTS = 4096
-"""An array that is no larger is watched by its contents, since not every write to it leaves another trace."""
+"""A tensor that is no larger is watched by its contents, since not every write to it raises its version."""
+
+_HASHED_BYTES = 4 << 20
+"""A NumPy array has no version. Of a larger one only a sample is watched."""
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 4
@@ -47,24 +55,25 @@ def fingerprint(value: Any, depth: int = 0) -> object:
         return value.hex() if kind is float else value
     if kind in _CONTAINERS:
         items = value.values() if isinstance(value, dict) else value
+        if _SAMPLED_ITEMS < len(value) <= _MAX_VALUES and ATOMS.issuperset(map(type, items)):
+            return list(items)
         ends = [items] if kind is set or len(value) <= _SAMPLED_ITEMS else [items, reversed(items)]
         sampled = (item for end in ends for item in itertools.islice(end, _SAMPLED_ITEMS) if depth < _MAX_DEPTH)
         return len(value), [fingerprint(item, depth + 1) for item in sampled]
+    if kind in weakref.ProxyTypes:
+        return id(value)
     if _is_tensor(value):
         return _fingerprint_tensor(value)
     if is_a(value, "numpy", "ndarray"):
-        return id(value), value.flat[:: 1 + value.size // _SAMPLED_ELEMENTS].tobytes()
+        sample = value if value.nbytes <= _HASHED_BYTES else value.flat[:: 1 + value.size // _SAMPLED_ELEMENTS]
+        return id(value), zlib.crc32(sample.tobytes())
     return id(value)
 
 
 def _fingerprint_tensor(tensor: Any) -> object:
-    torch = sys.modules["torch"]
-    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided:
-        is_small = not (tensor.is_quantized or tensor.is_nested) and tensor.numel() <= _SAMPLED_ELEMENTS
-        if is_small and tensor.data_ptr():
-            return tensor.shape, tensor.detach().resolve_conj().resolve_neg().flatten().clone().view(
-                torch.uint8
-            ).tolist()
+    array = libraries.writable(tensor) if type(tensor).__name__ == "Tensor" else None
+    if array and tensor.numel() <= _SAMPLED_ELEMENTS and (span := array.span()):
+        return array.shape, ctypes.string_at(*span[:2])
     return id(tensor), 0 if tensor.is_inference() else tensor._version
 
 
@@ -77,13 +86,27 @@ def size_as_data(value: Any) -> int | None:
                 return None
             waiting += [*item, *item.values()] if isinstance(item, dict) else item
         elif _is_tensor(item) or is_a(item, "numpy", "ndarray") or is_a(item, "numpy", "generic"):
-            is_own = type(item).__name__ in ("Tensor", "ndarray") or is_a(item, "numpy", "generic")
-            if not is_own or getattr(item, "is_sparse", False) or getattr(item.dtype, "hasobject", False):
+            if not _is_plain_array(item):
                 return None
             size += item.nbytes
-        elif not (type(item) in ATOMS or isinstance(item, enum.Enum | PurePath) or is_a(item, "torch", "dtype")):
+        elif not (type(item) in ATOMS or isinstance(item, enum.Enum | PurePath) or _is_torch_constant(item)):
             return None
     return size
+
+
+def _is_torch_constant(value: object) -> bool:
+    return any(is_a(value, "torch", name) for name in ("dtype", "device", "Size"))
+
+
+def is_container_or_array(value: object) -> bool:
+    return type(value) in _CONTAINERS or _is_tensor(value) or is_a(value, "numpy", "ndarray")
+
+
+def _is_plain_array(array: Any) -> bool:
+    if _is_tensor(array):
+        # Sharding frees a tensor's memory and leaves its shape.
+        return type(array).__name__ == "Tensor" and libraries.writable(array) is not None
+    return (type(array).__name__ == "ndarray" or is_a(array, "numpy", "generic")) and not array.dtype.hasobject
 
 
 class Baseline:
@@ -92,7 +115,7 @@ class Baseline:
     def __init__(self, entries: dict[str, Any], ignored: Iterable[str] = frozenset()) -> None:
         self._ignored = frozenset(ignored)
         self.values = dict(entries)
-        watched = (name for name in entries if name not in self._ignored and type(entries[name]) not in ATOMS)
+        watched = (name for name in entries if name not in self._ignored and type(entries[name]) not in _LEAVES)
         self._fingerprints = {name: fingerprint(entries[name]) for name in watched}
 
     def compound(self) -> list[tuple[str, Any]]:
@@ -113,13 +136,13 @@ class Baseline:
         return value is not before and (type(value) is not type(before) or fingerprint(value) != fingerprint(before))
 
 
-def inner_objects(value: Any) -> Iterable[tuple[str, Any]]:
+def inner_objects(value: Any, depth: int = 0) -> list[tuple[str, Any]]:
     """`value` if it is no built-in value, or else the first such ones in it. Each has the rest of its path."""
-    if type(value) in (list, tuple, dict, collections.OrderedDict):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        inner = itertools.islice(items, _SAMPLED_ITEMS)
-        return [(f"/{key}", item) for key, item in inner if type(item) not in ATOMS and type(item) not in _CONTAINERS]
-    return [] if type(value) in ATOMS or type(value) in _CONTAINERS else [("", value)]
+    if type(value) not in _CONTAINERS:
+        return [] if type(value) in _LEAVES else [("", value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    sampled = itertools.islice(items, _SAMPLED_ITEMS if depth < 2 and type(value) is not set else 0)
+    return [(f"/{key}{rest}", inner) for key, item in sampled for rest, inner in inner_objects(item, depth + 1)]
 
 
 def is_record_like(value: object) -> bool:

@@ -6,7 +6,9 @@ import dataclasses
 import enum
 import functools
 import logging
+import os
 import sys
+import sysconfig
 import types
 from typing import Any
 
@@ -80,6 +82,24 @@ def set_attributes(obj: object, values: dict[str, Any]) -> None:
             slots[name].__set__(obj, value)
         elif own is not None:
             own[name] = value
+
+
+def library_of(obj: object) -> str:
+    """The top package of its class."""
+    return str(type(obj).__module__).partition(".")[0]
+
+
+@functools.cache
+def is_library_file(path: str) -> bool:
+    """Whether the code there is installed, and so is not the script's own."""
+    roots = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    return path.startswith((*roots, "<frozen", os.path.dirname(os.path.dirname(__file__))))
+
+
+def is_of_script(obj: object) -> bool:
+    module = type(obj).__module__
+    path = getattr(sys.modules.get(module), "__file__", None)
+    return module == "__main__" or (path is not None and not is_library_file(path))
 
 
 def class_name(kind: type) -> str:

@@ -133,6 +133,12 @@ impl Protection {
             let named = named.filter(|named| version.is(named));
             version.merge_aliases(catalog, named.and_then(|named| named.alias.as_deref()), update);
         }
+        if let Some(named) = named.filter(|named| !self.versions.iter().any(|version| version.is(named))) {
+            update.warn(
+                format!("{}:{} is archived, so {label} is copied without that version", named.model, named.number),
+                "register it in the other store, or pin it there, if it should stay",
+            );
+        }
         let is_pinned = catalog.checkpoints.get(&checkpoint).is_some_and(|saved| saved.held && saved.pinned);
         if needs_pin && !is_pinned {
             update.changes.push(Change::Pin { checkpoint, pinned: true });

@@ -153,7 +153,9 @@ fn push_and_check(from: &Store, to: &Store, reference: &str) {
             return assert_eq!(registry(to), versions);
         }
     };
-    assert_eq!(to.get(reference).unwrap().id, sent.id);
+    // An archived version does not travel, though its checkpoint does.
+    let is_archived_here = |own: &ModelVersion| own.label() == reference && own.status == VersionStatus::Archived;
+    assert!(registry(from).iter().any(is_archived_here) || to.get(reference).unwrap().id == sent.id);
     assert!(reference == "chat:prod" || former_prod.is_none() || prod(to) == former_prod);
     let is_kept = |old: &ModelVersion, new: &ModelVersion| {
         (old.version, old.checkpoint.id, old.status) == (new.version, new.checkpoint.id, new.status)
@@ -174,7 +176,7 @@ fn push_and_check(from: &Store, to: &Store, reference: &str) {
 
 #[test]
 fn stale_stores_do_no_harm_in_any_order() {
-    each_seed(share(20, 5_000), |seed| {
+    each_seed(share(100, 5_000), |seed| {
         let (mut random, first) = (Random(seed), Memory::default());
         train(&first.open(), None, 3, &[1, 2, 3]).unwrap();
         let stores = [first.copy().open(), first.copy().open(), first.open()];

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ...batches.reach import why_state_is_incomplete
 from ...errors import Conflict, Unsupported
 
 
@@ -45,6 +46,7 @@ class Position:
         # Accelerate fetches a batch ahead. If that draws from this process's streams, only a replay is exact.
         is_iterable = isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset)
         self._uses_own_state = loader.use_stateful_dataloader and (is_iterable or loader.num_workers > 0)
+        self._uses_own_state &= not why_state_is_incomplete(loader.dataset)
 
     def state_dict(self) -> dict[str, Any]:
         if self._restored:

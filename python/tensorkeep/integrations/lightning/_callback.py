@@ -29,6 +29,9 @@ class _Hooks:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         """Every rank has loaded by now."""
+        scores, self._io._plateau_scores = self._io._plateau_scores, {}
+        for index, score in scores.items():
+            module.lr_scheduler_step(trainer.lr_scheduler_configs[index].scheduler, score)
         if self._resumed and trainer.is_global_zero:
             directories = {Path(one.dirpath) for one in trainer.checkpoint_callbacks if getattr(one, "dirpath", None)}
             self._io._files.tidy(directories, self._resumed, keeps_resumed=not self._begins_again)
@@ -47,6 +50,27 @@ class _Hooks:
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         """Any rank may read a checkpoint next, and rank 0 has only just seen the last one become durable."""
         trainer.strategy.barrier("tensorkeep")
+
+
+def plateau_scores(trainer: Any) -> dict[int, float]:
+    """Lightning steps `ReduceLROnPlateau` after it has saved at the end of an epoch, and a resume skips that step.
+
+    So the scores for it are saved too, by the scheduler's position.
+    """
+    if not (trainer and trainer.state.fn == "fit" and trainer.lightning_module.automatic_optimization):
+        return {}
+    loop = trainer.fit_loop
+    epochs = loop.epoch_progress.current
+    if not (epochs.started == epochs.processed > epochs.completed and loop.epoch_loop.batch_progress.is_last_batch):
+        return {}
+    return {
+        index: float(trainer.callback_metrics[one.monitor])
+        for index, one in enumerate(trainer.lr_scheduler_configs)
+        if one.reduce_on_plateau
+        and one.interval == "epoch"
+        and one.monitor in trainer.callback_metrics
+        and (trainer.current_epoch + 1) % one.frequency == 0
+    }
 
 
 def make(root: Any, io: "CheckpointIO", resumed: Path | None, begins_again: bool) -> Any:

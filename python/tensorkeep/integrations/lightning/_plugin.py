@@ -51,6 +51,7 @@ class CheckpointIO:
         self._trainer: Any = lambda: None
         self._last: tuple[object, Save] | None = None
         self._streams: dict[str, Any] | None = None
+        self._plateau_scores: dict[int, float] = {}
         self._broken_off: int | None = None
         weakref.finalize(self, _settle_at_exit, self._files, os.getpid())
 
@@ -108,6 +109,8 @@ class CheckpointIO:
             loaded = saver.read(store, checkpoint, read, to_train=to_train)
             if resumes and self._with_rng and trainer.world_size == 1:
                 self._streams = loaded.get(OWN_ENTRY, {}).get("rng")
+            if resumes:
+                self._plateau_scores = loaded.get(OWN_ENTRY, {}).get("plateau", {})
             token = loaded.get(OWN_ENTRY, {}).get("token")
             own = (one for one in (pointer, pointer and pointer.before) if one and one.token == token)
             return as_lightning_saved(loaded, next(own, None))
@@ -161,7 +164,8 @@ class CheckpointIO:
             {name: value for name, value in trainer.callback_metrics.items() if name in monitors} if trainer else {}
         )
         entries = {name: Settings(value) for name, value in checkpoint.items()}
-        own = {"rng": rng.capture()} if self._with_rng and trainer and trainer.world_size == 1 else {}
+        own: dict[str, Any] = {"rng": rng.capture()} if self._with_rng and trainer and trainer.world_size == 1 else {}
+        own |= {"plateau": scores} if (scores := _callback.plateau_scores(trainer)) else {}
         pointer, pending = self._saver.save(entries, checkpoint.get("global_step"), path.name, metrics, **own)
         return Save(pointer, pending, can_resume="optimizer_states" in checkpoint)
 

@@ -1,6 +1,7 @@
 //! Clean-up: work out what nothing needs, retire it in the log, and only then delete it.
 
 mod bases;
+mod missing_end;
 mod plan;
 mod recode;
 mod repack;

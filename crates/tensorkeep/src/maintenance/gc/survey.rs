@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Reach;
+use super::{Reach, missing_end};
 use crate::catalog::{Catalog, CheckpointEntry, Content, LivePack};
 use crate::chunks::Context;
 use crate::schema::layout::{self, MANIFESTS, PACKS, SUMMARIES};
@@ -17,9 +17,6 @@ use crate::util::id::Id;
 
 /// How long the clean-up after a save spares the packs of an unfinished transfer or save. Safety does not need it.
 const TRANSFER_GRACE: SignedDuration = SignedDuration::from_hours(24);
-
-/// A killed save leaves at most one orphan manifest. This many suggest that the end of the log is missing.
-const SUSPECT_ORPHANS: usize = 3;
 
 pub(super) struct Survey {
     pub reach: Reach,
@@ -44,8 +41,9 @@ impl Survey {
         // The storage is listed before the log is read, so that a save that commits in between leaves no false orphans.
         let mut found =
             if reach > Reach::Dropped { Listed::list(&*context.storage, dry_run)? } else { Listed::default() };
-        if reach == Reach::Leftovers {
-            found.spare_suspect_orphans(context)?;
+        if reach == Reach::Leftovers && missing_end::is_suspected(context, &found.manifests)? {
+            found.packs.clear();
+            found.manifests.clear();
         }
         context.read(|catalog| complete(catalog).map(|()| Self::of(catalog, reach, found, &[])))
     }
@@ -105,45 +103,6 @@ struct Listed {
 }
 
 impl Listed {
-    /// Forgets all that was found, with a warning, if the orphans look like checkpoints whose log entries are missing.
-    fn spare_suspect_orphans(&mut self, context: &Context) -> Result<()> {
-        let listed: HashSet<Id> = self.manifests.iter().copied().collect();
-        let count_orphans = |catalog: &Catalog| {
-            let is_orphan = |name: &&Id| !catalog.manifests.contains_key(name) && !catalog.retired.contains(name);
-            listed.iter().filter(is_orphan).count()
-        };
-        if context.peek(count_orphans) == 0 {
-            return Ok(());
-        }
-        // Missing entries may also have dropped checkpoints that still seem to be held.
-        let unlisted = |catalog: &Catalog| {
-            let manifests =
-                catalog.held().filter(|(saved, _)| !saved.damaged).flat_map(|(_, content)| &content.manifests);
-            Vec::from_iter(manifests.map(|manifest| manifest.name).filter(|name| !listed.contains(name)))
-        };
-        let mut gone = HashSet::new();
-        for name in context.peek(unlisted) {
-            if context.storage.stat(&layout::manifest_key(name))?.is_none() {
-                gone.insert(name);
-            }
-        }
-        let (orphans, lacks_held) = context
-            .read(|catalog| Ok((count_orphans(catalog), unlisted(catalog).iter().any(|name| gone.contains(name)))))?;
-        if orphans < if lacks_held { 1 } else { SUSPECT_ORPHANS } {
-            return Ok(());
-        }
-        self.packs.clear();
-        self.manifests.clear();
-        if context.is_first_time("suspect orphans".into()) {
-            context.watcher.warning(&format!(
-                "{} has the files of checkpoints that its log does not know, so it may be only partly copied\n\
-                 hint: finish the copy, or recover them with `tensorkeep repair`; `tensorkeep gc` deletes them",
-                context.storage.location()
-            ));
-        }
-        Ok(())
-    }
-
     fn list(storage: &dyn Storage, dry_run: bool) -> Result<Self> {
         let sweep = |directory: &str| if dry_run { Ok(Sweep::default()) } else { storage.sweep(directory) };
         let (mut swept, mut in_progress) = (0, HashSet::new());
