@@ -124,6 +124,34 @@ def duration(what: str, value: object) -> str:
     return text(what, value)
 
 
+def timeout(value: object) -> float | str | None:
+    """Seconds, or a duration as text."""
+    value = value.total_seconds() if isinstance(value, timedelta) else value
+    if value is None or isinstance(value, str) or (isinstance(value, int | float) and value >= 0):
+        return value
+    raise Invalid(f'timeout is {shown(value)}\nhint: give seconds, 0 or more, or text like "10m"')
+
+
+def conditions(given: str | Iterable[str] | Metrics) -> list[str]:
+    """A dict gives each metric a number to equal, a pair of bounds, or a comparison such as `">0.9"`."""
+    if not isinstance(given, Mapping):
+        return texts("metrics", given)
+    found = []
+    for name, value in given.items():
+        if isinstance(value, tuple | list) and len(value) == 2:
+            bounds = [
+                f"{name}{sign}{_number(name, one)}"
+                for sign, one in zip((">=", "<="), value, strict=True)
+                if one is not None
+            ]
+            found += bounds or [name]
+        elif isinstance(value, str) and value.lstrip()[:1] in tuple("<>=!"):
+            found.append(f"{name}{value}")
+        else:
+            found.append(f"{name}={_number(name, value)}")
+    return texts("metrics", found)
+
+
 def metrics(given: Metrics | None) -> dict[str, float]:
     """A metric that is `None` is left out."""
     if given is not None and not isinstance(given, Mapping):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsIndex
 
 from . import _engine, arguments, lineage_link, process, ranks
 from .arguments import Metrics, Source
@@ -35,7 +35,7 @@ class Checkpointer:
         run: The run's name. Opening it again continues the run.
         state: The objects to register, by name.
         every: When `tick` saves: at the multiples of a number of steps, or after a duration such as `"10m"`.
-        keep: Which checkpoints stay: a `Keep`, or `"all"`. The default also keeps to the run's last `best` rule.
+        keep: Which checkpoints stay: a `Keep`, or `"all"`. The default also keeps to the run's last `best` and `unscored`.
         background: Whether a save returns once the state is copied. `False` waits until durable, and makes no copy.
         rng: Whether the Python, NumPy and torch random streams are saved and restored.
         on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `tick` saves and raises `Preempted`.
@@ -48,6 +48,9 @@ class Checkpointer:
         enabled: `False` writes nothing, and still restores.
         allow_pickle: Whether objects with no stored form of their own are pickled and unpickled.
     """
+
+    _reported_config = "{}"
+    """A trainer's own settings, as JSON. The integrations set this before `__init__` runs."""
 
     def __init__(
         self,
@@ -78,6 +81,7 @@ class Checkpointer:
         for name, obj in (state or {}).items():
             self.register(name, obj)
         self._signals = Signals(on_signal)
+        self._more_parents: list[str] = []
         self._stager = Stager() if background else None
         self._has_reserved = not (background and enabled)
         options = {
@@ -89,6 +93,7 @@ class Checkpointer:
             "read_only": not enabled,
             "mirror": None if mirror is None else location_of(mirror),
             "config": arguments.config(config),
+            "reported_config": self._reported_config,
             "labels": arguments.labels(labels),
             "tags": arguments.texts("tags", tags),
         }
@@ -120,23 +125,25 @@ class Checkpointer:
 
     def restore(
         self,
-        source: Source | None = None,
+        source: Source | int | None = None,
         *,
         start_from: Source | None = None,
+        fork_from: Source | None = None,
         only: Iterable[str] | None = None,
         strict: bool = True,
     ) -> Restored | None:
         """Resumes from the run's newest intact checkpoint, or from exactly `source`. Returns `None` on a first start.
 
-        If the run has no checkpoint, `start_from` loads the modules alone from that one, at step 0. `only` names the
-        objects to load instead. With `strict=False`, what does not fit is reported rather than refused.
-        Either may be a ref, a file, a directory or an http(s) URL.
+        If the run has no checkpoint, `start_from` loads the modules alone from that one, at step 0, and `fork_from`
+        takes all of it, its step too. Each may be a ref, a file, a directory or a URL. A number as `source` is a step of
+        this run. `only` names the objects to load. With `strict=False`, what does not fit is reported, not refused.
         """
-        if source is not None and start_from is not None:
-            raise Invalid("restore got both a source and start_from\nhint: give one of them")
+        sources = {"a source": source, "start_from": start_from, "fork_from": fork_from}
+        if len(given := [name for name, value in sources.items() if value is not None]) > 1:
+            raise Invalid(f"restore got both {given[0]} and {given[1]}\nhint: give one of them")
         names = None if only is None else self._registry.known(arguments.texts("only", only))
         with self._working():
-            outcome = self._load(source, start_from, names, strict)
+            outcome = self._load(source, start_from, fork_from, names, strict)
         if outcome is None:
             return None
         (record, skipped), loader = json.loads(outcome[0]), outcome[1]
@@ -213,19 +220,31 @@ class Checkpointer:
             raise
 
     def _load(
-        self, source: Source | None, start_from: Source | None, names: list[str] | None, strict: bool
+        self,
+        source: Source | int | None,
+        start_from: Source | None,
+        fork_from: Source | None,
+        names: list[str] | None,
+        strict: bool,
     ) -> tuple[str, Loader] | None:
         self._registry.begin_restore()
         attempt = self._attempt
         loader = functools.partial(Loader, self._registry, attempt.check_other_ranks)
         if source is not None:
-            source_name = arguments.source(lineage_link.overridden(self.store, source))
-            return attempt.restore(source_name, loader(names, strict, check_first=True))
-        if start_from is None:
+            return attempt.restore(self._name_of(source), loader(names, strict, check_first=True))
+        origin = start_from if fork_from is None else fork_from
+        if origin is None:
             return attempt.resume(loader(names, strict))
-        source_name = arguments.source(lineage_link.overridden(self.store, start_from))
-        resumed = attempt.resume(loader(None, strict=True))
-        return resumed or attempt.start_from(source_name, loader(names, strict, check_first=True, starts_anew=True))
+        source_name = arguments.source(lineage_link.overridden(self.store, origin))
+        if resumed := attempt.resume(loader(None, strict=True)):
+            return resumed
+        begin = attempt.start_from if fork_from is None else attempt.restore
+        return begin(source_name, loader(names, strict, check_first=True, starts_anew=fork_from is None))
+
+    def _name_of(self, source: Source | int) -> "_engine._Source":
+        if isinstance(source, SupportsIndex):
+            return (f"{self._run}@{arguments.count('the step to restore', source)}",)
+        return arguments.source(lineage_link.overridden(self.store, source))
 
     def _save(
         self, step: int | None, name: str | None, metrics: Metrics | None, extras: Mapping[str, Any] | None
@@ -237,7 +256,7 @@ class Checkpointer:
             return None
         log.info("saving %s@%d", self._run, planned[0])
         state, capturer = registry.capture({} if extras is None else extras)
-        parents = list(dict.fromkeys([*planned[3], *lineage_link.parents_in(self.store)]))
+        parents = list(dict.fromkeys([*planned[3], *self._more_parents, *lineage_link.parents_in(self.store)]))
         details = (*planned[:3], parents, capturer.framework)
         tensors: Lender = capturer
         plan = None

@@ -1,10 +1,11 @@
 """What the integrations need of a `Store` and a `Checkpointer` beyond the public API. None of this is promised."""
 
 import json
+from pathlib import Path
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import _engine, lineage_link, process
+from . import _engine, arguments, lineage_link, process
 from ._engine import Reader
 from .checkpointer import Checkpointer
 from .keep import Keep
@@ -19,21 +20,54 @@ def reader(store: Store, ref: str) -> Reader:
     return store._engine.reader((ref,))
 
 
+def folder(store: Store, checkpoint: str, key: str | None = None, weights_only: bool = True) -> _engine.Folder | None:
+    """The directory that an export of the checkpoint would write, if it stands for one."""
+    return store._engine.folder(checkpoint, (key, weights_only, False))
+
+
+def write_out(store: Store, checkpoint: Checkpoint, dest: Path | str) -> None:
+    """An export that nobody else will load, and that the store therefore need not know."""
+    store._engine.write_out(checkpoint.id, dest)
+
+
+def identify(store: Store, run: str, path: str, url: str | None, name: str | None, framework: str) -> str | None:
+    """The id of the checkpoint that the model at `path` came from. An unknown model gets a record in `run`."""
+    return store._engine.identify(run, path, (None, False, url, (None, name, {}, [], framework), []))
+
+
+def copy_record(store: Store, source: Store, checkpoint: str) -> None:
+    store._engine.copy_record(source._engine, checkpoint)
+
+
+def checkpointer(store: Store, run: str, reported: object, parents: list[str], **options: Any) -> Checkpointer:
+    """A `Checkpointer` that also records the `reported` settings, and gives each save what is in `parents` by then."""
+    made = Checkpointer.__new__(Checkpointer)
+    made._reported_config = arguments.config(reported)
+    Checkpointer.__init__(made, store, run, **options)
+    made._more_parents = parents
+    return made
+
+
 def resumable(store: Store, run: str) -> list[Checkpoint]:
     """The run's held checkpoints since it last began anew, newest first."""
     return [checkpoint_from(fields) for fields in json.loads(store._engine.resumable(run))]
 
 
 def best_rule(store: Store, run: str) -> Keep | None:
-    """The most recent `best` rule of the run."""
+    """The most recent `best` and `unscored` rules of the run."""
     rule = json.loads(store._engine.best_rule(run))
-    return Keep(best=rule["count"], by=rule["by"], mode=rule["mode"]) if rule else None
+    if not rule:
+        return None
+    return Keep(
+        best=rule["best"]["count"], by=rule["best"]["by"], mode=rule["best"]["mode"], unscored=rule.get("unscored")
+    )
 
 
 def read_newest_intact(store: Store, run: str, load: Callable[[Reader], T]) -> T | None:
     """Tries the run's checkpoints, newest first, until `load` finds no damage. Writes nothing."""
     options = {"every": None, "keep": None, "keep_is_default": False, "restart": False, "read_only": True}
     settings: dict[str, Any] = {"mirror": None, "on_signal": False, "config": "null", "labels": "null", "tags": []}
+    settings["reported_config"] = "{}"
     found = _engine.Attempt(store._engine, run, options | settings | process.describe()).resume(load)
     return found[1] if found else None
 

@@ -1,6 +1,6 @@
 """Which checkpoints of a run stay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Literal
 
@@ -25,6 +25,8 @@ class Keep:
     """The best so many by the metric `by`, which is better when lower (`mode="min"`) or higher (`"max"`)."""
     by: str | None = None
     mode: Literal["min", "max"] | None = None
+    unscored: int | None = field(default=None, kw_only=True)
+    """The newest so many that have no value of `by` yet, for an evaluator that scores them later."""
 
     def __post_init__(self) -> None:
         rules_of(self)
@@ -44,6 +46,7 @@ def rules_of(keep: Keep | Literal["all"]) -> _engine.Keep | None:
             arguments.optional_count("best", keep.best, 1),
             arguments.optional_text("by", keep.by),
             arguments.optional_text("mode", keep.mode),
+            arguments.optional_count("unscored", keep.unscored, 1),
         )
     if keep != "all":
         raise Invalid(f'keep is {keep!r}\nhint: give a rule such as Keep(last=2), or "all"')

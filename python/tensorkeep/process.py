@@ -10,16 +10,24 @@ from . import _engine, arguments
 from .errors import TensorkeepError
 from .signals import Signals
 
-_LIBRARIES = ["torch", "numpy", "jax", "lightning", "pytorch_lightning", "transformers", "sklearn", "xgboost"]
+_LIBRARIES = (
+    *("torch", "numpy", "jax", "lightning", "pytorch_lightning", "transformers", "sklearn", "xgboost", "lightgbm"),
+    *("accelerate", "peft", "trl", "sentence_transformers", "diffusers", "keras", "tensorflow", "catboost", "fastai"),
+)
+
+
+def versions() -> dict[str, str]:
+    """Of Python, and of the libraries that have been imported."""
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    return {"python": sys.version.split()[0]} | {name: str(version) for name, version in found.items() if version}
 
 
 def describe() -> dict[str, Any]:
-    versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     return {
         "command": [arguments.printable(word) for word in sys.orig_argv],
         "directory": (script and os.path.dirname(script)) or ".",
-        "versions": {"python": sys.version.split()[0]} | versions,
+        "versions": versions(),
     }
 
 

@@ -107,7 +107,7 @@ class Run(Row):
 
     name: str
     status: Status
-    """A process that was killed outright leaves this at `"running"`."""
+    """A process that was killed outright leaves this at `"running"`, and `alive` tells."""
     created: datetime = field(repr=False)
     updated: datetime = field(repr=False)
     config: dict[str, Any] = field(repr=False)
@@ -118,9 +118,13 @@ class Run(Row):
     """The checkpoints of other runs that it was made from, oldest first."""
     outputs: list[Checkpoint] = field(repr=False)
     """Its held checkpoints, and the saves that were tracked with `copy=False`, oldest first."""
+    alive: bool = field(default=False, repr=False)
+    """Whether a process is working on it. A death on another machine shows within two minutes."""
+    note: str | None = field(default=None, repr=False)
 
     def _cells(self) -> dict[str, object]:
-        own = {"run": self.name, "status": self.status, "updated": self.updated, "checkpoints": len(self.outputs)}
+        status = "lost" if self.status == "running" and not self.alive else self.status
+        own = {"run": self.name, "status": status, "updated": self.updated, "checkpoints": len(self.outputs)}
         return own | {"step": self.outputs[-1].step if self.outputs else None, "tags": self.tags}
 
 

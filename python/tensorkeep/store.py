@@ -2,12 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from . import _engine, arguments, lineage_link
 from .arguments import Metrics, Ref, Source
+from .errors import Invalid
+from .keep import Keep, rules_of
 from .records import (
     Checkpoint,
     ModelVersion,
@@ -95,7 +98,7 @@ class Store:
     def import_path(
         self, source: Location, run: str, *, name: str | None = None, step: int | None = None
     ) -> list[Checkpoint]:
-        """Copies in a file, a model directory, an http(s) URL or a directory of checkpoints. Oldest first.
+        """Copies in a file, a model directory, a URL or a directory of checkpoints. Oldest first.
 
         What the run already holds is returned, and not added again. Stray and damaged files are logged and skipped.
         """
@@ -103,13 +106,28 @@ class Store:
         found = self._engine.import_path(arguments.source(source), run, name, arguments.optional_count("step", step))
         return [checkpoint_from(fields) for fields in json.loads(found)]
 
-    def export(self, ref: Source, dest: Location, *, key: str | None = None) -> Path:
+    def export(
+        self,
+        ref: Source,
+        dest: Location,
+        *,
+        key: str | None = None,
+        weights_only: bool = False,
+        overwrite: bool = False,
+    ) -> Path:
         """Writes state, or its part at the path `key`, as the suffix of `dest` says: `.safetensors`, `.pt` or `.npz`.
 
-        Files come out byte for byte, unless the suffix names another tensor format.
+        Files come out byte for byte, unless the suffix names another tensor format. With no such suffix, a Hugging
+        Face model becomes a folder that `from_pretrained` loads. `weights_only` leaves out optimizers, schedulers and
+        random streams. `overwrite` replaces a directory that an earlier export made.
         """
         dest, key = arguments.path("the destination", dest), arguments.optional_text("key", key)
-        return self._engine.export(arguments.source(ref), dest, key)
+        return self._engine.export(arguments.source(ref), dest, (key, bool(weights_only), bool(overwrite)))
+
+    def path(self, ref: Source, *, key: str | None = None, weights_only: bool = True) -> Path:
+        """A read-only export in the cache directory, which is made once and stays until `tensorkeep path --clear`."""
+        options = arguments.optional_text("key", key), bool(weights_only), False
+        return self._engine.path(arguments.source(ref), options)
 
     def push(self, ref: Ref, to: "Store | Location") -> Checkpoint:
         """Copies a checkpoint to another store, with its id, its place in its run and the records of its ancestors.
@@ -144,6 +162,32 @@ class Store:
         """One run."""
         return run_from(json.loads(self._engine.run(arguments.text("the run's name", name))))
 
+    def watch(self, run: str, *, timeout: float | str | timedelta | None = None) -> Iterator[Checkpoint]:
+        """Yields each held checkpoint once, oldest first, and then new ones, until the run has finished or failed.
+
+        It waits for a run that does not exist yet, and through kills. `timeout` is the longest wait for the next
+        checkpoint, and raises `TimeoutError`.
+        """
+        found = self._engine.watch(arguments.text("the run's name", run), arguments.timeout(timeout))
+        return map(checkpoint_from, map(json.loads, found))
+
+    def prune(self, run: str, keep: Keep, *, dry_run: bool = False) -> list[Checkpoint]:
+        """Drops what `keep` does not keep, makes it the run's rule, and returns what it dropped, oldest first."""
+        rules = rules_of(keep) if isinstance(keep, Keep) else None
+        if rules is None:
+            raise Invalid(f"keep is {arguments.shown(keep)}\nhint: give a rule such as Keep(last=2)")
+        dropped = self._engine.prune(arguments.text("the run's name", run), rules, bool(dry_run))
+        return Table(map(checkpoint_from, json.loads(dropped)))
+
+    def remove_run(self, run: str) -> None:
+        """Drops all its checkpoints and takes it out of the listings, unless it is alive or one of them is protected."""
+        self._engine.remove_run(arguments.text("the run's name", run))
+
+    def annotate_run(self, run: str, *, tags: Iterable[str] | None = None, note: str | None = None) -> Run:
+        """Replaces a run's tags or note. The checkpoints that it has keep their own."""
+        tags, note = None if tags is None else arguments.texts("tags", tags), arguments.optional_text("note", note)
+        return run_from(json.loads(self._engine.annotate_run(arguments.text("the run's name", run), tags, note)))
+
     def register(self, ref: Ref, model: str) -> ModelVersion:
         """Makes a checkpoint the next version of `model`, which exempts it from `Keep` and `remove`."""
         model = arguments.text("the model's name", model)
@@ -166,9 +210,30 @@ class Store:
         """Takes a version out of the listings, removes its aliases, and stops protecting its checkpoint."""
         return version_from(json.loads(self._engine.archive(arguments.version(version))))
 
-    def versions(self, model: str | None = None, *, archived: bool = False) -> list[ModelVersion]:
-        """The versions of one model or of all: by model, and then newest first. `archived` adds those that are."""
-        found = self._engine.versions(arguments.optional_text("the model's name", model), bool(archived))
+    def unarchive(self, version: str | ModelVersion) -> ModelVersion:
+        """Undoes an archive, if the checkpoint is still held. The version gets its status back, but not its aliases."""
+        return version_from(json.loads(self._engine.unarchive(arguments.version(version))))
+
+    def versions(
+        self,
+        model: str | None = None,
+        *,
+        archived: bool = False,
+        tags: Iterable[str] = (),
+        metrics: str | Iterable[str] | Metrics = (),
+        status: str | Iterable[str] | None = None,
+    ) -> list[ModelVersion]:
+        """The versions of one model or of all: by model, and then newest first. `archived` adds those that are.
+
+        Each has all of `tags`, meets all conditions in `metrics`, such as `"accuracy>0.9"`, and has that `status`.
+        """
+        model, statuses = (
+            arguments.optional_text("the model's name", model),
+            arguments.texts("status", () if status is None else status),
+        )
+        found = self._engine.versions(
+            model, bool(archived), arguments.texts("tags", tags), arguments.conditions(metrics), statuses
+        )
         return Table(map(version_from, json.loads(found)))
 
     def annotate(

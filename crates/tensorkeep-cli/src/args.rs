@@ -23,7 +23,7 @@ A REF names a checkpoint:
   3fa9c1d2           an id, or its first 8 or more digits";
 
 pub const SOURCES: &str = "\
-A SOURCE is a ref such as gpt2@1200, a file, a directory or an http(s) URL.
+A SOURCE is a ref such as gpt2@1200, a file, a directory, an http(s) URL or hf://org/model.
 A directory of checkpoints stands for its newest intact one.";
 
 const STATUSES: &str = "Exit status: 0 done, 1 failed, 2 usage, 3 damage found.";

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use tensorkeep::{
-    Best, Contents, Environment, Error, Every, Metrics, Mirror, Options, Resumed, StagingBuffer, StartOptions, State,
+    Best, Contents, Environment, Error, Every, Metrics, Mirror, Options, Resumed, Retention, StagingBuffer,
+    StartOptions, State,
 };
 
 use crate::call::{Logger, call, call_back_for_ranks, call_for_json, call_without_memory_check, exception, from_json};
@@ -21,7 +22,7 @@ use crate::store::Store;
 use crate::tree::{DetailParts, StateParts};
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
-pub struct Keep(pub tensorkeep::Keep);
+pub struct Keep(pub Retention);
 
 #[pymethods]
 impl Keep {
@@ -33,10 +34,11 @@ impl Keep {
         best: Option<u64>,
         by: Option<String>,
         mode: Option<&str>,
+        unscored: Option<u64>,
     ) -> PyResult<Self> {
         let make = || {
             let (every, best) = (every.map(str::parse).transpose()?, Best::from_parts(best, by, mode)?);
-            let keep = tensorkeep::Keep { last, every, every_steps, best };
+            let keep = Retention::new(tensorkeep::Keep { last, every, every_steps, best }, unscored);
             keep.check().map(|()| Self(keep))
         };
         make().map_err(exception)
@@ -60,6 +62,7 @@ struct OptionParts {
     restart: bool,
     read_only: bool,
     mirror: Option<PathBuf>,
+    reported_config: String,
 }
 
 /// What an attempt records of itself. Config and labels are JSON.
@@ -99,11 +102,15 @@ impl Attempt {
     #[new]
     #[pyo3(signature = (store, run, parts, group = None))]
     fn new(py: Python, store: &Store, run: &str, parts: &Bound<PyAny>, group: Option<Bound<PyAny>>) -> PyResult<Self> {
-        let (OptionParts { every, keep, keep_is_default, on_signal, restart, read_only, mirror }, start) =
-            (parts.extract()?, parts.extract::<StartParts>()?);
+        let (
+            OptionParts { every, keep, keep_is_default, on_signal, restart, read_only, mirror, reported_config },
+            start,
+        ) = (parts.extract()?, parts.extract::<StartParts>()?);
         let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
-        let keep = keep.map(|keep| keep.get().0.clone());
         let mut more = StartOptions::default();
+        more.unscored = keep.as_ref().and_then(|keep| keep.get().0.unscored);
+        more.reported_config = from_json("config", &reported_config)?;
+        let keep = keep.map(|keep| keep.get().0.keep.clone());
         (more.group, more.on_signal, more.keep_is_default) =
             (group.map(Group::wrap).transpose()?, on_signal, keep_is_default);
         call(py, || {

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod call;
+mod folder;
 mod group;
 mod memory;
 mod ranks;
@@ -10,6 +11,7 @@ mod source;
 mod store;
 mod tracker;
 mod tree;
+mod watch;
 
 use pyo3::prelude::*;
 
@@ -20,6 +22,8 @@ mod _engine {
     #[pymodule_export]
     use crate::attempt::{Attempt, Keep, Pending, Snapshot, Staging};
     #[pymodule_export]
+    use crate::folder::Folder;
+    #[pymodule_export]
     use crate::group::from_leader;
     #[pymodule_export]
     use crate::ranks::{RankWriter, WritePlan, commit_parts};
@@ -28,9 +32,11 @@ mod _engine {
     #[pymodule_export]
     use crate::store::Store;
     #[pymodule_export]
-    use crate::tracker::Tracker;
+    use crate::tracker::{Globs, Tracker};
     #[pymodule_export]
     use crate::tree::{Slot, Tagged};
+    #[pymodule_export]
+    use crate::watch::Watch;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

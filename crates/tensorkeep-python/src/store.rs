@@ -5,13 +5,29 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use tensorkeep::{Annotation, Filter, Metrics};
+use tensorkeep::{Annotation, ExportOptions, Filter, Metrics, SourceName, VersionFilter};
 
+use crate::attempt::Keep;
 use crate::call::{Logger, call, call_for_json};
+use crate::folder::Folder;
 use crate::memory::Lender;
 use crate::reader::Reader;
 use crate::source::SourceArgument;
+use crate::tracker::{UsedParts, id};
 use crate::tree::{DetailParts, StateParts};
+use crate::watch::{Timeout, Watch};
+
+/// The key, `weights_only` and `overwrite`.
+#[derive(FromPyObject)]
+struct ExportParts(Option<String>, bool, bool);
+
+impl From<ExportParts> for ExportOptions {
+    fn from(ExportParts(key, weights_only, overwrite): ExportParts) -> Self {
+        let mut options = Self::default();
+        (options.key, options.weights_only, options.overwrite) = (key, weights_only, overwrite);
+        options
+    }
+}
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
 pub struct Store(pub tensorkeep::Store);
@@ -55,8 +71,49 @@ impl Store {
         call_for_json(py, || Ok(self.0.import(source, run, name, step)?.checkpoints))
     }
 
-    fn export(&self, py: Python, source: SourceArgument, dest: PathBuf, key: Option<&str>) -> PyResult<PathBuf> {
-        call(py, || Ok(self.0.open_source(source)?.export(&dest, key)?.path))
+    fn export(&self, py: Python, source: SourceArgument, dest: PathBuf, options: ExportParts) -> PyResult<PathBuf> {
+        call(py, || Ok(self.0.export(source, &dest, &options.into())?.path))
+    }
+
+    /// An export for this process alone, of which the store takes no note.
+    fn write_out(&self, py: Python, checkpoint: String, dest: PathBuf) -> PyResult<()> {
+        call(py, || self.0.open_source(SourceName::Ref(checkpoint))?.export(&dest, None).map(drop))
+    }
+
+    fn path(&self, py: Python, source: SourceArgument, options: ExportParts) -> PyResult<PathBuf> {
+        call(py, || self.0.path(source, &options.into()))
+    }
+
+    fn folder(&self, py: Python, checkpoint: String, options: ExportParts) -> PyResult<Option<Folder>> {
+        call(py, || {
+            let opened = self.0.open_source(SourceName::Ref(checkpoint))?;
+            Ok(opened.folder(&options.into())?.map(|folder| Folder(opened, folder)))
+        })
+    }
+
+    fn identify(&self, py: Python, run: &str, path: PathBuf, parts: UsedParts) -> PyResult<Option<String>> {
+        call(py, || Ok(self.0.identify(run, parts.at(path))?.map(|checkpoint| checkpoint.id.to_string())))
+    }
+
+    fn copy_record(&self, py: Python, source: &Self, checkpoint: &str) -> PyResult<()> {
+        let checkpoint = id(checkpoint)?;
+        call(py, || self.0.copy_record(&source.0, checkpoint))
+    }
+
+    fn watch(&self, run: String, timeout: Option<Timeout>) -> PyResult<Watch> {
+        Watch::new(&self.0, run, timeout)
+    }
+
+    fn prune(&self, py: Python, run: &str, keep: &Keep, dry_run: bool) -> PyResult<String> {
+        call_for_json(py, || self.0.prune(run, keep.0.clone(), dry_run))
+    }
+
+    fn remove_run(&self, py: Python, run: &str) -> PyResult<()> {
+        call(py, || self.0.remove_runs(&[run], false).map(drop))
+    }
+
+    fn annotate_run(&self, py: Python, run: &str, tags: Option<Vec<String>>, note: Option<String>) -> PyResult<String> {
+        call_for_json(py, || self.0.annotate_run(run, &Annotation { tags, note, ..Annotation::default() }, &[], &[]))
     }
 
     fn push(&self, py: Python, reference: &str, to: &Self) -> PyResult<String> {
@@ -122,8 +179,26 @@ impl Store {
         call_for_json(py, || self.0.archive(version))
     }
 
-    fn versions(&self, py: Python, model: Option<&str>, archived: bool) -> PyResult<String> {
-        call_for_json(py, || self.0.versions(model, archived))
+    fn unarchive(&self, py: Python, version: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.unarchive(version))
+    }
+
+    fn versions(
+        &self,
+        py: Python,
+        model: Option<String>,
+        archived: bool,
+        tags: Vec<String>,
+        metrics: Vec<String>,
+        statuses: Vec<String>,
+    ) -> PyResult<String> {
+        call_for_json(py, || {
+            let mut filter = VersionFilter::default();
+            (filter.model, filter.archived, filter.tags) = (model, archived, tags);
+            filter.metrics = metrics.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
+            filter.statuses = statuses.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
+            self.0.find_versions(&filter)
+        })
     }
 
     fn annotate(

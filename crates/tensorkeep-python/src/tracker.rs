@@ -1,9 +1,10 @@
 //! The tracker of one process.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use tensorkeep::{Error, Id, Mirror, PathKeep, TrackOptions, Used};
+use tensorkeep::{Error, Id, Mirror, PathKeep, TrackOptions, TrackStartOptions, Used};
 
 use crate::attempt::{Keep, StartParts};
 use crate::call::{call, call_for_json, exception, from_json};
@@ -21,20 +22,36 @@ struct OptionParts {
     attempt: Option<String>,
     parents: Vec<String>,
     mirror: Option<PathBuf>,
+    exclude: Py<Globs>,
+}
+
+#[pyclass(frozen, module = "tensorkeep._engine")]
+pub struct Globs(tensorkeep::Globs);
+
+#[pymethods]
+impl Globs {
+    #[new]
+    fn new(globs: Vec<String>) -> PyResult<Self> {
+        tensorkeep::Globs::new(&globs).map(Self).map_err(exception)
+    }
+
+    fn matches(&self, path: PathBuf) -> bool {
+        self.0.matches(&path)
+    }
 }
 
 /// The entries of a directory that count, whether all do, the place, the details and the tags.
 #[derive(FromPyObject)]
-struct UsedParts(Option<Vec<String>>, bool, Option<String>, DetailParts, Vec<String>);
+pub struct UsedParts(Option<Vec<String>>, bool, Option<String>, DetailParts, Vec<String>);
 
 impl UsedParts {
-    fn at(self, path: PathBuf) -> Used {
+    pub fn at(self, path: PathBuf) -> Used {
         let Self(entries, whole, place, details, tags) = self;
         Used { path, entries, whole, place, details: details.into(), tags }
     }
 }
 
-fn id(text: &str) -> PyResult<Id> {
+pub fn id(text: &str) -> PyResult<Id> {
     Id::parse(text).ok_or_else(|| exception(Error::internal(format!("{text:?} is not an id"))))
 }
 
@@ -46,8 +63,11 @@ impl Tracker {
     #[new]
     fn new(py: Python, store: &Store, run: &str, parts: &Bound<PyAny>) -> PyResult<Self> {
         let (own, start): (OptionParts, StartParts) = (parts.extract()?, parts.extract()?);
+        let mut more = TrackStartOptions::default();
+        more.unscored = own.keep.as_ref().and_then(|keep| keep.get().0.unscored);
+        more.exclude = own.exclude.get().0.clone();
         let keep = match own.keep {
-            Some(keep) => PathKeep::Rules(keep.get().0.clone()),
+            Some(keep) => PathKeep::Rules(keep.get().0.keep.clone()),
             None if own.keep_all => PathKeep::All,
             None => PathKeep::LikeTheScript,
         };
@@ -69,7 +89,7 @@ impl Tracker {
                 tags: start.tags,
                 environment,
             };
-            tensorkeep::Tracker::start(&store.0, run, options).map(Self)
+            tensorkeep::Tracker::start_with(&store.0, run, options, more).map(Self)
         })
     }
 
@@ -95,6 +115,18 @@ impl Tracker {
 
     fn saved(&self, py: Python, path: PathBuf, parts: UsedParts) -> PyResult<()> {
         call(py, || self.0.saved(parts.at(path)))
+    }
+
+    fn saved_in(&self, py: Python, source: PathBuf) -> PyResult<Vec<std::ffi::OsString>> {
+        call(py, || Ok(self.0.saved_in(&source)?.into_iter().map(Into::into).collect()))
+    }
+
+    fn copied(&self, py: Python, source: PathBuf, path: PathBuf, parts: UsedParts) -> PyResult<()> {
+        call(py, || self.0.copied(&source, parts.at(path)))
+    }
+
+    fn note_versions(&self, py: Python, versions: BTreeMap<String, String>) -> PyResult<()> {
+        call(py, || self.0.note_versions(versions))
     }
 
     fn loaded(&self, py: Python, path: PathBuf, parts: UsedParts) -> PyResult<usize> {

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use jiff::Timestamp;
 use maud::{Markup, Render, html};
 use tensorkeep::display::{self, Tone};
-use tensorkeep::{Checkpoint, Config, Error, RetentionStatus, Status};
+use tensorkeep::{Checkpoint, Config, Error, RetentionStatus};
 
 use crate::query::{Query, to_checkpoint, to_model};
 
@@ -33,9 +33,10 @@ pub fn time(time: Timestamp) -> Markup {
     html! { time datetime=(time.to_string()) title=(display::exact_time(time)) { (display::time(time)) } }
 }
 
-pub fn status(status: Status) -> Markup {
-    let caveat = (status == Status::Running).then_some("Not known to have ended. A killed process stays so.");
-    html! { span.status.(status.to_string()) title=[caveat] { (status) } }
+pub fn status(status: &str) -> Markup {
+    let caveat =
+        (status == "lost").then_some("No process is working on it, and it recorded no end, as when it is killed");
+    html! { span.status.(status) title=[caveat] { (status) } }
 }
 
 /// Its label without the id, such as `gpt2@1200`.

@@ -73,7 +73,9 @@ fn blocking(answer: Answer) -> MethodRouter<Arc<App>> {
 }
 
 fn revision(app: &App) -> Result<String> {
-    Ok(display::optional(app.store.revision()?))
+    // A run that dies changes no record.
+    let alive = Some(app.store.count_alive()?).filter(|count| *count > 0).map(|count| format!("-{count}"));
+    Ok(display::optional(app.store.revision()?) + &display::optional(alive))
 }
 
 /// Leads to the run, checkpoint or model that was typed, or else to a search of the runs.

@@ -45,7 +45,7 @@ pub use checkpoint::ranks::{Communicator, PER_RANK, RankWriter, Sharding, WriteP
 pub use checkpoint::save::{Piece, TensorSource};
 pub use deprecated::*;
 pub use interop::diff::{Diff, Distance, TensorDiff, ValueDiff, Verdict};
-pub use interop::export::Exported;
+pub use interop::export::{ExportOptions, Exported, Folder};
 pub use interop::files::{FileEntry, Files};
 pub use interop::import::{Imported, Skipped};
 pub use interop::reader::Reader;
@@ -56,7 +56,7 @@ pub use maintenance::repair::Repaired;
 pub use maintenance::verify::Report;
 pub use replication::{Mirror, Transferred};
 pub use schema::envelope::FORMAT_VERSION;
-pub use schema::keep::{Best, Keep, Mode};
+pub use schema::keep::{Best, Keep, Mode, Retention};
 pub use schema::manifest::CHUNK_SIZE;
 pub use schema::record::{Annotation, Config, Details, Environment, Kind, Labels, Metrics, Status};
 pub use store::Store;
@@ -65,11 +65,13 @@ pub use store::lineage::Lineage;
 pub use store::overview::RunOverview;
 pub use store::savings::Savings;
 pub use store::usage::{RunUsage, Usage};
+pub use store::version_filter::{Condition, VersionFilter};
+pub use store::watch::{Watch, Watched};
 pub use training::attempt::{
     Attempt, Contents, Due, Every, Options, Pending, Resumed, Snapshot, StagingBuffer, StartOptions,
 };
 pub use training::ranks::{Job, ProcessGroup};
-pub use training::track::{PathKeep, TrackOptions, Tracker, Used, run_name_for};
+pub use training::track::{Globs, PathKeep, TrackOptions, TrackStartOptions, Tracker, Used, run_name_for};
 pub use tree::{Dtype, Extent, MAX_DEPTH, Portion, Region, State, Tagged, Target, Tensor, Value};
 pub use util::error::{Error, ErrorKind, Result, catch_panic};
 #[doc(hidden)]

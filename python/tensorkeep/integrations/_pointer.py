@@ -44,8 +44,9 @@ class Pointer:
     callbacks: dict[str, Any] = field(default_factory=dict)
     """The states of Lightning's `ModelCheckpoint`s, where they differ from those in the checkpoint."""
 
-    def to_json(self, directory: Path) -> str:
-        relative = os.path.relpath(self.store, directory.resolve()) if os.path.isabs(self.store) else None
+    def to_json(self, directory: Path | None) -> str:
+        is_local = os.path.isabs(self.store)
+        relative = os.path.relpath(self.store, directory.resolve()) if directory and is_local else None
         return json.dumps({"version": VERSION} | dataclasses.asdict(self) | {"relative_store": relative}, indent=1)
 
     @classmethod

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -52,6 +53,10 @@ class Saver:
         self.options["group"] = False
         self.must_restart = bool(options.get("restart"))
         self.keep: Keep | Literal["all"] = "all"
+        self.settings: dict[str, Any] = {}
+        """The trainer's own, which are recorded under the `config` of the user."""
+        self.parents: list[str] = []
+        """The ids of the models that training began from."""
         # A mistake in the options shows now, and not at the first save.
         Checkpointer(self.store, run, enabled=False, **self.options).close()
         self._checkpointer: Checkpointer | None = None
@@ -98,6 +103,13 @@ class Saver:
         if not rule and not self.checkpoints() and (mirror := self._mirror()):
             rule = internal.best_rule(mirror, self.run)
         return rule
+
+    def report(self, settings: object) -> None:
+        """Takes the trainer's settings. Those that make no config are left out, since they must not stop training."""
+        try:
+            self.settings = json.loads(arguments.config(settings)) or {}
+        except Exception as error:
+            log.warning("the trainer's settings are not recorded: %s", error)
 
     def store_of(self, pointer: Pointer) -> Store:
         """The checkpoint may have been moved or pushed to this store since."""
@@ -234,8 +246,15 @@ class Saver:
 
     def _open(self, anew: bool) -> Checkpointer:
         if not self._checkpointer:
-            self._checkpointer = Checkpointer(
-                self.store, self.run, keep=self.keep, rng=False, restart=anew, **self.options
+            self._checkpointer = internal.checkpointer(
+                self.store,
+                self.run,
+                self.settings,
+                self.parents,
+                keep=self.keep,
+                rng=False,
+                restart=anew,
+                **self.options,
             )
         return self._checkpointer
 

@@ -7,7 +7,7 @@ from .._engine import MAX_DEPTH, Tagged
 from ..state import bulk, objects
 from ..state.encode import Encoder
 from ..state.nodes import join
-from . import handles, modules, optimizers, sharding
+from . import handles, modules, optimizers, pretrained, sharding
 from .handles import Callback, Global, Settings
 
 
@@ -27,6 +27,8 @@ class Capturer(Encoder):
         self.modules: dict[str, Any] = {}
         self.state_nodes: dict[str, Tagged] = {}
         self.optimizers: list[tuple[Any, Tagged]] = []
+        self.pretrained: dict[str, dict[str, Any]] = {}
+        """The state dict of each Hugging Face model."""
         self.stateful: dict[str, Any] = {}
         """Every object that knows its own state, by path."""
         self._survey, self._is_live = survey, False
@@ -131,6 +133,10 @@ class Capturer(Encoder):
         self.stateful[path], self.state_nodes[path] = obj, node
         if handles.is_module(obj):
             self.modules[path] = obj
+            if isinstance(state, dict) and pretrained.is_model(obj):
+                self.pretrained[path] = state
+        elif handles.is_per_rank(obj) or isinstance(obj, pretrained.ProcessorFiles):
+            node.attrs["training"] = True
         elif handles.is_optimizer(obj):
             self.optimizers.append((obj, node))
         return node

@@ -28,6 +28,14 @@ def _wrapped(module: Any) -> set[str]:
     }
 
 
+def unwrapped(module: Any) -> Any:
+    """The module inside all of its wrappers."""
+    for library, name, attribute in (*_WRAPPERS, ("torch.distributed.fsdp", "FullyShardedDataParallel", "module")):
+        if is_a(module, library, name):
+            return unwrapped(getattr(module, attribute))
+    return module
+
+
 def wrapper(module: Any) -> Callable[[Any], Any]:
     """Undoes `unwrapper`, also for a name that the module does not have."""
     wrapped = sorted(_wrapped(module), key=len)

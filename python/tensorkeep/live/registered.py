@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .. import arguments
 from ..errors import Invalid, NameTaken, NotFound, Unsupported
 from ..state import libraries, objects
-from . import frameworks, handles, modules, rng
+from . import frameworks, handles, modules, pretrained, rng
 from .capture import Capturer
 from .extra_state import ExtraState
 from .handles import Callback, Global
@@ -37,12 +37,15 @@ class Registry:
         self._registered: set[int] = set()
         """The ids of the objects that are saved by their own state dicts, and of their parts."""
         self._has_begun = False
+        self._folders = pretrained.Folders()
 
     def add(self, name: str, obj: object, optional: bool, per_rank: bool) -> None:
         if not arguments.text("an object's name", name):
             raise Invalid('an object\'s name is empty\nhint: give one such as "model"')
         if name in self.entries:
             raise NameTaken(f"{name!r} is registered already\nhint: give each object a name of its own")
+        if pretrained.is_processor(obj):
+            obj = pretrained.ProcessorFiles(obj)
         if handles.is_a(obj, "torch.utils.data", "DataLoader") and not handles.as_callback(obj):
             raise Unsupported(
                 f"cannot register {name!r}: a DataLoader does not know how far it has been read\n"
@@ -121,10 +124,19 @@ class Registry:
         watched = self._watch(dict(capturer.stateful))
         found = {path: one.capture(capturer.state_nodes[path], capturer) for path, one in watched.items()}
         resume = {"extra_state": capturer.own(found)} if found else {}
+        resume |= {"folders": capturer.encode(folders, "")} if (folders := self._describe_folders(capturer)) else {}
         capturer.name_parameters()
         # Last, since asking an object for its state may draw from the streams.
         resume |= {"rng": capturer.own(capturer.encode(rng.capture(), ""))} if self.with_rng else {}
         return capturer.finish(tree, {"extras": capturer.encode(list(extras), "")} | resume), capturer
+
+    def _describe_folders(self, capturer: Capturer) -> dict[str, pretrained.Folder]:
+        folders = {
+            path: self._folders.of(path, capturer.modules[path], state) for path, state in capturer.pretrained.items()
+        }
+        processors = [one.obj for one in self.entries.values() if isinstance(one.obj, pretrained.ProcessorFiles)]
+        shared: pretrained.Folder = {name: data for one in processors if folders for name, data in one.files().items()}
+        return {path: shared | folder for path, folder in folders.items() if folder}
 
     def survey(self) -> Capturer:
         capturer = Capturer(self.allow_pickle, spans_ranks=True, survey=True)

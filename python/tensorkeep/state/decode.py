@@ -1,5 +1,6 @@
 """Turns a tree into Python values, in two phases: plan and allocate, then read all tensors at once and build."""
 
+import copy
 import pickle
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
@@ -32,6 +33,12 @@ class Decoder:
         self._shards: list[tuple[int, Array]] = []
         self._made: dict[Hashable, Any] = {}
         self._depth = 0
+
+    def fresh(self) -> "Decoder":
+        """A decoder of the same checkpoint that has planned nothing, so that it holds no tensor of this one."""
+        other = copy.copy(self)
+        other._targets, other._shards, other._made = [], [], {}
+        return other
 
     def describe(self, slot: Slot) -> tuple[str, tuple[int, ...]]:
         """The dtype and shape of a stored tensor."""

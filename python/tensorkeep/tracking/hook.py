@@ -45,15 +45,18 @@ class Use:
     """Whether all that is in a directory counts."""
     url: str | None = None
     """Where a downloaded file came from."""
+    copy_of: str | None = None
+    """The saved file or folder that this one is a copy of."""
 
 
 @dataclass(frozen=True)
 class Hook:
     function: str
     """As `module:name` or `module:Class.method`. The module is never imported for this."""
-    kind: Literal["save", "load", "quiet", "note"]
+    kind: Literal["save", "load", "copy", "quiet", "note"]
     """Hooked calls within another are never recorded, which is all that a quiet hook is for. A note is the
-    exception: it only shows the call to `note`, for the sake of a hook within."""
+    exception: it only shows the call to `note`, for the sake of a hook within. A copy is a save if `obj` names
+    the path of one."""
     path: str | Callable[[Call], Any] | None = None
     """The parameter that takes the path or file, or a function that finds it before the call."""
     framework: str | None = None

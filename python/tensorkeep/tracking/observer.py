@@ -61,6 +61,8 @@ class Observer:
                 return self._load_instead(hook, original, call, *substitute)
         if thread.in_hook:
             return original(*call.args, **call.kwargs)
+        if hook.kind == "copy":
+            return self._copy(original, call, call[hook.obj or ""], target)
         if hook.kind == "save":
             self.guard(self.recorder.will_save, target)
         try:
@@ -79,6 +81,15 @@ class Observer:
             call.result = original(*call.args, **call.kwargs)
         finally:
             self._thread.in_hook = False
+
+    def _copy(self, original: Callable[..., Any], call: Call, source: object, target: object) -> Any:
+        copies = self.guard(self.recorder.will_copy, source, target)
+        if not copies:
+            return original(*call.args, **call.kwargs)
+        self._call(original, call)
+        for use in (use for use in copies if os.path.exists(use.target)):
+            self.guard(self.recorder.saved, use)
+        return call.result
 
     def _load_instead(self, hook: Hook, original: Callable[..., Any], call: Call, copy: str, checkpoint: Any) -> Any:
         # Within another load, the other files that are read would not be the checkpoint's.

@@ -45,7 +45,7 @@ class Overrides:
                 copy += suffix
             if not os.path.exists(copy):
                 os.makedirs(os.path.dirname(copy), exist_ok=True)
-                self._store.export(checkpoint, copy)
+                self._store._engine.write_out(checkpoint.id, copy)
         return copy, checkpoint
 
     def note_save(self, path: str | None) -> None:

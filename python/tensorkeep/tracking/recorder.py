@@ -1,7 +1,7 @@
 """Turns the calls of hooked functions, and what the script then does to its files, into records."""
 
 import collections
-import fnmatch
+import dataclasses
 import functools
 import json
 import logging
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from .. import _engine, arguments, lineage_link
+from .. import _engine, arguments, lineage_link, process
 from ..records import Checkpoint, checkpoint_from
 from . import models, origins, targets
 from .hook import Use
@@ -38,8 +38,8 @@ Listener: TypeAlias = Callable[[Event], object]
 
 @dataclass(frozen=True)
 class Filters:
-    include: list[str] | None
-    exclude: list[str]
+    include: _engine.Globs | None
+    exclude: _engine.Globs | None
     frameworks: list[str] | None
 
     def admit(self, use: Use, path: str | None) -> bool:
@@ -48,23 +48,15 @@ class Filters:
         )
 
     def _pass(self, use: Use, path: str | None) -> bool:
-        if self.frameworks is not None and use.framework not in self.frameworks:
+        if self.frameworks is not None and not use.copy_of and use.framework not in self.frameworks:
             return False
-        if path and self.exclude and _matches(use.url or path, self.exclude):
+        if path and self.exclude and self.exclude.matches(os.path.abspath(use.url or path)):
             return False
         if path and self.include is not None:
-            return _matches(use.url or path, self.include)
+            return self.include.matches(os.path.abspath(use.url or path))
         if use.framework == "numpy":
             return self.frameworks is not None
         return models.is_model(use.obj, path) if use.is_model is None else use.is_model
-
-
-def _matches(path: str, globs: list[str]) -> bool:
-    """A glob may match the whole path, or any number of its last parts."""
-    path = os.path.abspath(path)
-    return any(
-        fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"*/{glob.removeprefix('./')}") for glob in globs
-    )
 
 
 @dataclass
@@ -85,6 +77,7 @@ class Recorder:
         self._refused: collections.OrderedDict[str, Use] = collections.OrderedDict()
         self._renamed: list[tuple[str, str, Use]] = []
         self._reported_buffer = False
+        self._noted_versions: dict[str, str] = {}
         self._lock = threading.RLock()
 
     def after_fork(self, tracker: _engine.Tracker) -> None:
@@ -95,6 +88,7 @@ class Recorder:
         if path is None or not self._filters.admit(use, path):
             return
         if (parts := self._describe(use, path, self._on_load)) is not None:
+            self.note_versions()
             self.note_origin(use.obj, self.tracker.loaded(path, parts))
 
     def note_origin(self, obj: object, ticket: int) -> None:
@@ -113,13 +107,39 @@ class Recorder:
                 )
         elif (parts := self._describe(use, path, self._on_save)) is not None:
             descriptor = targets.descriptor_of(use.target)
-            if descriptor is None:
+            self.note_versions()
+            if use.copy_of:
+                self.tracker.copied(use.copy_of, path, parts)
+            elif descriptor is None:
                 self.tracker.saved(path, parts)
             else:
                 file = OpenFile(use.target, descriptor)
                 self._await_closing(
                     _Unfinished(file, os.path.abspath(path), lambda final: self.tracker.saved(final, parts))
                 )
+
+    def note_versions(self) -> None:
+        """Tracking often begins before the script imports its libraries."""
+        if (versions := process.versions()) != self._noted_versions:
+            self._noted_versions = versions
+            self.tracker.note_versions(versions)
+
+    def will_copy(self, source: object, destination: object) -> list[Use]:
+        """The saves that the copy will make: one for each saved file or folder at or under `source`."""
+        old, new = targets.path_of(source), targets.path_of(destination)
+        if old is None or new is None:
+            return []
+        old, new = os.path.abspath(old), os.path.abspath(new)
+        self.catch_up(lambda save: _is_under(save.path, old))
+        saved = self.tracker.saved_in(old)
+        copies = [Use(new + path.removeprefix(old), None, None, is_model=True, copy_of=path) for path in saved]
+        with self._lock:
+            # What the filters refused may pass under its new name.
+            if not copies and (refused := self._refused.get(old)) and refused.is_model:
+                copies.append(dataclasses.replace(refused, target=new))
+        for use in copies:
+            self.will_save(use.target)
+        return copies
 
     def _remember_refused(self, path: str | None, use: Use) -> None:
         if path:

@@ -38,10 +38,15 @@ class TrackedRun:
     def __init__(self, name: str, store: Store | None) -> None:
         self.name, self.store = name, store
         self._observer: Observer | None = None
+        self._pid = os.getpid()
 
     def _start(self, store: Store, settings: dict[str, Any], own: dict[str, Any], *listeners: Listener | None) -> None:
         """`settings` are handed down to child processes, and `own` are not."""
-        keep = settings.get("keep")
+        keep, include, exclude = (
+            settings.get("keep"),
+            settings.get("include"),
+            _engine.Globs(settings.get("exclude") or []),
+        )
         self._options = (
             {"mirror": None}
             | own
@@ -50,13 +55,18 @@ class TrackedRun:
                 "copy": settings.get("copy", True),
                 "keep": rules_of(Keep(**keep)) if isinstance(keep, dict) else None,
                 "keep_all": keep == "all",
+                "exclude": exclude,
             }
         )
         self._overrides = Overrides(store, settings.get("inputs") or {})
         if self._options["attempt"] is None:
             self._overrides.check_held()
         tracker = _engine.Tracker(store._engine, self.name, self._options | {"parents": [], "blocking": _is_worker()})
-        filters = Filters(settings.get("include"), settings.get("exclude") or [], settings.get("frameworks"))
+        filters = Filters(
+            None if include is None else _engine.Globs(include),
+            exclude if settings.get("exclude") else None,
+            settings.get("frameworks"),
+        )
         self._observer = Observer(Recorder(tracker, filters, *listeners), self._overrides)
         self._installer = Installer(self._observer.observe)
         self._installer.add([*hooks.ALL, *_added_hooks])
@@ -124,6 +134,9 @@ class TrackedRun:
         observer.guard(self._exits.stop)
         self._bequest.withdraw()
         observer.guard(observer.recorder.catch_up, lambda _: True)
+        # A helper that imports no library need not open the store for this.
+        if len(process.versions()) > 1 and not _is_worker() and self._pid == os.getpid():
+            observer.guard(observer.recorder.note_versions)
         observer.guard(observer.recorder.tracker.close, status)
         self._overrides.close()
         if self._options["attempt"] is None and (unused := self._overrides.checkpoints.keys() - self._overrides.used):
@@ -196,7 +209,7 @@ def track(
         keep: `"all"`, or a `Keep` for each path. By default the store holds what the script holds, and the
             previous version of each file that it overwrote.
         include: Globs. If given, exactly the files that match are recorded, whatever they hold.
-        exclude: Globs of files that are never recorded.
+        exclude: Globs of files that are never recorded, by themselves or in a model's folder.
         frameworks: If given, only these are recorded. `"numpy"` is recorded only on request.
         inputs: A load of one of these paths reads that checkpoint instead.
         config: The run's settings.
@@ -299,7 +312,10 @@ def _plain_keep(keep: Keep | Literal["all"] | None) -> object:
         rules_of(keep)
     if not isinstance(keep, Keep):
         return keep
-    counts = {name: arguments.optional_count(name, getattr(keep, name)) for name in ("last", "every_steps", "best")}
+    counts = {
+        name: arguments.optional_count(name, getattr(keep, name))
+        for name in ("last", "every_steps", "best", "unscored")
+    }
     return asdict(keep) | counts | {"every": keep.every and arguments.duration("every", keep.every)}
 
 

@@ -2,13 +2,16 @@ use tensorkeep::{Annotation, Error, ErrorKind, Result};
 
 use crate::args::{Global, REFS};
 
-/// Change a checkpoint's tags, metrics or note
+/// Change a checkpoint's tags, metrics or note, or a run's tags or note
 #[derive(clap::Args)]
 #[command(after_help = REFS)]
 pub struct Args {
     /// The checkpoint
     #[arg(value_name = "REF")]
     reference: String,
+    /// Take REF for a run's name, and annotate the run
+    #[arg(long, conflicts_with = "metric")]
+    run: bool,
     /// Add a tag; may be repeated
     #[arg(long, value_name = "TAG")]
     tag: Vec<String>,
@@ -26,6 +29,13 @@ pub struct Args {
 pub fn run(args: Args, global: &Global) -> Result<()> {
     args.check()?;
     let annotation = Annotation { tags: None, metrics: args.metric.into_iter().collect(), note: args.note };
+    if args.run {
+        let run = global.store()?.annotate_run(&args.reference, &annotation, &args.tag, &args.untag)?;
+        return global.print(&run, |page| {
+            page.line(format!("Annotated the run {:?}.", run.name));
+            Ok(())
+        });
+    }
     let checkpoint = global.store()?.annotate_and_retag(&args.reference, &annotation, &args.tag, &args.untag)?;
     global.print(&checkpoint, |page| {
         page.line(format!("Annotated {}.", checkpoint.label()));

@@ -5,7 +5,7 @@ use tensorkeep::Result;
 use crate::args::{Global, SOURCES, source};
 use crate::draw;
 
-/// Compare the tensors and values of two checkpoints or files
+/// Compare the tensors, values and configs of two checkpoints or files
 #[derive(clap::Args)]
 #[command(after_help = SOURCES)]
 pub struct Args {

@@ -68,16 +68,18 @@ fn draw_runs(page: &mut Page, store: &Store) -> Result<()> {
         Right("SIZE"),
         Left("UPDATED"),
         Left("TAGS"),
+        Left("NOTE"),
     ]);
     for run in runs {
         table.row([
             run.name.as_str().into(),
-            run.status.to_string().into(),
+            run.shown_status().into(),
             run.checkpoints.to_string().into(),
             display::optional(run.latest.and_then(|latest| latest.step)).into(),
             display::size(run.size).into(),
             display::time(run.updated).into(),
             run.tags.join(", ").into(),
+            display::optional(run.note.as_deref().map(display::brief)).into(),
         ]);
     }
     table.draw(page);

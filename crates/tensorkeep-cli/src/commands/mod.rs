@@ -12,7 +12,9 @@ mod import;
 mod lineage;
 mod ls;
 mod model;
+mod path;
 mod pin;
+mod prune;
 mod pull;
 mod push;
 mod repair;
@@ -22,6 +24,7 @@ mod run;
 mod show;
 mod ui;
 mod verify;
+mod watch;
 
 use tensorkeep::Result;
 
@@ -35,15 +38,18 @@ pub enum Command {
     Diff(diff::Args),
     Lineage(lineage::Args),
     Du(du::Args),
+    Watch(watch::Args),
     Ui(ui::Args),
     Import(import::Args),
     Export(export::Args),
+    Path(path::Args),
     Push(push::Args),
     Pull(pull::Args),
     Model(model::Args),
     Annotate(annotate::Args),
     Pin(pin::Args),
     Rewind(rewind::Args),
+    Prune(prune::Args),
     Rm(rm::Args),
     Gc(gc::Args),
     Compact(compact::Args),
@@ -63,15 +69,18 @@ impl Command {
             Self::Diff(args) => diff::run(args, global),
             Self::Lineage(args) => lineage::run(args, global),
             Self::Du(args) => du::run(args, global),
+            Self::Watch(args) => watch::run(args, global),
             Self::Ui(args) => ui::run(args, global),
             Self::Import(args) => import::run(args, global),
             Self::Export(args) => export::run(args, global),
+            Self::Path(args) => path::run(args, global),
             Self::Push(args) => push::run(args, global),
             Self::Pull(args) => pull::run(args, global),
             Self::Model(args) => model::run(args, global),
             Self::Annotate(args) => annotate::run(args, global),
             Self::Pin(args) => pin::run(args, global),
             Self::Rewind(args) => rewind::run(args, global),
+            Self::Prune(args) => prune::run(args, global),
             Self::Rm(args) => rm::run(args, global),
             Self::Gc(args) => gc::run(args, global),
             Self::Compact(args) => compact::run(args, global),

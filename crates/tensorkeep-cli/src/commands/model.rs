@@ -1,4 +1,4 @@
-use tensorkeep::{ModelVersion, Result};
+use tensorkeep::{ModelVersion, Result, VersionFilter};
 
 use crate::args::{Global, REFS};
 use crate::draw::Column::Left;
@@ -43,6 +43,11 @@ enum Action {
         /// Such as chat:3 or chat:prod
         version: String,
     },
+    /// Undo an archive, if the checkpoint is still held. The aliases do not come back
+    Unarchive {
+        /// Such as chat:3
+        version: String,
+    },
     /// List the versions of all models, or of one, newest first
     Ls {
         /// Only this model's
@@ -50,6 +55,15 @@ enum Action {
         /// Include the archived ones
         #[arg(long)]
         archived: bool,
+        /// Only those with this tag; repeat it to ask for several
+        #[arg(long = "tag", value_name = "TAG")]
+        tags: Vec<String>,
+        /// Only those that meet this condition, such as 'accuracy>0.9', or that have this metric; may be repeated
+        #[arg(long = "metric", value_name = "CONDITION")]
+        metrics: Vec<String>,
+        /// Only those that are registered, published or archived; may be repeated
+        #[arg(long = "status", value_name = "STATUS")]
+        statuses: Vec<String>,
     },
 }
 
@@ -65,8 +79,13 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         Action::Alias { version, alias: None, .. } => (store.unalias(&version)?, format!("{version} no longer names")),
         Action::Publish { version } => (store.publish(&version)?, "Published".into()),
         Action::Archive { version } => (store.archive(&version)?, "Archived".into()),
-        Action::Ls { model, archived } => {
-            let versions = store.versions(model.as_deref(), archived)?;
+        Action::Unarchive { version } => (store.unarchive(&version)?, "Unarchived".into()),
+        Action::Ls { model, archived, tags, metrics, statuses } => {
+            let mut filter = VersionFilter::default();
+            (filter.model, filter.archived, filter.tags) = (model, archived, tags);
+            filter.metrics = metrics.iter().map(|text| text.parse()).collect::<Result<_>>()?;
+            filter.statuses = statuses.iter().map(|text| text.parse()).collect::<Result<_>>()?;
+            let versions = store.find_versions(&filter)?;
             return global.print(&versions, |page| {
                 draw_versions(page, &versions);
                 Ok(())
@@ -84,7 +103,7 @@ fn draw_versions(page: &mut Page, versions: &[ModelVersion]) {
         return page.line("No versions.");
     }
     let mut table =
-        Table::new(["VERSION", "STATUS", "ALIASES", "CHECKPOINT", "REGISTERED", "MARKS", "METRICS"].map(Left));
+        Table::new(["VERSION", "STATUS", "ALIASES", "CHECKPOINT", "REGISTERED", "MARKS", "TAGS", "METRICS"].map(Left));
     for version in versions {
         table.row([
             version.label().into(),
@@ -93,6 +112,7 @@ fn draw_versions(page: &mut Page, versions: &[ModelVersion]) {
             version.checkpoint.label().into(),
             display::time(version.created).into(),
             draw::marks(&version.checkpoint, None),
+            version.checkpoint.tags.join(", ").into(),
             display::metrics(&version.checkpoint.metrics).into(),
         ]);
     }

@@ -29,7 +29,10 @@ pub fn diff(page: &mut Page, diff: &Diff) {
         page.line("");
     }
     if !diff.values.is_empty() {
-        values(page, &diff.values);
+        values(page, "VALUE", &diff.values, VALUES);
+    }
+    if !diff.config.is_empty() {
+        values(page, "CONFIG", &diff.config, usize::MAX);
     }
     let tensors = if counts.is_empty() { "none".into() } else { counts.join(", ") };
     page.line(format!("Tensors: {tensors}. Other values that differ: {}.", diff.values.len()));
@@ -50,16 +53,16 @@ fn row(word: &str, tensor: &TensorDiff) -> [Text; 6] {
     ]
 }
 
-fn values(page: &mut Page, values: &[ValueDiff]) {
-    let mut table = Table::new([Left("VALUE"), Left("A"), Left("B")]);
+fn values(page: &mut Page, heading: &'static str, values: &[ValueDiff], most: usize) {
+    let mut table = Table::new([Left(heading), Left("A"), Left("B")]);
     let cell = |value: &Option<String>| {
         value.as_ref().map_or(Text::styled("absent", style::FAINT), |value| display::brief(value).into())
     };
-    for ValueDiff { path, before, after, .. } in values.iter().take(VALUES) {
+    for ValueDiff { path, before, after, .. } in values.iter().take(most) {
         table.row([path.into(), cell(before), cell(after)]);
     }
-    if values.len() > VALUES {
-        table.row([Text::styled(format!("… {} more", values.len() - VALUES), style::FAINT)]);
+    if values.len() > most {
+        table.row([Text::styled(format!("… {} more", values.len() - most), style::FAINT)]);
     }
     table.draw(page);
     page.line("");

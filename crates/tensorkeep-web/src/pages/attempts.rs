@@ -44,7 +44,7 @@ pub fn starts<'a>(run: &'a Run, newest_first: &'a [Checkpoint]) -> Vec<Start<'a>
     run.attempts.iter().map(start).collect()
 }
 
-pub fn section(starts: &[Start], axis: &str, points: &[Point]) -> Markup {
+pub fn section(starts: &[Start], is_alive: bool, axis: &str, points: &[Point]) -> Markup {
     let end = points.last().map_or(1, |point| point.x.max(1));
     let mut lanes: HashMap<_, BTreeSet<(Mark, u64)>> = HashMap::new();
     for point in points {
@@ -68,9 +68,9 @@ pub fn section(starts: &[Start], axis: &str, points: &[Point]) -> Markup {
                     tr {
                         td.number.muted { (position + 1) }
                         td {
-                            @if attempt.status == Status::Running && position + 1 < starts.len() {
+                            @if attempt.status == Status::Running && (position + 1 < starts.len() || !is_alive) {
                                 span.status.unknown title="It recorded no end, as when a process is killed" { "no end recorded" }
-                            } @else { (parts::status(attempt.status)) }
+                            } @else { (parts::status(&attempt.status.to_string())) }
                         }
                         td { (beginning(start)) }
                         td.lane { @if let Some(marks) = lanes.get(&Some(attempt.id)) { (lane(start, marks, end)) } }

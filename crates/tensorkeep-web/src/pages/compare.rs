@@ -90,7 +90,8 @@ fn comparison(query: &Query, a: &Checkpoint, b: &Checkpoint, diff: &Diff) -> Mar
         }
         @if tensors.is_empty() { (parts::empty("No tensors", "Neither checkpoint holds one.", "")) }
         @else { (heatmap::picture(&tensors, &scale)) (table(query, tensors, &scale)) }
-        @if !diff.values.is_empty() { (values(&diff.values)) }
+        @if !diff.values.is_empty() { (values("Other values that differ", &diff.values)) }
+        @if !diff.config.is_empty() { (values("Settings that differ", &diff.config)) }
     }
 }
 
@@ -132,14 +133,14 @@ fn table(query: &Query, mut tensors: Vec<&TensorDiff>, scale: &Scale) -> Markup 
     } }
 }
 
-fn values(values: &[ValueDiff]) -> Markup {
+fn values(heading: &str, values: &[ValueDiff]) -> Markup {
     let cell = |value: &Option<String>| {
         html! { td.wraps { @if let Some(value) = value { code { (display::brief(value)) } } @else { span.muted { "absent" } } } }
     };
     html! {
         section {
             .toolbar {
-                h2 { "Other values that differ" }
+                h2 { (heading) }
                 @if values.len() > VALUES { span.muted { "the first " (VALUES) " of " (number(values.len() as u64)) } }
             }
             .card.scrolls { table {

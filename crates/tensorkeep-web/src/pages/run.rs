@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use maud::{Markup, html};
-use tensorkeep::{Checkpoint, Filter, Id, Keep, Mode, Result, RetentionStatus, Run, RunOverview, display};
+use tensorkeep::{Checkpoint, Filter, Id, Mode, Result, RetentionStatus, Run, RunOverview, display};
 
 use super::plot::{self, Point};
 use super::{attempts, runs};
@@ -37,7 +37,7 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
     let body = html! {
         .heading {
             h1 { (name) }
-            (parts::status(run.status))
+            (parts::status(&overview.shown_status()))
             span { @for tag in &run.tags { a.tag href=(query::link("/", &[("tag", tag)])) { (tag) } } }
             .actions { @if let Some(latest) = &overview.latest {
                 @if let Some(best) = overview.best.as_ref().filter(|best| best.id != latest.id) {
@@ -46,9 +46,10 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
                 a.button href=(query::to_lineage(latest.id)) { "Lineage" }
             } }
         }
+        @if let Some(note) = &run.note { p.wraps { (note) } }
         (figures(&overview, &checkpoints))
         (plot::section(query, &metrics, axis, &points, &resumes))
-        (attempts::section(&starts, axis, &points))
+        (attempts::section(&starts, run.alive, axis, &points))
         .columns {
             section.card.padded {
                 h2 { "Config" }
@@ -57,7 +58,7 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
             }
             (inputs_and_outputs(&run, &standings))
         }
-        (listing(query, &checkpoints, &standings, &metrics[..metrics.len().min(COLUMNS)], overview.keep.as_ref()))
+        (listing(query, &checkpoints, &standings, &metrics[..metrics.len().min(COLUMNS)], &overview))
     };
     Ok(Page::new("Runs", name, body).with_scripts(&["vendor/uplot.js", "plot.js"]))
 }
@@ -104,7 +105,7 @@ fn inputs_and_outputs(run: &Run, standings: &Standings) -> Markup {
     }
 }
 
-fn listing(query: &Query, all: &[Checkpoint], standings: &Standings, metrics: &[&str], keep: Option<&Keep>) -> Markup {
+fn listing(query: &Query, all: &[Checkpoint], standings: &Standings, metrics: &[&str], run: &RunOverview) -> Markup {
     let passes = |show: &str, checkpoint: &Checkpoint| match show {
         "all" => true,
         "damaged" => checkpoint.held && checkpoint.damaged,
@@ -122,7 +123,7 @@ fn listing(query: &Query, all: &[Checkpoint], standings: &Standings, metrics: &[
             .toolbar {
                 h2 { "Checkpoints" }
                 (parts::tabs(query, "show", &Vec::from_iter(choices)))
-                code.muted { (rule(keep)) }
+                code.muted { (rule(run)) }
                 .actions { button id="compare" title="Tick two checkpoints" { "Compare two" } }
             }
             @if rows.is_empty() {
@@ -165,8 +166,8 @@ fn row(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>, metrics: &[&
 }
 
 /// As it is written in Python.
-fn rule(keep: Option<&Keep>) -> String {
-    let Some(keep) = keep else { return String::new() };
+fn rule(run: &RunOverview) -> String {
+    let Some(keep) = &run.keep else { return String::new() };
     let rules = [
         keep.last.map(|last| format!("last={last}")),
         keep.every.map(|every| format!("every=\"{every}\"")),
@@ -175,6 +176,7 @@ fn rule(keep: Option<&Keep>) -> String {
             let mode = if best.mode == Mode::Min { "min" } else { "max" };
             format!("best={}, by={}, mode=\"{mode}\"", best.count, parts::python_text(&best.by))
         }),
+        run.unscored.map(|count| format!("unscored={count}")),
     ];
     format!("Keep({})", rules.into_iter().flatten().collect::<Vec<_>>().join(", "))
 }

@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 
 use maud::{Markup, html};
-use tensorkeep::{Checkpoint, Result, RunOverview, Status, display};
+use tensorkeep::{Checkpoint, Result, RunOverview, display};
 
 use crate::frame::Page;
 use crate::parts::{self, number};
 use crate::query::{Query, to_checkpoint, to_run};
 use crate::routes::App;
 
-const STATUSES: [Status; 4] = [Status::Running, Status::Finished, Status::Preempted, Status::Failed];
+const STATUSES: [&str; 5] = ["running", "lost", "finished", "preempted", "failed"];
 
 pub fn page(app: &App, query: &Query) -> Result<Page> {
     let mut runs = app.store.overview()?;
@@ -42,14 +42,13 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
         words.split_whitespace().all(|word| texts.iter().any(|text| text.contains(word)))
             && query.get("tag").is_none_or(|wanted| run.tags.iter().any(|tag| tag == wanted))
     });
-    let names = STATUSES.map(|status| status.to_string());
     let mut choices = vec![("", format!("all {}", number(runs.len() as u64)))];
-    for (status, name) in STATUSES.iter().zip(&names) {
-        let amount = runs.iter().filter(|run| run.status == *status).count() as u64;
+    for name in STATUSES {
+        let amount = runs.iter().filter(|run| run.shown_status() == name).count() as u64;
         let is_offered = amount > 0 || query.get("status") == Some(name);
-        choices.extend(is_offered.then(|| (name.as_str(), format!("{name} {}", number(amount)))));
+        choices.extend(is_offered.then(|| (name, format!("{name} {}", number(amount)))));
     }
-    runs.retain(|run| query.get("status").is_none_or(|status| status == run.status.to_string()));
+    runs.retain(|run| query.get("status").is_none_or(|status| status == run.shown_status()));
     match query.get("sort") {
         Some("name") => {}
         Some("size") => runs.sort_by_key(|run| Reverse(run.size)),
@@ -95,7 +94,7 @@ fn row(query: &Query, run: &RunOverview) -> Markup {
                 a.row href=(to_run(&run.name)) { (run.name) }
                 @for tag in &run.tags { a.tag href=(query.with("tag", tag)) { (tag) } }
             }
-            td { (parts::status(run.status)) }
+            td { (parts::status(&run.shown_status())) }
             td.number { (latest_step(run)) }
             td {
                 @if let Some((metric, value, best)) = best_of(run) {

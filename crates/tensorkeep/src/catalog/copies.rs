@@ -37,32 +37,64 @@ impl Catalog {
                 let following = run.held.range((record.sequence.saturating_add(1), Id::MIN)..).next();
                 let entry = following.and_then(|(_, id)| self.checkpoints.get(id)).map_or(self.next, |next| next.entry);
                 let settings = settings.and_then(|attempt| run.position(attempt));
-                let (versions, edited) = before.map(|before| (before.versions, before.edited)).unwrap_or_default();
+                let (versions, edited, exports) =
+                    before.map(|before| (before.versions, before.edited, before.exports)).unwrap_or_default();
                 let new = CheckpointEntry::new(record, Some(content));
                 run.copy(&new.record, copied, new.held);
                 let pinned = pinned && new.held;
-                CheckpointEntry { entry, settings, tags, note, edited, copied, pinned, versions, rewound, ..new }
+                CheckpointEntry {
+                    entry,
+                    settings,
+                    tags,
+                    note,
+                    edited,
+                    copied,
+                    pinned,
+                    versions,
+                    rewound,
+                    exports,
+                    ..new
+                }
             }
         };
+        if saved.held || saved.is_uncopied_save() {
+            self.unlist_parts(&saved.record);
+        }
         self.checkpoints.insert(saved.record.id, saved);
     }
 
     /// Inserts the attempt by its start time. The order of the others and the run's owner stay the same.
+    ///
+    /// An attempt that is known only gains library versions, which its processes learn as they import libraries.
     pub(super) fn copy_attempt(&mut self, CopiedAttempt { start, status, ended }: CopiedAttempt) {
-        let Start { id, run: name, started, environment, keep, config, labels, tags, .. } = start;
+        let Start { id, run: name, started, environment, keep, config, labels, tags, process, .. } = start;
         let run = self.runs.entry(name.clone()).or_default();
-        if run.position(id).is_some() {
+        if let Some(known) = run.position(id) {
+            run.attempts[known].environment.versions.extend(environment.versions);
             return;
         }
         let position = run.attempts.iter().rposition(|known| known.started <= started).map_or(0, |before| before + 1);
+        let position = position.max(run.first_attempt);
         if position < run.attempts.len() {
             let of_run = self.checkpoints.values_mut().filter(|saved| saved.record.run == name);
             let positions = of_run.filter_map(|saved| saved.settings.as_mut()).chain(run.owner.as_mut());
             positions.filter(|known| **known >= position).for_each(|known| *known += 1);
+            run.pruned.iter_mut().filter(|pruned| pruned.attempts > position).for_each(|pruned| pruned.attempts += 1);
         }
         let (config, labels) = (Arc::new(config.unwrap_or_default()), Arc::new(labels.unwrap_or_default()));
-        let attempt =
-            AttemptState { id, started, ended, status, environment, keep, config, labels, tags, foreign: true };
+        let attempt = AttemptState {
+            id,
+            started,
+            ended,
+            status,
+            environment,
+            keep,
+            config,
+            labels,
+            tags,
+            foreign: true,
+            process,
+        };
         run.attempts.insert(position, attempt);
         run.extend_times(started);
         run.extend_times(ended.unwrap_or(started));
@@ -115,6 +147,15 @@ impl RunState {
 }
 
 impl AttemptState {
+    pub fn as_copy(&self, run: &str) -> CopiedAttempt {
+        CopiedAttempt { start: self.as_start(run), status: self.status, ended: self.ended }
+    }
+
+    /// Whether the environment of `start` has a library version that this one lacks.
+    pub fn lacks_versions_of(&self, start: &Start) -> bool {
+        start.environment.versions.keys().any(|name| !self.environment.versions.contains_key(name))
+    }
+
     /// Its start, with the settings that it inherited spelled out.
     pub fn as_start(&self, run: &str) -> Start {
         Start {
@@ -127,6 +168,7 @@ impl AttemptState {
             config: Some((*self.config).clone()),
             labels: Some((*self.labels).clone()),
             tags: self.tags.clone(),
+            process: self.process,
         }
     }
 }

@@ -39,7 +39,7 @@ impl CheckpointEntry {
             (key, time)
         };
         let edited = self.keys_edited_by(&annotation).into_iter().map(dated).collect();
-        Change::Annotate { checkpoint: self.record.id, annotation, edited }
+        Change::Annotate { checkpoint: self.record.id, annotation, edited, exports: Vec::new() }
     }
 
     pub(super) fn apply_edit(&mut self, annotation: Annotation, edited: EditTimes) {

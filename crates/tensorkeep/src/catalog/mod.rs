@@ -6,10 +6,12 @@
 pub(crate) mod cache;
 mod copies;
 mod edits;
+mod line;
 mod models;
 mod refs;
 mod repairs;
 pub(crate) mod retention;
+mod run_edits;
 mod run_summary;
 mod runs;
 mod similar;
@@ -21,11 +23,12 @@ use std::sync::Arc;
 
 pub(crate) use edits::{EditTimes, Field};
 use jiff::Timestamp;
+pub(crate) use line::Branch;
 pub(crate) use models::AliasHistory;
 use models::Model;
 pub use models::{ModelVersion, VersionStatus};
 pub(crate) use run_summary::{MIN_FOR_RUN_SUMMARIES, RunSummaries};
-pub(crate) use runs::RunState;
+pub(crate) use runs::{AttemptState, RunState};
 use serde::{Deserialize, Serialize};
 pub use views::{AttemptRecord, Checkpoint, Filter, RetentionStatus, Run};
 
@@ -33,7 +36,7 @@ use crate::schema::envelope::FORMAT_VERSION;
 use crate::schema::log::{Change, Commit, Entry, Retirement, entry_key};
 use crate::schema::manifest::ManifestRef;
 use crate::schema::pack::PackRef;
-use crate::schema::record::{Annotation, Record};
+use crate::schema::record::{Annotation, Identity, Record};
 use crate::util::error::{Error, Result};
 use crate::util::fail_point;
 use crate::util::id::Id;
@@ -53,6 +56,9 @@ pub(crate) struct Catalog {
     pub packs: HashMap<Id, LivePack>,
     /// The checkpoint of each manifest that is committed and not retired.
     pub manifests: HashMap<Id, Id>,
+    /// Whether it covers a change that the first release does not know. This field makes that release pass it over.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub later_kinds: bool,
     /// The packs and manifests retired since this was loaded. Work begun since then needs to know of no others.
     #[serde(skip)]
     pub retired: HashSet<Id>,
@@ -102,6 +108,12 @@ pub(crate) struct CheckpointEntry {
     /// When a user last rewound the run to it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewound: Option<Timestamp>,
+    /// The files that were exported from it, and that lead back to it when they are loaded.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exports: Vec<Identity>,
+    /// Whether a more complete record has taken its place, or its run was removed while it had no content.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unlisted: bool,
     /// Stays after a drop, until clean-up retires the manifests.
     pub content: Option<Arc<Content>>,
 }
@@ -156,6 +168,7 @@ impl Catalog {
 
     // A change may name what a lost entry would have introduced. It is then ignored.
     fn apply_change(&mut self, change: Change) {
+        self.later_kinds |= change.is_later_kind();
         match change {
             Change::Start(start) => self.runs.entry(start.run.clone()).or_default().start(*start),
             Change::End { run, attempt, status, ended } => {
@@ -168,8 +181,11 @@ impl Catalog {
             Change::Retire(retirement) => self.retire(retirement),
             Change::Pin { checkpoint, pinned } => self.edit(checkpoint, |saved| saved.pinned = pinned),
             Change::Mark { checkpoint, damaged } => self.edit(checkpoint, |saved| saved.damaged = damaged),
-            Change::Annotate { checkpoint, annotation, edited } => {
-                self.edit(checkpoint, |saved| saved.apply_edit(annotation, edited));
+            Change::Annotate { checkpoint, annotation, edited, exports } => {
+                self.edit(checkpoint, |saved| {
+                    saved.apply_edit(annotation, edited);
+                    saved.exports.extend(exports);
+                });
             }
             Change::Rewind { checkpoint, sequence, time } => self.rewind(checkpoint, sequence, time),
             Change::Copy(copy) => self.copy(*copy),
@@ -192,6 +208,10 @@ impl Catalog {
             Change::Alias { model, alias, version } => self.move_alias(model, alias, version),
             Change::Publish { model, version } => self.advance_version(&model, version, VersionStatus::Published),
             Change::Archive { model, version } => self.advance_version(&model, version, VersionStatus::Archived),
+            Change::Unarchive { model, version } => self.unarchive(model, version),
+            Change::Keep { run, rules } => self.runs.entry(run).or_default().set_rules(*rules),
+            Change::AnnotateRun { run, annotation } => self.runs.entry(run).or_default().annotation = Some(annotation),
+            Change::RemoveRun { run } => self.remove_run(&run),
             Change::Repair(repair) => self.repair(*repair),
             Change::Unknown(_) => self.unknown = Some(self.next),
         }
@@ -206,12 +226,14 @@ impl Catalog {
     fn commit(&mut self, Commit { record, manifests, packs }: Commit) {
         let run = self.runs.entry(record.run.clone()).or_default();
         let settings = run.commit(&record, !manifests.is_empty());
-        let mut tags = settings.map(|attempt| run.attempts[attempt].tags.clone()).unwrap_or_default();
+        let of_attempt = settings.map(|attempt| &run.attempts[attempt].tags);
+        let mut tags = run.annotation.as_ref().map(|given| &given.tags).or(of_attempt).cloned().unwrap_or_default();
         add_tags(&mut tags, record.tags.iter().cloned());
         self.manifests.extend(manifests.iter().map(|manifest| (manifest.name, record.id)));
         packs.iter().for_each(|pack| self.name_pack(pack));
         let content = Content { manifests, packs: packs.iter().map(|pack| pack.name).collect() };
         let saved = CheckpointEntry { entry: self.next, settings, tags, ..CheckpointEntry::new(record, Some(content)) };
+        let saved = self.in_place_of_parts(saved);
         self.checkpoints.insert(saved.record.id, saved);
     }
 
@@ -336,6 +358,8 @@ impl CheckpointEntry {
             damaged: false,
             versions: Vec::new(),
             rewound: None,
+            exports: Vec::new(),
+            unlisted: false,
             content,
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::str::FromStr;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -46,9 +47,12 @@ pub(crate) struct Version {
     /// Whether it was copied from another store without the version before it. That gap is then not a loss.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     follows_gap: bool,
+    /// Whether it was published before it was archived.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    was_published: bool,
 }
 
-/// The status of a model's version. It only ever moves down this list.
+/// The status of a model's version. It moves down this list, unless an archive is undone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VersionStatus {
@@ -58,6 +62,18 @@ pub enum VersionStatus {
     Published,
     /// It is out of the listings, has no aliases, and protects nothing.
     Archived,
+}
+
+impl FromStr for VersionStatus {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let all = [Self::Registered, Self::Published, Self::Archived];
+        all.into_iter().find(|status| status.to_string().eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
+            Error::invalid(format!("{text:?} is not the status of a version"))
+                .hint("use registered, published or archived")
+        })
+    }
 }
 
 impl fmt::Display for VersionStatus {
@@ -101,7 +117,13 @@ impl Catalog {
         let versions = &mut self.models.entry(model.clone()).or_default().versions;
         let follows_gap = self.lost.is_none() && number > 1 && !versions.contains_key(&(number - 1));
         if let Entry::Vacant(slot) = versions.entry(number) {
-            slot.insert(Version { checkpoint, created, status: VersionStatus::Registered, follows_gap });
+            slot.insert(Version {
+                checkpoint,
+                created,
+                status: VersionStatus::Registered,
+                follows_gap,
+                was_published: false,
+            });
             self.edit(checkpoint, |saved| saved.versions.push((model, number)));
         }
     }
@@ -126,10 +148,19 @@ impl Catalog {
             model.aliases.retain(|_, target| *target != number);
         }
         let Some(version) = model.versions.get_mut(&number) else { return };
+        version.was_published |= status == VersionStatus::Archived && version.status == VersionStatus::Published;
         version.status = version.status.max(status);
         if let (VersionStatus::Archived, Some(saved)) = (status, self.checkpoints.get_mut(&version.checkpoint)) {
             saved.versions.retain(|(model, other)| (model.as_str(), *other) != (name, number));
         }
+    }
+
+    pub(super) fn unarchive(&mut self, name: String, number: u64) {
+        let version = self.models.get_mut(&name).and_then(|model| model.versions.get_mut(&number));
+        let Some(version) = version.filter(|version| version.status == VersionStatus::Archived) else { return };
+        version.status = if version.was_published { VersionStatus::Published } else { VersionStatus::Registered };
+        let checkpoint = version.checkpoint;
+        self.edit(checkpoint, |saved| saved.versions.push((name, number)));
     }
 }
 
@@ -210,10 +241,11 @@ impl Catalog {
         lost.map(|(name, number)| version_label(name, number)).collect()
     }
 
-    /// Fails if a version protects the checkpoint.
+    /// Fails if a version or a pin protects the checkpoint.
     pub fn check_removable(&self, saved: &CheckpointEntry) -> Result<()> {
         if saved.versions.is_empty() {
-            return Ok(());
+            let pinned = || Error::conflict(format!("cannot remove {}: it is pinned", saved.record.label()));
+            return if saved.pinned { Err(pinned().hint("unpin it first")) } else { Ok(()) };
         }
         let status = |(model, number): &(String, u64)| {
             Ok(format!("{} as {model}:{number}", self.version(model, *number)?.0.status))

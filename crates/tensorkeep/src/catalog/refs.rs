@@ -39,14 +39,14 @@ impl Catalog {
     }
 
     pub fn run(&self, name: &str) -> Result<&RunState> {
-        self.runs.get(name).ok_or_else(|| {
+        self.runs.get(name).filter(|run| !run.is_removed).ok_or_else(|| {
             let hint = self.similar_run(name).unwrap_or("`tensorkeep ls` lists the runs".into());
             Error::not_found(format!("there is no run {name:?}")).hint(hint)
         })
     }
 
     fn similar_run(&self, name: &str) -> Option<String> {
-        did_you_mean(name, self.runs.keys().map(String::as_str), str::to_owned)
+        did_you_mean(name, self.listed_runs().map(|(name, _)| name.as_str()), str::to_owned)
     }
 
     fn similar_name(&self, run: &str, name: &str) -> Option<String> {
@@ -72,13 +72,14 @@ impl Catalog {
         if let Some(saved) = Id::parse(word).and_then(|id| self.checkpoints.get(&id)) {
             return Ok(saved);
         }
-        if let (Some(model), false) = (self.models.get(word), self.runs.contains_key(word)) {
+        let is_run = self.runs.get(word).is_some_and(|run| !run.is_removed);
+        if let (Some(model), false) = (self.models.get(word), is_run) {
             return Err(Error::not_found(format!("{word:?} is a model, and a ref names one of its versions"))
                 .hint(model.choices(word)));
         }
         let bound =
             |fill: &str| Id::parse(&(word.to_ascii_lowercase() + &fill.repeat(32usize.saturating_sub(word.len()))));
-        let (Some(low), Some(high), false) = (bound("0"), bound("f"), self.runs.contains_key(word)) else {
+        let (Some(low), Some(high), false) = (bound("0"), bound("f"), is_run) else {
             return self.latest(word);
         };
         let mut found = self.checkpoints.range(low..=high).map(|(_, saved)| saved);
@@ -103,11 +104,12 @@ impl Catalog {
     }
 
     fn best_or_why_not(&self, run: &str) -> Result<&CheckpointEntry> {
-        let Some(rule) = self.run(run)?.keep().and_then(|keep| keep.best.as_ref()) else {
+        let Some(rule) = self.run(run)?.ranked_by() else {
             return Err(Error::not_found(format!("run {run:?} has no metric to choose its best by"))
-                .hint(r#"train with a rule such as Keep(best=1, by="val_loss", mode="min")"#));
+                .hint(r#"train with a rule such as Keep(best=1, by="val_loss", mode="min"), or prune it with one"#));
         };
-        self.best(run).ok_or_else(|| none_in(run, &format!(" with a number for {:?}", rule.by)))
+        let since = if self.abandoned(run, None).is_empty() { "" } else { " on its present line" };
+        self.best(run).ok_or_else(|| none_in(run, &format!(" with a number for {:?}{since}", rule.by)))
     }
 
     /// A tracked `final.pt` also answers to `final`, as it would if it had been imported.
@@ -121,8 +123,10 @@ impl Catalog {
     }
 
     fn newest(&self, run: &str, wanted: &str, fits: impl Fn(&Record) -> bool) -> Result<&CheckpointEntry> {
-        let fits = |saved: &&CheckpointEntry| saved.record.run == run && fits(&saved.record);
-        let held = self.run(run)?.held.iter().rev().filter_map(|(_, id)| self.checkpoints.get(id)).find(fits);
+        let fits = |saved: &&CheckpointEntry| saved.record.run == run && !saved.unlisted && fits(&saved.record);
+        // The records of a removed run still resolve, for the sake of lineage.
+        let known = self.runs.get(run).map_or_else(|| self.run(run), Ok)?;
+        let held = known.held.iter().rev().filter_map(|(_, id)| self.checkpoints.get(id)).find(fits);
         let dropped =
             || self.checkpoints.values().filter(fits).max_by_key(|saved| (saved.record.sequence, saved.entry));
         held.or_else(dropped).ok_or_else(|| none_in(run, &format!(" {wanted}")))

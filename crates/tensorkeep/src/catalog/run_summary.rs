@@ -50,11 +50,14 @@ impl Catalog {
             held: [(latest.record.sequence, id)].into(),
             attempts: run.attempts.clone(),
             inputs: Vec::new(),
+            pruned: run.pruned.clone(),
+            annotation: run.annotation.clone(),
             ..*run
         };
         Some(Self {
             next: self.next,
             last_entry: self.last_entry,
+            later_kinds: self.later_kinds,
             checkpoints: bare.chain([latest.clone()]).map(|saved| (saved.record.id, saved)).collect(),
             runs: [(name.into(), run)].into(),
             packs: content.packs.iter().filter_map(|name| Some((*name, *self.packs.get(name)?))).collect(),

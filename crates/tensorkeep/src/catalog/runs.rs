@@ -1,16 +1,18 @@
 //! One run in the catalog: its attempts, the order of its checkpoints, and who may write to it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::retention::{self, Candidate, Reason};
+use super::run_edits::Pruned;
 use super::{Catalog, CheckpointEntry, add_tags};
-use crate::schema::keep::{Best, Keep};
-use crate::schema::log::Change;
+use crate::schema::keep::{Best, Retention};
+use crate::schema::log::{Change, RunAnnotation};
 use crate::schema::record::{self, Config, Environment, Labels, Record, Start, Status};
+use crate::storage::ProcessId;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::id::Id;
 
@@ -35,6 +37,16 @@ pub(crate) struct RunState {
     pub status: Status,
     pub created: Option<Timestamp>,
     pub updated: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pruned: Option<Pruned>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub annotation: Option<RunAnnotation>,
+    /// Whether it was removed, and nothing has started or been saved under its name since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_removed: bool,
+    /// The attempts before this position are from before a removal.
+    #[serde(default, skip_serializing_if = "record::is_default")]
+    pub first_attempt: usize,
 }
 
 /// An attempt, with the config, labels and tags that the run had from its start on.
@@ -45,20 +57,25 @@ pub(crate) struct AttemptState {
     pub ended: Option<Timestamp>,
     pub status: Status,
     pub environment: Environment,
-    pub keep: Option<Keep>,
+    pub keep: Option<Retention>,
     pub config: Arc<Config>,
     pub labels: Arc<Labels>,
     pub tags: Vec<String>,
     /// Whether it wrote to another store and was only copied here. Such an attempt never takes the run over.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub foreign: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<ProcessId>,
 }
 
 impl RunState {
     pub(super) fn start(&mut self, start: Start) {
-        let before = self.attempts.last();
-        let mut tags = before.map(|before| before.tags.clone()).unwrap_or_default();
+        let mut tags = self.tags().to_vec();
         add_tags(&mut tags, start.tags);
+        if let Some(annotation) = &mut self.annotation {
+            annotation.tags.clone_from(&tags);
+        }
+        let before = self.listed_attempts().last();
         let attempt = AttemptState {
             id: start.id,
             started: start.started,
@@ -70,13 +87,14 @@ impl RunState {
             labels: start.labels.map(Arc::new).or(before.map(|before| before.labels.clone())).unwrap_or_default(),
             tags,
             foreign: false,
+            process: start.process,
         };
         if start.restart {
             (self.first_sequence, self.owner) = (self.next_sequence, Some(self.attempts.len()));
-            self.restarted = Some(start.started);
+            (self.restarted, self.pruned) = (Some(start.started), None);
         }
         self.attempts.push(attempt);
-        self.status = Status::Running;
+        (self.status, self.is_removed) = (Status::Running, false);
         self.touch(start.started);
     }
 
@@ -93,6 +111,7 @@ impl RunState {
     pub(super) fn commit(&mut self, record: &Record, copied: bool) -> Option<usize> {
         self.touch(record.created);
         let position = record.attempt.and_then(|attempt| self.position(attempt));
+        self.is_removed &= record.tracker.is_none();
         if !copied {
             return position;
         }
@@ -101,7 +120,7 @@ impl RunState {
         if position.is_some() && record.tracker.is_none() {
             (self.owner, self.status) = (self.owner.max(position), Status::Running);
         }
-        position.or(self.attempts.len().checked_sub(1))
+        position.or(self.last_attempt())
     }
 
     pub(super) fn rewind(&mut self, id: Id, from: u64, to: u64) {
@@ -110,6 +129,7 @@ impl RunState {
     }
 
     pub(super) fn hold(&mut self, id: Id, sequence: u64) {
+        self.is_removed = false;
         self.held.insert((sequence, id));
         self.next_sequence = self.next_sequence.max(sequence.saturating_add(1));
     }
@@ -123,9 +143,24 @@ impl RunState {
         self.attempts.iter().rposition(|known| known.id == attempt)
     }
 
-    /// The rules of the attempt that saved last. `None` keeps all.
-    pub fn keep(&self) -> Option<&Keep> {
-        self.owner.map_or(self.attempts.last(), |owner| self.attempts.get(owner))?.keep.as_ref()
+    /// Its attempts since it was last removed.
+    pub fn listed_attempts(&self) -> &[AttemptState] {
+        self.attempts.get(self.first_attempt..).unwrap_or_default()
+    }
+
+    fn last_attempt(&self) -> Option<usize> {
+        (self.first_attempt..self.attempts.len()).next_back()
+    }
+
+    /// The rules of the attempt that saved last, or of a `prune` since its start. `None` keeps all.
+    pub fn keep(&self) -> Option<&Retention> {
+        let attempt = self.owner.or(self.last_attempt());
+        self.pruned_since(attempt).or_else(|| self.attempts.get(attempt?)?.keep.as_ref())
+    }
+
+    /// What `RUN@best` goes by. The metric of a `prune` outlasts attempts that have none.
+    pub fn ranked_by(&self) -> Option<&Best> {
+        self.keep().and_then(|keep| keep.best.as_ref()).or_else(|| self.pruned_since(None)?.best.as_ref())
     }
 
     /// Fails if an attempt that started after `attempt` has taken the run.
@@ -142,6 +177,11 @@ impl RunState {
 }
 
 impl Catalog {
+    pub fn attempt(&self, start: &Start) -> Option<&AttemptState> {
+        let run = self.runs.get(&start.run)?;
+        run.attempts.get(run.position(start.id)?)
+    }
+
     /// The sequence number that makes a checkpoint its run's latest, even if lost entries are restored later.
     pub fn next_sequence(&self, run: &str) -> u64 {
         self.runs.get(run).map_or(0, |run| run.next_sequence).saturating_add(self.lost_count)
@@ -158,30 +198,39 @@ impl Catalog {
         self.held_in_order(run).filter(|saved| saved.record.tracker.is_none())
     }
 
-    /// Why `keep` keeps each [`resumable`](Self::resumable) checkpoint.
-    pub fn reasons(&self, run: &str, keep: &Keep) -> Vec<(Id, Vec<Reason>)> {
-        let candidates: Vec<_> = self.resumable(run).map(CheckpointEntry::candidate).collect();
+    /// Why `keep` keeps each [`resumable`](Self::resumable) checkpoint once the `coming` ones have been saved.
+    pub fn reasons(&self, run: &str, keep: &Retention, coming: &[Candidate]) -> Vec<(Id, Vec<Reason>)> {
+        let next = coming.first().and_then(|first| first.branch);
+        let abandoned = if keep.best.is_some() { self.abandoned(run, next) } else { HashSet::new() };
+        let held = self
+            .resumable(run)
+            .map(|saved| Candidate { abandoned: abandoned.contains(&saved.record.id), ..saved.candidate() });
+        let candidates: Vec<_> = held.chain(coming.iter().copied()).collect();
         self.resumable(run).map(|saved| saved.record.id).zip(retention::reasons(&candidates, keep)).collect()
     }
 
     /// The checkpoints that `keep` drops once the `coming` ones have been saved, oldest first.
-    pub fn expired(&self, run: &str, keep: &Keep, coming: &[Candidate]) -> Vec<Id> {
-        let candidates: Vec<_> =
-            self.resumable(run).map(CheckpointEntry::candidate).chain(coming.iter().copied()).collect();
-        let judged = self.resumable(run).zip(retention::reasons(&candidates, keep));
-        judged.filter(|(_, reasons)| reasons.is_empty()).map(|(saved, _)| saved.record.id).collect()
+    pub fn expired(&self, run: &str, keep: &Retention, coming: &[Candidate]) -> Vec<Id> {
+        self.reasons(run, keep, coming)
+            .into_iter()
+            .filter(|(_, reasons)| reasons.is_empty())
+            .map(|(id, _)| id)
+            .collect()
     }
 
-    /// The most recent `best` rule since the run's last restart. The rule of an attempt that has only opened the run
-    /// counts only if there is no other.
-    pub fn best_rule(&self, run: &str) -> Option<&Best> {
+    /// The most recent rules with a `best` since the run's last restart. Those of an attempt that has only opened the
+    /// run count only if there are no others.
+    pub fn best_rules(&self, run: &str) -> Option<&Retention> {
         let run = self.runs.get(run)?;
         let restart = run.attempts.iter().rposition(|attempt| Some(attempt.started) == run.restarted);
-        let rules = run.attempts.iter().enumerate().skip(restart.unwrap_or(0)).filter_map(|(position, attempt)| {
+        let attempts = run.attempts.iter().enumerate().skip(restart.unwrap_or(0).max(run.first_attempt));
+        let of_attempts = attempts.filter_map(|(position, attempt)| {
             let was_applied = attempt.foreign || run.owner.is_some_and(|owner| position <= owner);
-            Some((was_applied, attempt.keep.as_ref()?.best.as_ref()?))
+            Some((was_applied, position + 1, attempt.keep.as_ref()?))
         });
-        rules.max_by_key(|(was_applied, _)| *was_applied).map(|(_, rule)| rule)
+        let all = of_attempts.chain(run.pruned.iter().map(|pruned| (true, pruned.attempts, &pruned.rules.keep)));
+        let ranked = all.filter(|(.., keep)| keep.best.is_some());
+        ranked.max_by_key(|(was_applied, order, _)| (*was_applied, *order)).map(|(.., keep)| keep)
     }
 
     /// The change that makes a checkpoint its run's latest.
@@ -191,11 +240,13 @@ impl Catalog {
         Ok(Change::Rewind { checkpoint: saved.record.id, sequence, time })
     }
 
-    /// The run's best checkpoint by the metric of its `Keep`. It is a damaged one only if no intact one has a score.
+    /// The best checkpoint of the run's present line. It is a damaged one only if no intact one has a score.
     pub fn best(&self, run: &str) -> Option<&CheckpointEntry> {
-        let best = self.runs.get(run)?.keep()?.best.as_ref()?;
+        let (best, abandoned) = (self.runs.get(run)?.ranked_by()?, self.abandoned(run, None));
         let among = |damaged: bool| {
-            let held = self.held_in_order(run).filter(|saved| saved.damaged == damaged);
+            let held = self
+                .held_in_order(run)
+                .filter(|saved| saved.damaged == damaged && !abandoned.contains(&saved.record.id));
             best.rank(held.map(|saved| (saved, &saved.record.details.metrics))).first().map(|(saved, _)| *saved)
         };
         among(false).or_else(|| among(true))
@@ -206,6 +257,15 @@ impl CheckpointEntry {
     pub fn candidate(&self) -> Candidate<'_> {
         let Record { details, created, has_nan, .. } = &self.record;
         let (pinned, registered) = (self.pinned, !self.versions.is_empty());
-        Candidate { details, created: *created, has_nan: *has_nan, pinned, registered, damaged: self.damaged }
+        Candidate {
+            details,
+            created: *created,
+            has_nan: *has_nan,
+            pinned,
+            registered,
+            damaged: self.damaged,
+            abandoned: false,
+            branch: None,
+        }
     }
 }

@@ -112,6 +112,8 @@ pub struct Run {
     pub name: String,
     /// How it stands.
     pub status: Status,
+    /// Whether a process is working on it. A run whose process was killed is still `running`, but not alive.
+    pub alive: bool,
     /// When it began.
     pub created: Timestamp,
     /// When an attempt last started, saved or ended.
@@ -120,8 +122,10 @@ pub struct Run {
     pub config: Arc<Config>,
     /// The class names that were given last.
     pub labels: Arc<Labels>,
-    /// The tags of all its attempts.
+    /// The tags of all its attempts, or those that it was annotated with.
     pub tags: Vec<String>,
+    /// Free text from an annotation.
+    pub note: Option<String>,
     /// Oldest first.
     pub attempts: Vec<AttemptRecord>,
     /// The checkpoints of other runs that its own were made from, oldest first.
@@ -194,7 +198,7 @@ impl Catalog {
     /// The checkpoints that match `filter`, newest first.
     pub fn list(&self, filter: &Filter) -> Vec<Checkpoint> {
         let passes = |saved: &&CheckpointEntry| {
-            (saved.held || saved.is_uncopied_save() || filter.dropped)
+            (saved.held || saved.is_uncopied_save() || (filter.dropped && !saved.unlisted))
                 && filter.run.as_ref().is_none_or(|run| *run == saved.record.run)
                 && filter.tags.iter().all(|tag| saved.tags.contains(tag))
                 && (filter.framework.is_none() || filter.framework == saved.record.details.framework)
@@ -204,10 +208,17 @@ impl Catalog {
         found.into_iter().map(|saved| self.view(saved)).collect()
     }
 
+    /// Whether its run was removed after its attempt had started.
+    fn is_of_removed_run(&self, saved: &CheckpointEntry) -> bool {
+        let run = self.runs.get(&saved.record.run);
+        run.is_some_and(|run| run.is_removed || saved.settings.is_some_and(|attempt| attempt < run.first_attempt))
+    }
+
     /// The inputs of the runs that `wanted` picks, in no order and perhaps repeated.
     pub fn inputs(&self, wanted: impl Fn(&str) -> bool) -> HashMap<&str, Vec<&CheckpointEntry>> {
         let mut inputs: HashMap<&str, Vec<&CheckpointEntry>> = HashMap::new();
-        for CheckpointEntry { record, .. } in self.checkpoints.values().filter(|saved| wanted(&saved.record.run)) {
+        let is_wanted = |saved: &&CheckpointEntry| wanted(&saved.record.run) && !self.is_of_removed_run(saved);
+        for CheckpointEntry { record, .. } in self.checkpoints.values().filter(is_wanted) {
             let parents = record.details.parents.iter().filter_map(|parent| self.checkpoints.get(parent));
             inputs.entry(&record.run).or_default().extend(parents.filter(|parent| parent.is_foreign_to(&record.run)));
         }
@@ -217,7 +228,7 @@ impl Catalog {
         inputs
     }
 
-    /// The runs that `wanted` picks, by name.
+    /// The runs that `wanted` picks, by name. The log cannot tell which are `alive`, so none is.
     pub fn view_runs(&self, wanted: impl Fn(&str) -> bool) -> Vec<Run> {
         let mut inputs = self.inputs(&wanted);
         let mut outputs: HashMap<&str, Vec<&CheckpointEntry>> = HashMap::new();
@@ -229,7 +240,7 @@ impl Catalog {
                 [&mut inputs, &mut outputs].map(|all| all.remove(name.as_str()).unwrap_or_default());
             self.view_run(name, run, inputs, outputs)
         };
-        self.runs.iter().filter(|(name, _)| wanted(name)).map(view).collect()
+        self.listed_runs().filter(|(name, _)| wanted(name)).map(view).collect()
     }
 
     fn view_run(
@@ -242,8 +253,8 @@ impl Catalog {
         outputs.sort_by_key(|saved| (saved.record.sequence, saved.copied, saved.entry));
         inputs.sort_by_key(|saved| (saved.entry, saved.record.id));
         inputs.dedup_by_key(|saved| saved.record.id);
-        let last = run.attempts.last();
-        let attempts = run.attempts.iter().map(|attempt| AttemptRecord {
+        let last = run.listed_attempts().last();
+        let attempts = run.listed_attempts().iter().map(|attempt| AttemptRecord {
             id: attempt.id,
             status: attempt.status,
             started: attempt.started,
@@ -253,11 +264,13 @@ impl Catalog {
         Run {
             name: name.into(),
             status: run.status,
+            alive: false,
             created: run.created.unwrap_or_default(),
             updated: run.updated.unwrap_or_default(),
             config: last.map(|attempt| attempt.config.clone()).unwrap_or_default(),
             labels: last.map(|attempt| attempt.labels.clone()).unwrap_or_default(),
-            tags: last.map(|attempt| attempt.tags.clone()).unwrap_or_default(),
+            tags: run.tags().into(),
+            note: run.note().cloned(),
             attempts: attempts.collect(),
             inputs: inputs.into_iter().map(|saved| self.view(saved)).collect(),
             outputs: outputs.into_iter().map(|saved| self.view(saved)).collect(),
@@ -269,7 +282,7 @@ impl Catalog {
         let id = |saved: &CheckpointEntry| saved.record.id;
         let (latest, best) = (self.held_in_order(name).next_back().map(id), self.best(name).map(id));
         let mut reasons: HashMap<_, _> = match run.keep() {
-            Some(keep) => self.reasons(name, keep).into_iter().collect(),
+            Some(keep) => self.reasons(name, keep, &[]).into_iter().collect(),
             None => self.held_in_order(name).map(|saved| (id(saved), vec![Reason::All])).collect(),
         };
         for saved in self.held_in_order(name).filter(|saved| saved.record.tracker.is_some()) {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::download::{self, Url};
+use super::download::{self, HubModel, Url};
 use super::files::{Files, no_such_path};
 use super::import::{Series, Skipped};
 use super::reader::Reader;
@@ -19,7 +19,7 @@ use crate::util::watch::Watcher;
 /// Something to read from, as the user gave it.
 #[derive(Clone)]
 pub enum SourceName {
-    /// A ref, a path or an http(s) URL. Text that is both a ref and an existing path is refused.
+    /// A ref, a path, an http(s) URL or `hf://org/model`. Text that is both a ref and an existing path is refused.
     Text(String),
     /// A path, whatever it looks like.
     Path(PathBuf),
@@ -49,23 +49,29 @@ impl From<&Path> for SourceName {
 pub(crate) enum External {
     Path(PathBuf),
     Url(Url),
+    Hub(HubModel),
 }
 
 impl SourceName {
     /// Interprets it as a path or a URL, not as a ref.
     pub(crate) fn outside(&self) -> Result<External> {
         let path = match self {
-            Self::Text(text) | Self::Ref(text) => match Url::parse(text)? {
-                Some(url) => return Ok(External::Url(url)),
-                None => Path::new(text),
-            },
+            Self::Text(text) | Self::Ref(text) => {
+                if let Some(model) = HubModel::parse(text)? {
+                    return Ok(External::Hub(model));
+                }
+                if let Some(url) = Url::parse(text)? {
+                    return Ok(External::Url(url));
+                }
+                Path::new(text)
+            }
             Self::Path(path) => path,
         };
         if path.as_os_str().is_empty() || path.as_os_str().as_encoded_bytes().contains(&0) {
             return Err(Error::invalid(format!("{path:?} is no source")).hint("give a ref, a path or a URL"));
         }
         // The message does not quote the URL, since it may hold secrets.
-        if path.starts_with("http:") || path.starts_with("https:") {
+        if ["http:", "https:", "hf:"].iter().any(|scheme| path.starts_with(scheme)) {
             return Err(Error::invalid("a URL was given as a path").hint("give it as text, with both slashes"));
         }
         Ok(External::Path(expand_home(path)))
@@ -90,6 +96,7 @@ impl OpenedSource {
         }
         let path = match source.outside()? {
             External::Url(url) => return Ok(Self::of_files(download::fetch(&url, watcher)?, Vec::new(), watcher)),
+            External::Hub(model) => return Ok(Self::of_files(model.fetch(watcher)?, Vec::new(), watcher)),
             External::Path(path) => path,
         };
         let text = match source {

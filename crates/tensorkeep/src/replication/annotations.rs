@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::update::Update;
 use crate::catalog::{Catalog, CheckpointEntry, EditTimes, Field};
 use crate::schema::log::Change;
-use crate::schema::record::{Annotation, Metrics};
+use crate::schema::record::{Annotation, Identity, Metrics};
 use crate::util::error::ErrorKind;
 use crate::util::id::Id;
 
@@ -16,6 +16,7 @@ pub(crate) struct Annotations {
     tags: Vec<String>,
     note: Option<String>,
     edited: EditTimes,
+    exports: Vec<Identity>,
 }
 
 impl Annotations {
@@ -26,16 +27,22 @@ impl Annotations {
             tags: saved.tags.clone(),
             note: saved.note.clone(),
             edited: saved.edited.clone(),
+            exports: saved.exports.clone(),
         }
     }
 
     /// If `catalog` lacks the checkpoint, its copy, which carries the values, must come earlier in the same entry.
     pub fn merge_into(&self, catalog: &Catalog, update: &mut Update) {
         let checkpoint = self.checkpoint;
+        let known = catalog.checkpoints.get(&checkpoint).map_or(&[][..], |there| &there.exports);
+        let exports: Vec<_> = self.exports.iter().filter(|export| !known.contains(export)).cloned().collect();
+        if !exports.is_empty() {
+            update.changes.push(Change::exporting(checkpoint, exports));
+        }
         let Some(there) = catalog.checkpoints.get(&checkpoint) else {
             if !self.edited.is_empty() {
                 let (annotation, edited) = (Annotation::default(), self.edited.clone());
-                update.changes.push(Change::Annotate { checkpoint, annotation, edited });
+                update.changes.push(Change::Annotate { checkpoint, annotation, edited, exports: Vec::new() });
             }
             return;
         };
@@ -64,7 +71,7 @@ impl Annotations {
         let mut edited = self.edited.clone();
         edited.retain(|key, time| Some(&*time) > there.edited.get(key));
         if is_change || !edited.is_empty() {
-            update.changes.push(Change::Annotate { checkpoint, annotation, edited });
+            update.changes.push(Change::Annotate { checkpoint, annotation, edited, exports: Vec::new() });
         }
     }
 

@@ -7,6 +7,7 @@ mod mirror;
 mod protection;
 pub(crate) mod reconcile;
 pub(crate) mod records;
+mod run_edits;
 mod source_reader;
 pub(crate) mod transfer;
 pub(crate) mod update;

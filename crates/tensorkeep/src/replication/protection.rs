@@ -38,7 +38,7 @@ impl NamedVersion {
                 .hint(format!("{by_id}: it arrives pinned, and you can register it there"))),
             (Slot::Same(VersionStatus::Archived), Some(alias)) => {
                 Err(Error::conflict(format!("{model}:{number} is archived there, so it cannot be {model}:{alias}"))
-                    .hint(format!("{by_id}, and register it there as a new version")))
+                    .hint(format!("unarchive it there, or {by_id} and register it there as a new version")))
             }
             _ => Ok(()),
         }

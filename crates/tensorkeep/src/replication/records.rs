@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::annotations::Annotations;
+use super::run_edits::RunEdits;
 use super::update::Update;
 use crate::catalog::{Catalog, CheckpointEntry};
 use crate::schema::log::{Change, Commit, CopiedAttempt, CopiedCheckpoint};
@@ -17,6 +18,8 @@ pub(crate) struct Records {
     checkpoints: Vec<CopiedCheckpoint>,
     annotations: Vec<Annotations>,
     attempts: Vec<CopiedAttempt>,
+    /// Of the run of the first checkpoint.
+    run_edits: RunEdits,
 }
 
 /// Where the content of one checkpoint is at the destination.
@@ -42,11 +45,9 @@ impl Records {
         {
             records.annotations.push(Annotations::of(saved));
             let attempt = settings.and_then(|position| catalog.runs.get(&record.run)?.attempts.get(position));
-            records.attempts.extend(attempt.filter(|attempt| seen.insert(attempt.id)).map(|attempt| CopiedAttempt {
-                start: attempt.as_start(&record.run),
-                status: attempt.status,
-                ended: attempt.ended,
-            }));
+            records
+                .attempts
+                .extend(attempt.filter(|it| seen.insert(it.id)).map(|attempt| attempt.as_copy(&record.run)));
             records.checkpoints.push(CopiedCheckpoint {
                 commit: Commit { record: record.clone(), manifests: Vec::new(), packs: Vec::new() },
                 copied: *copied,
@@ -56,6 +57,9 @@ impl Records {
                 pinned: *pinned,
                 rewound: *rewound,
             });
+        }
+        if let Some(first) = checkpoints.first().and_then(|id| catalog.checkpoints.get(id)).filter(|first| first.held) {
+            records.run_edits = RunEdits::of(catalog, &first.record.run).without_rules();
         }
         records
     }
@@ -93,7 +97,10 @@ impl Records {
         let retirement = replaced.map(|old| Change::retiring(old.manifests.iter().map(|manifest| manifest.name)));
         let copies = self.attempts.iter().filter_map(attempt).chain(self.checkpoints.iter().filter_map(checkpoint));
         let mut update = Update::default();
-        update.changes.extend(copies.chain(retirement));
+        update.changes.extend(copies.chain(retirement).chain(self.run_edits.changes_for(catalog)));
+        let arrived = delivered.and_then(|new| self.checkpoints.iter().find(|copy| copy.commit.record.id == new.id));
+        let parts = arrived.map(|copy| catalog.dropped_for(&copy.commit.record)).filter(|parts| !parts.is_empty());
+        update.changes.extend(parts.map(|checkpoints| Change::Drop { checkpoints }));
         for annotations in &self.annotations {
             annotations.merge_into(catalog, &mut update);
         }

@@ -3,6 +3,7 @@
 use super::annotations::Annotations;
 use super::protection::Protection;
 use super::reconcile::append_if_any;
+use super::run_edits::RunEdits;
 use crate::catalog::Catalog;
 use crate::chunks::Context;
 use crate::schema::log::Change;
@@ -30,7 +31,10 @@ impl Update {
 }
 
 /// The annotations and protection, in one store, of the checkpoints of a run that another store holds.
-pub(crate) struct RunMetadata(Vec<(Id, Annotations, Protection)>);
+pub(crate) struct RunMetadata {
+    checkpoints: Vec<(Id, Annotations, Protection)>,
+    edits: RunEdits,
+}
 
 impl RunMetadata {
     /// Uses the cached catalogs of both stores.
@@ -39,16 +43,18 @@ impl RunMetadata {
             to.peek(|catalog| catalog.runs.get(run).iter().flat_map(|run| &run.held).map(|(_, id)| *id).collect());
         from.peek(|catalog| {
             let known = held.iter().filter_map(|id| catalog.checkpoints.get(id));
-            Self(known.map(|saved| (saved.record.id, Annotations::of(saved), Protection::of(catalog, saved))).collect())
+            let known = known.map(|saved| (saved.record.id, Annotations::of(saved), Protection::of(catalog, saved)));
+            Self { checkpoints: known.collect(), edits: RunEdits::of(catalog, run) }
         })
     }
 
     fn for_catalog(&self, catalog: &Catalog) -> Update {
         let mut update = Update::default();
-        for (_, annotations, protection) in self.0.iter().filter(|(id, ..)| super::holds(catalog, *id)) {
+        for (_, annotations, protection) in self.checkpoints.iter().filter(|(id, ..)| super::holds(catalog, *id)) {
             annotations.merge_into(catalog, &mut update);
             protection.merge_into(catalog, None, &mut update);
         }
+        update.changes.extend(self.edits.changes_for(catalog));
         update
     }
 

@@ -1,6 +1,7 @@
 //! The rules that say which checkpoints of a run stay.
 
 use std::cmp::Ordering;
+use std::ops::Deref;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,57 @@ pub struct Keep {
     pub every_steps: Option<u64>,
     /// The best few by a metric.
     pub best: Option<Best>,
+}
+
+/// All rules of a run: a [`Keep`], and those that were added after its fields were fixed.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Retention {
+    /// The rules of the `Keep`.
+    #[serde(flatten)]
+    pub keep: Keep,
+    /// How many of the newest to keep among those that have no value of the `best` rule's metric yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unscored: Option<u64>,
+}
+
+impl Retention {
+    /// The rules of `keep`, and `unscored`.
+    pub fn new(keep: Keep, unscored: Option<u64>) -> Self {
+        Self { keep, unscored }
+    }
+
+    /// Fails as [`Keep::check`] does, or if `unscored` is 0 or has no metric.
+    pub fn check(&self) -> Result<()> {
+        match (self.unscored, &self.best) {
+            (Some(_), None) => Err(Error::invalid("unscored needs the metric that checkpoints are scored by")
+                .hint(r#"give best, by and mode too, as in Keep(best=1, by="val_loss", mode="min", unscored=5)"#)),
+            (Some(0), _) => {
+                Err(Error::invalid("unscored=0 would keep nothing").hint("give 1 or more, or leave it out"))
+            }
+            _ => self.keep.check(),
+        }
+    }
+
+    /// These rules, with the `best` and `unscored` of `earlier` if it has any.
+    pub(crate) fn inheriting(&self, earlier: Option<&Self>) -> Self {
+        let ranked = earlier.filter(|earlier| earlier.best.is_some()).unwrap_or(self);
+        Self::new(Keep { best: ranked.best.clone(), ..self.keep.clone() }, ranked.unscored)
+    }
+}
+
+impl From<Keep> for Retention {
+    fn from(keep: Keep) -> Self {
+        Self::new(keep, None)
+    }
+}
+
+impl Deref for Retention {
+    type Target = Keep;
+
+    fn deref(&self) -> &Keep {
+        &self.keep
+    }
 }
 
 /// Keeps the best few checkpoints by a metric.

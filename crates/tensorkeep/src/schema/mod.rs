@@ -3,6 +3,7 @@
 //! Each module reads and writes one kind of object, as `docs/format.md` describes it. None knows what the log adds up to.
 
 pub(crate) mod envelope;
+pub(crate) mod heartbeat;
 pub(crate) mod keep;
 pub(crate) mod layout;
 pub(crate) mod log;

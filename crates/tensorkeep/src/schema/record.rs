@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::keep::Keep;
+use super::keep::Retention;
+use crate::storage::ProcessId;
 use crate::util::error::{Error, Result};
 use crate::util::id::{Digest, Id};
 
@@ -60,6 +62,9 @@ pub(crate) struct Record {
     #[serde(rename = "place")]
     pub sequence: u64,
     pub attempt: Option<Id>,
+    /// Rises with each restore of its attempt, from 1. It is 0 if a training loop did not save it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub branch: u32,
     pub kind: Kind,
     #[serde(with = "jiff::fmt::serde::timestamp::microsecond::required")]
     pub created: Timestamp,
@@ -77,17 +82,35 @@ pub(crate) struct Record {
     /// Its own tags, besides those of its run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
+    /// The records of parts of its folder, whose place it takes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaces: Vec<Id>,
     pub size: u64,
     pub added: u64,
     pub has_nan: bool,
 }
 
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// The digests that identify a set of files.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub digest: Digest,
-    /// The digests of the largest files, largest first.
+    /// The digests of the largest weights files, largest first.
     pub members: Vec<Digest>,
+}
+
+impl Identity {
+    /// Whether `digest` and `members` are of the same files, or of the same weights among other files.
+    pub fn matches(&self, digest: Digest, members: &[Digest]) -> bool {
+        let ours = if self.members.is_empty() { std::slice::from_ref(&self.digest) } else { &self.members };
+        let theirs = if members.is_empty() { std::slice::from_ref(&digest) } else { members };
+        // Two models may share a frozen shard, so one of them must have all weights files of the other.
+        let has_all = |all: &[Digest], some: &[Digest]| some.iter().all(|member| all.contains(member));
+        self.digest == digest || (theirs.contains(&ours[0]) && (has_all(theirs, ours) || has_all(ours, theirs)))
+    }
 }
 
 /// What tracking adds to a record.
@@ -95,12 +118,19 @@ pub(crate) struct Tracked {
     pub tracker: Id,
     pub attempt: Id,
     pub tags: Vec<String>,
+    pub replaces: Vec<Id>,
 }
 
 impl Record {
     pub fn tracked(self, tracked: Option<&Tracked>) -> Self {
-        let Some(Tracked { tracker, attempt, tags }) = tracked else { return self };
-        Self { tracker: Some(*tracker), attempt: Some(*attempt), tags: tags.clone(), ..self }
+        let Some(Tracked { tracker, attempt, tags, replaces }) = tracked else { return self };
+        Self {
+            tracker: Some(*tracker),
+            attempt: Some(*attempt),
+            tags: tags.clone(),
+            replaces: replaces.clone(),
+            ..self
+        }
     }
 
     pub fn known_as(self, identity: Option<&Identity>) -> Self {
@@ -146,11 +176,14 @@ pub(crate) struct Start {
     /// Whether this attempt restarts the run from scratch.
     pub restart: bool,
     /// The retention rules. `None` keeps every checkpoint.
-    pub keep: Option<Keep>,
+    pub keep: Option<Retention>,
     /// `None` leaves the run's config as it was.
     pub config: Option<Config>,
     pub labels: Option<Labels>,
     pub tags: Vec<String>,
+    /// The process that started it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<ProcessId>,
 }
 
 /// The status of an attempt, and so of its run.
@@ -224,4 +257,8 @@ pub(crate) fn check_tags(tags: &[String]) -> Result<()> {
 /// The current time, cut to the microseconds that the log stores.
 pub(crate) fn now() -> Timestamp {
     Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default()
+}
+
+pub(crate) fn system_time(time: Timestamp) -> SystemTime {
+    UNIX_EPOCH + Duration::from_micros(time.as_microsecond().max(0) as u64)
 }

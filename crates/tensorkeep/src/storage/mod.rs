@@ -18,6 +18,7 @@ use std::time::SystemTime;
 pub use directory::Directory;
 pub use s3::S3;
 pub use scratch::Scratch;
+pub(crate) use temporary::{ProcessId, this_machine};
 
 use crate::util::environment::expand_home;
 use crate::util::error::{Error, ErrorKind, Result};

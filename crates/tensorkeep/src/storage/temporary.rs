@@ -2,18 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::util::id::checksum;
 use crate::util::system;
 
-/// The process that writes a temporary file.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct ProcessId {
+/// A process, such as the one that writes a temporary file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct ProcessId {
     machine: u64,
     pid: u32,
 }
 
 /// A hash of the host, the boot and the PID namespace. Process ids can be compared only where it is the same.
-pub(super) fn this_machine() -> u64 {
+pub(crate) fn this_machine() -> u64 {
     let host = system::host_name().into_bytes();
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let container = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();

@@ -19,14 +19,8 @@ impl Store {
         add: &[String],
         remove: &[String],
     ) -> Result<Checkpoint> {
-        record::check_tags(annotation.tags.as_deref().unwrap_or_default())?;
-        record::check_tags(add)?;
+        check_retagging(annotation, add, remove)?;
         record::check_metrics(&annotation.metrics)?;
-        if let Some(tag) = add.iter().find(|tag| remove.contains(tag)) {
-            return Err(
-                Error::invalid(format!("cannot both add and remove the tag {tag:?}")).hint("leave one of them out")
-            );
-        }
         let (id, before) = self.context.transact(|catalog| {
             let saved = catalog.resolve(reference)?;
             catalog.check_editable(saved)?;
@@ -45,7 +39,15 @@ impl Store {
     }
 }
 
-fn retagged(before: &[String], add: &[String], remove: &[String]) -> Vec<String> {
+pub(super) fn check_retagging(annotation: &Annotation, add: &[String], remove: &[String]) -> Result<()> {
+    record::check_tags(annotation.tags.as_deref().unwrap_or_default())?;
+    record::check_tags(add)?;
+    let conflict =
+        |tag| Error::invalid(format!("cannot both add and remove the tag {tag:?}")).hint("leave one of them out");
+    add.iter().find(|tag| remove.contains(tag)).map(conflict).map_or(Ok(()), Err)
+}
+
+pub(super) fn retagged(before: &[String], add: &[String], remove: &[String]) -> Vec<String> {
     let mut tags = Vec::new();
     for tag in before.iter().chain(add) {
         if !tags.contains(tag) && !remove.contains(tag) {

@@ -36,13 +36,15 @@ impl Store {
         let identity = files.identity(&*self.context.watcher)?;
         self.context.read(|catalog| {
             // Every record counts: the held one may be a later copy, which does not know the origin.
-            let mut same: Vec<_> = catalog.with_content_of(identity.digest, &identity.members).collect();
+            let mut same: Vec<_> = catalog.with_content_of(&identity).collect();
             if same.is_empty() {
                 return Err(Error::not_found(format!(
                     "the store has no record with the content of {}",
                     files.location()
                 ))
-                .hint("a file is known once it is imported, tracked or restored from, and until a byte changes"));
+                .hint(
+                    "a file is known once it is imported, exported, tracked or restored from, and until a byte changes",
+                ));
             }
             same.sort_by_key(|saved| age(saved));
             Ok(catalog.lineage(&same))
@@ -57,7 +59,13 @@ fn age(saved: &CheckpointEntry) -> impl Ord + use<> {
 
 impl Catalog {
     fn lineage(&self, subjects: &[&CheckpointEntry]) -> Lineage {
-        let mut by_age: Vec<_> = self.checkpoints.values().collect();
+        // A record that a more complete one has replaced matters only as the parent of another.
+        let parents: HashSet<&Id> = self.checkpoints.values().flat_map(|saved| &saved.record.details.parents).collect();
+        let replaced: HashSet<&Id> = self.checkpoints.values().flat_map(|saved| &saved.record.replaces).collect();
+        let is_shown = |saved: &&CheckpointEntry| {
+            saved.held || !replaced.contains(&saved.record.id) || parents.contains(&saved.record.id)
+        };
+        let mut by_age: Vec<_> = self.checkpoints.values().filter(is_shown).collect();
         by_age.sort_by_key(|saved| age(saved));
         let mut children: HashMap<Id, Vec<Id>> = HashMap::new();
         for CheckpointEntry { record, .. } in by_age {

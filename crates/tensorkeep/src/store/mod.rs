@@ -4,22 +4,26 @@
 
 mod annotate;
 pub mod display;
+mod exports;
 mod files;
 pub(crate) mod lineage;
 mod maintenance;
 pub(crate) mod overview;
 mod ranks;
 mod registry;
+mod runs;
 pub(crate) mod savings;
 mod transfers;
 pub(crate) mod usage;
+pub(crate) mod version_filter;
+pub(crate) mod watch;
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::catalog::{Catalog, Checkpoint, CheckpointEntry, Filter, RetentionStatus, Run};
+use crate::catalog::{Catalog, Checkpoint, CheckpointEntry, Filter, RetentionStatus};
 use crate::checkpoint::save::{Save, TensorSource};
 use crate::chunks::Context;
 use crate::interop::reader::Reader;
@@ -124,15 +128,10 @@ impl Store {
             .read_or_empty(|catalog| Ok(catalog.resumable(run).rev().map(|saved| catalog.view(saved)).collect()))
     }
 
-    /// The most recent `best` rule of `run`, for the trainers' integrations.
+    /// The most recent rules of `run` that have a `best`, for the trainers' integrations.
     #[doc(hidden)]
-    pub fn best_rule(&self, run: &str) -> Result<Option<crate::schema::keep::Best>> {
-        self.context.read_or_empty(|catalog| Ok(catalog.best_rule(run).cloned()))
-    }
-
-    /// All runs, by name.
-    pub fn runs(&self) -> Result<Vec<Run>> {
-        self.list(|catalog| catalog.view_runs(|_| true))
+    pub fn best_rule(&self, run: &str) -> Result<Option<crate::schema::keep::Retention>> {
+        self.context.read_or_empty(|catalog| Ok(catalog.best_rules(run).cloned()))
     }
 
     /// A store that does not exist yet lists as empty. A directory that holds other files is an error.
@@ -145,14 +144,6 @@ impl Store {
             return Err(layout::no_store(storage));
         }
         self.context.read_or_empty(|catalog| Ok(look(catalog)))
-    }
-
-    /// The run with this name.
-    pub fn run(&self, name: &str) -> Result<Run> {
-        self.context.read(|catalog| {
-            catalog.run(name)?;
-            catalog.view_runs(|run| run == name).pop().ok_or_else(|| Error::internal("a run has no view"))
-        })
     }
 
     /// Which of a run's held checkpoints are latest and best, and why each is kept.
@@ -194,7 +185,7 @@ impl Store {
         };
         let removed = self.context.transact(|catalog| {
             let (checkpoints, removed) = choose(catalog)?;
-            Ok((if checkpoints.is_empty() { Vec::new() } else { vec![Change::Drop { checkpoints }] }, removed))
+            Ok((runs::dropping(checkpoints), removed))
         });
         match removed {
             Err(error) if error.is_out_of_space() && !self.context.storage.is_remote() => {
@@ -224,10 +215,6 @@ fn removal(catalog: &Catalog, references: &[&str]) -> Result<Vec<Checkpoint>> {
         let saved = catalog.resolve(reference)?;
         saved.held_content()?;
         catalog.check_removable(saved)?;
-        if saved.pinned {
-            let label = saved.record.label();
-            return Err(Error::conflict(format!("cannot remove {label}: it is pinned")).hint("unpin it first"));
-        }
         if seen.insert(saved.record.id) {
             removed.push(Checkpoint { held: false, ..catalog.view(saved) });
         }

@@ -17,12 +17,18 @@ pub struct RunOverview {
     pub name: String,
     /// Its status.
     pub status: Status,
+    /// Whether a process is working on it.
+    pub alive: bool,
     /// When an attempt last started, saved or ended.
     pub updated: Timestamp,
     /// The tags of all its attempts.
     pub tags: Vec<String>,
+    /// Free text from an annotation.
+    pub note: Option<String>,
     /// The rules that apply to it. `None` keeps all.
     pub keep: Option<Keep>,
+    /// See [`Retention::unscored`](crate::Retention::unscored).
+    pub unscored: Option<u64>,
     /// How many checkpoints it holds.
     pub checkpoints: u64,
     /// How many of those are known to be damaged.
@@ -35,15 +41,32 @@ pub struct RunOverview {
     pub best: Option<Checkpoint>,
 }
 
+impl RunOverview {
+    /// Its status as listings show it: `lost` for a `running` run that is not alive.
+    pub fn shown_status(&self) -> String {
+        if self.status == Status::Running && !self.alive { "lost".into() } else { self.status.to_string() }
+    }
+}
+
 impl Store {
     /// All runs, by name.
     pub fn overview(&self) -> Result<Vec<RunOverview>> {
-        self.list(|catalog| catalog.runs.iter().map(|(name, run)| overview(catalog, name, run)).collect())
+        let runs: Vec<_> =
+            self.list(|catalog| catalog.listed_runs().map(|(name, run)| overview(catalog, name, run)).collect())?;
+        let alive = self.alive(|_| true)?;
+        Ok(runs.into_iter().map(|run| RunOverview { alive: alive.contains(&run.name), ..run }).collect())
     }
 
     /// The overview of one run.
     pub fn overview_of(&self, run: &str) -> Result<RunOverview> {
-        self.context.read(|catalog| Ok(overview(catalog, run, catalog.run(run)?)))
+        let found = self.context.read(|catalog| Ok(overview(catalog, run, catalog.run(run)?)))?;
+        Ok(RunOverview { alive: !self.alive(|name| name == run)?.is_empty(), ..found })
+    }
+
+    /// How many runs a process is working on. It may change while the [`revision`](Self::revision) does not.
+    pub fn count_alive(&self) -> Result<usize> {
+        self.context.read_or_empty(|_| Ok(()))?;
+        Ok(self.alive(|_| true)?.len())
     }
 
     /// An id that changes whenever a record does. It is `None` until the first write.
@@ -57,9 +80,12 @@ fn overview(catalog: &Catalog, name: &str, run: &RunState) -> RunOverview {
     RunOverview {
         name: name.into(),
         status: run.status,
+        alive: false,
         updated: run.updated.unwrap_or_default(),
-        tags: run.attempts.last().map(|attempt| attempt.tags.clone()).unwrap_or_default(),
-        keep: run.keep().cloned(),
+        tags: run.tags().into(),
+        note: run.note().cloned(),
+        keep: run.keep().map(|rules| rules.keep.clone()),
+        unscored: run.keep().and_then(|rules| rules.unscored),
         checkpoints: held.len() as u64,
         damaged: held.iter().filter(|saved| saved.damaged).count() as u64,
         size: held.iter().map(|saved| saved.record.size).sum(),

@@ -64,6 +64,19 @@ impl Store {
         })
     }
 
+    /// Undoes an archive, if the checkpoint is still held. The version has its status back, but not its aliases.
+    pub fn unarchive(&self, version: &str) -> Result<ModelVersion> {
+        self.change_version(version, |found| {
+            if !found.checkpoint.held {
+                let (version, checkpoint) = (found.label(), found.checkpoint.label());
+                return Err(Error::not_found(format!("cannot unarchive {version}: {checkpoint} has been dropped"))
+                    .hint("if another store still holds that checkpoint, pull it by its id first"));
+            }
+            let change = Change::Unarchive { model: found.model.clone(), version: found.version };
+            Ok((found.status == VersionStatus::Archived).then_some(change))
+        })
+    }
+
     /// The versions of one model or of all: by model, and then newest first.
     pub fn versions(&self, model: Option<&str>, archived: bool) -> Result<Vec<ModelVersion>> {
         self.list(|catalog| catalog.list_versions(model, archived))?
@@ -110,7 +123,7 @@ fn check_alias(alias: &str) -> Result<()> {
 fn check_not_archived(version: &ModelVersion, action: &str) -> Result<()> {
     match version.status {
         VersionStatus::Archived => Err(Error::conflict(format!("cannot {action} {}: it is archived", version.label()))
-            .hint("register its checkpoint again, as a new version")),
+            .hint("undo that first, with `tensorkeep model unarchive`")),
         _ => Ok(()),
     }
 }

@@ -22,6 +22,10 @@ pub struct Usage {
     pub unused: u64,
     /// The log and its summaries.
     pub log: u64,
+    /// What storing equal chunks once has saved, if the chunks were looked at.
+    pub deduplicated: Option<u64>,
+    /// What compression has saved, if the chunks were looked at.
+    pub compressed: Option<u64>,
     /// The usage of each run, sorted by name.
     pub runs: Vec<RunUsage>,
 }
@@ -40,6 +44,8 @@ pub struct RunUsage {
     pub stored: u64,
     /// The part of `stored` that other runs name too.
     pub shared: u64,
+    /// What removing the run would free, if the chunks were looked at.
+    pub frees: Option<u64>,
 }
 
 pub(crate) fn usage(context: &Context) -> Result<Usage> {

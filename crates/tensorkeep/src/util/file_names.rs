@@ -43,6 +43,25 @@ pub(crate) fn is_companion(name: &str) -> bool {
     COMPANIONS.iter().any(|start| name.to_lowercase().starts_with(start))
 }
 
+/// Whether a trainer's file of this name holds only what training needs. A model's own `scaler.pkl` is none.
+pub(crate) fn is_only_for_training(name: &str) -> bool {
+    const NAMES: &str = "optimizer.pt optimizer.pth optimizer.bin optimizer.safetensors scheduler.pt scheduler.pth \
+        scheduler.bin scaler.pt rng_state.pth random_states.pkl sampler.bin dl_state_dict.bin training_args.bin \
+        trainer_state.json";
+    let Some((stem, suffix)) = name.rsplit_once('.') else { return false };
+    // A number counts ranks or optimizers.
+    let plain = format!("{}.{suffix}", stem.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_'));
+    NAMES.split_whitespace().any(|known| known == plain)
+}
+
+/// Whether the file at this relative path is likely to hold a model's weights, in the format of any library.
+pub(crate) fn is_weights(path: &str) -> bool {
+    const MORE_SUFFIXES: [&str; 8] = [".ot", ".gguf", ".tflite", ".onnx_data", ".mlmodel", ".pb", ".distcp", ".cbm"];
+    let is_of_tensorflow = path.contains(".data-0");
+    (has_model_suffix(path) || is_of_tensorflow || strip_any(path, &MORE_SUFFIXES).is_some())
+        && !is_only_for_training(path)
+}
+
 /// Whether the name marks the file as the last one written, like `last.ckpt` or `model_final.pth`.
 pub(crate) fn says_last(name: &str) -> bool {
     words(name).iter().any(|word| matches!(word.as_str(), "last" | "latest" | "final"))
@@ -53,7 +72,7 @@ pub(crate) fn checkpoint_name(name: &str) -> Option<String> {
 }
 
 /// The runs of letters and of digits in a name's stem. `0.25` and `10k` are one word each.
-fn words(name: &str) -> Vec<String> {
+pub(crate) fn words(name: &str) -> Vec<String> {
     let letters: Vec<char> = stem(name).to_lowercase().chars().collect();
     let kind = |c: &char| (c.is_ascii_digit(), c.is_alphabetic());
     let runs: Vec<String> = letters.chunk_by(|one, other| kind(one) == kind(other)).map(String::from_iter).collect();

@@ -65,7 +65,7 @@ def _adapt(package: str, plugin: "type[CheckpointIO]") -> None:
         _refuse_bypass(self.strategy, io, plugin, root)
         if not isinstance(io, plugin):
             return run(self, model, ckpt_path, *args, **kwargs)
-        with io._running(self, root, ckpt_path) as source:
+        with io._running(self, root, model, ckpt_path) as source:
             return run(self, model, source, *args, **kwargs)
 
     @functools.wraps(choose)

@@ -170,7 +170,7 @@ class CheckpointIO:
         return Save(pointer, pending, can_resume="optimizer_states" in checkpoint)
 
     @contextlib.contextmanager
-    def _running(self, trainer: Any, root: Any, source: Any) -> Iterator[Any]:
+    def _running(self, trainer: Any, root: Any, module: Any, source: Any) -> Iterator[Any]:
         """Is around each `fit`, `validate`, `test` and `predict`, and gives the checkpoint to start from."""
         self._trainer, self._root = weakref.ref(trainer), root
         if source and "://" not in str(source):
@@ -178,6 +178,7 @@ class CheckpointIO:
         if not _is_fitting(trainer):
             yield source
             return
+        self._saver.report({**getattr(trainer.datamodule, "hparams", {}), **getattr(module, "hparams", {})})
         ranked = [one for one in trainer.checkpoint_callbacks if getattr(one, "monitor", None)]
         if ranked:
             self._saver.keep = Keep(last=EVERYTHING, best=1, by=ranked[0].monitor, mode=ranked[0].mode)

@@ -1,19 +1,25 @@
-"""The `Trainer` of Transformers: `attach(trainer, store, run)`, and then `train` as usual."""
+"""The `Trainer` of Transformers: `attach(trainer, store, run)`, and then `train` as usual.
+
+Once this is imported, the stock `from_pretrained` also reads the `checkpoint-N` folders of an attached trainer.
+"""
 
 import importlib
 import inspect
 from typing import Any, Literal
 
-from ... import lineage_link
-from ...errors import Conflict, Unsupported
+from ... import arguments, lineage_link
+from ...arguments import Ref
+from ...errors import Conflict, NotFound, Unsupported
 from ...keep import Keep, rules_of
 from ...store import Location, Store
+from .._pointer import Pointer
 from .._saver import Saver, require
-from ._directories import is_pointer
+from . import _stored
+from ._directories import is_pointer, pointer_files
 from ._session import Session
 from ._trainer import class_for
 
-__all__ = ["attach"]
+__all__ = ["attach", "from_pretrained"]
 
 _PRIVATE = {
     "_save_checkpoint": ("self", "model", "trial"),
@@ -24,6 +30,7 @@ _PRIVATE = {
 }
 
 lineage_link.pointer_tests.append(is_pointer)
+_stored.install()
 
 
 def attach(
@@ -50,6 +57,51 @@ def attach(
         rules_of(keep)
     trainer._tensorkeep = Session(Saver(store, run, options), keep)
     trainer.__class__ = class_for(type(trainer), library)
+
+
+def from_pretrained(
+    cls: Any, ref: Ref, *, store: Store | Location | None = None, key: str | None = None, **options: Any
+) -> Any:
+    """Calls `cls.from_pretrained` on a checkpoint. The weights go from the store into the model, and not to disk.
+
+    Args:
+        cls: A model, tokenizer, processor or config class of Transformers, or an auto class of it or of PEFT.
+        ref: The checkpoint, such as `"chat:prod"`.
+        store: A directory, an `s3://` URL or a `Store`.
+        key: The model's name in a `Checkpointer` that has several.
+        options: For `cls.from_pretrained`. `PeftModel` needs its base as `model`.
+    """
+    libraries = {base.__module__.partition(".")[0] for base in getattr(cls, "__mro__", ())}
+    if not (libraries & {"transformers", "peft"} and hasattr(cls, "from_pretrained")):
+        raise Unsupported(
+            f"{arguments.shown(cls)} is not a class of Transformers or PEFT with from_pretrained\n"
+            "hint: for other libraries, store.path(ref) gives a folder to load"
+        )
+    store = store if isinstance(store, Store) else Store(store)
+    checkpoint, key = store.get(ref), arguments.optional_text("key", key)
+    stored = _stored.StoredFolder(store, checkpoint, key)
+    # The folder stays, since models and tokenizers remember it, and read from it when they are saved.
+    pointer = Pointer(store.location, checkpoint.run, checkpoint.step, token="", id=checkpoint.id)
+    files = pointer_files(pointer, None) | ({_stored.KEY_FILE: key.encode()} if key else {})
+    directory = str(stored.folder.cached_without_weights(list(files.items())))
+    parameters = list(inspect.signature(cls.from_pretrained).parameters)
+    if parameters[:2] == ["model", "model_id"]:
+        if "model" not in options:
+            raise Unsupported(f"{cls.__name__} needs the model to adapt\nhint: pass it as model=, or use an auto class")
+        return cls.from_pretrained(model_id=directory, **options)
+    _refuse_empty_tokenizer(cls, stored)
+    return cls.from_pretrained(directory, **options)
+
+
+def _refuse_empty_tokenizer(cls: Any, stored: _stored.StoredFolder) -> None:
+    """Given only a model's config, Transformers makes a tokenizer with no vocabulary, and says nothing."""
+    signs = ("tokenizer", "vocab", "spiece", "sentencepiece", "tekken", "processor")
+    is_tokenizer = any(word in base.__name__ for base in cls.__mro__ for word in ("Tokenizer", "Processor"))
+    if is_tokenizer and not any(sign in name for name in stored.names for sign in signs):
+        raise NotFound(
+            f"{stored.checkpoint!r} has no tokenizer or processor\n"
+            "hint: save it into the model's folder, give it to the trainer, or register it with the Checkpointer"
+        )
 
 
 def _refuse_bypass(trainer: Any, stock: type) -> None:

@@ -4,16 +4,19 @@ import contextlib
 import dataclasses
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
 
+from ... import internal
 from ...errors import Damaged, NotFound
 from ...records import Checkpoint
 from .._pointer import Pointer, sync_directory, write_whole
 from .._saver import Saver
 
 POINTER = "tensorkeep-pointer.json"
+NOTE = "WHERE_ARE_THE_WEIGHTS.txt"
 SCRATCH = ".tensorkeep-scratch"
 
 
@@ -24,6 +27,21 @@ def is_pointer(path: str) -> bool:
 def read_pointer(directory: Path) -> Pointer | None:
     path = directory / POINTER
     return Pointer.from_json(path.read_bytes(), path) if path.is_file() else None
+
+
+def pointer_files(pointer: Pointer, directory: Path | None) -> dict[str, bytes]:
+    """The pointer, and a note for whoever finds no weights beside it."""
+    ref = pointer.id or f"{pointer.run}@{pointer.step}"
+    command = f"tensorkeep --store {shlex.quote(pointer.store)}"
+    note = (
+        "The weights of this checkpoint are in a tensorkeep store. This writes the whole folder:\n\n"
+        f"    {command} export -- {shlex.quote(ref)} DIRECTORY\n\n"
+        "This prints the path of a folder to serve the model from:\n\n"
+        f"    {command} path -- {shlex.quote(ref)}\n\n"
+        "In Python, from_pretrained reads this folder as it is after:\n\n"
+        "    import tensorkeep.integrations.transformers\n"
+    )
+    return {NOTE: note.encode(errors="surrogateescape"), POINTER: pointer.to_json(directory).encode()}
 
 
 def step_of(directory: str | Path | None) -> int | None:
@@ -62,7 +80,7 @@ class Directories:
     def publish(self, staged: Path, pointer: Pointer) -> None:
         """The directory appears whole, so that the trainer never takes a part of one for its last checkpoint."""
         directory = self.of_step(pointer.step)
-        write_whole(staged / POINTER, pointer.to_json(directory).encode())
+        _write_pointer(staged, pointer, directory)
         self.remove(directory)
         staged.rename(directory)
         sync_directory(self.output)
@@ -86,8 +104,7 @@ class Directories:
             if not (checkpoint and checkpoint.held):
                 self.remove(directory)
             elif not pointer.id:
-                settled = dataclasses.replace(pointer, id=checkpoint.id)
-                write_whole(directory / POINTER, settled.to_json(directory).encode())
+                _write_pointer(directory, dataclasses.replace(pointer, id=checkpoint.id), directory)
 
     def complete(self) -> None:
         """The output directory may be new, as on another machine. The trainer looks there for its best checkpoint."""
@@ -95,7 +112,16 @@ class Directories:
         for checkpoint in (one for one in saver.checkpoints() if not self.of_step(one.step).exists()):
             staged = self.make_scratch() / "checkpoint"
             staged.mkdir()
+            # Loading from a damaged checkpoint says so.
+            with contextlib.suppress(Damaged, NotFound):
+                if folder := internal.folder(saver.store, checkpoint.id, weights_only=False):
+                    folder.write_without_weights(staged)
             self.publish(staged, Pointer(saver.store.location, saver.run, checkpoint.step, id=checkpoint.id))
+
+
+def _write_pointer(into: Path, pointer: Pointer, directory: Path) -> None:
+    for name, data in pointer_files(pointer, directory).items():
+        write_whole(into / name, data)
 
 
 def surplus(checkpoints: list[Checkpoint], limit: int | None, best_step: int | None) -> list[Checkpoint]:

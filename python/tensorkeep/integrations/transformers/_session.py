@@ -19,7 +19,8 @@ from ...store import Store
 from .._pointer import Pointer
 from .._saver import EVERYTHING, Saver, exactly, log
 from . import _capture
-from ._directories import POINTER, Directories, read_pointer, step_of, surplus
+from ._base import base_of
+from ._directories import NOTE, POINTER, Directories, read_pointer, step_of, surplus
 
 _STATE_FILE = "trainer_state.json"
 
@@ -181,20 +182,22 @@ class Session:
         resumes = bool(source) and not (source is True and self._saver.must_restart)
         self._keep = self._given or (self._inherited(trainer.args) if resumes else None)
         self._saver.keep = self._keep or _keep_for(trainer.args)
-        if not resumes:
-            return None
-        files = self._latest(trainer) if source is True else self._named(trainer, source)
-        if self._saver.fallback == "run":
+        self._saver.report(trainer.args.to_dict())
+        files = None if not resumes else self._latest(trainer) if source is True else self._named(trainer, source)
+        # A checkpoint that training resumes from knows its own base.
+        is_from_store = files and files.is_relative_to(directories.scratch)
+        self._saver.parents[:] = [] if is_from_store else base_of(trainer.model, self._saver)
+        if resumes and self._saver.fallback == "run":
             directories.sweep()
             directories.complete()
-        if files and files.is_relative_to(directories.scratch):
+        if is_from_store:
             self._resumed_files = files
         return str(files) if files else None
 
     def _inherited(self, settings: Any) -> Keep | None:
         """The trainer's rules with the run's earlier `best`, if they would not keep that by themselves."""
         own, earlier = _keep_for(settings), self._saver.best_rule()
-        if not earlier or (earlier.best, earlier.by, earlier.mode) == (own.best, own.by, own.mode):
+        if not earlier or dataclasses.replace(earlier, last=own.last) == own:
             return None
         if own.by and (earlier.by, earlier.mode) != (own.by, own.mode):
             log.warning(
@@ -268,14 +271,14 @@ class Session:
         directory = directories.of_step(checkpoint.step)
         files = directories.scratch / os.urandom(8).hex() / directory.name
         try:
-            store.export(checkpoint, files)
+            internal.write_out(store, checkpoint, files)
         except ValueError as error:
             hint = "use a run of its own for the Trainer"
             raise Unsupported(f"{checkpoint!r} was not saved by a Trainer\nhint: {hint}") from error
         # Callbacks and subclasses may have added files of their own since the save.
         if (pointer := directories.own().get(directory)) and pointer.id in (None, checkpoint.id):
             for added in directory.iterdir():
-                if added.name != POINTER and not (files / added.name).exists():
+                if added.name not in (POINTER, NOTE) and not (files / added.name).exists():
                     (files / added.name).symlink_to(added)
         return files
 

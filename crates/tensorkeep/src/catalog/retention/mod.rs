@@ -1,4 +1,4 @@
-//! Which checkpoints of a run stay, and why: a pure function of their records and a [`Keep`].
+//! Which checkpoints of a run stay, and why: a pure function of their records and its rules.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,7 +6,8 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::schema::keep::Keep;
+use super::Branch;
+use crate::schema::keep::Retention;
 use crate::schema::record::Details;
 
 /// Why a checkpoint is kept.
@@ -16,13 +17,13 @@ use crate::schema::record::Details;
 pub enum Reason {
     /// It is the newest of its run.
     Newest,
-    /// [`Keep::last`].
+    /// [`Keep::last`](crate::Keep::last).
     Last,
-    /// [`Keep::best`].
+    /// [`Keep::best`](crate::Keep::best), among all or on the present line.
     Best,
-    /// [`Keep::every`].
+    /// [`Keep::every`](crate::Keep::every).
     Every,
-    /// [`Keep::every_steps`].
+    /// [`Keep::every_steps`](crate::Keep::every_steps).
     EverySteps,
     /// It is the newest whose tensors are free of NaN, and newer ones are not.
     NoNan,
@@ -38,6 +39,8 @@ pub enum Reason {
     Tracked,
     /// It is from before its run was restarted.
     BeforeRestart,
+    /// [`Retention::unscored`].
+    Unscored,
 }
 
 impl fmt::Display for Reason {
@@ -55,17 +58,30 @@ pub(crate) struct Candidate<'a> {
     pub pinned: bool,
     pub registered: bool,
     pub damaged: bool,
+    /// Whether the run has gone back to an earlier step, and on without it.
+    pub abandoned: bool,
+    /// For one that is about to be saved, the branch that it continues.
+    pub branch: Option<Branch>,
 }
 
 impl<'a> Candidate<'a> {
     /// A checkpoint that is about to be saved.
     pub fn new(details: &'a Details, created: Timestamp, has_nan: bool) -> Self {
-        Self { details, created, has_nan, pinned: false, registered: false, damaged: false }
+        Self {
+            details,
+            created,
+            has_nan,
+            pinned: false,
+            registered: false,
+            damaged: false,
+            abandoned: false,
+            branch: None,
+        }
     }
 }
 
 /// The reasons to keep each of `candidates`, which come oldest first. One with none is to be dropped.
-pub(crate) fn reasons(candidates: &[Candidate], keep: &Keep) -> Vec<Vec<Reason>> {
+pub(crate) fn reasons(candidates: &[Candidate], keep: &Retention) -> Vec<Vec<Reason>> {
     let all: Vec<_> = candidates.iter().copied().enumerate().collect();
     // The rules run a second time without the damaged ones, which must never take the place of an intact one.
     let intact: Vec<_> = all.iter().copied().filter(|(_, candidate)| !candidate.damaged).collect();
@@ -80,7 +96,7 @@ pub(crate) fn reasons(candidates: &[Candidate], keep: &Keep) -> Vec<Vec<Reason>>
     reasons
 }
 
-fn chosen(candidates: &[(usize, Candidate)], keep: &Keep) -> Vec<(usize, Reason)> {
+fn chosen(candidates: &[(usize, Candidate)], keep: &Retention) -> Vec<(usize, Reason)> {
     let mut chosen = Vec::new();
     let mut choose = |reason, indexes: Vec<usize>| chosen.extend(indexes.into_iter().map(|index| (index, reason)));
     let newest = |count: u64| candidates.iter().rev().take(count as usize).map(|(index, _)| *index).collect();
@@ -106,8 +122,14 @@ fn chosen(candidates: &[(usize, Candidate)], keep: &Keep) -> Vec<(usize, Reason)
         choose(Reason::EverySteps, furthest);
     }
     if let Some(best) = &keep.best {
-        let ranked = best.rank(candidates.iter().map(|(index, candidate)| (*index, &candidate.details.metrics)));
-        choose(Reason::Best, ranked.into_iter().map(|(index, _)| index).collect());
+        for with_abandoned in [true, false] {
+            let ranked = candidates.iter().filter(|(_, candidate)| with_abandoned || !candidate.abandoned);
+            let ranked = best.rank(ranked.map(|(index, candidate)| (*index, &candidate.details.metrics)));
+            choose(Reason::Best, ranked.into_iter().map(|(index, _)| index).collect());
+        }
+        let unscored =
+            candidates.iter().rev().filter(|(_, candidate)| !candidate.details.metrics.contains_key(&best.by));
+        choose(Reason::Unscored, unscored.take(keep.unscored.unwrap_or(0) as usize).map(|(index, _)| *index).collect());
     }
     chosen
 }

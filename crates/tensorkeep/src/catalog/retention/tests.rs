@@ -2,7 +2,7 @@ use proptest::option;
 use proptest::prelude::*;
 
 use super::*;
-use crate::schema::keep::{Best, Mode};
+use crate::schema::keep::{Best, Keep, Mode};
 
 #[derive(Debug, Clone, Default)]
 struct Saved {
@@ -27,9 +27,16 @@ fn kept(history: &[Saved], keep: &Keep) -> Vec<usize> {
             pinned: saved.pinned,
             registered: false,
             damaged: saved.damaged,
+            abandoned: false,
+            branch: None,
         })
         .collect();
-    reasons(&candidates, keep).iter().enumerate().filter(|(_, reasons)| !reasons.is_empty()).map(|(i, _)| i).collect()
+    reasons(&candidates, &keep.clone().into())
+        .iter()
+        .enumerate()
+        .filter(|(_, reasons)| !reasons.is_empty())
+        .map(|(i, _)| i)
+        .collect()
 }
 
 /// What is left when retention acts after every save, as it does in a run.

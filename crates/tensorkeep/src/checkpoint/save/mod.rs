@@ -13,7 +13,7 @@ pub use source::{Piece, TensorSource};
 pub(crate) use writer::TensorWriter;
 
 use crate::catalog::retention::Candidate;
-use crate::catalog::{Catalog, Checkpoint};
+use crate::catalog::{Branch, Catalog, Checkpoint};
 use crate::chunks::{Context, WrittenPack, until_committed};
 use crate::maintenance::gc::PlannedRetirement;
 use crate::schema::layout;
@@ -24,11 +24,14 @@ use crate::schema::record::{self, Details, Identity, Kind, Record, Tracked};
 use crate::tree::State;
 use crate::util::error::Result;
 use crate::util::fail_point;
-use crate::util::id::Id;
+use crate::util::id::{Digest, Id};
 
 /// The attempt that a save belongs to.
 pub(crate) trait SavingAttempt: Sync {
     fn id(&self) -> Id;
+
+    /// See [`Record::branch`].
+    fn branch(&self) -> u32;
 
     /// The checkpoints to drop in the entry that commits the `new` one.
     fn replaced_by(&self, _catalog: &Catalog, _new: Candidate) -> Vec<Id> {
@@ -86,14 +89,25 @@ impl Save<'_> {
         let mut record = self.record()?;
         let no_files = Listing::default();
         let listing = files.as_ref().map_or(&no_files, |files| files.listing);
+        let mut published = None;
         until_committed(|| {
             self.context.read_or_empty(|catalog| self.check_allowed(catalog))?;
             writer.write(tensors, source)?;
-            let manifest =
-                writer.uploads.write_manifest(&Manifest::seal(self.state, &writer.table.hashes, listing)?)?;
+            let sealed = Manifest::seal(self.state, &writer.table.hashes, listing)?;
+            // A retry keeps its manifest if it can. Abandoned ones would look like checkpoints that the log has lost.
+            let still_fits = |(manifest, generation): &(ManifestRef, _)| {
+                *generation == writer.generation
+                    && manifest.hash == Digest::of(&sealed)
+                    && !self.context.peek(|catalog| catalog.retired.contains(&manifest.name))
+            };
+            let manifest = match published.take().filter(still_fits) {
+                Some((manifest, _)) => manifest,
+                None => writer.uploads.write_manifest(&sealed)?,
+            };
             if !writer.publish()? {
                 return Ok(None);
             }
+            published = Some((manifest, writer.generation));
             if let Some(SavedFiles { path, identity, tracked, .. }) = files {
                 let of_files = Record { kind: Kind::Files, path: Some(path.into()), ..record.clone() };
                 record = of_files.known_as(identity.get()).tracked(tracked);
@@ -119,6 +133,7 @@ impl Save<'_> {
             run: self.run.into(),
             sequence: 0,
             attempt: self.attempt.map(SavingAttempt::id),
+            branch: self.attempt.map_or(0, SavingAttempt::branch),
             kind: Kind::State,
             created: record::now(),
             details: self.details.clone(),
@@ -127,6 +142,7 @@ impl Save<'_> {
             members: Vec::new(),
             tracker: None,
             tags: Vec::new(),
+            replaces: Vec::new(),
             size: self.state.size(),
             added: 0,
             has_nan: false,
@@ -162,7 +178,7 @@ impl Save<'_> {
                 return Ok((Vec::new(), Some((twin, None))));
             }
             let mut commit = Box::new(commit.clone());
-            commit.record.sequence = catalog.next_sequence(self.run);
+            commit.record.sequence = catalog.sequence_for(&commit.record);
             let (id, checkpoints) = (commit.record.id, self.replaced_by(catalog, &commit.record));
             let (retiring, retired) =
                 planned.as_ref().map(|planned| planned.decide(catalog, &checkpoints)).unwrap_or_default();
@@ -186,9 +202,11 @@ impl Save<'_> {
     fn replaced_by(&self, catalog: &Catalog, new: &Record) -> Vec<Id> {
         match self.attempt {
             Some(attempt) if catalog.check_complete().is_ok() => {
-                attempt.replaced_by(catalog, Candidate::new(&new.details, new.created, new.has_nan))
+                let candidate = Candidate::new(&new.details, new.created, new.has_nan);
+                attempt.replaced_by(catalog, Candidate { branch: Branch::of(new), ..candidate })
             }
-            _ => Vec::new(),
+            Some(_) => Vec::new(),
+            None => catalog.dropped_for(new),
         }
     }
 }

@@ -9,10 +9,13 @@ pub use distance::Distance;
 use distance::Tally;
 use serde::Serialize;
 
+use super::export::OWN_ENTRY;
 use super::reader::Reader;
 use super::source::OpenedSource;
+use crate::schema::record::Config;
 use crate::tree::{State, Target, Tensor, Value};
 use crate::util::error::Result;
+use crate::util::file_names;
 use crate::util::parallel::Task;
 use crate::util::watch::Unwatched;
 
@@ -27,6 +30,8 @@ pub struct Diff {
     pub tensors: Vec<TensorDiff>,
     /// The other values, where they differ.
     pub values: Vec<ValueDiff>,
+    /// The settings of their runs, where they differ. Files outside a store have none to compare.
+    pub config: Vec<ValueDiff>,
 }
 
 /// What became of a tensor.
@@ -110,10 +115,25 @@ impl OpenedSource {
             };
             tensors.push(TensorDiff { path, verdict, before, after, distance });
         }
-        // By their spelling, under which NaN equals itself.
-        let values = pair_up(left.values, right.values).into_iter().filter(|(_, before, after)| before != after);
-        Ok(Diff { tensors, values: values.map(|(path, before, after)| ValueDiff { path, before, after }).collect() })
+        let configs = self.checkpoint().zip(after.checkpoint());
+        let config = configs.map(|(a, b)| differing(settings("", &a.config), settings("", &b.config)));
+        Ok(Diff { tensors, values: differing(left.values, right.values), config: config.unwrap_or_default() })
     }
+}
+
+/// Compares values by their spelling, under which NaN equals itself.
+fn differing(before: Vec<(String, String)>, after: Vec<(String, String)>) -> Vec<ValueDiff> {
+    let pairs = pair_up(before, after).into_iter().filter(|(_, before, after)| before != after);
+    pairs.map(|(path, before, after)| ValueDiff { path, before, after }).collect()
+}
+
+/// Each setting under its dotted name, spelled as JSON.
+fn settings(prefix: &str, config: &Config) -> Vec<(String, String)> {
+    let spell = |(name, value): (&String, &serde_json::Value)| match value.as_object() {
+        Some(inner) if !inner.is_empty() => settings(&format!("{prefix}{name}."), inner),
+        _ => vec![(format!("{prefix}{name}"), value.to_string())],
+    };
+    config.iter().flat_map(spell).collect()
 }
 
 fn compare((a, i): (&Reader, usize), (b, j): (&Reader, usize), task: &Task) -> Result<(Verdict, Option<Distance>)> {
@@ -150,7 +170,11 @@ struct Leaves {
 impl Leaves {
     fn of(state: &State) -> Self {
         let mut leaves = Self::default();
+        let is_of_trainer = state.tree.get(OWN_ENTRY).is_some_and(|own| own.get("token").is_some());
         state.tree.for_each_leaf(&mut |path, leaf| {
+            if is_of_trainer && is_internal(path) {
+                return;
+            }
             // A sparse or quantized tensor is several.
             let tensors = leaf.tensors();
             if tensors.is_empty() {
@@ -169,6 +193,12 @@ impl Leaves {
         let numbered = (2..).map(|number| format!("{path}#{number}"));
         [path.to_owned()].into_iter().chain(numbered).find(|path| self.paths.insert(path.clone())).unwrap_or_default()
     }
+}
+
+/// What the trainer integrations add for themselves, and a trainer's files of random streams and progress.
+fn is_internal(path: &str) -> bool {
+    path.split_once('/')
+        .is_some_and(|(entry, rest)| entry == OWN_ENTRY || (entry == "files" && file_names::is_only_for_training(rest)))
 }
 
 /// Sets, complex numbers and the like keep all that they are in their attributes.

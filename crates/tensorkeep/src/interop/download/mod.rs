@@ -1,11 +1,13 @@
 //! Gets the file at an http(s) URL, through a cache that processes share.
 
+mod hub;
 mod transfer;
 mod url;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use hub::HubModel;
 pub(crate) use url::Url;
 
 use super::files::Files;
@@ -34,9 +36,9 @@ pub(crate) fn fetch(url: &Url, watcher: &Arc<dyn Watcher>) -> Result<Files> {
     files
 }
 
-/// Whether the server has another file by now. A hash in the URL settles that without asking.
+/// Whether the server has another file by now.
 fn is_outdated(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> bool {
-    if url.sha256.is_some() {
+    if url.is_immutable {
         return false;
     }
     if let Some(cached) = slot.version()

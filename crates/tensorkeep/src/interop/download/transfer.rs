@@ -4,8 +4,10 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
+use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
-use ureq::{Agent, Body};
+use ureq::typestate::WithoutBody;
+use ureq::{Agent, Body, RequestBuilder};
 
 use super::Url;
 use crate::storage::cache::Slot;
@@ -72,7 +74,28 @@ pub(super) fn current_version(url: &Url) -> Option<String> {
 
 fn agent() -> Result<Agent> {
     let config = tls::client(&["SSL_CERT_FILE"])?.timeout_connect(Some(TIMEOUT)).timeout_per_read(Some(TIMEOUT));
-    Ok(config.build().new_agent())
+    Ok(config.redirect_auth_headers(RedirectAuthHeaders::SameHost).build().new_agent())
+}
+
+fn get(agent: &Agent, url: &Url) -> RequestBuilder<WithoutBody> {
+    let request = agent.get(&url.request);
+    match &url.token {
+        Some(token) => request.header("authorization", format!("Bearer {token}")),
+        None => request,
+    }
+}
+
+/// Reads a short answer, which is not cached. A refusal counts as not found, since servers hide private things so.
+pub(super) fn read_small(url: &Url) -> Result<Vec<u8>> {
+    let explain = |cause| match explain(url, &cause) {
+        Failure::Retryable(error) | Failure::Permanent(error) => error,
+    };
+    let mut response = get(&agent()?, url).call().map_err(explain)?;
+    match response.status().as_u16() {
+        200 => response.body_mut().read_to_vec().map_err(explain),
+        401 | 403 | 404 => Err(Error::not_found(format!("the server answered {}", response.status()))),
+        _ => Err(failure(url, &format!("the server answered {}", response.status()))),
+    }
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
@@ -97,14 +120,14 @@ impl Transfer<'_> {
 
     fn try_once(&self) -> Result<(), Failure> {
         let (received, version) = (self.received()?, self.slot.validator());
-        let mut request = self.agent.get(&self.url.request);
+        let mut request = get(&self.agent, self.url);
         // Without a way to tell that the file is still the same, two versions could be joined.
         if let Some(version) = version.as_ref().filter(|_| received > 0) {
             request = request.header("range", format!("bytes={received}-")).header("if-range", version);
         }
-        let mut response = request.call().map_err(|cause| self.explain(&cause))?;
+        let mut response = request.call().map_err(|cause| explain(self.url, &cause))?;
         if header(&response, "content-encoding").is_some_and(|encoding| encoding != "identity") {
-            return Err(self.failure("the server sent it compressed, though asked not to").into());
+            return Err(failure(self.url, "the server sent it compressed, though asked not to").into());
         }
         let is_same_version = validator(&response).is_none_or(|now| Some(now) == version.as_deref());
         let (start, total) = match (response.status(), content_range(&response)) {
@@ -117,7 +140,7 @@ impl Transfer<'_> {
             }
             (StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE, _) => {
                 self.slot.restart(&self.partial, "")?;
-                return Err(Failure::Retryable(self.failure("the server sent another part than was asked for")));
+                return Err(Failure::Retryable(failure(self.url, "the server sent another part than was asked for")));
             }
             (status, _) => return Err(self.refusal(status)),
         };
@@ -129,10 +152,10 @@ impl Transfer<'_> {
         loop {
             let length = match body.read(&mut buffer) {
                 Ok(0) if total.is_none_or(|total| total == done) => return Ok(()),
-                Ok(0) => return Err(Failure::Retryable(self.failure("the connection ended early"))),
+                Ok(0) => return Err(Failure::Retryable(failure(self.url, "the connection ended early"))),
                 Ok(length) => length,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => 0,
-                Err(cause) => return Err(Failure::Retryable(self.failure(&cause.to_string()))),
+                Err(cause) => return Err(Failure::Retryable(failure(self.url, &cause.to_string()))),
             };
             (&self.partial).write_all(&buffer[..length]).map_err(|cause| self.slot.failure(&cause))?;
             done += length as u64;
@@ -144,7 +167,7 @@ impl Transfer<'_> {
     }
 
     fn refusal(&self, status: StatusCode) -> Failure {
-        let error = self.failure(&format!("the server answered {status}"));
+        let error = failure(self.url, &format!("the server answered {status}"));
         match status.as_u16() {
             404 | 410 => Error::not_found(error.message()).hint("check the URL").into(),
             401 | 403 => error.hint("it needs a login, or the link has expired").into(),
@@ -152,23 +175,21 @@ impl Transfer<'_> {
             _ => error.into(),
         }
     }
+}
 
-    /// Only causes that cannot quote a URL are passed on as they are.
-    fn explain(&self, cause: &ureq::Error) -> Failure {
-        use ureq::Error::*;
-        match cause {
-            Io(_) | Timeout(_) | ConnectionFailed | HostNotFound => {
-                Failure::Retryable(self.failure(&cause.to_string()))
-            }
-            TooManyRedirects | Tls(_) | Rustls(_) | InvalidProxyUrl => self.failure(&cause.to_string()).into(),
-            ConnectProxyFailed(_) => self.failure("the proxy refused").into(),
-            _ => self.failure("the server's answer or redirect makes no sense").into(),
-        }
+/// Only causes that cannot quote a URL are passed on as they are.
+fn explain(url: &Url, cause: &ureq::Error) -> Failure {
+    use ureq::Error::*;
+    match cause {
+        Io(_) | Timeout(_) | ConnectionFailed | HostNotFound => Failure::Retryable(failure(url, &cause.to_string())),
+        TooManyRedirects | Tls(_) | Rustls(_) | InvalidProxyUrl => failure(url, &cause.to_string()).into(),
+        ConnectProxyFailed(_) => failure(url, "the proxy refused").into(),
+        _ => failure(url, "the server's answer or redirect makes no sense").into(),
     }
+}
 
-    fn failure(&self, cause: &str) -> Error {
-        let kind = ErrorKind::Storage { errno: None, path: self.url.shown.clone().into() };
-        Error::new(kind, format!("cannot download {}: {cause}", self.url.shown))
-            .hint("check the URL and the network, and try again")
-    }
+fn failure(url: &Url, cause: &str) -> Error {
+    let kind = ErrorKind::Storage { errno: None, path: url.shown.clone().into() };
+    Error::new(kind, format!("cannot download {}: {cause}", url.shown))
+        .hint("check the URL and the network, and try again")
 }

@@ -16,6 +16,10 @@ pub(crate) struct Url {
     pub name: String,
     /// The expected hash, in lowercase.
     pub sha256: Option<String>,
+    /// Whether what it leads to never changes, so that a cached copy needs no check.
+    pub is_immutable: bool,
+    /// A bearer token, which only this URL's host gets.
+    pub token: Option<String>,
 }
 
 impl Url {
@@ -28,7 +32,7 @@ impl Url {
         let scheme = scheme.to_ascii_lowercase();
         if scheme != "http" && scheme != "https" {
             return Err(Error::new(ErrorKind::Unsupported, format!("cannot read from a {scheme}:// URL"))
-                .hint("give a path, or an http(s) URL"));
+                .hint("give a path, an http(s) URL or hf://org/model"));
         }
         let malformed = || {
             Error::invalid("the URL is malformed").hint("check its host, and percent-encode /, ? and # in a password")
@@ -41,7 +45,7 @@ impl Url {
         let name = percent_decode_str(url.path().rsplit('/').next().unwrap_or_default()).decode_utf8_lossy();
         let is_plain = !name.contains('/') && name.len() <= 255 && file_names::check_relative(&name).is_ok();
         let name = if is_plain { name.into_owned() } else { "download".into() };
-        Ok(Some(Self { request, shown, name, sha256 }))
+        Ok(Some(Self { request, shown, name, is_immutable: sha256.is_some(), sha256, token: None }))
     }
 
     /// The cache key, which covers the whole URL without revealing it.

@@ -3,7 +3,7 @@
 use std::fs::{File, Metadata};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::FileEntry;
 use crate::formats::Bytes;
@@ -37,6 +37,16 @@ impl Stamp {
     pub fn of(seen: &Metadata) -> Self {
         let [modified, changed] = system::times(seen);
         Self { file: system::identity(seen), size: seen.len(), modified, changed }
+    }
+
+    /// The change time is left out, since a rename or a link updates it too.
+    pub fn is_same_content(&self, other: &Self) -> bool {
+        (self.file, self.size, self.modified) == (other.file, other.size, other.modified)
+    }
+
+    pub fn has_changed_since(&self, time: SystemTime) -> bool {
+        let (seconds, nanoseconds) = self.changed;
+        Duration::new(seconds.max(0) as u64, nanoseconds as u32) > time.duration_since(UNIX_EPOCH).unwrap_or_default()
     }
 }
 
@@ -77,10 +87,8 @@ impl StableFile {
             let mut workers = vec![(); threads_for(total, PIECE as u64)];
             Task::new(&Unwatched, "reading", total).run(&mut workers, pieces, |(), piece| read_piece(piece).map(|()| 0))
         };
-        // The change time is left out, since a rename updates it too.
-        let stamp = |file: &Metadata| (system::identity(file), file.len(), system::times(file)[0]);
         let now = file.metadata().map_err(|cause| file_error("read", &self.path, &cause))?;
-        if stamp(&now) != stamp(&self.seen) {
+        if !Stamp::of(&now).is_same_content(&Stamp::of(&self.seen)) {
             return Err(Error::conflict(format!("{} changed while it was being read", self.path.display()))
                 .hint("try again once it has been written"));
         }

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use super::{FileEntry, Files, hash_cache};
 use crate::catalog::{Catalog, Checkpoint, CheckpointEntry};
 use crate::chunks::Context;
+use crate::interop::reader::weights::USUAL_NAMES;
 use crate::schema::layout;
 use crate::schema::log::{Change, Commit};
 use crate::schema::record::{self, Details, Identity, Kind, Record, Tracked};
@@ -65,10 +66,16 @@ impl Files {
         for (entry, digest) in self.entries.iter().zip(each) {
             hasher.update(entry.path.as_bytes()).update(&[0]).update(&digest.0);
         }
-        // A small file, such as a config, is the same in many models.
-        let least = self.entries.iter().map(|entry| entry.size).max().unwrap_or(0) / 4;
-        let mut large: Vec<_> = self.entries.iter().zip(each).filter(|(entry, _)| entry.size >= least).collect();
-        large.sort_by_key(|(entry, _)| (!file_names::has_model_suffix(&entry.path), Reverse(entry.size)));
+        // A tokenizer or a config is the same in many models, and may be larger than an adapter's weights.
+        let rank = |entry: &FileEntry| {
+            let is_weights = file_names::is_weights(&entry.path);
+            (is_weights, is_weights && USUAL_NAMES.contains(&entry.path.as_str()))
+        };
+        let best = self.entries.iter().map(rank).max();
+        let mut large: Vec<_> = self.entries.iter().zip(each).filter(|(entry, _)| Some(rank(entry)) == best).collect();
+        large.sort_by_key(|(entry, _)| Reverse(entry.size));
+        let least = large.first().map_or(0, |(entry, _)| entry.size / 4);
+        large.retain(|(entry, _)| entry.size >= least);
         let members = large.into_iter().take(MAX_MEMBERS).map(|(_, digest)| *digest).collect();
         Identity { digest: Digest(hasher.finalize().into()), members }
     }
@@ -122,7 +129,7 @@ fn commit(context: &Context, record: &Record, only_if_new: bool) -> Result<Check
         if let Some(known) = known {
             return Ok((Vec::new(), known));
         }
-        let sequence = catalog.next_sequence(&record.run);
+        let sequence = catalog.sequence_for(record);
         let commit = Commit { record: Record { sequence, ..record.clone() }, manifests: Vec::new(), packs: Vec::new() };
         Ok((vec![Change::Commit(Box::new(commit))], record.id))
     })?;
@@ -139,6 +146,7 @@ impl Record {
             run: run.into(),
             sequence: 0,
             attempt: None,
+            branch: 0,
             kind: Kind::Files,
             created: record::now(),
             details,
@@ -147,6 +155,7 @@ impl Record {
             members: Vec::new(),
             tracker: None,
             tags: Vec::new(),
+            replaces: Vec::new(),
             size: 0,
             added: 0,
             has_nan: false,

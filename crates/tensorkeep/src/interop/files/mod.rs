@@ -90,6 +90,22 @@ impl Files {
         Ok(Self { entries: vec![entry], location: url.into(), name: name.into(), is_directory: false })
     }
 
+    /// Downloaded files, each with its relative path, as a directory that is known by its URL.
+    pub(crate) fn joined(url: &str, name: &str, files: Vec<(String, Self)>) -> Self {
+        let renamed = |(path, file): (String, Self)| Some(FileEntry { path, ..file.entries.into_iter().next()? });
+        let mut entries: Vec<_> = files.into_iter().filter_map(renamed).collect();
+        entries.sort_by(|one, other| one.path.cmp(&other.path));
+        Self { entries, location: url.into(), name: name.into(), is_directory: true }
+    }
+
+    /// Each file by itself, with its relative path.
+    pub(crate) fn each(&self) -> impl Iterator<Item = (String, Self)> {
+        self.entries.iter().map(|entry| {
+            let (location, name) = (self.label_of(entry), entry.path.clone());
+            (name.clone(), Self { entries: vec![entry.clone()], location, name, is_directory: false })
+        })
+    }
+
     /// The files, sorted by path.
     pub fn entries(&self) -> &[FileEntry] {
         &self.entries

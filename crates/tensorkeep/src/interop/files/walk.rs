@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::{FileEntry, Files, StableFile};
 use crate::interop::reader::shards;
+use crate::interop::reader::weights::USUAL_NAMES;
 use crate::schema::layout::MARKER;
 use crate::util::environment::{lossy_name, names_in};
 use crate::util::error::{Error, ErrorKind, Result, file_error};
@@ -38,6 +39,21 @@ impl Files {
         let mut walk = Walk { watcher, ancestors: Vec::new(), entries: Vec::new() };
         walk.directory(directory, "", &wanted)?;
         Self::of_directory(directory, walk.entries)
+    }
+
+    /// The files at these relative paths.
+    pub(crate) fn named<'a>(directory: &Path, names: impl Iterator<Item = &'a String>) -> Result<Self> {
+        let entry = |name: &String| {
+            let path = directory.join(name);
+            let seen = fs::metadata(&path).map_err(|cause| file_error("read", &path, &cause))?;
+            Ok(StableFile::unopened(path, seen).into_entry(name.clone()))
+        };
+        Self::of_directory(directory, names.map(entry).collect::<Result<_>>()?)
+    }
+
+    /// Whether one of them has the name that libraries give the weights in a model's folder.
+    pub(crate) fn has_usual_weights(&self) -> bool {
+        USUAL_NAMES.iter().any(|name| self.get(name).is_some())
     }
 
     fn with_prefix(path: &Path, watcher: &dyn Watcher) -> Result<Self> {

@@ -27,6 +27,8 @@ pub struct Reader {
     checkpoint: Option<Arc<Checkpoint>>,
     label: String,
     tensors: Tensors,
+    /// It takes the place of the state of `tensors`.
+    part: Option<Arc<State>>,
 }
 
 #[derive(Clone)]
@@ -46,14 +48,14 @@ impl Reader {
             Some(files) => {
                 Self { checkpoint, ..Self::of_files(&files, watcher).map_err(|error| point_to_export(error, &files))? }
             }
-            None => Self { checkpoint, label, tensors: Tensors::Stored(stored) },
+            None => Self { checkpoint, label, tensors: Tensors::Stored(stored), part: None },
         })
     }
 
     /// The state in a tensor file, in shards with their index, or in the one obvious weights file of a directory.
     pub fn of_files(files: &Files, watcher: &Arc<dyn Watcher>) -> Result<Self> {
         let tensors = Tensors::InFiles(Arc::new(Weights::open(files)?), watcher.clone());
-        Ok(Self { checkpoint: None, label: files.location().into(), tensors })
+        Ok(Self { checkpoint: None, label: files.location().into(), tensors, part: None })
     }
 
     /// The same state, reporting to `watcher`.
@@ -64,6 +66,12 @@ impl Reader {
             Tensors::InFiles(weights, _) => Tensors::InFiles(weights.clone(), watcher),
         };
         Self { tensors, ..self.clone() }
+    }
+
+    /// The same tensors, under another tree.
+    pub(crate) fn with_tree(&self, tree: Value) -> Self {
+        let part = State { tree, resume: Value::None, tensors: self.state().tensors.clone() };
+        Self { part: Some(Arc::new(part)), ..self.clone() }
     }
 
     /// Its record. Files outside a store have none.
@@ -86,9 +94,10 @@ impl Reader {
 
     /// Its tree, and its tensors' dtypes and shapes.
     pub fn state(&self) -> &State {
-        match &self.tensors {
-            Tensors::Stored(stored) => stored.state(),
-            Tensors::InFiles(weights, _) => weights.state(),
+        match (&self.part, &self.tensors) {
+            (Some(part), _) => part,
+            (None, Tensors::Stored(stored)) => stored.state(),
+            (None, Tensors::InFiles(weights, _)) => weights.state(),
         }
     }
 

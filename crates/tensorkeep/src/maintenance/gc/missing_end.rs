@@ -1,11 +1,10 @@
 //! Tells the orphans of killed saves from checkpoints whose entries are missing from the end of the log.
 
 use std::collections::{HashMap, HashSet};
-use std::time::{Duration, UNIX_EPOCH};
 
 use crate::catalog::Catalog;
 use crate::chunks::Context;
-use crate::schema::layout;
+use crate::schema::{layout, record};
 use crate::util::error::Result;
 use crate::util::id::Id;
 
@@ -63,9 +62,7 @@ fn held_but_unlisted(catalog: &Catalog, listed: &[Id]) -> Vec<Id> {
 fn most_between_two_starts(context: &Context, manifests: &[Id]) -> Result<usize> {
     let mut starts: Vec<_> = context.peek(|catalog| {
         let attempts = catalog.runs.values().flat_map(|run| &run.attempts);
-        attempts
-            .map(|attempt| UNIX_EPOCH + Duration::from_micros(attempt.started.as_microsecond().unsigned_abs()))
-            .collect()
+        attempts.map(|attempt| record::system_time(attempt.started)).collect()
     });
     starts.sort_unstable();
     let mut counts = HashMap::new();

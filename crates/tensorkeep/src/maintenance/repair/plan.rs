@@ -207,6 +207,8 @@ impl Planner<'_> {
         planned.manifests.push(self.rescue.write_manifest(&bytes)?);
         let is_files = contents.as_ref().is_some_and(|contents| !contents.listing.files.is_empty());
         let anonymous = Record {
+            branch: 0,
+            replaces: Vec::new(),
             id: Id::random()?,
             run: String::new(),
             sequence: 0,

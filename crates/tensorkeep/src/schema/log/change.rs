@@ -7,10 +7,11 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::schema::keep::Retention;
 use crate::schema::layout::{manifest_key, pack_key};
 use crate::schema::manifest::ManifestRef;
 use crate::schema::pack::PackRef;
-use crate::schema::record::{Annotation, Record, Start, Status};
+use crate::schema::record::{Annotation, Identity, Record, Start, Status};
 use crate::util::id::Id;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -65,6 +66,9 @@ pub(crate) enum Change {
         /// When each field was edited. `CheckpointEntry::annotating` fills this in.
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         edited: BTreeMap<String, i64>,
+        /// Files that were exported from it.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        exports: Vec<Identity>,
     },
     /// An attempt loaded this checkpoint.
     Input {
@@ -105,6 +109,23 @@ pub(crate) enum Change {
         model: String,
         version: u64,
     },
+    Unarchive {
+        model: String,
+        version: u64,
+    },
+    /// Sets the rules of a run, until an attempt that starts later saves.
+    Keep {
+        run: String,
+        rules: Box<RunRules>,
+    },
+    AnnotateRun {
+        run: String,
+        annotation: RunAnnotation,
+    },
+    /// Takes a run out of the listings. Its checkpoints are dropped earlier in the same entry.
+    RemoveRun {
+        run: String,
+    },
     Repair(Box<Repair>),
     /// A kind that a later version added.
     #[serde(untagged, skip_serializing)]
@@ -118,6 +139,23 @@ pub(crate) struct Commit {
     pub manifests: Vec<ManifestRef>,
     /// Together these hold every chunk that the manifests name.
     pub packs: Vec<PackRef>,
+}
+
+/// The rules that a user has given a run.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RunRules {
+    pub keep: Retention,
+    /// In microseconds. Copies between stores use it to pick the newer rules.
+    pub time: i64,
+}
+
+/// The tags and the note that a user has given a run.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RunAnnotation {
+    pub tags: Vec<String>,
+    pub note: Option<String>,
+    /// In microseconds. Copies between stores use it to pick the newer annotation.
+    pub time: i64,
 }
 
 /// A checkpoint from another store, with its annotations. If it has no manifests, only its record is copied.
@@ -184,6 +222,15 @@ pub(crate) struct Move {
 }
 
 impl Change {
+    /// Whether the first release does not know this kind.
+    pub fn is_later_kind(&self) -> bool {
+        matches!(self, Self::Unarchive { .. } | Self::Keep { .. } | Self::AnnotateRun { .. } | Self::RemoveRun { .. })
+    }
+
+    pub fn exporting(checkpoint: Id, exports: Vec<Identity>) -> Self {
+        Self::Annotate { checkpoint, annotation: Annotation::default(), edited: BTreeMap::new(), exports }
+    }
+
     pub fn retiring(manifests: impl IntoIterator<Item = Id>) -> Self {
         Self::Retire(Retirement { manifests: manifests.into_iter().collect(), ..Retirement::default() })
     }

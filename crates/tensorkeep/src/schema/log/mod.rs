@@ -11,7 +11,9 @@ use std::collections::HashMap;
 
 pub(crate) use append::append;
 pub(crate) use audit::{Audit, audit};
-pub(crate) use change::{Change, Commit, CopiedAttempt, CopiedCheckpoint, Mended, Move, Repair, Retirement};
+pub(crate) use change::{
+    Change, Commit, CopiedAttempt, CopiedCheckpoint, Mended, Move, Repair, Retirement, RunAnnotation, RunRules,
+};
 pub(crate) use missing::{AFTER_MISSING, is_missing, mark_empty, unmark_empty};
 pub(crate) use receipts::Overwritten;
 pub(crate) use reserve::ensure_reserve;

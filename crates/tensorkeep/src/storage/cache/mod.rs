@@ -52,34 +52,15 @@ impl Cache {
 
     /// Waits for any other process that is fetching the same URL.
     pub fn claim(&self, key: &Digest, watcher: &dyn Watcher) -> Result<Slot> {
-        self.make()?;
-        loop {
-            if let Some(slot) = self.try_claim(&key.to_string())? {
-                slot.mark_used();
-                return Ok(slot);
-            }
-            if watcher.interrupted() {
-                return Err(Error::interrupted());
-            }
-            std::thread::sleep(POLL);
-        }
+        let stem = self.directory.join(key.to_string());
+        let slot = Slot { lock: wait_for_lock(&stem.with_extension(LOCK), watcher)?, stem };
+        slot.mark_used();
+        Ok(slot)
     }
 
     pub fn try_claim(&self, key: &str) -> Result<Option<Slot>> {
         let stem = self.directory.join(key);
-        let path = stem.with_extension(LOCK);
-        let failed = |cause| unusable(&path, &cause);
-        let lock = OpenOptions::new().write(true).create(true).truncate(false).open(&path).map_err(failed)?;
-        match lock.try_lock() {
-            Ok(()) => {}
-            Err(std::fs::TryLockError::Error(cause)) if cause.kind() != std::io::ErrorKind::Interrupted => {
-                Err(failed(cause))?
-            }
-            Err(_) => return Ok(None),
-        }
-        // The previous holder may have deleted the lock file, and a lock on a deleted file excludes nobody.
-        let locked = system::identity(&lock.metadata().map_err(failed)?);
-        Ok(path.metadata().is_ok_and(|named| system::identity(&named) == locked).then_some(Slot { stem, lock }))
+        Ok(try_lock(&stem.with_extension(LOCK))?.map(|lock| Slot { stem, lock }))
     }
 
     /// Removes the least recently used downloads that nobody is fetching, until the rest fit. Open files stay readable.
@@ -182,8 +163,37 @@ impl Drop for Slot {
     }
 }
 
+/// Makes the lock file and its directory if they are missing, and waits until this process holds the lock.
+pub(crate) fn wait_for_lock(path: &Path, watcher: &dyn Watcher) -> Result<File> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(|cause| unusable(parent, &cause)))?;
+    loop {
+        if let Some(lock) = try_lock(path)? {
+            return Ok(lock);
+        }
+        if watcher.interrupted() {
+            return Err(Error::interrupted());
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
+fn try_lock(path: &Path) -> Result<Option<File>> {
+    let failed = |cause| unusable(path, &cause);
+    let lock = OpenOptions::new().write(true).create(true).truncate(false).open(path).map_err(failed)?;
+    match lock.try_lock() {
+        Ok(()) => {}
+        Err(std::fs::TryLockError::Error(cause)) if cause.kind() != std::io::ErrorKind::Interrupted => {
+            Err(failed(cause))?
+        }
+        Err(_) => return Ok(None),
+    }
+    // The previous holder may have deleted the lock file, and a lock on a deleted file excludes nobody.
+    let locked = system::identity(&lock.metadata().map_err(failed)?);
+    Ok(path.metadata().is_ok_and(|named| system::identity(&named) == locked).then_some(lock))
+}
+
 fn unusable(path: &Path, cause: &std::io::Error) -> Error {
-    file_error("write", path, cause).hint("set $TENSORKEEP_CACHE to another directory for downloads")
+    file_error("write", path, cause).hint("set $TENSORKEEP_CACHE to another directory")
 }
 
 fn parse_size(text: &str) -> Result<u64> {

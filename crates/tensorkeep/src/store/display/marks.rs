@@ -50,6 +50,7 @@ fn in_words(reason: &Reason) -> &'static str {
         Reason::Newest => "newest",
         Reason::Last => "among the last",
         Reason::Best => "among the best",
+        Reason::Unscored => "not scored yet",
         Reason::Every => "last of its period",
         Reason::EverySteps => "last of its step range",
         Reason::NoNan => "newest without NaN",

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::schema::record::Environment;
+use serde_json::Value;
+
+use crate::schema::record::{Config, Environment};
 
 const SECRETS: &[&str] =
     &["token", "secret", "password", "passwd", "apikey", "credentials", "auth", "authorization", "cookie"];
@@ -17,6 +19,24 @@ impl Environment {
         let host = crate::util::system::host_name();
         Self { command: without_secrets(command), host, git_commit: git_commit(directory), versions }
     }
+}
+
+/// Hides each text that is under a secret's name, and the login and query of each URL.
+pub(super) fn config_without_secrets(config: Config) -> Config {
+    fn hide(value: Value, is_under_secret: bool) -> Value {
+        match value {
+            Value::String(_) if is_under_secret => HIDDEN.into(),
+            Value::String(text) => without_query(without_login(&text)).into(),
+            Value::Array(items) => items.into_iter().map(|item| hide(item, is_under_secret)).collect(),
+            Value::Object(entries) => {
+                let hide_entry =
+                    |(name, item): (String, _)| (name.clone(), hide(item, is_under_secret || is_secret(&name)));
+                Value::Object(entries.into_iter().map(hide_entry).collect())
+            }
+            other => other,
+        }
+    }
+    config.into_iter().map(|(name, value)| (name.clone(), hide(value, is_secret(&name)))).collect()
 }
 
 fn git_commit(directory: &Path) -> Option<String> {

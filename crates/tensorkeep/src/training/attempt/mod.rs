@@ -4,6 +4,7 @@ mod active_save;
 mod best_scores;
 mod distributed_restore;
 mod environment;
+mod heartbeat;
 mod late_metrics;
 mod loop_state;
 mod mirrored;
@@ -34,6 +35,8 @@ pub(crate) use writer::AttemptWriter;
 
 use super::mirroring::MirrorWorker;
 use super::ranks::Ranks;
+use crate::catalog::Branch;
+use crate::checkpoint::save::SavingAttempt;
 use crate::chunks::Context;
 use crate::replication::Mirror;
 use crate::schema::record::{Metrics, Status};
@@ -173,8 +176,12 @@ impl Attempt {
         if self.state()?.best_scores.get_or_insert_with(|| BestScores::new(rule.clone())).scores.is_some() {
             return Ok(());
         }
+        let origin = self.state()?.parents.first().copied();
+        let next = Branch { attempt: self.writer.start.id, number: self.writer.branch(), origin };
         let ranked = self.context.peek_whole(|catalog| {
-            let intact = catalog.resumable(self.run()).filter(|saved| !saved.damaged);
+            let abandoned = catalog.abandoned(self.run(), Some(next));
+            let intact =
+                catalog.resumable(self.run()).filter(|saved| !saved.damaged && !abandoned.contains(&saved.record.id));
             rule.rank(intact.map(|saved| ((), &saved.record.details.metrics)))
         })?;
         let scores: Vec<f64> = ranked.into_iter().map(|((), score)| score).collect();
@@ -213,7 +220,9 @@ impl Attempt {
             return waited;
         }
         lock(&state.idle_buffer).take();
-        let expects_metric = state.has_worked && status == Status::Finished && !self.writer.keep_is_default;
+        let is_scored_elsewhere = self.writer.keep().is_some_and(|keep| keep.unscored.is_some());
+        let expects_metric =
+            state.has_worked && status == Status::Finished && !self.writer.keep_is_default && !is_scored_elsewhere;
         let warnings = [
             state.best_scores.as_ref().and_then(BestScores::never_reported).filter(|_| expects_metric),
             state.left_unsaved(self.run()).filter(|_| self.enabled && !self.follows && waited.is_ok()),

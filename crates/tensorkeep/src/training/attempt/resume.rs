@@ -156,6 +156,7 @@ impl Attempt {
     /// `own` is the checkpoint of `step`, if that is one of this run.
     fn begin_from(&self, step: Option<u64>, parents: Vec<Id>, own: Option<Id>) -> Result<()> {
         self.state()?.begin_from(step, parents);
+        self.writer.begin_branch();
         self.writer.late_metrics.direct_to(own);
         Ok(())
     }
@@ -200,7 +201,8 @@ impl Attempt {
 
     fn lost_history_in(&self, context: &Context) -> Result<Option<Error>> {
         context.read_or_empty(|catalog| {
-            let has_past = |run: &RunState| run.attempts.first().is_some_and(|first| first.id != self.writer.start.id);
+            let has_past =
+                |run: &RunState| run.listed_attempts().first().is_some_and(|first| first.id != self.writer.start.id);
             let may_have_past = catalog.has_lost_its_log() || catalog.runs.get(self.run()).is_some_and(has_past);
             let is_affected = may_have_past && !self.writer.start.restart;
             Ok(catalog.lost.as_ref().filter(|_| is_affected).map(|(_, cause)| cause.clone()))
@@ -225,7 +227,9 @@ impl Attempt {
         }
         self.begin_from(checkpoint.step.filter(|_| resumes), parents, is_own.then_some(checkpoint.id))?;
         if let (true, Some(config)) = (resumes && !checkpoint.config.is_empty(), &self.writer.start.config) {
-            let changes = config_changes("", &checkpoint.config, config);
+            let mut before = (*checkpoint.config).clone();
+            before.retain(|name, _| config.contains_key(name) || !self.writer.reported_config.contains_key(name));
+            let changes = config_changes("", &before, config);
             if !changes.is_empty() {
                 let label = checkpoint.label();
                 self.context.watcher.warning(&format!(

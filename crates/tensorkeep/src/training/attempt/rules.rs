@@ -4,18 +4,13 @@ use std::collections::HashSet;
 
 use crate::catalog::Catalog;
 use crate::catalog::retention::Candidate;
-use crate::schema::keep::Keep;
+use crate::schema::keep::Retention;
 use crate::schema::record::{self, Details};
 use crate::store::display;
 use crate::util::id::Id;
 
 /// How many saves to look ahead, at most.
 const MAX_LOOKAHEAD: u64 = 1000;
-
-/// `default`, with the most recent `best` rule that the run had.
-pub(super) fn inherited(catalog: &Catalog, run: &str, default: &Keep) -> Keep {
-    Keep { best: catalog.best_rule(run).or(default.best.as_ref()).cloned(), ..default.clone() }
-}
 
 /// A warning that new rules will drop checkpoints that the run's earlier rules would have kept.
 pub(super) struct StricterRules {
@@ -24,17 +19,22 @@ pub(super) struct StricterRules {
     pub is_urgent: bool,
 }
 
-pub(super) fn stricter_rules(catalog: &Catalog, run: &str, keep: &Keep, is_default: bool) -> Option<StricterRules> {
+pub(super) fn stricter_rules(
+    catalog: &Catalog,
+    run: &str,
+    keep: &Retention,
+    is_default: bool,
+) -> Option<StricterRules> {
     let known = catalog.runs.get(run)?;
     let due_now = catalog.expired(run, keep, &[]);
     // A run that was only saved or imported into has no rules of its own.
-    if known.attempts.is_empty() && (!is_default || due_now.is_empty()) {
+    if known.listed_attempts().is_empty() && known.pruned.is_none() && (!is_default || due_now.is_empty()) {
         return None;
     }
     // Simulate a few saves: checkpoints that `last` keeps today are gone after them.
     let details = Details::default();
     let next = Candidate::new(&details, record::now(), false);
-    let coming = vec![next; keep.last.unwrap_or(1).min(MAX_LOOKAHEAD) as usize];
+    let coming = vec![next; keep.last.max(keep.unscored).unwrap_or(1).min(MAX_LOOKAHEAD) as usize];
     let due_anyway: HashSet<Id> =
         known.keep().into_iter().flat_map(|keep| catalog.expired(run, keep, &coming)).collect();
     let mut at_risk = catalog.expired(run, keep, &coming);

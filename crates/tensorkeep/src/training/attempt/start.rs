@@ -3,12 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use super::active_save::await_entry;
+use super::environment::config_without_secrets;
 use super::{Attempt, AttemptWriter, Every, LoopState};
 use crate::catalog::Catalog;
 use crate::checkpoint::ranks::different_stores;
 use crate::replication::Mirror;
-use crate::schema::keep::Keep;
+use crate::schema::keep::{Keep, Retention};
 use crate::schema::record::{self, Config, Environment, Labels, Start, Status};
+use crate::storage::{ProcessId, this_machine};
 use crate::store::Store;
 use crate::training::mirroring::MirrorWorker;
 use crate::training::ranks::{ProcessGroup, Ranks};
@@ -40,7 +42,7 @@ pub struct Options {
 
 impl Options {
     /// The settings that must be equal on all ranks, spelled as in Python.
-    fn shared_settings(&self, run: &str, on_signal: bool) -> Vec<(&'static str, String)> {
+    fn shared_settings(&self, run: &str, more: &StartOptions) -> Vec<(&'static str, String)> {
         let flag = |is_set: bool| String::from(if is_set { "True" } else { "False" });
         let every = match self.every {
             Some(Every::Steps(steps)) => steps.to_string(),
@@ -53,7 +55,8 @@ impl Options {
             ("keep", self.keep.as_ref().map_or("'all'".into(), |keep| serde_json::json!(keep).to_string())),
             ("restart", flag(self.restart)),
             ("enabled", flag(!self.read_only)),
-            ("on_signal", flag(on_signal)),
+            ("on_signal", flag(more.on_signal)),
+            ("unscored", more.unscored.map_or("None".into(), |count| count.to_string())),
             // The location stays out, since a message would quote it, and it may hold a key.
             ("mirror", String::from(if self.mirror.is_some() { "'given'" } else { "None" })),
         ]
@@ -70,6 +73,10 @@ pub struct StartOptions {
     pub on_signal: bool,
     /// Whether `keep` is a default that the user left as it is. The run's `best` rule then joins it.
     pub keep_is_default: bool,
+    /// Joins `keep`, as [`Retention::unscored`].
+    pub unscored: Option<u64>,
+    /// The settings that a trainer reports of itself. They join `config` without their secrets, and may change at a resume.
+    pub reported_config: Config,
 }
 
 impl Attempt {
@@ -80,14 +87,13 @@ impl Attempt {
 
     /// Like [`start`](Self::start). It fails on every rank if their options differ, or if they see different stores.
     pub fn start_with(store: &Store, run: &str, options: Options, more: StartOptions) -> Result<Self> {
-        let ranks = Ranks::new(more.group);
-        ranks.check_same_settings(&options.shared_settings(run, more.on_signal))?;
+        let ranks = Ranks::new(more.group.clone());
+        ranks.check_same_settings(&options.shared_settings(run, &more))?;
         if more.on_signal || matches!(options.every, Some(Every::Period(_))) {
             ranks.enable_barrier();
         }
         let mut leader = None;
-        let leader_id = ranks
-            .ask_leader(|| Ok(leader.insert(Self::open(store, run, options.clone(), more.keep_is_default)?).id()))?;
+        let leader_id = ranks.ask_leader(|| Ok(leader.insert(Self::open(store, run, options.clone(), &more)?).id()))?;
         let opened = leader.map_or_else(|| Self::open_follower(store, run, options, ranks.rank(), leader_id), Ok);
         let all_opened = ranks.all_succeed(opened.as_ref().map(drop).map_err(Clone::clone));
         let attempt = opened?;
@@ -99,17 +105,19 @@ impl Attempt {
     }
 
     /// Opens the leader, or a read-only attempt.
-    fn open(store: &Store, run: &str, options: Options, keep_is_default: bool) -> Result<Self> {
+    fn open(store: &Store, run: &str, options: Options, more: &StartOptions) -> Result<Self> {
         let Options { every, keep, restart, read_only, mirror, config, labels, tags, environment } = options;
         mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(&store.context))?;
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
-        keep.as_ref().map_or(Ok(()), Keep::check)?;
+        let keep = keep.map(|keep| Retention::new(keep, more.unscored));
+        keep.as_ref().map_or(Ok(()), Retention::check)?;
         let loop_state = LoopState::new(restart || read_only);
         let (id, started) = (Id::random()?, record::now());
-        let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags };
-        let writer =
-            Arc::new(if keep_is_default { AttemptWriter::with_default_keep(start) } else { AttemptWriter::new(start) });
+        let process = Some(ProcessId::current(this_machine()));
+        let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags, process };
+        let reported_config = config_without_secrets(more.reported_config.clone());
+        let writer = Arc::new(AttemptWriter::with(start, more.keep_is_default, reported_config));
         // With a mirror, the start is recorded later, once a restore has pulled the run's earlier attempts.
         if !read_only && (restart || mirror.is_none()) {
             let warned = writer.warn_of_stricter_rules(&[&store.context]);
@@ -140,7 +148,7 @@ impl Attempt {
             return Err(different_stores(rank, &store.context.storage.location()));
         }
         let (enabled, may_write) = (!options.read_only, options.read_only || options.restart);
-        let attempt = Self::open(store, run, Options { read_only: true, ..options }, false)?;
+        let attempt = Self::open(store, run, Options { read_only: true, ..options }, &StartOptions::default())?;
         attempt.state()?.may_write = may_write;
         Ok(Self { enabled, follows: true, ..attempt })
     }

@@ -1,9 +1,11 @@
 //! What an attempt does to the store: it records its start and end, saves, and applies its `Keep`.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::heartbeat::Heartbeat;
 use super::late_metrics::LateMetrics;
 use super::purged;
 use super::rules::{self, StricterRules};
@@ -12,15 +14,15 @@ use crate::catalog::{Catalog, Checkpoint};
 use crate::checkpoint::save::{Committed, Save, SavingAttempt, TensorSource};
 use crate::chunks::Context;
 use crate::maintenance::gc::{self, Reach};
-use crate::schema::keep::Keep;
-use crate::schema::layout;
+use crate::schema::keep::Retention;
 use crate::schema::log::Change;
-use crate::schema::record::{self, Details, Start, Status};
+use crate::schema::record::{self, Config, Details, Start, Status};
+use crate::schema::{heartbeat, layout};
 use crate::training::mirroring::WorkerState;
 use crate::tree::State;
 use crate::util::error::{ErrorKind, Result};
 use crate::util::id::Id;
-use crate::util::process::lock;
+use crate::util::process::{PerProcess, lock};
 
 /// How often an attempt lists the store, to find the leftovers of killed saves and the files that a purge deleted.
 const LEFTOVERS_INTERVAL: Duration = Duration::from_secs(600);
@@ -29,10 +31,14 @@ pub(crate) struct AttemptWriter {
     pub start: Start,
     /// Whether the user left `keep` out.
     pub(super) keep_is_default: bool,
-    settled_keep: OnceLock<Keep>,
+    settled_keep: OnceLock<Retention>,
+    /// The settings that a trainer reports of itself. They are recorded under those of the user.
+    pub(super) reported_config: Config,
+    heartbeat: PerProcess<Mutex<Option<Heartbeat>>>,
     pub(super) late_metrics: LateMetrics,
     pub(super) warning_for_first_tick: Mutex<Option<String>>,
     started: AtomicBool,
+    branch: AtomicU32,
     saved_nan: AtomicBool,
     leftovers_cleared: Mutex<Option<Instant>>,
     looked_for_purged: Mutex<Option<Instant>>,
@@ -49,9 +55,12 @@ impl AttemptWriter {
             start,
             keep_is_default: false,
             settled_keep,
+            reported_config: Config::new(),
+            heartbeat: PerProcess::default(),
             late_metrics,
             warning_for_first_tick: Mutex::default(),
             started,
+            branch: AtomicU32::new(1),
             saved_nan,
             leftovers_cleared,
             looked_for_purged: Mutex::default(),
@@ -60,8 +69,8 @@ impl AttemptWriter {
         }
     }
 
-    pub(super) fn with_default_keep(start: Start) -> Self {
-        Self { keep_is_default: true, ..Self::new(start) }
+    pub(super) fn with(start: Start, keep_is_default: bool, reported_config: Config) -> Self {
+        Self { keep_is_default, reported_config, ..Self::new(start) }
     }
 
     /// Makes each save wake this mirror worker.
@@ -102,18 +111,29 @@ impl AttemptWriter {
     }
 
     /// The attempt's rules. Default rules inherit the run's `best` rule when the start is recorded.
-    pub fn keep(&self) -> Option<&Keep> {
+    pub fn keep(&self) -> Option<&Retention> {
         self.settled_keep.get().or(self.start.keep.as_ref())
     }
 
     /// The rules that the attempt has, or would have if it started now.
-    fn keep_in(&self, catalog: &Catalog) -> Option<Keep> {
+    fn keep_in(&self, catalog: &Catalog) -> Option<Retention> {
         match &self.start.keep {
             Some(default) if self.keep_is_default && !self.start.restart && !self.has_begun() => {
-                Some(rules::inherited(catalog, &self.start.run, default))
+                Some(default.inheriting(catalog.best_rules(&self.start.run)))
             }
             _ => self.keep().cloned(),
         }
+    }
+
+    /// The config to record. If the user gives none, what the run had stays besides the reported settings.
+    fn config_in(&self, catalog: &Catalog) -> Option<Config> {
+        if self.reported_config.is_empty() {
+            return self.start.config.clone();
+        }
+        let before = catalog.runs.get(&self.start.run).and_then(|run| run.listed_attempts().last());
+        let before = before.filter(|_| self.start.config.is_none()).map(|attempt| (*attempt.config).clone());
+        let layers = [before, Some(self.reported_config.clone()), self.start.config.clone()];
+        Some(layers.into_iter().flatten().flatten().collect())
     }
 
     /// Records the start, unless the log has it.
@@ -124,13 +144,16 @@ impl AttemptWriter {
             let keep = self.keep_in(catalog);
             // If a damaged entry held the start, recording it again must not restart the run a second time.
             let restart = self.start.restart && !self.has_begun();
-            let start = Start { restart, keep: keep.clone(), ..self.start.clone() };
+            let start = Start { restart, keep: keep.clone(), config: self.config_in(catalog), ..self.start.clone() };
             Ok((if self.is_known_to(catalog) { Vec::new() } else { vec![Change::Start(Box::new(start))] }, keep))
         })?;
         if let Some(keep) = keep {
             let _ = self.settled_keep.set(keep);
         }
-        self.started.store(true, Relaxed);
+        if !self.started.swap(true, Relaxed) {
+            // Without the thread, the run only looks dead between its saves.
+            *lock(self.heartbeat.get()) = Heartbeat::start(context, self.start.id, heartbeat::INTERVAL).ok();
+        }
         Ok(())
     }
 
@@ -175,13 +198,21 @@ impl AttemptWriter {
         }
     }
 
+    /// Call after a restore, while no save is in flight.
+    pub fn begin_branch(&self) {
+        self.branch.fetch_add(1, Relaxed);
+    }
+
     pub fn has_begun(&self) -> bool {
         self.started.load(Relaxed)
     }
 
     pub fn end(&self, context: &Context, status: Status) -> Result<()> {
         let end = Change::End { run: self.start.run.clone(), attempt: self.start.id, status, ended: record::now() };
-        context.transact(|_| Ok((vec![end.clone()], ())))
+        let heartbeat = lock(self.heartbeat.get()).take();
+        context.transact(|_| Ok((vec![end.clone()], ())))?;
+        heartbeat.into_iter().for_each(|heartbeat| heartbeat.stop(context));
+        Ok(())
     }
 
     /// Saves a whole state. Once the checkpoint is durable, a failure of retention or clean-up is only a warning.
@@ -248,12 +279,15 @@ impl AttemptWriter {
 
     fn expired_after(&self, catalog: &Catalog, coming: &[Candidate]) -> Vec<Id> {
         let Start { run, id, .. } = &self.start;
-        match self.keep() {
-            Some(keep) if catalog.run(run).and_then(|known| known.check_owner(run, *id)).is_ok() => {
-                catalog.expired(run, keep, coming)
-            }
-            _ => Vec::new(),
+        let known = catalog.runs.get(run).filter(|known| known.check_owner(run, *id).is_ok());
+        let Some((keep, known)) = self.keep().zip(known) else { return Vec::new() };
+        let mut expired = catalog.expired(run, keep, coming);
+        // What a `prune` beside this attempt has chosen to keep stays too.
+        if let Some(pruned) = known.pruned_since(known.position(*id)) {
+            let also_expired: HashSet<Id> = catalog.expired(run, pruned, coming).into_iter().collect();
+            expired.retain(|id| also_expired.contains(id));
         }
+        expired
     }
 
     fn drop_expired(&self, context: &Context) -> Result<()> {
@@ -285,6 +319,10 @@ impl AttemptWriter {
 impl SavingAttempt for AttemptWriter {
     fn id(&self) -> Id {
         self.start.id
+    }
+
+    fn branch(&self) -> u32 {
+        self.branch.load(Relaxed)
     }
 
     fn replaced_by(&self, catalog: &Catalog, new: Candidate) -> Vec<Id> {

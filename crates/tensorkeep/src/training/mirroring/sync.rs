@@ -160,8 +160,7 @@ impl MirrorSync {
         if let Some((status, ended)) = end {
             let run = self.run().to_owned();
             append_if_any(&mirror, |catalog| {
-                let attempt = catalog.runs.get(&run).and_then(|run| run.attempts.get(run.position(id)?));
-                let is_open = attempt.is_some_and(|attempt| attempt.ended.is_none());
+                let is_open = catalog.attempt(&start).is_some_and(|attempt| attempt.ended.is_none());
                 if is_open { vec![Change::End { run: run.clone(), attempt: id, status, ended }] } else { Vec::new() }
             })?;
         }
@@ -201,7 +200,7 @@ impl MirrorSync {
         Ok(true)
     }
 
-    /// Sends the renames of tracked files, the attempt's inputs, and the records that have no content.
+    /// Sends the renames of tracked files, the attempt's inputs and library versions, and the records that have no content.
     fn send_records(&self, mirror: &Context) -> Result<()> {
         let (changes, records) = self.local.peek(|catalog| {
             let mut changes = Vec::new();
@@ -224,6 +223,7 @@ impl MirrorSync {
             without_content.extend(tracked.iter().filter(|(_, saved)| !saved.copied).map(|(_, saved)| saved.record.id));
             (changes, Records::of(catalog, &without_content))
         });
+        let own = self.local.peek(|catalog| catalog.attempt(&self.writer.start).map(|own| own.as_copy(self.run())));
         let sent = append_if_any(mirror, |catalog| {
             let held = |id: &Id| catalog.checkpoints.get(id).filter(|saved| saved.held);
             let is_new = |change: &&Change| match change {
@@ -235,7 +235,12 @@ impl MirrorSync {
                 }
                 _ => true,
             };
-            let copies = records.update_for(catalog, None).changes;
+            let mut copies = records.update_for(catalog, None).changes;
+            if let Some((own, there)) = own.as_ref().zip(catalog.attempt(&self.writer.start))
+                && there.lacks_versions_of(&own.start)
+            {
+                copies.push(Change::CopyAttempt(Box::new(own.clone())));
+            }
             copies.into_iter().chain(changes.iter().filter(is_new).cloned()).collect()
         });
         sent.map(drop)

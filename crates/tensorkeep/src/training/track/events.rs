@@ -1,21 +1,21 @@
 //! What each job of a tracker does to the store.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::folders::Completion;
 use super::queue::Job;
+use super::retention::PathRules;
 use super::{PathKeep, naming};
-use crate::catalog::retention::{self, Reason};
 use crate::catalog::{Catalog, CheckpointEntry};
 use crate::interop::files::{self, Files};
-use crate::schema::keep::Keep;
+use crate::interop::reader::weights::USUAL_NAMES;
 use crate::schema::layout;
 use crate::schema::log::{Change, Commit};
 use crate::schema::record::{Annotation, Details, Record, Tracked};
 use crate::store::{Store, display};
 use crate::training::attempt::AttemptWriter;
-use crate::training::mirroring::TrackedRules;
 use crate::util::error::Result;
 use crate::util::file_names;
 use crate::util::id::Id;
@@ -27,7 +27,7 @@ pub(super) struct EventWriter {
     pub has_joined: bool,
     pub tracker: Id,
     pub without_content: bool,
-    pub keep: PathKeep,
+    pub keep: PathRules,
 }
 
 impl EventWriter {
@@ -66,10 +66,20 @@ impl EventWriter {
     pub fn apply(&self, job: Job, parents: Vec<Id>) -> Result<Option<Id>> {
         let unrecorded = |what: &str, location: &str| format!("the {what} of {location} is not recorded");
         match job {
-            Job::Save { files, details, tags } => {
-                let saved = self.save(&files, Details { parents, ..details }, tags);
+            Job::Save { files, details, tags, copy_of } => {
+                let described = self.like_original(Details { parents, ..details }, copy_of.as_deref());
+                let saved = described.and_then(|details| self.save(&files, details, tags, Vec::new()));
                 saved.map_err(|error| error.context(unrecorded("save", files.location())))?;
                 self.apply_retention(&[files.location().into()], false).map(|()| None)
+            }
+            Job::Complete(completion) => {
+                let lacking = format!("the record of {} lacks files", completion.files.location());
+                self.complete(&completion).map_err(|error| error.context(lacking))?;
+                self.apply_retention(&[completion.files.location().into()], false).map(|()| None)
+            }
+            Job::Versions(versions) => {
+                self.note_versions(&versions);
+                Ok(None)
             }
             Job::Load { files, details, tags } => {
                 self.load(&files, details, tags).map_err(|error| error.context(unrecorded("load", files.location())))
@@ -89,14 +99,74 @@ impl EventWriter {
         }
     }
 
-    fn save(&self, files: &Files, details: Details, tags: Vec<String>) -> Result<()> {
+    fn save(&self, files: &Files, details: Details, tags: Vec<String>, replaces: Vec<Id>) -> Result<()> {
         self.begin()?;
         files.check_whole()?;
-        let tracked = Tracked { tracker: self.tracker, attempt: self.writer.start.id, tags };
+        let tracked = Tracked { tracker: self.tracker, attempt: self.writer.start.id, tags, replaces };
         match self.without_content {
             true => files::record_files(&self.store.context, self.run(), files, details, &tracked).map(drop),
             false => files::save_files(&self.store.context, self.run(), files, details, Some(&tracked)).map(drop),
         }
+    }
+
+    /// A copy has the step, metrics and lineage of the newest version at the path that it was copied from.
+    fn like_original(&self, details: Details, source: Option<&Path>) -> Result<Details> {
+        let Some(source) = source else { return Ok(details) };
+        self.store.context.read_or_empty(|catalog| {
+            let tracked = catalog.tracked(self.run());
+            let at = |wanted: &Path| tracked.iter().rfind(|(path, _)| *path == wanted);
+            let Some((_, original)) = at(source).or_else(|| at(source.parent()?)) else { return Ok(details) };
+            let mut like = original.record.details.clone();
+            like.metrics.extend(details.metrics);
+            Ok(Details { name: details.name, step: like.step.or(details.step), ..like })
+        })
+    }
+
+    /// Saves a folder in place of its partial record, and of the records of the weights files in it.
+    fn complete(&self, Completion { files, partial }: &Completion) -> Result<()> {
+        let folder = Path::new(files.location());
+        let parts: Vec<CheckpointEntry> = self.store.context.read_or_empty(|catalog| {
+            let tracked = catalog.tracked(self.run());
+            let newest =
+                |wanted: &Path| tracked.iter().rfind(|(path, _)| *path == wanted).map(|(_, saved)| (*saved).clone());
+            let weights = files
+                .entries()
+                .iter()
+                .filter(|entry| USUAL_NAMES.iter().any(|name| Path::new(&entry.path).ends_with(name)));
+            let inner = weights
+                .filter_map(|entry| newest(&folder.join(&entry.path)).filter(|part| part.record.size == entry.size));
+            let inner = inner
+                .filter(|part| part.record.tracker == Some(self.tracker) && part.record.path.as_ref() != Some(partial));
+            Ok(newest(partial.as_ref()).map(|first| [first].into_iter().chain(inner).collect()).unwrap_or_default())
+        })?;
+        // Without a record, the save has failed with a warning, or a user has removed it.
+        let Some(first @ CheckpointEntry { record, .. }) = parts.first() else { return Ok(()) };
+        if record.size == files.size() && record.digest == Some(files.digest(&*self.store.context.watcher)?) {
+            return Ok(());
+        }
+        if first.is_protected() {
+            self.store.context.watcher.warning(&format!(
+                "{} was pinned or registered before the script had written all of {}, so the whole folder is a new record\n\
+                 hint: pin or register that one, and next time do so after the last file",
+                record.label(),
+                folder.display()
+            ));
+        }
+        let is_default_name = record.details.name == naming::name_of(partial.as_ref());
+        let name = if is_default_name { naming::name_of(folder) } else { record.details.name.clone() };
+        let replaces = parts.iter().map(|part| part.record.id).collect();
+        self.save(files, Details { name, ..record.details.clone() }, record.tags.clone(), replaces)?;
+        self.writer.clean_up(&self.store.context, false).map(drop)
+    }
+
+    /// Whatever keeps them from being recorded keeps saves from it too, and those warn.
+    fn note_versions(&self, versions: &BTreeMap<String, String>) {
+        let _ = self.store.context.transact(|catalog| {
+            let Some(known) = catalog.attempt(&self.writer.start) else { return Ok((Vec::new(), ())) };
+            let mut copy = known.as_copy(self.run());
+            copy.start.environment.versions = versions.clone();
+            Ok((Vec::from_iter(known.lacks_versions_of(&copy.start).then(|| Change::CopyAttempt(Box::new(copy)))), ()))
+        });
     }
 
     fn load(&self, files: &Files, details: Details, tags: Vec<String>) -> Result<Option<Id>> {
@@ -135,7 +205,7 @@ impl EventWriter {
     }
 
     fn apply_retention(&self, paths: &[PathBuf], were_deleted: bool) -> Result<()> {
-        if matches!(self.keep, PathKeep::All) {
+        if matches!(self.keep.keep, PathKeep::All) {
             return Ok(());
         }
         let dropped = self.store.context.transact(|catalog| {
@@ -149,64 +219,6 @@ impl EventWriter {
         let cleaned =
             dropped.and_then(|any| if any { self.writer.clean_up(&self.store.context, false) } else { Ok(0) });
         cleaned.map(drop).map_err(|error| error.context("old checkpoints stay for now"))
-    }
-}
-
-impl PathKeep {
-    /// The default inherits the run's `best` rule, so that leaving `keep` out does not drop the best checkpoint.
-    fn default_rules(catalog: &Catalog, run: &str) -> Keep {
-        Keep { best: catalog.best_rule(run).cloned(), ..Keep::last(2) }
-    }
-
-    /// The rules to record in the log. The default is recorded only if it has a `best` rule, which `@best` needs.
-    pub(super) fn recorded(&self, store: &Store, run: &str) -> Option<Keep> {
-        match self {
-            Self::All => None,
-            Self::Rules(keep) => Some(keep.clone()),
-            Self::LikeTheScript => {
-                let rules = store.context.read_or_empty(|catalog| Ok(Self::default_rules(catalog, run)));
-                rules.ok().filter(|rules| rules.best.is_some())
-            }
-        }
-    }
-
-    /// The versions at these paths that retention drops.
-    fn expired(&self, catalog: &Catalog, run: &str, paths: &[PathBuf], were_deleted: bool) -> Vec<Id> {
-        let (keep, were_deleted) = match self {
-            Self::All => return Vec::new(),
-            Self::Rules(keep) => (keep.clone(), false),
-            Self::LikeTheScript => (Self::default_rules(catalog, run), were_deleted),
-        };
-        let stays = |reason: &Reason| match reason {
-            Reason::Name | Reason::NoNan if matches!(self, Self::LikeTheScript) => false,
-            Reason::Newest | Reason::Last => !were_deleted,
-            _ => true,
-        };
-        let (tracked, mut checkpoints) = (catalog.tracked(run), Vec::new());
-        for path in paths.iter().collect::<HashSet<_>>() {
-            let versions: Vec<_> =
-                tracked.iter().filter(|(at, saved)| at == path && saved.held).map(|(_, saved)| *saved).collect();
-            let reasons =
-                retention::reasons(&versions.iter().map(|saved| saved.candidate()).collect::<Vec<_>>(), &keep);
-            let expired = versions.iter().zip(reasons).filter(|(_, reasons)| !reasons.iter().any(stays));
-            checkpoints.extend(expired.map(|(saved, _)| saved.record.id));
-        }
-        checkpoints
-    }
-
-    /// The rules for a mirror. A file counts as deleted only if this process saw it go: it may be another machine's.
-    pub(super) fn in_mirror(self, run: String) -> TrackedRules {
-        Box::new(move |catalog, gone| {
-            let tracked = catalog.tracked(&run);
-            let paths: Vec<PathBuf> = tracked.iter().map(|(path, _)| path.into()).collect();
-            let is_deleted =
-                |(path, saved): &&(&Path, &CheckpointEntry)| gone.contains(&saved.record.id) && !path.exists();
-            let deleted: Vec<PathBuf> = tracked.iter().filter(is_deleted).map(|(path, _)| path.into()).collect();
-            let mut expired = self.expired(catalog, &run, &deleted, true);
-            expired.retain(|id| gone.contains(id));
-            expired.extend(self.expired(catalog, &run, &paths, false));
-            expired
-        })
     }
 }
 

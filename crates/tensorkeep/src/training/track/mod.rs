@@ -1,16 +1,24 @@
 //! Records the files that a script saves and loads, on a thread of its own, and follows what becomes of them.
 
 mod events;
+mod folders;
+mod globs;
+mod members;
 mod naming;
 mod queue;
+mod retention;
 mod scope;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use events::EventWriter;
+use folders::{Folders, Occasion};
+pub use globs::Globs;
 pub use naming::run_name_for;
 use queue::{Job, Queue};
+use retention::PathRules;
 use scope::Directories;
 
 use super::attempt::AttemptWriter;
@@ -19,8 +27,9 @@ use crate::catalog::{Checkpoint, CheckpointEntry};
 use crate::interop::download::Url;
 use crate::interop::files::Files;
 use crate::replication::Mirror;
-use crate::schema::keep::Keep;
+use crate::schema::keep::{Keep, Retention};
 use crate::schema::record::{self, Config, Details, Environment, Labels, Start, Status};
+use crate::storage::{ProcessId, this_machine};
 use crate::store::Store;
 use crate::util::error::{ErrorKind, Result};
 use crate::util::file_names;
@@ -64,6 +73,16 @@ pub struct TrackOptions {
     pub environment: Environment,
 }
 
+/// More options, for [`Tracker::start_with`].
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct TrackStartOptions {
+    /// Joins the rules of `keep`, as [`Retention::unscored`].
+    pub unscored: Option<u64>,
+    /// The files that are left out of the records of folders.
+    pub exclude: Globs,
+}
+
 /// A file or directory that has just been saved or loaded.
 #[derive(Debug, Clone, Default)]
 pub struct Used {
@@ -83,6 +102,8 @@ pub struct Used {
 
 /// Records the saves and loads of one process, in order. Failures to record reach the store's watcher as warnings.
 ///
+/// The record of a model's folder also gets the other files that this process writes there, before or after the save.
+///
 /// Small files are copied at once. A large one is only held open, so call [`will_write`](Self::will_write) before
 /// anything overwrites it in place; otherwise it is found to have changed, and is not recorded.
 pub struct Tracker {
@@ -97,18 +118,35 @@ pub struct Tracker {
 impl Tracker {
     /// Records the start of an attempt. Only bad arguments are errors.
     pub fn start(store: &Store, run: &str, options: TrackOptions) -> Result<Self> {
+        Self::start_with(store, run, options, TrackStartOptions::default())
+    }
+
+    /// Like [`start`](Self::start), with more options.
+    pub fn start_with(store: &Store, run: &str, options: TrackOptions, more: TrackStartOptions) -> Result<Self> {
         let TrackOptions { without_content, keep, blocking, join, parents, mirror, config, labels, tags, environment } =
             options;
         mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(&store.context))?;
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
-        let queue = Arc::new(Queue::new(parents));
+        let queue = Arc::new(Queue::new(parents, Folders::new(more.exclude), without_content));
         let quiet = store.watched(queue.clone());
+        let keep = PathRules { keep, unscored: more.unscored };
         let rules = keep.recorded(&quiet, run);
-        rules.as_ref().map_or(Ok(()), Keep::check)?;
+        rules.as_ref().map_or(Ok(()), Retention::check)?;
+        let process = Some(ProcessId::current(this_machine()));
         let (id, started) = (join.map_or_else(Id::random, Ok)?, record::now());
-        let start =
-            Start { id, run: run.into(), started, environment, restart: false, keep: rules, config, labels, tags };
+        let start = Start {
+            id,
+            run: run.into(),
+            started,
+            environment,
+            restart: false,
+            keep: rules,
+            config,
+            labels,
+            tags,
+            process,
+        };
         let events = EventWriter {
             store: quiet,
             writer: Arc::new(AttemptWriter::new(start)),
@@ -131,6 +169,9 @@ impl Tracker {
         {
             store.context.watcher.warning(&warning);
         }
+        if !blocking {
+            tracker.queue.folders()?.wait_for_clock();
+        }
         Ok(tracker)
     }
 
@@ -141,12 +182,20 @@ impl Tracker {
 
     /// Call before a save to `path` begins.
     pub fn will_save(&self, path: &Path) -> Result<()> {
+        self.queue.complete(|_| vec![scope::absolute(path)], Occasion::NextVersion)?;
         self.directories.remember(&scope::absolute(path));
         self.will_write((!path.is_dir()).then_some(path))
     }
 
     /// Returns once `path`, or with `None` any file, may be overwritten.
     pub fn will_write(&self, path: Option<&Path>) -> Result<()> {
+        match path {
+            Some(path) => {
+                self.queue.complete(|folders| folders.ended_by(&scope::absolute(path)), Occasion::NextVersion)?
+            }
+            // The other program may move the folders, or look for their records.
+            None => self.queue.complete(|folders| folders.paths_under("".as_ref()), Occasion::Poll)?,
+        }
         self.queue.wait_until_read(path, &*self.store.context.watcher)
     }
 
@@ -161,25 +210,59 @@ impl Tracker {
     }
 
     fn will_move(&self, from: &Path, to: Option<PathBuf>) -> Result<()> {
-        if self.queue.wants_paths() {
-            self.queue.add_paths(self.events.paths());
-        }
-        if self.queue.expect(scope::absolute(from), to) {
+        let from = scope::absolute(from);
+        self.queue.complete(|folders| folders.paths_under(&from), Occasion::Rest)?;
+        self.queue.folders()?.rename(&from, to.as_deref());
+        self.look_for_paths();
+        if self.queue.expect(from, to) {
             self.queue.ensure_worker(&self.events)?;
         }
         Ok(())
     }
 
+    fn look_for_paths(&self) {
+        if self.queue.wants_paths() {
+            self.queue.add_paths(self.events.paths());
+        }
+    }
+
+    /// The run's saved files and folders that are at or under `source`. A copy of one is a save too.
+    pub fn saved_in(&self, source: &Path) -> Result<Vec<PathBuf>> {
+        self.look_for_paths();
+        self.queue.tracked_in(&scope::absolute(source))
+    }
+
+    /// Like [`saved`](Self::saved), for a copy of what was saved at `source`. It has the step and the parents of that.
+    pub fn copied(&self, source: &Path, used: Used) -> Result<()> {
+        self.record_save(used, Some(scope::absolute(source)))
+    }
+
+    /// Adds library versions to the attempt's record. A process learns them only as it imports the libraries.
+    pub fn note_versions(&self, versions: BTreeMap<String, String>) -> Result<()> {
+        self.submit(Job::Versions(versions), Vec::new()).map(drop)
+    }
+
     /// Call once a save has returned.
     pub fn saved(&self, used: Used) -> Result<()> {
-        let mut files = self.directories.saved(&used)?;
+        self.record_save(used, None)
+    }
+
+    fn record_save(&self, mut used: Used, copy_of: Option<PathBuf>) -> Result<()> {
+        let (path, mut files) = (scope::absolute(&used.path), self.directories.saved(&used)?);
+        // A save that names its files shares its directory with others.
+        if used.entries.is_none() && (used.place.is_none() || path.is_dir()) {
+            let Some(followed) = self.queue.folders()?.follow(&path, files)? else { return Ok(()) };
+            (used.path, files) = (followed.location().into(), followed);
+        }
         let unread = files.hold(self.events.without_content)?;
         let (details, tags) = describe(&mut files, used)?;
-        self.submit(Job::Save { files, details, tags }, unread).map(drop)
+        self.queue.folders()?.relocate(&path, files.location());
+        self.submit(Job::Save { files, details, tags, copy_of }, unread).map(drop)
     }
 
     /// Call once a load has returned. The result is for [`input`](Self::input).
     pub fn loaded(&self, used: Used) -> Result<usize> {
+        self.queue.complete(|_| vec![scope::absolute(&used.path)], Occasion::Rest)?;
         let mut files = scope::loaded(&used)?;
         let unread = files.hold(true)?;
         let (details, tags) = describe(&mut files, used)?;
@@ -198,7 +281,11 @@ impl Tracker {
         if let Some(mirror_worker) = &self.mirror_worker {
             mirror_worker.pass_on_warnings(&*self.store.context.watcher);
         }
-        if self.blocking { self.wait().map(|()| ticket) } else { Ok(ticket) }
+        if self.blocking {
+            self.queue.wait_until_idle(&*self.store.context.watcher).map(|()| ticket)
+        } else {
+            Ok(ticket)
+        }
     }
 
     /// The checkpoint that a load has read, unless recording it failed.
@@ -226,7 +313,7 @@ impl Tracker {
     /// What the attempt has saved, in any of its processes, oldest first. Some may have been dropped.
     pub fn outputs(&self) -> Result<Vec<Checkpoint>> {
         self.store.context.read_or_empty(|catalog| {
-            let is_own = |saved: &&CheckpointEntry| saved.record.attempt == Some(self.attempt());
+            let is_own = |saved: &&CheckpointEntry| saved.record.attempt == Some(self.attempt()) && !saved.unlisted;
             let mut outputs: Vec<_> = catalog.checkpoints.values().filter(is_own).collect();
             outputs.sort_by_key(|saved| saved.entry);
             Ok(outputs.into_iter().map(|saved| catalog.view(saved)).collect())
@@ -235,6 +322,7 @@ impl Tracker {
 
     /// Returns once every save and load so far has been recorded, or has failed with a warning.
     pub fn wait(&self) -> Result<()> {
+        self.queue.complete(|folders| folders.paths_under("".as_ref()), Occasion::Rest)?;
         self.queue.wait_until_idle(&*self.store.context.watcher)
     }
 
@@ -263,6 +351,22 @@ impl Tracker {
             mirror_worker.stop();
         }
         mirrored
+    }
+}
+
+impl Store {
+    /// Returns the checkpoint that loaded files came from. Files that the store does not know get a record in `run`.
+    #[doc(hidden)]
+    pub fn identify(&self, run: &str, used: Used) -> Result<Option<Checkpoint>> {
+        let mut files = scope::loaded(&used)?;
+        let (details, _) = describe(&mut files, used)?;
+        files.identify(&self.context, run, details, true).map(|(checkpoint, is_known)| is_known.then_some(checkpoint))
+    }
+
+    /// Copies the records of a checkpoint of another store and of its ancestors, so that it can be a parent here.
+    #[doc(hidden)]
+    pub fn copy_record(&self, from: &Self, checkpoint: Id) -> Result<()> {
+        events::copy_records(from, self, &[checkpoint])
     }
 }
 

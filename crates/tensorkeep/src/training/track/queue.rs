@@ -1,16 +1,19 @@
 //! The jobs of a tracker, in order, and the thread that does them.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::events::EventWriter;
+use super::folders::{Completion, Folders, Occasion};
 use crate::interop::files::{Files, Stamp};
 use crate::schema::record::Details;
 use crate::store::Store;
+use crate::util::environment::lossy_name;
 use crate::util::error::{Error, Result, catch_panic};
+use crate::util::file_names;
 use crate::util::id::Id;
 use crate::util::parallel::{POLL, new_thread, no_thread};
 use crate::util::process::lock;
@@ -25,12 +28,19 @@ const MOVE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often to look for the paths that other processes have saved to.
 const PATHS_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How often to ask whether a folder is due for a look.
+const FOLDERS_INTERVAL: Duration = Duration::from_millis(250);
+
 pub(super) enum Job {
     Save {
         files: Files,
         details: Details,
         tags: Vec<String>,
+        /// The tracked path that the files were copied from.
+        copy_of: Option<PathBuf>,
     },
+    Complete(Completion),
+    Versions(BTreeMap<String, String>),
     Load {
         files: Files,
         details: Details,
@@ -89,6 +99,9 @@ pub(super) struct Queue {
     pid: u32,
     state: Mutex<QueueState>,
     changed: Condvar,
+    /// This is locked before `state`, and held until a folder's job is queued, so that its jobs stay in order.
+    folders: Mutex<Folders>,
+    without_content: bool,
 }
 
 /// Queues the worker's warnings until the next caller collects them.
@@ -105,7 +118,9 @@ fn file_at(path: &Path) -> Option<(u64, u64)> {
 impl QueueState {
     fn push(&mut self, job: Job, unread: Vec<(u64, u64)>) -> usize {
         match &job {
-            Job::Save { files, .. } => _ = self.paths.insert(files.location().into()),
+            Job::Save { files, .. } | Job::Complete(Completion { files, .. }) => {
+                _ = self.paths.insert(files.location().into())
+            }
             Job::Move { from, to } => {
                 let moved: Vec<_> = self.paths_under(from).cloned().collect();
                 for path in &moved {
@@ -114,7 +129,7 @@ impl QueueState {
                 self.paths
                     .extend(moved.iter().filter_map(|path| Some(to.as_ref()?.join(path.strip_prefix(from).ok()?))));
             }
-            Job::Load { .. } | Job::LoadCheckpoint { .. } => {}
+            Job::Load { .. } | Job::LoadCheckpoint { .. } | Job::Versions(_) => {}
         }
         let is_load = matches!(job, Job::Load { .. } | Job::LoadCheckpoint { .. });
         self.tickets += 1;
@@ -143,9 +158,15 @@ impl QueueState {
 }
 
 impl Queue {
-    pub fn new(parents: Vec<Id>) -> Self {
+    pub fn new(parents: Vec<Id>, folders: Folders, without_content: bool) -> Self {
         let state = QueueState { loads: Loads { parents, ..Loads::default() }, ..QueueState::default() };
-        Self { pid: std::process::id(), state: Mutex::new(state), changed: Condvar::new() }
+        Self {
+            pid: std::process::id(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            folders: Mutex::new(folders),
+            without_content,
+        }
     }
 
     fn state(&self) -> Result<MutexGuard<'_, QueueState>> {
@@ -182,6 +203,45 @@ impl Queue {
             let job = job.take_if(|_| state.open.len() < MAX_JOBS)?;
             Some(state.push(job, std::mem::take(&mut unread)))
         })
+    }
+
+    pub fn folders(&self) -> Result<MutexGuard<'_, Folders>> {
+        self.state().map(drop)?;
+        Ok(lock(&self.folders))
+    }
+
+    /// Queues a more complete record of each folder that `pick` names, where it has more files by now.
+    pub fn complete(&self, pick: impl FnOnce(&Folders) -> Vec<PathBuf>, occasion: Occasion) -> Result<()> {
+        let mut folders = self.folders()?;
+        for path in pick(&folders) {
+            let held = folders.complete(&path, occasion).and_then(|completion| {
+                completion.map(|mut it| it.files.hold(self.without_content).map(|unread| (it, unread))).transpose()
+            });
+            let mut state = lock(&self.state);
+            state.confirm();
+            match held {
+                Ok(Some((completion, unread))) => _ = state.push(Job::Complete(completion), unread),
+                Ok(None) => {}
+                Err(error) => state
+                    .warnings
+                    .push(error.context(format!("the record of {} lacks files", path.display())).to_string()),
+            }
+            self.changed.notify_all();
+        }
+        Ok(())
+    }
+
+    /// The tracked paths that a copy of `source` copies. A weights file stands for the folder that it is in.
+    pub fn tracked_in(&self, source: &Path) -> Result<Vec<PathBuf>> {
+        let state = self.state()?;
+        let mut found: Vec<_> = state.paths_under(source).cloned().collect();
+        if found.is_empty()
+            && file_names::is_weights(&lossy_name(source))
+            && source.parent().is_some_and(|it| state.paths.contains(it))
+        {
+            found.push(source.into());
+        }
+        Ok(found)
     }
 
     pub fn wait_until_idle(&self, watcher: &dyn Watcher) -> Result<()> {
@@ -258,8 +318,11 @@ impl Queue {
     }
 
     fn next_job(&self) -> Option<(Job, Vec<Id>)> {
-        let mut state = lock(&self.state);
         loop {
+            let _ = catch_panic(|| self.complete(Folders::due, Occasion::Poll));
+            let is_following = !lock(&self.folders).is_empty();
+            let mut state = lock(&self.state);
+            state.confirm();
             if let Some(job) = state.open.front_mut().and_then(|open| open.job.take()) {
                 return Some((job, state.loads.parents.clone()));
             }
@@ -267,9 +330,9 @@ impl Queue {
                 state.has_worker = false;
                 return None;
             }
-            let timeout = if state.expected.is_empty() { MOVE_TIMEOUT } else { POLL };
-            state = self.changed.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0;
-            state.confirm();
+            let idle = if is_following { FOLDERS_INTERVAL } else { MOVE_TIMEOUT };
+            let timeout = if state.expected.is_empty() { idle } else { POLL };
+            drop(self.changed.wait_timeout(state, timeout));
         }
     }
 }

@@ -115,3 +115,29 @@ pub(crate) fn rename_unless_taken(from: &Path, to: &Path) -> io::Result<()> {
 pub(crate) fn rename_unless_taken(_: &Path, _: &Path) -> io::Result<()> {
     Err(Errno::NOSYS.into())
 }
+
+/// Swaps two files or directories atomically.
+#[cfg(any(target_os = "linux", target_vendor = "apple"))]
+pub(crate) fn exchange(one: &Path, other: &Path) -> io::Result<()> {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    Ok(renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
+}
+
+/// Sets an extended attribute.
+#[cfg(any(target_os = "linux", target_vendor = "apple"))]
+pub(crate) fn set_attribute(path: &Path, name: &str, value: &[u8]) -> io::Result<()> {
+    Ok(rustix::fs::setxattr(path, name, value, rustix::fs::XattrFlags::empty())?)
+}
+
+/// Reads a short extended attribute.
+#[cfg(any(target_os = "linux", target_vendor = "apple"))]
+pub(crate) fn attribute(path: &Path, name: &str) -> Option<Vec<u8>> {
+    let mut value = [0; 256];
+    let length = rustix::fs::getxattr(path, name, &mut value).ok()?;
+    Some(value[..length].into())
+}
+
+/// Lets the owner write, or nobody.
+pub(crate) fn with_write_access(permissions: Permissions, may_write: bool) -> Permissions {
+    Permissions::from_mode(if may_write { permissions.mode() | 0o200 } else { permissions.mode() & !0o222 })
+}

@@ -118,3 +118,8 @@ pub(crate) fn is_unsupported(cause: &io::Error) -> bool {
 pub(crate) fn rename_unless_taken(_: &Path, _: &Path) -> io::Result<()> {
     Err(io::Error::from_raw_os_error(ERROR_NOT_SUPPORTED))
 }
+
+pub(crate) fn with_write_access(mut permissions: std::fs::Permissions, may_write: bool) -> std::fs::Permissions {
+    permissions.set_readonly(!may_write);
+    permissions
+}

@@ -1,0 +1,194 @@
+"""Makes the stock loaders of Transformers and PEFT read a folder that has a pointer in place of its weights."""
+
+import functools
+import importlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ... import internal, lineage_link
+from ...errors import NotFound, Unsupported
+from ...records import Checkpoint
+from ...state.decode import Decoder
+from ...state.nodes import plain
+from ...store import Store
+from ...tracking import patch
+from ...tracking.hook import Call, Hook
+from ...tracking.installer import Installer
+from .._saver import exactly
+from ._directories import read_pointer
+
+_Original = Callable[..., Any]
+
+
+class StoredFolder:
+    """The checkpoint that a folder's pointer names."""
+
+    def __init__(self, store: Store, checkpoint: Checkpoint, key: str | None) -> None:
+        folder = internal.folder(store, checkpoint.id, key)
+        if folder is None:
+            raise Unsupported(
+                f"{checkpoint!r} holds no Hugging Face model\n"
+                "hint: store.load reads its tensors, and store.path gives it as a file"
+            )
+        self.store, self.checkpoint, self.folder, self.names = store, checkpoint, folder, set(folder.names())
+
+    @classmethod
+    def at(cls, directory: object) -> "StoredFolder | None":
+        if not isinstance(directory, str | os.PathLike) or not (pointer := read_pointer(Path(directory))):
+            return None
+        store = Store(pointer.store)
+        return cls(store, exactly(pointer, store, directory)[1], _key_in(Path(directory)))
+
+    def note_load(self) -> None:
+        lineage_link.note_load(self.store, self.checkpoint.id)
+
+    def first_of(self, subfolder: str | None, names: list[str]) -> str:
+        for name in (Path(subfolder or "", name).as_posix() for name in names):
+            if name in self.names:
+                return name
+        raise NotFound(
+            f"{self.checkpoint!r} has no {names[0]}\nhint: its files are {', '.join(sorted(self.names)[:20])}"
+        )
+
+    def tensors(self, name: str) -> dict[str, "StoredTensor"]:
+        reader = self.folder.reader(name)
+        decoder = Decoder(reader, "cpu", allow_pickle=False)
+        return {key: StoredTensor(decoder, node, key) for key, node in plain(reader.tree()).items()}
+
+
+KEY_FILE = "tensorkeep-key.txt"
+"""Names the model that the folder stands for, if its checkpoint has several."""
+
+
+def _key_in(directory: Path) -> str | None:
+    return (directory / KEY_FILE).read_text("utf-8") if (directory / KEY_FILE).is_file() else None
+
+
+class StoredTensor:
+    """Like a slice of safetensors, it reads nothing until it is indexed."""
+
+    def __init__(self, decoder: Decoder, node: Any, name: str) -> None:
+        self._decoder, self._node, self._name = decoder, node, name
+
+    def get_shape(self) -> list[int]:
+        return list(self._decoder.describe(plain(self._node))[1])
+
+    def __getitem__(self, index: Any) -> Any:
+        decoder = self._decoder.fresh()
+        build = decoder.plan(self._node, self._name)
+        decoder.read()
+        return build().detach()[index]
+
+    def on_meta(self) -> Any:
+        torch, (dtype, shape) = sys.modules["torch"], self._decoder.describe(plain(self._node))
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+
+
+class _StoredFile(str):
+    """The path that a weights file would have, and what to read in its place."""
+
+    stored: StoredFolder
+    name: str
+
+
+def _resolve(original: _Original, call: Call) -> Any:
+    directory, subfolder = call["pretrained_model_name_or_path"], (call["download_kwargs"] or {}).get("subfolder")
+    explicit, variant = call["transformers_explicit_filename"], f".{call['variant']}" if call["variant"] else ""
+    names = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
+    names = (
+        [explicit] if explicit else [*names, f"pytorch_model{variant}.bin", f"pytorch_model.bin.index{variant}.json"]
+    )
+    stored = None if call["gguf_file"] or _has_any(directory, subfolder, names) else StoredFolder.at(directory)
+    if stored is None:
+        return original(*call.args, **call.kwargs)
+    chosen = [stored.first_of(subfolder, names)]
+    if chosen[0].endswith(".json"):
+        shards = json.loads(Path(directory, chosen[0]).read_bytes())["weight_map"].values()
+        chosen = [stored.first_of(subfolder, [shard]) for shard in sorted(set(shards))]
+    files = [_StoredFile(os.path.join(directory, name)) for name in chosen]
+    for file, name in zip(files, chosen, strict=True):
+        file.stored, file.name = stored, name
+    stored.note_load()
+    return files, None
+
+
+def _has_any(directory: object, subfolder: str | None, names: list[str]) -> bool:
+    """Whether real weights are there, as after a `save_pretrained` into the folder. An index is there in any case."""
+    weights = (name for name in names if not name.endswith(".json"))
+    return isinstance(directory, str | os.PathLike) and any(
+        Path(directory, subfolder or "", name).is_file() for name in weights
+    )
+
+
+def _load_file(original: _Original, call: Call) -> Any:
+    file, device = call["checkpoint_file"], call["map_location"] or "cpu"
+    if not isinstance(file, _StoredFile):
+        return original(*call.args, **call.kwargs)
+    tensors = file.stored.tensors(file.name).items()
+    return {key: tensor.on_meta() if device == "meta" else tensor[...].to(device) for key, tensor in tensors}
+
+
+def _load_model(original: _Original, call: Call) -> Any:
+    files = call["checkpoint_files"]
+    if call["state_dict"] is None and files and isinstance(files[0], _StoredFile):
+        stored, config = files[0].stored, type(call["model"].config)
+        names = [file.name for file in files if isinstance(file, _StoredFile)]
+        names += [name for name in getattr(config, "extra_files", ()) if name in stored.names]
+        tensors = {key: tensor for name in names for key, tensor in stored.tensors(name).items()}
+        # ZeRO 3 takes only real tensors.
+        is_lazy = not sys.modules["transformers.modeling_utils"].is_deepspeed_zero3_enabled()
+        call["state_dict"] = tensors if is_lazy else {key: tensor[...] for key, tensor in tensors.items()}
+        call["checkpoint_files"] = None
+    return original(*call.args, **call.kwargs)
+
+
+def _load_adapter(original: _Original, call: Call) -> Any:
+    directory, subfolder, names = (
+        call["model_id"],
+        call["subfolder"],
+        ["adapter_model.safetensors", "adapter_model.bin"],
+    )
+    stored = None if _has_any(directory, subfolder, names) else StoredFolder.at(directory)
+    if stored is None:
+        return original(*call.args, **call.kwargs)
+    tensors = stored.tensors(stored.first_of(subfolder, names))
+    # PEFT reads only a file that exists, so it gets an empty one, and then renames the keys as it always does.
+    with tempfile.TemporaryDirectory() as empty:
+        stand_in = Path(empty, subfolder or "", names[0])
+        stand_in.parent.mkdir(parents=True, exist_ok=True)
+        stand_in.touch()
+
+        def read(load: _Original, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if not args or Path(args[0]) != stand_in:
+                return load(*args, **kwargs)
+            return {key: tensor[...].to(kwargs.get("device", "cpu")) for key, tensor in tensors.items()}
+
+        call["model_id"] = empty
+        undo = patch.wrap(*patch.find(importlib.import_module("safetensors.torch"), "load_file"), read)
+        try:
+            loaded = original(*call.args, **call.kwargs)
+        finally:
+            undo()
+    stored.note_load()
+    return loaded
+
+
+_REPLACEMENTS = {
+    "transformers.modeling_utils:_get_resolved_checkpoint_files": _resolve,
+    "transformers.modeling_utils:load_state_dict": _load_file,
+    "transformers.modeling_utils:PreTrainedModel._load_pretrained_model": _load_model,
+    "peft.utils.save_and_load:load_peft_weights": _load_adapter,
+}
+
+
+@functools.cache
+def install() -> Installer:
+    """Imports neither library. If one has changed, its loaders find no weights in such a folder, and say so."""
+    installer = Installer(lambda hook, original, call: _REPLACEMENTS[hook.function](original, call))
+    installer.add(Hook(function, "quiet", optional=True) for function in _REPLACEMENTS)
+    return installer
