@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,3 +42,18 @@ def test_gan_repeats_itself_after_a_rewind(tmp_path):
     store.rewind("gan@200")
     assert run("gan.py", tmp_path) == history
     assert store.get("gan") != last
+
+
+def test_lora_goes_from_a_killed_trainer_to_an_empty_machine(tmp_path, s3_url):
+    command = [sys.executable, EXAMPLES / "lora_to_serving.py", tmp_path / "work", s3_url]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 0 and "hint:" not in done.stderr, done.stderr
+    scores = {int(step): float(score) for step, score in re.findall(r"step (\d+) scores (\S+)", done.stdout)}
+    assert list(scores) == [5, 10, 15, 20, 25, 30]
+    best = min(scores, key=scores.get)
+    for line in "the trainer was killed: True", f"the best is step {best}", "the served logits are the same: True":
+        assert line in done.stdout
+    shared = Store(s3_url)
+    parents = {one.name: one for one in map(shared.get, shared.get("chat:prod").parents)}
+    assert (parents[None].run, parents[None].step) == ("sft", best) and parents["base"].id in parents[None].parents
+    assert f"sft@{best}" in done.stdout.rpartition("the same")[2] and "sft/base" in done.stdout

@@ -35,7 +35,7 @@ class Checkpointer:
         run: The run's name. Opening it again continues the run.
         state: The objects to register, by name.
         every: When `tick` saves: at the multiples of a number of steps, or after a duration such as `"10m"`.
-        keep: Which checkpoints stay: a `Keep`, or `"all"`. The default also keeps to the run's last `best` and `unscored`.
+        keep: Which checkpoints stay: a `Keep`, or `"all"`. The default inherits the run's `best` and `unscored`.
         background: Whether a save returns once the state is copied. `False` waits until durable, and makes no copy.
         rng: Whether the Python, NumPy and torch random streams are saved and restored.
         on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `tick` saves and raises `Preempted`.
@@ -135,8 +135,8 @@ class Checkpointer:
         """Resumes from the run's newest intact checkpoint, or from exactly `source`. Returns `None` on a first start.
 
         If the run has no checkpoint, `start_from` loads the modules alone from that one, at step 0, and `fork_from`
-        takes all of it, its step too. Each may be a ref, a file, a directory or a URL. A number as `source` is a step of
-        this run. `only` names the objects to load. With `strict=False`, what does not fit is reported, not refused.
+        takes all of it, its step too. Each may be a ref, a file, a directory or a URL. A number as `source` is a step
+        of this run. `only` names the objects to load. With `strict=False`, what does not fit is reported, not refused.
         """
         sources = {"a source": source, "start_from": start_from, "fork_from": fork_from}
         if len(given := [name for name, value in sources.items() if value is not None]) > 1:

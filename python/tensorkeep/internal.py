@@ -1,8 +1,8 @@
 """What the integrations need of a `Store` and a `Checkpointer` beyond the public API. None of this is promised."""
 
 import json
-from pathlib import Path
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from . import _engine, arguments, lineage_link, process

@@ -180,7 +180,7 @@ class Store:
         return Table(map(checkpoint_from, json.loads(dropped)))
 
     def remove_run(self, run: str) -> None:
-        """Drops all its checkpoints and takes it out of the listings, unless it is alive or one of them is protected."""
+        """Drops all its checkpoints and takes it out of the listings, unless it is alive or one is protected."""
         self._engine.remove_run(arguments.text("the run's name", run))
 
     def annotate_run(self, run: str, *, tags: Iterable[str] | None = None, note: str | None = None) -> Run:

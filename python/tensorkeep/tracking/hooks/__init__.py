@@ -4,6 +4,7 @@ from ...errors import Invalid
 from ..hook import Hook
 from . import (
     accelerate,
+    copies,
     dcp,
     joblib,
     keras,
@@ -20,6 +21,7 @@ from . import (
 
 _LIBRARIES = (
     accelerate,
+    copies,
     dcp,
     joblib,
     keras,

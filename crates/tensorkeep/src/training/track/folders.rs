@@ -38,7 +38,7 @@ struct Folder {
     saved: Stamps,
     /// The files that were there before the save, and are not the script's.
     foreign: Stamps,
-    /// The files that the script wrote before the save. Writing one again may be the start of the next version.
+    /// The files that the script wrote for this version before the save. Writing one again may be the start of the next version.
     earlier: Stamps,
     recorded: Stamps,
     last_seen: Stamps,
@@ -152,6 +152,10 @@ impl Folders {
             .chain(earlier.iter().filter(|_| !awaits_config))
             .map(|(name, stamp)| (name.clone(), *stamp))
             .collect();
+        // What is left from the version before says nothing about when the script writes it.
+        if let Some(before) = self.open.get(directory) {
+            earlier.retain(|name, stamp| !before.recorded.get(name).is_some_and(|old| old.is_same_content(stamp)));
+        }
         let files = if awaits_config { files } else { Files::named(directory, recorded.keys())? };
         let (now, location, last_seen) = (Instant::now(), files.location().into(), recorded.clone());
         let folder = Folder {

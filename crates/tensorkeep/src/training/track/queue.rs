@@ -126,8 +126,11 @@ impl QueueState {
                 for path in &moved {
                     self.paths.remove(path);
                 }
-                self.paths
-                    .extend(moved.iter().filter_map(|path| Some(to.as_ref()?.join(path.strip_prefix(from).ok()?))));
+                self.paths.extend(
+                    moved.iter().filter_map(|path| {
+                        Some(to.as_ref()?.join(path.strip_prefix(from).ok()?).components().collect())
+                    }),
+                );
             }
             Job::Load { .. } | Job::LoadCheckpoint { .. } | Job::Versions(_) => {}
         }
@@ -233,7 +236,8 @@ impl Queue {
 
     /// The tracked paths that a copy of `source` copies. A weights file stands for the folder that it is in.
     pub fn tracked_in(&self, source: &Path) -> Result<Vec<PathBuf>> {
-        let state = self.state()?;
+        let mut state = self.state()?;
+        state.confirm();
         let mut found: Vec<_> = state.paths_under(source).cloned().collect();
         if found.is_empty()
             && file_names::is_weights(&lossy_name(source))
