@@ -74,7 +74,7 @@ class Owner:
         self.baseline = Baseline(self.entries(), self._ignored())
         compound = [] if self.is_of_library else self.baseline.compound()
         small = ((name, one, changes.size_as_data(one)) for name, one in compound if not _holds_results(one))
-        self._copies = {name: copy.deepcopy(one) for name, one, size in small if size is not None and size <= _SMALL}
+        self._copies = {name: _contents_of(one) for name, one, size in small if size is not None and size <= _SMALL}
         self.iterators = [
             name for name, one in compound if isinstance(one, Iterator) and not isinstance(one, io.IOBase)
         ]
@@ -137,11 +137,37 @@ class Owner:
             if value is changes.MISSING:
                 with contextlib.suppress(AttributeError):
                     object.__delattr__(self.obj, name)
-            elif is_a(value, "torch", "Tensor") and value.shape == self._copies[name].shape:
-                self.set(name, value)
-                value.data.copy_(self._copies[name])
             else:
-                self.set(name, copy.deepcopy(self._copies.get(name, value)))
+                refilled = {id(part): _refill(part, contents) for part, contents in self._copies.get(name, ())}
+                self.set(name, refilled.get(id(value), value))
+
+
+def _contents_of(value: Any) -> list[tuple[Any, Any]]:
+    """Each container and array in some plain data, with a shallow copy of it."""
+    if is_a(value, "torch", "Tensor"):
+        return [(value, value.detach().clone())]
+    if is_a(value, "numpy", "ndarray"):
+        return [(value, value.copy())]
+    if not changes.is_container_or_array(value):
+        return []
+    inner = [pair for item in (value.values() if isinstance(value, dict) else value) for pair in _contents_of(item)]
+    return inner if isinstance(value, tuple) else [(value, copy.copy(value)), *inner]
+
+
+def _refill(part: Any, contents: Any) -> Any:
+    """In place, since others may refer to it. An array that cannot take its contents back gives way to a new one."""
+    if is_a(part, "torch", "Tensor"):
+        if part.shape != contents.shape or 0 in part.stride():
+            return contents.clone()
+        part.data.copy_(contents)
+    elif is_a(part, "numpy", "ndarray"):
+        if part.shape != contents.shape or not part.flags.writeable:
+            return contents.copy()
+        part[...] = contents
+    else:
+        part.clear()
+        (part.update if isinstance(part, dict | set) else part.extend)(contents)
+    return part
 
 
 def _holds_results(value: Any) -> bool:

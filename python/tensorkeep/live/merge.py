@@ -69,7 +69,7 @@ class Merger(Decoder):
         """These add mismatches, once all objects are planned."""
         self.beforehand: list[Callable[[], None]] = []
         self.afterwards: list[Callable[[], None]] = []
-        """These run before the first object is loaded, and after the last."""
+        """These run before any tensor is read into live memory, and after the last object is loaded."""
         self._merged: dict[int, tuple[object, Any, Deferred]] = {}
         self._shared: dict[int, Deferred] = {}
 

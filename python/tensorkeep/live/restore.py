@@ -75,13 +75,13 @@ class Loader:
         if self._check_first or merger.fills_attributes or any(registry.entries[name].optional for name in steps):
             merger.check()
         self._check_other_ranks()
+        for prepare in merger.beforehand:
+            prepare()
         merger.read()
         self._check_other_ranks()
 
         self.missing, self.unexpected = mismatches.missing, mismatches.unexpected + unregistered
         self.extras = {name: extra() for name, extra in extras.items()}
-        for prepare in merger.beforehand:
-            prepare()
         # A module may replace its parameters as it loads, and its optimizer must get the new ones.
         for name in sorted(steps, key=lambda name: not handles.is_module(registry.entries[name].obj)):
             self._apply(name, steps[name], label)
