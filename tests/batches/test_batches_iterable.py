@@ -42,12 +42,20 @@ def test_a_stateful_loader_resumes_its_workers(options, caplog):
 
 
 def test_own_state_spares_the_reading():
+    class Noting(Cursor):
+        def __iter__(self):
+            for sample in super().__iter__():
+                read.append(sample)
+                yield sample
+
     saved = Batches(DataLoader(Cursor(), 3))
     take(saved, 2)
-    dataset = Cursor()
+    dataset, read = Noting(), []
     resumed = Batches(DataLoader(dataset, 3))
     resumed.load_state_dict(saved.state_dict())
-    assert (take(resumed, 1), dataset.read) == ([[6, 7, 8]], 3)
+    assert take(resumed, 1) == [read] == [[6, 7, 8]]
+    # Its state leaves out this counter, which goes on all the same.
+    assert dataset.read == 9
 
 
 def test_a_datasets_state_is_not_trusted_when_workers_hold_copies(caplog):

@@ -54,6 +54,96 @@ def test_the_generators_of_a_dataset(store, caplog, options):
     assert len(set(whole)) == len(whole) and not caplog.text
 
 
+def draw():
+    return MODULE_LEVEL.rand()
+
+
+class Drawing(data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index, self.draw()
+
+
+class ThroughAFunction(Drawing):
+    def draw(self):
+        return [draw() for _ in range(2)]
+
+
+class OfTheClass(Drawing):
+    stream = random.Random()
+
+    def __init__(self):
+        self.stream.seed(random.random())
+
+    def draw(self):
+        return self.stream.random()
+
+
+class InACycle(Drawing):
+    def __init__(self):
+        self.stages = [[Jitter()]]
+        self.stages.append(self.stages)
+        self.stages[0][0].dataset = self
+
+    def draw(self):
+        return self.stages[0][0](0)
+
+
+class Pool(Drawing):
+    """Its list is empty at first, as a cache is."""
+
+    def __init__(self):
+        self.left = []
+
+    def draw(self):
+        self.left += [] if self.left else random.sample(range(99), 5)
+        return self.left.pop()
+
+
+class NoneAtFirst(Drawing):
+    def __init__(self):
+        self.rng = None
+
+    def draw(self):
+        self.rng = self.rng or np.random.default_rng(5)
+        return self.rng.random()
+
+
+@pytest.mark.parametrize("kind", [ThroughAFunction, OfTheClass, InACycle, Pool, NoneAtFirst])
+def test_state_that_is_hard_to_find(store, caplog, kind):
+    assert_resumes(store, lambda: data.DataLoader(kind(), 2))
+    assert not caplog.text
+
+
+def test_a_generator_that_the_sampler_and_the_dataset_share(store, caplog):
+    def make():
+        dataset, sampler = Augmented(), Rotating()
+        sampler.rng = dataset.noise
+        return data.DataLoader(dataset, 2, sampler=sampler)
+
+    assert_resumes(store, make)
+    assert not caplog.text
+
+
+def test_a_masking_collator_with_a_seed(store, caplog):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.models.WordLevel({str(number): number for number in range(20)}, "0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", mask_token="1"
+    )
+
+    def make():
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=7)
+        return data.DataLoader([list(range(2, 20))] * 6, 2, collate_fn=collator)
+
+    whole = assert_resumes(store, make)
+    assert len(set(whole)) == len(whole) and not caplog.text
+
+
 def test_a_generator_that_a_worker_makes_late(store):
     class Late(Augmented):
         def __getitem__(self, index):
@@ -144,6 +234,33 @@ def test_a_shuffled_stream_of_hugging_face(store, caplog, is_stateful):
 
     assert_resumes(store, make)
     assert "leaves out the samples in its buffer" in caplog.text
+
+
+def test_a_random_map_of_hugging_face_is_replayed(store, caplog):
+    import datasets
+
+    def jitter(rows):
+        return {"x": [value + random.random() for value in rows["x"]]}
+
+    def make():
+        rows = datasets.Dataset.from_dict({"x": range(16)}).to_iterable_dataset(2)
+        return data.DataLoader(rows.map(jitter, batched=True, batch_size=5), 2)
+
+    cause = "the state of a Hugging Face stream leaves out the random numbers"
+    assert_resumes(store, make)
+    assert cause in caplog.text
+    Checkpointer(store, "bare", state={"rows": make().dataset}).close()
+    assert f"rows cannot resume exactly: {cause}" in caplog.text
+
+
+def test_a_stream_whose_generator_the_loop_draws_from_is_named(caplog):
+    batches = seeded(data.DataLoader(stream := Stream(), 2))
+    next(batches)
+    batches.state_dict()
+    assert not caplog.text
+    stream.rng.random()
+    batches.state_dict()
+    assert "the loop draws from dataset/rng too" in caplog.text
 
 
 @pytest.mark.parametrize("is_seedable", [False, True])

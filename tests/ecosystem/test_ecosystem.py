@@ -38,3 +38,21 @@ def test_a_kill_changes_nothing(tmp_path, job):
     whole = start("whole")
     start("broken", "7", status=-signal.SIGKILL)
     assert start("broken") == {"from": "6", "weights": whole["weights"]}
+
+
+@pytest.mark.ecosystem
+def test_a_flax_module_of_another_shape_is_refused_and_unchanged(python):
+    python(
+        """
+        import pytest, tensorkeep
+        from flax import nnx
+
+        saved, model = (nnx.Linear(4, width, rngs=nnx.Rngs(width)) for width in (8, 2))
+        before = model.kernel[...].tolist()
+        tensorkeep.Checkpointer("store", "run", state={"model": saved}).save(1).result()
+        with pytest.raises(tensorkeep.Mismatch) as raised:
+            tensorkeep.Checkpointer("store", "run", state={"model": model}).restore()
+        assert "model/kernel: saved (4, 8), here (4, 2)" in str(raised.value)
+        assert model.kernel[...].tolist() == before
+        """
+    )

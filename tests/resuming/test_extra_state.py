@@ -1,7 +1,10 @@
 """State outside `state_dict()` is saved, or named in a warning."""
 
+import copy
+import itertools
 import os
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from stepping import assert_resumes, step_once
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tensorkeep import Checkpointer, Mismatch, Store, Unsupported
+from tensorkeep import Callback, Checkpointer, Mismatch, Store, Unsupported
 
 
 def plain(model=None, lr=0.1):
@@ -56,6 +59,50 @@ def test_attributes_of_a_module(tmp_path, caplog):
     assert Store(tmp_path).load("run")["model"].keys() == {"weight", "bias"}
 
 
+class Recurrent(nn.LSTMCell):
+    """Its state still has its graph when the step ends."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.hidden = None
+
+    def forward(self, x):
+        self.hidden = super().forward(x, self.hidden and [one.detach() for one in self.hidden])
+        return self.hidden[0]
+
+
+class Ring(nn.Linear):
+    """It writes where a sample of the ends, or of every so many items, would not look."""
+
+    def __init__(self, ring):
+        super().__init__(4, 4)
+        self.ring, self.position = ring, 100
+
+    def forward(self, x):
+        self.position += 1
+        self.ring[self.position] = float(x.mean())
+        return super().forward(x + float(sum(self.ring[100:110])))
+
+
+@pytest.mark.parametrize(
+    "make", [Recurrent, lambda: Ring([0.0] * 300), lambda: Ring(np.zeros(400_000))], ids=["graph", "list", "array"]
+)
+def test_attributes_that_are_easy_to_miss(tmp_path, caplog, make):
+    assert_resumes(tmp_path, lambda: plain(make()))
+    assert not caplog.text
+
+
+def test_a_proxy_of_what_is_gone_is_passed_over(tmp_path, caplog):
+    def make():
+        model = Recurrent()
+        model.trainer = weakref.proxy(gone := Statistics())
+        del gone
+        return plain(model)
+
+    assert_resumes(tmp_path, make)
+    assert not caplog.text
+
+
 def test_a_setting_that_training_left_alone_is_the_scripts(tmp_path):
     for rate in (0.1, 0.3):
         model = nn.Dropout(0.5)
@@ -83,6 +130,43 @@ def test_a_rewind_forgets_what_changed_later(tmp_path):
         model.p = 0.1
         ckpt.restore("run@1")
     assert model.p == 0.5
+
+
+@pytest.mark.parametrize("fails_first", [False, True])
+def test_going_back_undoes_arrays_new_attributes_and_gradients(tmp_path, fails_first):
+    def train():
+        for _ in range(2):
+            model(torch.randn(6, 4)).sum().backward()
+            state["optimizer"].step()
+        return copy.deepcopy(model.state_dict())
+
+    def load(_):
+        if failures:
+            raise failures.pop()
+
+    state, failures = plain(model := Keeping()), [ZeroDivisionError] * fails_first
+    with Checkpointer(tmp_path, "run", state=state | {"other": Callback(int, load)}) as ckpt:
+        ckpt.save(0)
+        expected = train()
+        model(torch.randn(6, 4)).sum().backward()
+        ckpt.save(2)
+        if fails_first:
+            with pytest.raises(ZeroDivisionError):
+                ckpt.restore("run@2")
+        ckpt.restore("run@0")
+        assert not hasattr(model, "last_output")
+        torch.testing.assert_close(train(), expected, rtol=0, atol=0)
+
+
+def test_going_back_to_an_attribute_that_is_registered_too(tmp_path):
+    model = Recurrent()
+    model.sums = sums = {"center": torch.zeros(4)}
+    with Checkpointer(tmp_path, "run", state={"model": model, "sums": sums}) as ckpt:
+        for step in (1, 2):
+            sums["center"] += 1
+            ckpt.save(step)
+        ckpt.restore("run@1")
+    assert model.sums is sums and sums["center"].tolist() == [1] * 4
 
 
 class Warmup(lr_scheduler.LRScheduler):
@@ -169,9 +253,30 @@ def test_gradients_are_saved_only_while_they_are_pending(tmp_path, caplog, set_t
     assert sizes[5] - sizes[6] == 4 * 10_100 and sizes[6] == sizes[9] and not caplog.text
 
 
+def test_gradients_are_pending_though_the_first_and_the_last_are_zero(tmp_path):
+    def step(state):
+        done = state["count"]["batches"] = state["count"]["batches"] + 1
+        (state["model"] if done < 3 else state["model"][1])(torch.randn(6, 4)).square().mean().backward()
+        if done % 2 == 0:
+            state["optimizer"].step()
+            state["optimizer"].zero_grad(set_to_none=False)
+
+    def make():
+        return plain(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))) | {"count": {"batches": 0}}
+
+    assert_resumes(tmp_path, make, step, stops=(3,), steps=4)
+
+
 CHANGES = {
     "model/0.weight has another requires_grad": lambda state: state["model"][0].requires_grad_(False),
     "model/1 is in evaluation mode": lambda state: state["model"][1].eval(),
+    "model/2 is in evaluation mode": lambda state: state["model"][2].eval(),
+    "model/2 is another layer now": lambda state: setattr(state["model"], "2", nn.Identity()),
+    "model/0.bias/mask has changed, and is not saved": lambda state: setattr(
+        state["model"][0].bias, "mask", torch.ones(4)
+    ),
+    "model/teacher has changed, and is not saved": lambda state: setattr(state["model"], "teacher", Statistics()),
+    "model/shape has changed, and is not saved": lambda state: setattr(state["model"], "shape", lambda epoch: 1),
     "optimizer has gained a parameter group": lambda state: state["optimizer"].add_param_group(
         {"params": [torch.ones(1, requires_grad=True)]}
     ),
@@ -185,8 +290,8 @@ def test_what_is_not_restored_is_named_once(tmp_path, caplog, warning):
     class Model(nn.Sequential):
         pass
 
-    state = plain(Model(nn.Linear(4, 4), nn.BatchNorm1d(4)))
-    state["model"].teachers = [nn.Linear(1, 1)]
+    state = plain(Model(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()))
+    vars(state["model"]).update(teachers=[nn.Linear(1, 1)], teacher=None, shape=ramp)
     with Checkpointer(tmp_path, "run", state=state) as ckpt:
         ckpt.save(1)
         assert not caplog.text
@@ -194,6 +299,13 @@ def test_what_is_not_restored_is_named_once(tmp_path, caplog, warning):
         ckpt.save(2)
         ckpt.save(3)
     assert len(caplog.records) == 1 and warning in caplog.text
+
+
+def test_an_iterator_is_named(tmp_path, caplog):
+    model = Recurrent()
+    model.counter = itertools.count()
+    Checkpointer(tmp_path, "run", state={"model": model}).save(1).result()
+    assert "model/counter is an iterator, whose position is not saved" in caplog.text
 
 
 def test_requires_grad_is_the_scripts_to_choose(tmp_path, caplog):
@@ -234,6 +346,16 @@ def test_a_new_learning_rate_is_said_not_to_be_in_force(tmp_path, caplog, is_sch
     assert not start(0.001)
 
 
+def test_new_milestones_are_said_not_to_be_in_force(tmp_path, caplog):
+    for milestones in ([3, 5], [3, 9]):
+        state = plain()
+        state["scheduler"] = lr_scheduler.MultiStepLR(state["optimizer"], milestones)
+        with Checkpointer(tmp_path, "run", state=state) as ckpt:
+            ckpt.restore()
+            ckpt.tick(ckpt.step + 1)
+    assert "milestones: the saved [3, 5] is in force, not this script's [3, 9]" in caplog.text
+
+
 def test_a_rate_that_the_loop_sets_gives_no_warning(tmp_path, caplog):
     def step(state):
         state["optimizer"].param_groups[0]["lr"] *= 0.9
@@ -246,7 +368,7 @@ def test_a_rate_that_the_loop_sets_gives_no_warning(tmp_path, caplog):
 def test_a_keras_model_takes_its_optimizer_along(python):
     python(
         """
-        import keras, numpy as np, tensorkeep
+        import keras, numpy as np, pytest, tensorkeep
 
         def train(run, until, seed):
             keras.backend.clear_session()
@@ -263,6 +385,10 @@ def test_a_keras_model_takes_its_optimizer_along(python):
 
         train("broken", 3, 0)
         assert train("broken", 6, 1) == train("whole", 6, 0)
+        keras.backend.clear_session()
+        wider = keras.Sequential([keras.Input((4,)), keras.layers.Dropout(0.2), keras.layers.Dense(3)])
+        with pytest.raises(tensorkeep.Mismatch, match=r"saved .4, 2., here .4, 3."):
+            tensorkeep.Checkpointer("store", "whole", state={"model": wider}).restore()
         """,
         env=os.environ | {"KERAS_BACKEND": "torch", "KERAS_HOME": "."},
     )

@@ -1,10 +1,12 @@
 """Whatever an object's own `load_state_dict` takes, a restore takes, and it is still all or nothing."""
 
 import copy
+import random
+import types
 
 import pytest
 import torch
-from stepping import assert_resumes
+from stepping import assert_resumes, step_once
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -85,6 +87,59 @@ def test_a_misfit_beside_an_upgrade_changes_nothing_unless_asked(tmp_path):
     same(model.state_dict(), before)
     assert start_from(tmp_path, saved, {"model": model}, strict=False).missing == ["model/1.weight", "model/1.bias"]
     assert torch.equal(model[0].a.weight, saved["0.b.weight"])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_old_names_beside_a_lazy_layer(tmp_path):
+    def make():
+        return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(80, 4)), nn.LazyLinear(2))
+
+    saved = nn.Sequential(nn.utils.weight_norm(nn.Linear(80, 4)), nn.Linear(4, 2)).state_dict()
+    expected, model = make(), make()
+    expected.load_state_dict(copy.deepcopy(saved))
+    with pytest.raises(Mismatch, match="model/stray"):
+        start_from(tmp_path, saved | {"stray": torch.ones(1)}, {"model": model})
+    assert model[1].has_uninitialized_params()
+    start_from(tmp_path, saved, {"model": model})
+    same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_optimizer_state_follows_an_upgraded_name(tmp_path):
+    def make(weight_norm):
+        model = nn.Sequential(weight_norm(nn.Linear(4, 4)))
+        # Their positions must not be what matches them.
+        parameters = list(model.parameters())[:: 1 if weight_norm is nn.utils.weight_norm else -1]
+        return {"optimizer": torch.optim.Adam(parameters), "model": model}
+
+    old, new = make(nn.utils.weight_norm), make(nn.utils.parametrizations.weight_norm)
+    step_once(old)
+    Checkpointer(tmp_path, "run", state=old).save(1).result()
+    Checkpointer(tmp_path, "run", state=new).restore()
+    for before, now in zip(old["model"].parameters(), new["model"].parameters(), strict=True):
+        same(new["optimizer"].state[now], old["optimizer"].state[before])
+
+
+def test_a_refused_file_leaves_no_trace_of_the_modules_loading(tmp_path):
+    class Noting(nn.Linear):
+        def _load_from_state_dict(self, *arguments):
+            self.config.loads += 1
+            self.config.draws.append(self.stream.random())
+            super()._load_from_state_dict(*arguments)
+
+        def get_extra_state(self):
+            return 1
+
+        def set_extra_state(self, state):
+            given.append(state)
+
+    model, given = Noting(2, 2), []
+    model.config, model.stream = types.SimpleNamespace(loads=0, draws=[]), random.Random(0)
+    with pytest.raises(Mismatch, match="model/stray"):
+        start_from(tmp_path, model.state_dict() | {"stray": torch.ones(1)}, {"model": model})
+    assert vars(model.config) == {"loads": 0, "draws": []} and not given
+    start_from(tmp_path, model.state_dict(), {"model": model})
+    assert vars(model.config) == {"loads": 1, "draws": [random.Random(0).random()]} and given == [1]
 
 
 def test_a_method_that_returns_nothing_still_refuses_a_wrong_file(tmp_path):
@@ -223,5 +278,7 @@ def test_an_adapter_directory_of_peft(tmp_path, caplog):
     assert not [record for record in caplog.records if record.name == "tensorkeep"]
     with pytest.raises(Mismatch, match=r"lora_A.weight: saved \(2, 4\), here \(3, 4\)"):
         load(make(rank=3))
+    with pytest.raises(Mismatch, match="lora_alpha: saved 8, here 32\nhint: give the LoraConfig"):
+        load(make(lora_alpha=32))
     with pytest.raises(Mismatch, match="wrap the model with get_peft_model"):
         load(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)))

@@ -170,3 +170,18 @@ def test_an_exception_saves_no_half_step(library, store):
     with pytest.raises(KeyboardInterrupt):
         train(library, store, every=2, after={3: interrupt})
     assert support.steps(store) == [2]
+
+
+def test_a_plain_checkpointer_amid_accumulation_warns(library, store, caplog):
+    accelerator = library.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = torch.nn.Linear(4, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    with tensorkeep.Checkpointer(store, "run", state={"model": model, "optimizer": optimizer}) as ckpt:
+        for step in (1, 2, 3):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(torch.ones(4)).sum())
+                optimizer.step()
+                optimizer.zero_grad()
+            if step > 1:
+                ckpt.save(step)
+            assert ("optimizer is amid Accelerate's gradient accumulation" in caplog.text) == (step == 3)

@@ -434,6 +434,31 @@ def test_a_named_checkpoint_of_another_run_resumes(pl, store, source):
     assert same(weights(resumed), weights(fit(pl, None, net={"dropout": 0.1})))
 
 
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_plateau_scheduler_gets_the_score_of_the_saved_epoch(pl, store, validates):
+    class Net(net_class(pl)):
+        def validation_step(self, batch):
+            self.log("checked", SCORES[self.current_epoch])
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.1)
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
+            return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "checked" if validates else "score"}
+
+    def train(store, *callbacks, resume=None, epochs=5):
+        torch.manual_seed(0)
+        trainer = make_trainer(pl, store, *callbacks, epochs=epochs, num_sanity_val_steps=0)
+        trainer.fit(Net(), data(), [torch.ones(4)] if validates else None, ckpt_path=resume)
+        return trainer
+
+    train(store, top(pl, monitor=None, save_top_k=1), epochs=3)
+    resumed, whole = train(store, top(pl, monitor=None, save_top_k=1), resume="last"), train(None)
+    assert resumed.lightning_module.first_epoch == 3 and same(weights(resumed), weights(whole))
+    assert (
+        resumed.lr_scheduler_configs[0].scheduler.state_dict() == whole.lr_scheduler_configs[0].scheduler.state_dict()
+    )
+
+
 def test_last_follows_a_rewind(pl, store):
     fit(pl, store, top(pl), epochs=4)
     store.rewind("run@4")
