@@ -42,7 +42,7 @@ minio:
 
 soak: .venv/.test install minio
 	TENSORKEEP_SOAK=1 cargo test --locked --release -p tensorkeep --test simulation -- --nocapture --test-threads 1
-	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing
+	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing tests/keeping
 	$(BIN)/python tests/endurance/mutants.py
 
 packages: install

@@ -19,6 +19,7 @@ PARTS = [
     "files",
     "tracking",
     "trainers",
+    "serving",
     "ranks",
     "s3",
     "scale",

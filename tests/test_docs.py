@@ -142,6 +142,14 @@ def with_trainers(scene, request):
     request.addfinalizer(lambda: accelerate.state.AcceleratorState._reset_state(reset_partial_state=True))
 
 
+def with_a_served_model(scene, request):
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    with tensorkeep.Checkpointer("checkpoints", "gpt2", state={"model": transformers.GPT2LMHeadModel(config)}) as ckpt:
+        ckpt.store.alias(ckpt.store.register(ckpt.save(1).result(), "chat"), "prod")
+
+
 def with_a_run(scene, request):
     scene.trained()
     scene.with_old_files()
@@ -162,7 +170,7 @@ def with_own_library(scene, request):
 
 SETTINGS = dict.fromkeys(["cli.md", "models.md", "moving-over.md", "tracking.md"], with_a_run)
 SETTINGS |= {"files.md": with_files, "mirrors.md": with_s3, "remote.md": with_s3, "ranks.md": with_one_rank}
-SETTINGS |= {"trainers.md": with_trainers, "hooks.md": with_own_library}
+SETTINGS |= {"trainers.md": with_trainers, "hooks.md": with_own_library, "serving.md": with_a_served_model}
 
 
 @pytest.mark.filterwarnings("ignore")
