@@ -22,7 +22,7 @@ fn rm_drops_all_or_none() {
 fn upkeep_gives_the_engines_json() {
     let fixture = Fixture::trained();
     assert_eq!(fixture.json(&["rm", "gpt2@400"]), json!([fixture.store.get("gpt2@400").unwrap()]));
-    let usage = fixture.store.usage().unwrap();
+    let usage = fixture.store.usage_by_chunk().unwrap();
     assert_eq!(fixture.json(&["du"]), json!(usage));
     assert_eq!(fixture.json(&["gc"]), json!({"freed": usage.unused, "left": 0}));
     assert_eq!(
@@ -69,12 +69,12 @@ fn repair_says_what_it_does_and_what_is_lost() {
 fn a_dry_run_tells_what_would_go_and_changes_nothing() {
     let fixture = Fixture::trained();
     fixture.run(&["rm", "gpt2@400"]);
-    let usage = fixture.store.usage().unwrap();
+    let usage = fixture.store.usage_by_chunk().unwrap();
     snapshot!(
         fixture.transcript(&["rm gpt2 --dry-run", "rm gpt2@400 --dry-run", "gc --dry-run", "compact --dry-run"]),
         ANY_SIZE
     );
     let foretold = fixture.json(&["gc", "--dry-run"]);
-    assert_eq!(fixture.store.usage().unwrap(), usage);
+    assert_eq!(fixture.store.usage_by_chunk().unwrap(), usage);
     assert_eq!(fixture.json(&["gc"]), foretold);
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::keep::Retention;
-use crate::storage::ProcessId;
+use crate::storage::{ProcessId, this_machine};
 use crate::util::error::{Error, Result};
 use crate::util::id::{Digest, Id};
 
@@ -257,6 +257,10 @@ pub(crate) fn check_tags(tags: &[String]) -> Result<()> {
 /// The current time, cut to the microseconds that the log stores.
 pub(crate) fn now() -> Timestamp {
     Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default()
+}
+
+pub(crate) fn this_process() -> ProcessId {
+    ProcessId::current(this_machine())
 }
 
 pub(crate) fn system_time(time: Timestamp) -> SystemTime {

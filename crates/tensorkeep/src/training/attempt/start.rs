@@ -10,7 +10,6 @@ use crate::checkpoint::ranks::different_stores;
 use crate::replication::Mirror;
 use crate::schema::keep::{Keep, Retention};
 use crate::schema::record::{self, Config, Environment, Labels, Start, Status};
-use crate::storage::{ProcessId, this_machine};
 use crate::store::Store;
 use crate::training::mirroring::MirrorWorker;
 use crate::training::ranks::{ProcessGroup, Ranks};
@@ -114,7 +113,7 @@ impl Attempt {
         keep.as_ref().map_or(Ok(()), Retention::check)?;
         let loop_state = LoopState::new(restart || read_only);
         let (id, started) = (Id::random()?, record::now());
-        let process = Some(ProcessId::current(this_machine()));
+        let process = Some(record::this_process());
         let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags, process };
         let reported_config = config_without_secrets(more.reported_config.clone());
         let writer = Arc::new(AttemptWriter::with(start, more.keep_is_default, reported_config));

@@ -29,7 +29,6 @@ use crate::interop::files::Files;
 use crate::replication::Mirror;
 use crate::schema::keep::{Keep, Retention};
 use crate::schema::record::{self, Config, Details, Environment, Labels, Start, Status};
-use crate::storage::{ProcessId, this_machine};
 use crate::store::Store;
 use crate::util::error::{ErrorKind, Result};
 use crate::util::file_names;
@@ -133,7 +132,7 @@ impl Tracker {
         let keep = PathRules { keep, unscored: more.unscored };
         let rules = keep.recorded(&quiet, run);
         rules.as_ref().map_or(Ok(()), Retention::check)?;
-        let process = Some(ProcessId::current(this_machine()));
+        let process = Some(record::this_process());
         let (id, started) = (join.map_or_else(Id::random, Ok)?, record::now());
         let start = Start {
             id,
