@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -76,3 +77,27 @@ def served(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield directory, f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@pytest.fixture
+def exported(store, tmp_path):
+    """Exports the last save of a run to a new place, under the name that it was saved with."""
+
+    def export(run):
+        saved = run.outputs[-1]
+        return str(store.export(saved, os.path.join(tempfile.mkdtemp(dir=tmp_path), os.path.basename(saved.path))))
+
+    return export
+
+
+@pytest.fixture
+def snapshot(store):
+    """Gives the directory in the hub's cache `cache` that a repository's main branch is read from."""
+
+    def make(repository):
+        folder = Path("cache", f"models--{repository.replace('/', '--')}")
+        (folder / "refs").mkdir(parents=True)
+        (folder / "refs/main").write_text("a" * 40)
+        return str(folder / "snapshots" / ("a" * 40))
+
+    return make

@@ -45,13 +45,16 @@ for step, package in enumerate(["lightning.pytorch", "pytorch_lightning"]):
     io.save_checkpoint({"global_step": step}, f"./lightning.{step}")
     io.load_checkpoint(f"./lightning.{step}")
 
+# The ecosystem tests cover these, which are not always installed.
+heavy = ("catboost.", "diffusers.", "fastai.", "sentence_transformers.", "tensorflow.")
 for function in run.hooks:
-    use(function.partition(":")[0])
+    if not function.startswith(heavy):
+        use(function.partition(":")[0])
 
 report = {
     "imported": imported,
     "outputs": [[one.name, one.framework] for one in run.outputs],
     "resolved": run.inputs == run.outputs,
-    "hooks": run.hooks,
+    "hooks": {function: status for function, status in run.hooks.items() if not function.startswith(heavy)},
 }
 print(json.dumps(report))

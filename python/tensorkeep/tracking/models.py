@@ -14,6 +14,8 @@ _MODEL_CLASSES = {
     "xgboost.sklearn.XGBModel": "xgboost",
     "lightgbm.basic.Booster": "lightgbm",
     "lightgbm.sklearn.LGBMModel": "lightgbm",
+    "catboost.core.CatBoost": "catboost",
+    "fastai.learner.Learner": "fastai",
     "sklearn.base.BaseEstimator": "sklearn",
 }
 """The first that fits wins: a Keras layer may be a torch module too, and a booster an estimator."""

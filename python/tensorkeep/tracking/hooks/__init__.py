@@ -4,14 +4,20 @@ from ...errors import Invalid
 from ..hook import Hook
 from . import (
     accelerate,
+    catboost,
     dcp,
+    diffusers,
+    fastai,
     joblib,
     keras,
     lightgbm,
     lightning,
     numpy,
+    peft,
     pickle,
     safetensors,
+    sentence_transformers,
+    tensorflow,
     torch,
     transformers,
     transformers_trainer,
@@ -20,14 +26,20 @@ from . import (
 
 _LIBRARIES = (
     accelerate,
+    catboost,
     dcp,
+    diffusers,
+    fastai,
     joblib,
     keras,
     lightgbm,
     lightning,
     numpy,
+    peft,
     pickle,
     safetensors,
+    sentence_transformers,
+    tensorflow,
     torch,
     transformers,
     transformers_trainer,
@@ -37,7 +49,12 @@ _LIBRARIES = (
 ALL: list[Hook] = [hook for library in _LIBRARIES for hook in library.HOOKS]
 
 
-_SPELLINGS = {"pytorch": "torch", "scikit-learn": "sklearn", "scikit_learn": "sklearn"}
+_SPELLINGS = {
+    "pytorch": "torch",
+    "scikit-learn": "sklearn",
+    "scikit_learn": "sklearn",
+    "sentence_transformers": "sentence-transformers",
+}
 
 
 def frameworks(names: list[str], added: list[Hook]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Keras 3. A model's methods and the `ModelCheckpoint` callback all call `saving_api`."""
+"""Keras 3. Apart from `export`, a model's methods and the `ModelCheckpoint` callback all call `saving_api`."""
 
 import functools
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..hook import Call, Hook, Use
 from .paths import refuse_remote
+from .tensorflow import as_saved_model
 
 
 def _with_shards(call: Call, use: Use) -> None:
@@ -28,4 +29,5 @@ HOOKS = [
     _hook(f"{_API}:load_model", "load", refine=refuse_remote),
     _hook(f"{_API}:save_weights", "save", refine=_with_shards),
     _hook(f"{_API}:load_weights", "load", obj="model", refine=_with_shards),
+    _hook("keras.src.models.model:Model.export", "save", refine=as_saved_model),
 ]
