@@ -269,11 +269,12 @@ class TestFastai:
             if not hasattr(torch.jit, "script"):
                 patch.setattr(torch.jit, "script", lambda function: function, raising=False)
             importlib.import_module("fastai.callback.schedule")
-        from fastai.basics import DataLoaders, Learner, MSELossFlat
+        from fastai.basics import Datasets, ItemGetter, Learner, MSELossFlat
 
         def make():
-            data = list(zip(torch.from_numpy(X), torch.from_numpy(Y), strict=True))
-            loaders = DataLoaders.from_dsets(data, data, bs=20, num_workers=0, device="cpu")
+            pairs = list(zip(torch.from_numpy(X), torch.from_numpy(Y), strict=True))
+            data = Datasets(pairs, [[ItemGetter(0)], [ItemGetter(1)]], splits=[range(20), range(20, 40)])
+            loaders = data.dataloaders(bs=10, num_workers=0, device="cpu")
             return Learner(loaders, torch.nn.Linear(2, 1), loss_func=MSELossFlat())
 
         return make
@@ -378,7 +379,8 @@ class TestTensorFlow:
         assert [(one.name, one.step, one.held) for one in run.outputs] == [
             (f"ckpt-{step}", step, step > 10) for step in (10, 20, 30, 40)
         ]
-        assert files_of(run.outputs[-1]).keys() == {"ckpt-40.index", "ckpt-40.data-00000-of-00001"}
+        for saved in run.outputs[1:]:
+            assert files_of(saved).keys() == {f"{saved.name}.index", f"{saved.name}.data-00000-of-00001"}
         assert run.inputs == run.outputs[-1:]
 
     def test_write_in_a_graph_is_left_alone(self, tf, make, run):
