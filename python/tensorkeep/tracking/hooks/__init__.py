@@ -4,15 +4,21 @@ from ...errors import Invalid
 from ..hook import Hook
 from . import (
     accelerate,
+    catboost,
     copies,
     dcp,
+    diffusers,
+    fastai,
     joblib,
     keras,
     lightgbm,
     lightning,
     numpy,
+    peft,
     pickle,
     safetensors,
+    sentence_transformers,
+    tensorflow,
     torch,
     transformers,
     transformers_trainer,
@@ -21,15 +27,21 @@ from . import (
 
 _LIBRARIES = (
     accelerate,
+    catboost,
     copies,
     dcp,
+    diffusers,
+    fastai,
     joblib,
     keras,
     lightgbm,
     lightning,
     numpy,
+    peft,
     pickle,
     safetensors,
+    sentence_transformers,
+    tensorflow,
     torch,
     transformers,
     transformers_trainer,
@@ -39,7 +51,12 @@ _LIBRARIES = (
 ALL: list[Hook] = [hook for library in _LIBRARIES for hook in library.HOOKS]
 
 
-_SPELLINGS = {"pytorch": "torch", "scikit-learn": "sklearn", "scikit_learn": "sklearn"}
+_SPELLINGS = {
+    "pytorch": "torch",
+    "scikit-learn": "sklearn",
+    "scikit_learn": "sklearn",
+    "sentence_transformers": "sentence-transformers",
+}
 
 
 def frameworks(names: list[str], added: list[Hook]) -> list[str]:
