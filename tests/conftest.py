@@ -27,6 +27,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def forkable_autograd():
+    """`torch.export` leaves a fake CUDA device behind. A first backward pass after that would rule out forks."""
+    if (torch := sys.modules.get("torch")) and not torch.cuda.is_available():
+        torch.ones(1, requires_grad=True).backward()
+
+
 @pytest.fixture(autouse=True)
 def no_default_store(monkeypatch):
     """A test must never reach the store of whoever runs it."""

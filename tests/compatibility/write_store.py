@@ -1,6 +1,6 @@
 """Writes a small store with every feature of the format: python write_store.py format-N.zip
 
-A new format gets a new file. Those that exist are never written again.
+A new format gets a new file, and so do new kinds within one, as format-1b.zip. Those that exist are never written again.
 """
 
 import dataclasses
@@ -96,6 +96,22 @@ def with_copies(store):
     store.remove(other.push(other.save(os.urandom(70 << 20), "large"), store))
 
 
+def with_run_edits(store):
+    with Checkpointer(store, "scored", keep=Keep(best=1, by="loss", mode="min", unscored=2), rng=False) as ckpt:
+        ckpt.save(1, metrics={"loss": 2})
+        ckpt.save(2, metrics={"loss": 1})
+        ckpt.save(3)
+    store.prune("scored", Keep(last=1, best=1, by="loss", mode="min"))
+    store.annotate_run("scored", tags=["kept"], note="a note")
+    store.unarchive(store.archive(store.publish(store.register("scored@best", "again"))))
+    store.export(store.save({"w": torch.ones(2)}, "removed"), "exported.safetensors")
+    store.remove_run("removed")
+    with tensorkeep.track("folder", store=store):
+        Path("folder").mkdir()
+        safetensors.torch.save_file({"a.weight": torch.ones(2)}, "folder/model.safetensors")
+        Path("folder/config.json").write_text("{}")
+
+
 def with_upkeep(store):
     for step in range(4):
         store.save(values.snapshot(step), "history", step=step, name=f"n{step}", parents=["values"])
@@ -141,7 +157,7 @@ def main(archive):
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         pool.map(save_from_rank, range(2), 1)
     resumed = train(store)
-    for add in (with_files, with_copies, with_upkeep):
+    for add in (with_files, with_copies, with_run_edits, with_upkeep):
         add(store)
     shutil.copytree("model", "kept/model")
     shutil.copy("copy-True.pt", "kept")

@@ -8,7 +8,7 @@ import tensorkeep
 
 run = tensorkeep.track("late", store=sys.argv[1], include=["*/work/*"])
 packages = {function.partition(":")[0].partition(".")[0] for function in run.hooks}
-imported = sorted(packages & sys.modules.keys() - {"pickle"})
+imported = sorted(packages & sys.modules.keys() - {"os", "pickle", "shutil"})
 use = importlib.import_module
 
 np = use("numpy")

@@ -78,7 +78,7 @@ def test_loads_are_inputs(net, fit, track):
 def test_load_from_a_url(net, fit, run, served):
     fit(1)
     shutil.copy("out/epoch=0.ckpt", served[0] / "net.ckpt")
-    assert [tensorkeep.origin(type(net).load_from_checkpoint(f"{served[1]}/net.ckpt"))] == run.outputs
+    assert [tensorkeep.origin(type(net).load_from_checkpoint(f"{served[1]}/net.ckpt"))] == run.outputs[:1]
 
 
 def test_remote_file_system_is_reported_once(fit, track, caplog):

@@ -148,6 +148,15 @@ def test_a_kill_during_a_save_costs_only_that_save(hf, store, step, lora, by_pat
     assert (directories(), steps(store)) == (["checkpoint-8"], [8])
 
 
+def test_a_kill_between_a_commit_and_its_directory_resumes_from_that_commit(hf, store, caplog):
+    train(hf, store, at={2: stop}, save_total_limit=1)
+    shutil.copytree("out", "before")
+    train(hf, store, True, at={4: stop}, save_total_limit=1)
+    shutil.rmtree("out")
+    os.rename("before", "out")
+    assert train(hf, store, "out/checkpoint-2", save_total_limit=1).steps_done[0] == 5 and "replaced" in caplog.text
+
+
 def test_a_kill_before_any_file_operation_of_a_save_resumes_exactly(hf, store, monkeypatch, tmp_path):
     settings = {"save_total_limit": 1, "max_steps": 5}
     whole = unbroken(hf, **settings)

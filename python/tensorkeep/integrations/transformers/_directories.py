@@ -69,6 +69,9 @@ class Directories:
         found = (one for one in self.output.glob("checkpoint-*") if step_of(one) is not None and one.is_dir())
         return sorted(found, key=lambda one: step_of(one) or 0, reverse=True)
 
+    def is_last(self, directory: Path) -> bool:
+        return [one.resolve() for one in self.all()[:1]] == [directory.resolve()]
+
     def own(self) -> dict[Path, Pointer]:
         found: dict[Path, Pointer] = {}
         for directory in self.all():
@@ -120,8 +123,10 @@ class Directories:
 
 
 def _write_pointer(into: Path, pointer: Pointer, directory: Path) -> None:
-    for name, data in pointer_files(pointer, directory).items():
-        write_whole(into / name, data)
+    files = pointer_files(pointer, directory)
+    # Nothing depends on the note, so it is not worth a sync.
+    (into / NOTE).write_bytes(files[NOTE])
+    write_whole(into / POINTER, files[POINTER])
 
 
 def surplus(checkpoints: list[Checkpoint], limit: int | None, best_step: int | None) -> list[Checkpoint]:

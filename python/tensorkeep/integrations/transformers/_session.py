@@ -236,6 +236,8 @@ class Session:
         if isinstance(source, str | os.PathLike) and os.path.exists(source):
             if pointer := read_pointer(Path(source)):
                 saver.fetch_for(pointer)
+                if self._is_overtaken(trainer, Path(source), pointer):
+                    return self._latest(trainer)
                 self._warn_if_only_last(trainer, Path(source), pointer)
                 return saver.resume(pointer, Path(source), lambda store, one: self._export(trainer, store, one, True))
             saver.came_from_elsewhere()
@@ -248,10 +250,21 @@ class Session:
             raise NotFound(f"{source} is neither a directory nor a checkpoint: {error}") from None
         return self._export(trainer, saver.store, checkpoint, to_train=True)
 
+    def _is_overtaken(self, trainer: Any, directory: Path, pointer: Pointer) -> bool:
+        """A kill may come after a save has dropped the last directory's checkpoint, and before its own appears."""
+        saver = self._saver
+        if not (saver.owns(pointer) and pointer.id and self._directories(trainer).is_last(directory)):
+            return False
+        newer = [one for one in saver.checkpoints()[:1] if (one.step or 0) > (pointer.step or 0)]
+        if not newer or saver.store.get(pointer.id).held:
+            return False
+        log.warning("resuming from %r instead of %s, whose checkpoint it has replaced", newer[0], directory)
+        return True
+
     def _warn_if_only_last(self, trainer: Any, directory: Path, pointer: Pointer) -> None:
         """Many scripts pass what `get_last_checkpoint` finds, which goes by the highest number alone."""
         saver = self._saver
-        if [one.resolve() for one in self._directories(trainer).all()[:1]] != [directory.resolve()]:
+        if not self._directories(trainer).is_last(directory):
             return
         whose = saver.stranger(pointer) or (saver.went_back_from(pointer) and "that the run was rewound from")
         if whose:

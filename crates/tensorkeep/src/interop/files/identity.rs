@@ -71,11 +71,10 @@ impl Files {
             let is_weights = file_names::is_weights(&entry.path);
             (is_weights, is_weights && USUAL_NAMES.contains(&entry.path.as_str()))
         };
-        let best = self.entries.iter().map(rank).max();
-        let mut large: Vec<_> = self.entries.iter().zip(each).filter(|(entry, _)| Some(rank(entry)) == best).collect();
-        large.sort_by_key(|(entry, _)| Reverse(entry.size));
-        let least = large.first().map_or(0, |(entry, _)| entry.size / 4);
-        large.retain(|(entry, _)| entry.size >= least);
+        let mut large: Vec<_> = self.entries.iter().zip(each).collect();
+        large.sort_by_key(|(entry, _)| Reverse((rank(entry), entry.size)));
+        let (has_weights, least) = large.first().map_or((false, 0), |(first, _)| (rank(first).0, first.size / 4));
+        large.retain(|(entry, _)| entry.size >= least && rank(entry).0 == has_weights);
         let members = large.into_iter().take(MAX_MEMBERS).map(|(_, digest)| *digest).collect();
         Identity { digest: Digest(hasher.finalize().into()), members }
     }
