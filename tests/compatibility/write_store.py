@@ -1,6 +1,6 @@
 """Writes a small store with every feature of the format: python write_store.py format-N.zip
 
-A new format gets a new file, and so do new kinds within one, as format-1b.zip. Those that exist are never written again.
+A new format gets a new file, and so do new kinds within one, as format-1b.zip. None is ever written again.
 """
 
 import dataclasses

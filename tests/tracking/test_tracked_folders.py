@@ -1,6 +1,7 @@
 """A model's folder is recorded with all that the script writes into it, and a copy of a saved file is a save."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -211,3 +212,45 @@ def test_adapters_with_one_large_tokenizer_are_told_apart(run, store):
     for name, saved in zip("ab", run.outputs, strict=True):
         command = [sys.executable, "-m", "tensorkeep", "--store", store.location, "--json", "lineage", f"./{name}"]
         assert [one["id"] for one in json.loads(subprocess.check_output(command))["checkpoints"]] == [saved.id]
+
+
+@pytest.mark.parametrize("move", [shutil.copy, shutil.copy2, shutil.move])
+def test_weights_that_leave_their_folder_are_a_save(run, store, model, move):
+    model.save_pretrained("out")
+    expected = Path("out/model.safetensors").read_bytes()
+    move("out/model.safetensors", "best.safetensors")
+    for _ in range(3):
+        change(model)
+        model.save_pretrained("out")
+    run.wait()
+    assert store.path(f"{run.name}/best.safetensors").read_bytes() == expected
+
+
+def test_a_folder_that_is_copied_file_by_file_is_whole(run, store, model, tokenizer):
+    model.save_pretrained("out", max_shard_size=400)
+    tokenizer.save_pretrained("out")
+    os.mkdir("best")
+    for name in os.listdir("out"):
+        shutil.copy2(f"out/{name}", "best")
+    assert [one.name for one in run.outputs] == ["out", "best"]
+    assert content(store, run.outputs[1]) == content(store, run.outputs[0])
+
+
+def test_an_interrupted_version_does_not_change_the_one_before(track, store, model):
+    with pytest.raises(KeyboardInterrupt), track() as run:
+        write("out/about.json", text="first")
+        model.save_pretrained("out")
+        write("out/about.json", text="second")
+        raise KeyboardInterrupt
+    assert content(store, run.name)["about.json"] == b"first"
+
+
+def save_in_worker(model, tokenizer):
+    model.save_pretrained("out")
+    tokenizer.save_pretrained("out")
+
+
+def test_a_pools_worker_completes_its_folder_before_it_is_ended(run, store, model, tokenizer):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(save_in_worker, (model, tokenizer))
+    assert content(store, run.name).keys() == WEIGHTS | TOKENIZER

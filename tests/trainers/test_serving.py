@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -140,6 +141,8 @@ def test_a_trainer_records_its_base_and_its_arguments_without_secrets(library, s
     assert (config["learning_rate"], config["dataset"], config["seed"]) == (0.01, "chat", "mine")
     assert store.run("run").config["max_steps"] == 6 and store.run("run").config["dataset"] == "chat"
     assert "hf_secret" not in json.dumps(config) and "tensorkeep" not in {record.name for record in caplog.records}
+    assert b"hf_secret" not in (store.export("run", "whole") / "training_args.bin").read_bytes()
+    assert resumed.args.hub_token == "hf_secret"
     command = [sys.executable, "-m", "tensorkeep", "--store", store.location, "--json", "diff", "run@4", "run@6"]
     diff = json.loads(subprocess.check_output(command))
     assert {"path": "max_steps", "before": "4", "after": "6"} in diff["config"]
@@ -258,3 +261,46 @@ def test_lightning_records_its_hyperparameters(store):
     served = torch.load(store.path("run"))
     assert {"state_dict", "hyper_parameters"} <= served.keys() and "optimizer_states" not in served
     assert torch.equal(Module.load_from_checkpoint(store.path("run")).layer.weight, trainer.model.layer.weight)
+
+
+def test_an_adapter_finds_its_base_in_the_store_once_the_folder_is_gone(library, store):
+    make_model(library).save_pretrained("base")
+    store.import_path("base", "base")
+    trainer = lora_trainer(library, store)
+    trainer.train()
+    shutil.rmtree("base")
+    loaded = from_pretrained(peft.AutoPeftModelForCausalLM, "run", store=store)
+    assert torch.equal(logits(loaded), logits(trainer.model))
+
+
+@pytest.mark.parametrize("method", ["bitsandbytes", "torchao"])
+def test_a_quantized_folder_loads(library, auto, store, method):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    library.LlamaForCausalLM(library.LlamaConfig(vocab_size=64, **sizes)).save_pretrained("base")
+    if method == "torchao":
+        config = library.TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig())
+    else:
+        config = library.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    auto.from_pretrained("base", quantization_config=config, device_map="cpu").save_pretrained("small")
+    store.import_path("small", "small")
+    loaded = from_pretrained(auto, "small", store=store, device_map="cpu")
+    assert torch.equal(logits(loaded), logits(auto.from_pretrained("small", device_map="cpu")))
+
+
+def test_shards_saved_over_a_checkpoint_folder_are_read_instead(library, auto, store):
+    make_trainer(library, store, max_steps=2).train()
+    other = make_model(library)
+    other.save_pretrained("out/checkpoint-2", max_shard_size=1000)
+    assert torch.equal(logits(auto.from_pretrained("out/checkpoint-2")), logits(other))
+
+
+def test_a_tokenizer_may_join_a_run_later_and_the_folder_follows_a_new_dtype(library, auto, store, tokenizer):
+    model = make_model(library)
+    with tensorkeep.Checkpointer(store, "run", state={"model": model}) as ckpt:
+        ckpt.save(1)
+    with tensorkeep.Checkpointer(store, "run", state={"model": model, "tokenizer": tokenizer}) as ckpt:
+        assert ckpt.restore().step == 1
+        ckpt.save(2).result()
+        model.bfloat16()
+        ckpt.save(3)
+    assert from_pretrained(auto, "run", store=store).dtype == torch.bfloat16

@@ -21,6 +21,10 @@ impl Folder {
         call(py, || self.1.reader(name).map(Reader))
     }
 
+    fn first_bytes(&self, py: Python, name: &str, length: u64) -> PyResult<Vec<u8>> {
+        call(py, || self.1.first_bytes(name, length))
+    }
+
     fn write_without_weights(&self, py: Python, directory: PathBuf) -> PyResult<()> {
         call(py, || self.1.write_without_weights(&directory))
     }

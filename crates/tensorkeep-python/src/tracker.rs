@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
 
 use pyo3::prelude::*;
 use tensorkeep::{Error, Id, Mirror, PathKeep, TrackOptions, TrackStartOptions, Used};
@@ -23,6 +24,8 @@ struct OptionParts {
     parents: Vec<String>,
     mirror: Option<PathBuf>,
     exclude: Py<Globs>,
+    /// Seconds since 1970.
+    since: f64,
 }
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
@@ -65,6 +68,7 @@ impl Tracker {
         let (own, start): (OptionParts, StartParts) = (parts.extract()?, parts.extract()?);
         let mut more = TrackStartOptions::default();
         more.unscored = own.keep.as_ref().and_then(|keep| keep.get().0.unscored);
+        more.since = Duration::try_from_secs_f64(own.since).ok().and_then(|since| UNIX_EPOCH.checked_add(since));
         more.exclude = own.exclude.get().0.clone();
         let keep = match own.keep {
             Some(keep) => PathKeep::Rules(keep.get().0.keep.clone()),
@@ -119,6 +123,10 @@ impl Tracker {
 
     fn saved_in(&self, py: Python, source: PathBuf) -> PyResult<Vec<std::ffi::OsString>> {
         call(py, || Ok(self.0.saved_in(&source)?.into_iter().map(Into::into).collect()))
+    }
+
+    fn is_weights_of_folder(&self, py: Python, file: PathBuf) -> PyResult<bool> {
+        call(py, || self.0.is_weights_of_folder(&file))
     }
 
     fn copied(&self, py: Python, source: PathBuf, path: PathBuf, parts: UsedParts) -> PyResult<()> {

@@ -135,7 +135,7 @@ class Capturer(Encoder):
             self.modules[path] = obj
             if isinstance(state, dict) and pretrained.is_model(obj):
                 self.pretrained[path] = state
-        elif handles.is_per_rank(obj) or isinstance(obj, pretrained.ProcessorFiles):
+        elif handles.is_per_rank(obj):
             node.attrs["training"] = True
         elif handles.is_optimizer(obj):
             self.optimizers.append((obj, node))

@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .handles import Callback, is_a
+from .handles import is_a
 from .modules import unwrapped
 
 log = logging.getLogger("tensorkeep")
@@ -27,11 +27,10 @@ Folder = dict[str, bytes | dict[str, str]]
 """By file name: its bytes, or for each tensor in it the key of the model's state dict."""
 
 
-class ProcessorFiles(Callback):
-    """Stands for a registered tokenizer or processor. It is not restored, and its files join the model's folder."""
+class ProcessorFiles:
+    """A registered tokenizer or processor. It is no part of the state, and its files join the model's folder."""
 
     def __init__(self, processor: Any) -> None:
-        super().__init__(lambda: None, lambda _: None)
         self._processor = processor
         self._files: dict[str, bytes] | None = None
 
@@ -59,15 +58,16 @@ def _is_adapted(model: object) -> bool:
 
 
 class Folders:
-    """Describes a model again only when its config or its keys have changed, since that takes milliseconds."""
+    """Describes a model again only when its config, keys or dtypes have changed, since that takes milliseconds."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[object, Folder | None]] = {}
 
     def of(self, path: str, module: Any, state: dict[str, Any]) -> Folder | None:
         model = unwrapped(module)
-        configs = [getattr(model, name, None) for name in ("config", "generation_config")]
-        outline = (*(repr(getattr(one, "__dict__", one)) for one in configs), tuple(state))
+        configs = [getattr(model, name, None) for name in ("config", "generation_config", "peft_config")]
+        dtypes = {key: getattr(value, "dtype", None) for key, value in state.items()}
+        outline = (*(repr(getattr(one, "__dict__", one)) for one in configs), dtypes)
         if path not in self._known or self._known[path][0] != outline:
             try:
                 with warnings.catch_warnings(action="ignore"):

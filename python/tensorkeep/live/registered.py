@@ -33,6 +33,7 @@ class Registry:
         self.rank, self.ranks = rank, ranks
         self.with_rng, self.allow_pickle = with_rng, allow_pickle
         self.entries: dict[str, Entry] = {}
+        self.processors: dict[str, pretrained.ProcessorFiles] = {}
         self.extra_states: dict[str, ExtraState] = {}
         self._registered: set[int] = set()
         """The ids of the objects that are saved by their own state dicts, and of their parts."""
@@ -42,10 +43,11 @@ class Registry:
     def add(self, name: str, obj: object, optional: bool, per_rank: bool) -> None:
         if not arguments.text("an object's name", name):
             raise Invalid('an object\'s name is empty\nhint: give one such as "model"')
-        if name in self.entries:
+        if name in self.entries or name in self.processors:
             raise NameTaken(f"{name!r} is registered already\nhint: give each object a name of its own")
         if pretrained.is_processor(obj):
-            obj = pretrained.ProcessorFiles(obj)
+            self.processors[name] = pretrained.ProcessorFiles(obj)
+            return
         if handles.is_a(obj, "torch.utils.data", "DataLoader") and not handles.as_callback(obj):
             raise Unsupported(
                 f"cannot register {name!r}: a DataLoader does not know how far it has been read\n"
@@ -100,6 +102,7 @@ class Registry:
     def known(self, names: list[str]) -> list[str]:
         if not names:
             raise Invalid("only is empty, so nothing would be restored\nhint: name an object, or leave it out")
+        names = [name for name in names if name not in self.processors]
         for name in (name for name in names if name not in self.entries):
             raise NotFound(f"{name!r} is not registered\nhint: the registered names are {list(self.entries)}")
         return names
@@ -134,8 +137,8 @@ class Registry:
         folders = {
             path: self._folders.of(path, capturer.modules[path], state) for path, state in capturer.pretrained.items()
         }
-        processors = [one.obj for one in self.entries.values() if isinstance(one.obj, pretrained.ProcessorFiles)]
-        shared: pretrained.Folder = {name: data for one in processors if folders for name, data in one.files().items()}
+        processors = list(self.processors.values()) if folders else []
+        shared: pretrained.Folder = {name: data for one in processors for name, data in one.files().items()}
         return {path: shared | folder for path, folder in folders.items() if folder}
 
     def survey(self) -> Capturer:

@@ -199,7 +199,8 @@ class Loader:
         for key_node, node in saved.items():
             name = values.plan(key_node, "")()
             is_meant = name in meant if meant is not None else not holds_tensors(node)
-            if name in self._registry.entries or (self._only is not None and not is_meant):
+            is_registered = name in self._registry.entries or name in self._registry.processors
+            if is_registered or (self._only is not None and not is_meant):
                 continue
             try:
                 extras[name] = values.plan(node, str(name))

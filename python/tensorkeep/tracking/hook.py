@@ -44,7 +44,7 @@ class Use:
     whole: bool = False
     """Whether all that is in a directory counts."""
     url: str | None = None
-    """Where a downloaded file came from."""
+    """The place to record instead of the path, such as where a downloaded file came from."""
     copy_of: str | None = None
     """The saved file or folder that this one is a copy of."""
 

@@ -18,7 +18,8 @@ log = logging.getLogger("tensorkeep")
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _STARTS_A_PROGRAM = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec")
-AUDITED = frozenset(["open", "os.truncate", "os.rename", "os.remove", "shutil.rmtree", *_STARTS_A_PROGRAM])
+_CHANGES_A_FILE = ("open", "os.truncate", "os.utime")
+AUDITED = frozenset([*_CHANGES_A_FILE, "os.rename", "os.remove", "shutil.rmtree", *_STARTS_A_PROGRAM])
 
 
 class _Thread(threading.local):
@@ -133,7 +134,7 @@ class Observer:
             self.recorder.will_write(None)
         elif is_plain_read or not isinstance(arguments[0], str | bytes | os.PathLike):
             self.recorder.catch_up()
-        elif event in ("open", "os.truncate"):
+        elif event in _CHANGES_A_FILE:
             self.recorder.will_write(os.fsdecode(arguments[0]))
         elif event == "os.rename" and arguments[2:] == (-1, -1):
             self.recorder.will_rename(os.fsdecode(arguments[0]), os.fsdecode(arguments[1]))

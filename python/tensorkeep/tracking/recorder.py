@@ -130,8 +130,10 @@ class Recorder:
         if old is None or new is None:
             return []
         old, new = os.path.abspath(old), os.path.abspath(new)
+        if os.path.isfile(old) and os.path.isdir(new):
+            new = os.path.join(new, os.path.basename(old))
         self.catch_up(lambda save: _is_under(save.path, old))
-        saved = self.tracker.saved_in(old)
+        saved = [old] if self.tracker.is_weights_of_folder(old) else self.tracker.saved_in(old)
         copies = [Use(new + path.removeprefix(old), None, None, is_model=True, copy_of=path) for path in saved]
         with self._lock:
             # What the filters refused may pass under its new name.
@@ -217,6 +219,8 @@ class Recorder:
                 save.path = destination + save.path.removeprefix(source)
             for path in [path for path in self._refused if _is_under(path, source)]:
                 self._renamed.append((path, destination + path.removeprefix(source), self._refused.pop(path)))
+            if self.tracker.is_weights_of_folder(source):
+                self._renamed.append((source, destination, Use(None, None, None, is_model=True, copy_of=source)))
         self.tracker.will_rename(source, destination)
 
     def will_delete(self, path: str) -> None:

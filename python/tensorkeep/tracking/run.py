@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from types import TracebackType
@@ -42,6 +43,7 @@ class TrackedRun:
 
     def _start(self, store: Store, settings: dict[str, Any], own: dict[str, Any], *listeners: Listener | None) -> None:
         """`settings` are handed down to child processes, and `own` are not."""
+        settings = {"since": time.time()} | settings
         keep, include, exclude = (
             settings.get("keep"),
             settings.get("include"),
@@ -56,6 +58,7 @@ class TrackedRun:
                 "keep": rules_of(Keep(**keep)) if isinstance(keep, dict) else None,
                 "keep_all": keep == "all",
                 "exclude": exclude,
+                "since": settings["since"],
             }
         )
         self._overrides = Overrides(store, settings.get("inputs") or {})
@@ -70,10 +73,17 @@ class TrackedRun:
         self._observer = Observer(Recorder(tracker, filters, *listeners), self._overrides)
         self._installer = Installer(self._observer.observe)
         self._installer.add([*hooks.ALL, *_added_hooks])
+        if _is_worker():
+            self._record_before_each_result()
         inputs = {path: checkpoint.id for path, checkpoint in self._overrides.checkpoints.items()}
         handed_down = {"store": store.location, "run": self.name, "attempt": tracker.attempt(), "inputs": inputs}
         self._bequest = children.Bequest(settings | handed_down)
         self._exits = Exits()
+
+    def _record_before_each_result(self) -> None:
+        """A pool may end its worker as soon as it has the last result, before the rest of a folder is found."""
+        put = "multiprocessing.queues:SimpleQueue.put"
+        self._installer.add([Hook(put, "note", note=lambda _: self._wait_for_records())])
 
     def __repr__(self) -> str:
         return f"TrackedRun({self.name!r}, {self.store!r})"
@@ -177,6 +187,7 @@ class TrackedRun:
             self._options["attempt"] = self._observer.recorder.tracker.attempt()
             options = self._options | {"parents": self._parents_at_fork, "blocking": True}
             self._observer.recorder.after_fork(_engine.Tracker(self.store._engine, self.name, options))
+            self._record_before_each_result()
             if util := sys.modules.get("multiprocessing.util"):
                 # Its children skip `atexit`, and would lose a last rename or a save into an open file.
                 util.register_after_fork(TrackedRun, lambda _: util.Finalize(None, _close_current, exitpriority=0))
@@ -245,7 +256,7 @@ def track(
         settings["inputs"] |= inherited.get("inputs") or {}
     if name == inherited.get("run") and _is_worker():
         # A spawned worker runs the top of its script again, which is no new start of the run.
-        settings["attempt"] = inherited.get("attempt")
+        settings |= {key: inherited[key] for key in ("attempt", "since") if key in inherited}
     return _begin(
         name, inherited.get("store") if store is None else store, settings, own | process.describe(), on_save, on_load
     )

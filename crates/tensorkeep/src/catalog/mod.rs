@@ -30,6 +30,7 @@ pub use models::{ModelVersion, VersionStatus};
 pub(crate) use run_summary::{MIN_FOR_RUN_SUMMARIES, RunSummaries};
 pub(crate) use runs::{AttemptState, RunState};
 use serde::{Deserialize, Serialize};
+pub(crate) use similar::did_you_mean;
 pub use views::{AttemptRecord, Checkpoint, Filter, RetentionStatus, Run};
 
 use crate::schema::envelope::FORMAT_VERSION;

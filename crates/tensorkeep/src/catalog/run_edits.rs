@@ -13,11 +13,17 @@ pub(crate) struct Pruned {
     pub rules: RunRules,
     /// How many attempts had started by then.
     pub attempts: usize,
+    /// If these rules have no `best`: the last `prune` that had, whose rule later attempts still inherit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ranked: Option<Box<Pruned>>,
 }
 
 impl RunState {
     pub(super) fn set_rules(&mut self, rules: RunRules) {
-        self.pruned = Some(Pruned { rules, attempts: self.attempts.len() });
+        let before = self.pruned.take().filter(|_| rules.keep.best.is_none());
+        let ranked = before
+            .and_then(|before| if before.rules.keep.best.is_some() { Some(Box::new(before)) } else { before.ranked });
+        self.pruned = Some(Pruned { rules, attempts: self.attempts.len(), ranked });
     }
 
     /// The rules of the last `prune`, if it came after the attempt at this position had started.

@@ -228,7 +228,8 @@ impl Catalog {
             let was_applied = attempt.foreign || run.owner.is_some_and(|owner| position <= owner);
             Some((was_applied, position + 1, attempt.keep.as_ref()?))
         });
-        let all = of_attempts.chain(run.pruned.iter().map(|pruned| (true, pruned.attempts, &pruned.rules.keep)));
+        let prunes = run.pruned.iter().map(|pruned| pruned.ranked.as_deref().unwrap_or(pruned));
+        let all = of_attempts.chain(prunes.map(|pruned| (true, pruned.attempts, &pruned.rules.keep)));
         let ranked = all.filter(|(.., keep)| keep.best.is_some());
         ranked.max_by_key(|(was_applied, order, _)| (*was_applied, *order)).map(|(.., keep)| keep)
     }

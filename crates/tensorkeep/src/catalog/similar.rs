@@ -4,7 +4,7 @@
 const MAX_COMPARED: usize = 200;
 
 /// A "did you mean" hint for the known word nearest to `typed`, if one is near. `to_ref` turns that word into a ref.
-pub(super) fn did_you_mean<'a>(
+pub(crate) fn did_you_mean<'a>(
     typed: &str,
     known: impl IntoIterator<Item = &'a str>,
     to_ref: impl FnOnce(&str) -> String,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::Store;
 use super::annotate::{check_retagging, retagged};
-use crate::catalog::{AttemptState, Catalog, Checkpoint, Run, RunState};
+use crate::catalog::{AttemptState, Catalog, Checkpoint, Run, RunState, did_you_mean};
 use crate::schema::heartbeat;
 use crate::schema::keep::Retention;
 use crate::schema::log::Change;
@@ -130,15 +130,19 @@ impl Store {
     }
 }
 
-/// A misspelt metric would drop the best checkpoint. With `unscored`, scores are expected to come later.
+/// A misspelt metric would drop the best checkpoint. With `unscored`, scores may be yet to come.
 fn check_scored(catalog: &Catalog, run: &str, keep: &Retention) -> Result<()> {
-    let Some(best) = keep.best.as_ref().filter(|_| keep.unscored.is_none()) else { return Ok(()) };
-    let mut held = catalog.held_in_order(run).peekable();
-    if held.peek().is_none() || held.any(|saved| saved.record.details.metrics.contains_key(&best.by)) {
+    let names = || catalog.held_in_order(run).flat_map(|saved| saved.record.details.metrics.keys()).map(String::as_str);
+    let Some(best) = keep.best.as_ref().filter(|best| names().all(|name| name != best.by)) else { return Ok(()) };
+    let guess = did_you_mean(&best.by, names(), str::to_owned);
+    let is_misspelt = names().any(|name| strsim::damerau_levenshtein(name, &best.by) == 1);
+    if catalog.held_in_order(run).next().is_none() || (keep.unscored.is_some() && !is_misspelt) {
         return Ok(());
     }
+    let hint =
+        guess.unwrap_or("`tensorkeep ls RUN` shows their metrics; if scores are yet to come, add unscored".into());
     Err(Error::invalid(format!("cannot prune run {run:?}: none of its checkpoints has the metric {:?}", best.by))
-        .hint("`tensorkeep ls RUN` shows their metrics; if they are yet to be scored, add the rule unscored"))
+        .hint(hint))
 }
 
 fn as_dropped(catalog: &Catalog, checkpoints: &[Id]) -> Vec<Checkpoint> {

@@ -34,9 +34,9 @@ impl FromStr for Condition {
     fn from_str(text: &str) -> Result<Self> {
         let refusal = || {
             Error::invalid(format!("{text:?} is not a condition on a metric"))
-                .hint("write it like accuracy>=0.9 or loss<1e-3, with no comma or unit; in a shell, put it in quotes")
+                .hint("write it like accuracy>=0.9 or loss<1e-3, one condition at a time; in a shell, put it in quotes")
         };
-        // A name may hold an operator, and a number cannot.
+        // A name may hold `=`, and a number cannot.
         let (head, number) = text.split_at(text.trim_end_matches(|c| !"<>=≤≥".contains(c)).len());
         let operator = OPERATORS.iter().find_map(|(sign, allowed)| Some((head.strip_suffix(sign)?, *allowed)));
         let (name, comparison) = match operator {
@@ -47,7 +47,7 @@ impl FromStr for Condition {
             }
             None => (text.trim(), None),
         };
-        if name.is_empty() || name.ends_with(['<', '>', '=']) {
+        if name.is_empty() || name.ends_with('=') || name.contains(['<', '>']) {
             return Err(refusal());
         }
         Ok(Self { name: name.into(), comparison })

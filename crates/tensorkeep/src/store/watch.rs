@@ -52,6 +52,11 @@ impl Watch {
         let mut pauses = retry::pauses(FIRST_PAUSE, longest);
         loop {
             let found = context.read_or_empty(|catalog| Ok(self.look(catalog)));
+            // A process that only looked at the run may have ended it, while its trainer goes on.
+            let found = found.and_then(|found| match found {
+                Some(Watched::Ended) if !self.store.alive(|run| run == self.run)?.is_empty() => Ok(None),
+                other => Ok(other),
+            });
             let left = timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
             match found {
                 Ok(Some(found)) => {

@@ -12,10 +12,9 @@ from ...arguments import Ref
 from ...errors import Conflict, NotFound, Unsupported
 from ...keep import Keep, rules_of
 from ...store import Location, Store
-from .._pointer import Pointer
 from .._saver import Saver, require
 from . import _stored
-from ._directories import is_pointer, pointer_files
+from ._directories import is_pointer
 from ._session import Session
 from ._trainer import class_for
 
@@ -78,12 +77,14 @@ def from_pretrained(
             "hint: for other libraries, store.path(ref) gives a folder to load"
         )
     store = store if isinstance(store, Store) else Store(store)
-    checkpoint, key = store.get(ref), arguments.optional_text("key", key)
-    stored = _stored.StoredFolder(store, checkpoint, key)
-    # The folder stays, since models and tokenizers remember it, and read from it when they are saved.
-    pointer = Pointer(store.location, checkpoint.run, checkpoint.step, token="", id=checkpoint.id)
-    files = pointer_files(pointer, None) | ({_stored.KEY_FILE: key.encode()} if key else {})
-    directory = str(stored.folder.cached_without_weights(list(files.items())))
+    if isinstance(ref, str) and "://" in ref:
+        raise Unsupported(
+            f"{ref!r} is a URL, and not a checkpoint in a store\n"
+            "hint: import it with store.import_path, or give store.path(url) to the stock from_pretrained"
+        )
+    key = arguments.optional_text("key", key)
+    stored = _stored.StoredFolder(store, store.get(ref), key)
+    directory = stored.without_weights(key)
     parameters = list(inspect.signature(cls.from_pretrained).parameters)
     if parameters[:2] == ["model", "model_id"]:
         if "model" not in options:

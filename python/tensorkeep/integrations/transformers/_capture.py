@@ -39,6 +39,17 @@ def tensor_files(directory: Path, with_copy: bool) -> Iterator[dict[str, Any]]:
         yield taken
 
 
+@contextlib.contextmanager
+def without_tokens(settings: Any) -> Iterator[None]:
+    """The trainer pickles its arguments into each checkpoint, and a store is shared more widely than a token."""
+    tokens = {name: token for name in ("hub_token", "push_to_hub_token") if (token := getattr(settings, name, None))}
+    vars(settings).update(dict.fromkeys(tokens))
+    try:
+        yield
+    finally:
+        vars(settings).update(tokens)
+
+
 def small_files(directory: Path) -> dict[str, bytes]:
     files = sorted(path for path in directory.rglob("*") if path.is_file())
     return {path.relative_to(directory).as_posix(): path.read_bytes() for path in files}

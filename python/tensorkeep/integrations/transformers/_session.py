@@ -69,7 +69,7 @@ class Session:
         staged, best = scratch / f"checkpoint-{state.global_step}", state.best_model_checkpoint
         self.staging = str(scratch)
         try:
-            with _capture.tensor_files(staged, copy) as tensors:
+            with _capture.tensor_files(staged, copy) as tensors, _capture.without_tokens(trainer.args):
                 yield
             state.best_model_checkpoint = best
             # The other ranks have written only their random streams.

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,13 @@ from ...store import Store
 from ...tracking import patch
 from ...tracking.hook import Call, Hook
 from ...tracking.installer import Installer
+from .._pointer import Pointer, in_flight
 from .._saver import exactly
-from ._directories import read_pointer
+from ._directories import POINTER, pointer_files, read_pointer
 
 _Original = Callable[..., Any]
+
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 class StoredFolder:
@@ -42,7 +46,32 @@ class StoredFolder:
         if not isinstance(directory, str | os.PathLike) or not (pointer := read_pointer(Path(directory))):
             return None
         store = Store(pointer.store)
+        _wait_for_save(pointer, store, Path(directory))
         return cls(store, exactly(pointer, store, directory)[1], _key_in(Path(directory)))
+
+    def without_weights(self, key: str | None) -> str:
+        """A folder in the cache that stands for it. That stays, since models and tokenizers read from it later."""
+        checkpoint = self.checkpoint
+        pointer = Pointer(self.store.location, checkpoint.run, checkpoint.step, token="", id=checkpoint.id)
+        files = pointer_files(pointer, None) | ({KEY_FILE: key.encode()} if key else {})
+        directory = self.folder.cached_without_weights(list(files.items()))
+        if _ADAPTER_CONFIG in self.names:
+            config = json.loads((directory / _ADAPTER_CONFIG).read_bytes())
+            if base := self._stored_base(config.get("base_model_name_or_path")):
+                config["base_model_name_or_path"] = base.without_weights(None)
+                files[_ADAPTER_CONFIG] = json.dumps(config, indent=2).encode()
+                directory = self.folder.cached_without_weights(list(files.items()))
+        return str(directory)
+
+    def _stored_base(self, name: str | None) -> "StoredFolder | None":
+        """The parent that was at the path `name`, if nothing is there now and the store holds it."""
+        if not name or os.path.exists(name):
+            return None
+        tail = os.path.join(os.sep, os.path.normpath(name))
+        held = (one for one in map(self.store.get, self.checkpoint.parents) if one.held)
+        # The path of a folder in the cache has the id of its checkpoint.
+        base = next((one for one in held if one.id in name or (one.path or "").endswith(tail)), None)
+        return base and StoredFolder(self.store, base, None)
 
     def note_load(self) -> None:
         lineage_link.note_load(self.store, self.checkpoint.id)
@@ -61,6 +90,22 @@ class StoredFolder:
         return {key: StoredTensor(decoder, node, key) for key, node in plain(reader.tree()).items()}
 
 
+_LONGEST_SAVE = 600
+"""In seconds. A save that has failed leaves its pointer until the trainer notices."""
+
+
+def _wait_for_save(pointer: Pointer, store: Store, directory: Path) -> None:
+    """Another process may be saving it, as rank 0 is while the other ranks call `on_save`."""
+    if pointer.id or pointer.token in in_flight:
+        return
+    written = (directory / POINTER).stat().st_mtime
+    while time.time() < written + _LONGEST_SAVE and not pointer.find(store):
+        run = store.run(pointer.run)
+        if not run.alive or run.attempts[-1].started.timestamp() > written:
+            return
+        time.sleep(0.2)
+
+
 KEY_FILE = "tensorkeep-key.txt"
 """Names the model that the folder stands for, if its checkpoint has several."""
 
@@ -77,6 +122,9 @@ class StoredTensor:
 
     def get_shape(self) -> list[int]:
         return list(self._decoder.describe(plain(self._node))[1])
+
+    def is_floating_point(self) -> bool:
+        return bool(self.on_meta().is_floating_point())
 
     def __getitem__(self, index: Any) -> Any:
         decoder = self._decoder.fresh()
@@ -108,8 +156,7 @@ def _resolve(original: _Original, call: Call) -> Any:
         return original(*call.args, **call.kwargs)
     chosen = [stored.first_of(subfolder, names)]
     if chosen[0].endswith(".json"):
-        shards = json.loads(Path(directory, chosen[0]).read_bytes())["weight_map"].values()
-        chosen = [stored.first_of(subfolder, [shard]) for shard in sorted(set(shards))]
+        chosen = [stored.first_of(subfolder, [shard]) for shard in _shards(Path(directory, chosen[0]))]
     files = [_StoredFile(os.path.join(directory, name)) for name in chosen]
     for file, name in zip(files, chosen, strict=True):
         file.stored, file.name = stored, name
@@ -117,12 +164,30 @@ def _resolve(original: _Original, call: Call) -> Any:
     return files, None
 
 
+def _shards(index: Path) -> list[str]:
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
 def _has_any(directory: object, subfolder: str | None, names: list[str]) -> bool:
     """Whether real weights are there, as after a `save_pretrained` into the folder. An index is there in any case."""
-    weights = (name for name in names if not name.endswith(".json"))
-    return isinstance(directory, str | os.PathLike) and any(
-        Path(directory, subfolder or "", name).is_file() for name in weights
-    )
+    if not (isinstance(directory, str | os.PathLike) and Path(directory, POINTER).is_file()):
+        return False
+    files = [file for name in names if (file := Path(directory, subfolder or "", name)).is_file()]
+    return any(file.suffix != ".json" or all(file.with_name(one).is_file() for one in _shards(file)) for file in files)
+
+
+def _read_metadata(original: _Original, call: Call) -> None:
+    """torchao describes its tensors in the headers of safetensors files."""
+    files = call["checkpoint_files"]
+    if not (isinstance(files[0], _StoredFile) and files[0].endswith(".safetensors")):
+        original(*call.args, **call.kwargs)
+        return
+    metadata: dict[str, str] = {}
+    for file in files:
+        length = int.from_bytes(file.stored.folder.first_bytes(file.name, 8), "little")
+        header = file.stored.folder.first_bytes(file.name, 8 + length)[8:]
+        metadata |= json.loads(header or "{}").get("__metadata__") or {}
+    call["self"].metadata = metadata
 
 
 def _load_file(original: _Original, call: Call) -> Any:
@@ -182,6 +247,7 @@ _REPLACEMENTS = {
     "transformers.modeling_utils:_get_resolved_checkpoint_files": _resolve,
     "transformers.modeling_utils:load_state_dict": _load_file,
     "transformers.modeling_utils:PreTrainedModel._load_pretrained_model": _load_model,
+    "transformers.quantizers.quantizer_torchao:TorchAoHfQuantizer.set_metadata": _read_metadata,
     "peft.utils.save_and_load:load_peft_weights": _load_adapter,
 }
 

@@ -1,5 +1,8 @@
-"""The standard library's ways to copy. `copy`, `copy2` and a `move` to another disk all call `copyfile`."""
+"""The standard library's ways to copy. `copy` and a `move` to another disk call one of these."""
 
 from ..hook import Hook
 
-HOOKS = [Hook(function, "copy", "dst", obj="src") for function in ("shutil:copyfile", "shutil:copytree", "os:link")]
+# `copy2` changes the file's times after `copyfile` has returned, which would look like an overwrite.
+_FUNCTIONS = ("shutil:copyfile", "shutil:copy2", "shutil:copytree", "os:link")
+
+HOOKS = [Hook(function, "copy", "dst", obj="src") for function in _FUNCTIONS]

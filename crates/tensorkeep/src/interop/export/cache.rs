@@ -35,7 +35,7 @@ impl Slot {
     /// Returns `name` in it, after calling `write` with that path unless it is there and whole.
     fn get_or_write(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
         let path = self.directory.join(name);
-        if !path.is_file() && mark::is_unchanged(&path) != Some(true) {
+        if !path.is_file() && !mark::is_complete(&path) {
             // This also removes what a killed process has left.
             self.clear()?;
             write(&path)?;

@@ -77,6 +77,18 @@ impl Folder {
         }
     }
 
+    /// Up to `length` bytes from the start of a file. One that is made from a tree has none yet.
+    pub fn first_bytes(&self, name: &str, length: u64) -> Result<Vec<u8>> {
+        match self.files.iter().find(|(own, _)| own == name).map(|(_, content)| content) {
+            Some(Content::File(file)) => {
+                let mut bytes = vec![0; file.size().min(length) as usize];
+                file.entries().iter().try_for_each(|entry| entry.read_at(0, &mut bytes)).map(|()| bytes)
+            }
+            Some(Content::Bytes(bytes)) => Ok(bytes.iter().take(length as usize).copied().collect()),
+            _ => Ok(Vec::new()),
+        }
+    }
+
     /// Writes all files but the weights into `directory`, which the caller has made and will publish.
     pub fn write_without_weights(&self, directory: &Path) -> Result<()> {
         let is_small = |(name, content): &&(String, Content)| match content {

@@ -12,26 +12,38 @@ const ATTRIBUTE: &str = "user.tensorkeep.export";
 const FILE: &str = ".tensorkeep-export";
 
 pub(super) fn set(directory: &Path) -> io::Result<()> {
-    let mark = fingerprint(directory)?;
-    system::set_attribute(directory, ATTRIBUTE, mark.as_bytes()).or_else(|_| fs::write(directory.join(FILE), mark))
+    let mark = [fingerprint(directory, false)?.0, fingerprint(directory, true)?.0].concat();
+    system::set_attribute(directory, ATTRIBUTE, &mark).or_else(|_| fs::write(directory.join(FILE), mark))
 }
 
-/// Whether it has the files that it was exported with, at their sizes. `None` if it has no mark.
+fn get(directory: &Path) -> Option<Vec<u8>> {
+    system::attribute(directory, ATTRIBUTE).or_else(|| fs::read(directory.join(FILE)).ok())
+}
+
+/// Whether it has the files that it was exported with, at their sizes.
+pub(super) fn is_complete(directory: &Path) -> bool {
+    get(directory).zip(fingerprint(directory, false).ok()).is_some_and(|(mark, now)| mark.starts_with(&now.0))
+}
+
+/// Whether none of its files has been added, removed or written to. `None` if it has no mark.
 pub(super) fn is_unchanged(directory: &Path) -> Option<bool> {
-    let mark = system::attribute(directory, ATTRIBUTE).or_else(|| fs::read(directory.join(FILE)).ok())?;
-    Some(fingerprint(directory).is_ok_and(|now| now.as_bytes() == mark))
+    let mark = get(directory)?;
+    Some(fingerprint(directory, true).is_ok_and(|now| mark.ends_with(&now.0)))
 }
 
-fn fingerprint(directory: &Path) -> io::Result<String> {
+fn fingerprint(directory: &Path, with_times: bool) -> io::Result<Digest> {
     let mut entries = Vec::new();
     for entry in fs::read_dir(directory)? {
         let (path, name) = entry.map(|entry| (entry.path(), entry.file_name()))?;
         let seen = fs::symlink_metadata(&path)?;
         if name != FILE && name != "__pycache__" {
-            let content = if seen.is_dir() { fingerprint(&path)? } else { seen.len().to_string() };
+            let content = match seen.is_dir() {
+                true => fingerprint(&path, with_times)?.to_string(),
+                false => format!("{} {:?}", seen.len(), with_times.then(|| system::times(&seen)[0])),
+            };
             entries.push(format!("{}/{content}", name.to_string_lossy()));
         }
     }
     entries.sort();
-    Ok(Digest::of(entries.join("\0").as_bytes()).to_string())
+    Ok(Digest::of(entries.join("\0").as_bytes()))
 }

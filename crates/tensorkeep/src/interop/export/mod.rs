@@ -83,7 +83,11 @@ impl OpenedSource {
             Error::invalid(format!("the name {} does not say which format to write", dest.display()))
                 .hint("give a file name that ends in .safetensors, .pt, .pth or .npz")
         };
-        self.folder(options)?.ok_or_else(unknown)?.write(dest, options.overwrite)
+        let Some(folder) = self.folder(options)? else {
+            part(&self.reader()?, options.key.as_deref(), &Unwatched)?;
+            return Err(unknown());
+        };
+        folder.write(dest, options.overwrite)
     }
 
     /// Writes the tensors of its state, or of the part at the path `key`, to `out` as safetensors, in bounded memory.
@@ -106,6 +110,13 @@ impl OpenedSource {
         let reader = self.reader()?.watched(Arc::new(Unwatched));
         let (state, whole) = (reader.state(), part(&reader, options.key.as_deref(), &*self.watcher)?);
         let pruned = options.weights_only.then(|| without_training_state(&whole)).flatten();
+        if pruned.as_ref().is_some_and(|pruned| pruned.tensors().is_empty() && !whole.tensors().is_empty()) {
+            return Err(Error::not_found(format!(
+                "{} has no weights: all its tensors are for training",
+                reader.label()
+            ))
+            .hint("export it whole"));
+        }
         let tree = pruned.as_ref().unwrap_or(&whole);
         let staged = Staged::file(dest)?;
         let mut file = create(&staged.path, false, dest)?;

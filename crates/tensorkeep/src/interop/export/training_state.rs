@@ -10,8 +10,13 @@ const NAMES: &str = "optimizer optimizers optimizer_state optimizer_states optim
     lr_schedulers scheduler_state_dict rng rngs rng_state rng_states cuda_rng_state random_state random_states";
 
 /// The keys of the state dicts of torch's optimizers, schedulers and `GradScaler`, and of NumPy's generators.
-const STATE_KEYS: [&[&str]; 4] =
-    [&["state", "param_groups"], &["last_epoch"], &["_growth_tracker"], &["bit_generator"]];
+const STATE_KEYS: [&[&str]; 5] = [
+    &["state", "param_groups"],
+    &["last_epoch", "_last_lr"],
+    &["last_epoch", "base_lrs"],
+    &["scale", "_growth_tracker"],
+    &["bit_generator", "state"],
+];
 
 /// Deeper than this lie the tensors of a model, which are not looked at.
 const DEPTH: usize = 2;

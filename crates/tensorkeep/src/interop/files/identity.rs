@@ -69,7 +69,8 @@ impl Files {
         // A tokenizer or a config is the same in many models, and may be larger than an adapter's weights.
         let rank = |entry: &FileEntry| {
             let is_weights = file_names::is_weights(&entry.path);
-            (is_weights, is_weights && USUAL_NAMES.contains(&entry.path.as_str()))
+            let name = entry.path.rsplit_once('/').map_or(entry.path.as_str(), |(_, name)| name);
+            (is_weights, is_weights && USUAL_NAMES.contains(&name))
         };
         let mut large: Vec<_> = self.entries.iter().zip(each).collect();
         large.sort_by_key(|(entry, _)| Reverse((rank(entry), entry.size)));

@@ -98,6 +98,14 @@ impl Files {
         Self { entries, location: url.into(), name: name.into(), is_directory: true }
     }
 
+    /// These files, and those of `other` with these `names`.
+    pub(crate) fn with(&self, other: &Self, names: &[String]) -> Self {
+        let mut all = self.clone();
+        all.entries.extend(names.iter().filter_map(|name| other.get(name)).cloned());
+        all.entries.sort_by(|one, other| one.path.cmp(&other.path));
+        all
+    }
+
     /// Each file by itself, with its relative path.
     pub(crate) fn each(&self) -> impl Iterator<Item = (String, Self)> {
         self.entries.iter().map(|entry| {

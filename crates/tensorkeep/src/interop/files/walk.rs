@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use super::{FileEntry, Files, StableFile};
 use crate::interop::reader::shards;
-use crate::interop::reader::weights::USUAL_NAMES;
 use crate::schema::layout::MARKER;
 use crate::util::environment::{lossy_name, names_in};
 use crate::util::error::{Error, ErrorKind, Result, file_error};
@@ -49,11 +48,6 @@ impl Files {
             Ok(StableFile::unopened(path, seen).into_entry(name.clone()))
         };
         Self::of_directory(directory, names.map(entry).collect::<Result<_>>()?)
-    }
-
-    /// Whether one of them has the name that libraries give the weights in a model's folder.
-    pub(crate) fn has_usual_weights(&self) -> bool {
-        USUAL_NAMES.iter().any(|name| self.get(name).is_some())
     }
 
     fn with_prefix(path: &Path, watcher: &dyn Watcher) -> Result<Self> {

@@ -47,8 +47,10 @@ fn git_commit(directory: &Path) -> Option<String> {
 
 /// Only the last words count, so that `--hf-token` is a secret, and `--tokenizer` and `--max-tokens` are not.
 fn is_secret(option: &str) -> bool {
-    let option = option.to_lowercase();
-    let words: Vec<_> = option.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let letters: Vec<char> = option.chars().collect();
+    let humps = letters.chunk_by(|one, next| !(one.is_lowercase() && next.is_uppercase())).map(String::from_iter);
+    let spaced = humps.collect::<Vec<_>>().join(" ").to_lowercase();
+    let words: Vec<_> = spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
     match words[..] {
         [.., "api" | "access" | "secret" | "private" | "wandb", "key"] => true,
         [.., last] => SECRETS.contains(&last),
@@ -116,6 +118,7 @@ mod tests {
             ("python  train.py --password 'a b c' --lr 1", "python train.py --password ***"),
             ("python  train.py --lr 1", "python  train.py --lr 1"),
             (r#"{"lr": 1, "password": "abc"}"#, r#"{"lr": 1, "password":***"#),
+            ("--hfToken=abc", "--hfToken=***"),
             ("Authorization: Bearer abc", "Authorization:***"),
             ("--env=TOKEN=abc", "--env=TOKEN=***"),
             ("https://me:abc@host/a?my_token=abc", "https://***@host/a?***"),

@@ -4,18 +4,19 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::folders::Completion;
+use super::folder::Completion;
 use super::queue::Job;
 use super::retention::PathRules;
-use super::{PathKeep, naming};
+use super::{PathKeep, members, naming};
 use crate::catalog::{Catalog, CheckpointEntry};
 use crate::interop::files::{self, Files};
-use crate::interop::reader::weights::USUAL_NAMES;
+use crate::interop::source::SourceName;
 use crate::schema::layout;
 use crate::schema::log::{Change, Commit};
 use crate::schema::record::{Annotation, Details, Record, Tracked};
 use crate::store::{Store, display};
 use crate::training::attempt::AttemptWriter;
+use crate::util::environment::lossy_name;
 use crate::util::error::Result;
 use crate::util::file_names;
 use crate::util::id::Id;
@@ -123,16 +124,14 @@ impl EventWriter {
     }
 
     /// Saves a folder in place of its partial record, and of the records of the weights files in it.
-    fn complete(&self, Completion { files, partial }: &Completion) -> Result<()> {
+    fn complete(&self, Completion { files, partial, unchanged }: &Completion) -> Result<()> {
         let folder = Path::new(files.location());
         let parts: Vec<CheckpointEntry> = self.store.context.read_or_empty(|catalog| {
             let tracked = catalog.tracked(self.run());
             let newest =
                 |wanted: &Path| tracked.iter().rfind(|(path, _)| *path == wanted).map(|(_, saved)| (*saved).clone());
-            let weights = files
-                .entries()
-                .iter()
-                .filter(|entry| USUAL_NAMES.iter().any(|name| Path::new(&entry.path).ends_with(name)));
+            let weights =
+                files.entries().iter().filter(|entry| members::is_usual_weights(&lossy_name(entry.path.as_ref())));
             let inner = weights
                 .filter_map(|entry| newest(&folder.join(&entry.path)).filter(|part| part.record.size == entry.size));
             let inner = inner
@@ -141,6 +140,11 @@ impl EventWriter {
         })?;
         // Without a record, the save has failed with a warning, or a user has removed it.
         let Some(first @ CheckpointEntry { record, .. }) = parts.first() else { return Ok(()) };
+        let mut files = files.clone();
+        if first.held && !unchanged.is_empty() {
+            let stored = self.store.open_source(SourceName::Ref(record.id.to_string()))?;
+            files = stored.files().map_or(files.clone(), |stored| files.with(stored, unchanged));
+        }
         if record.size == files.size() && record.digest == Some(files.digest(&*self.store.context.watcher)?) {
             return Ok(());
         }
@@ -155,7 +159,7 @@ impl EventWriter {
         let is_default_name = record.details.name == naming::name_of(partial.as_ref());
         let name = if is_default_name { naming::name_of(folder) } else { record.details.name.clone() };
         let replaces = parts.iter().map(|part| part.record.id).collect();
-        self.save(files, Details { name, ..record.details.clone() }, record.tags.clone(), replaces)?;
+        self.save(&files, Details { name, ..record.details.clone() }, record.tags.clone(), replaces)?;
         self.writer.clean_up(&self.store.context, false).map(drop)
     }
 

@@ -6,6 +6,8 @@ use std::path::Path;
 
 use super::Globs;
 use crate::interop::files::Stamp;
+use crate::interop::reader::shards;
+use crate::interop::reader::weights::USUAL_NAMES;
 use crate::schema::layout::MARKER;
 use crate::util::environment::names_in;
 use crate::util::file_names;
@@ -55,6 +57,47 @@ fn is_other_file(name: &str, size: u64) -> bool {
         || name.contains("tfevents")
         || (may_be_data && !has_word(MODEL_WORDS))
         || (is_checkpoint(name) && file_names::has_model_suffix(name))
+}
+
+/// Whether a file at this relative path could be a part of a model, as far as its name tells.
+pub(super) fn may_belong(path: &str) -> bool {
+    let (folders, name) = path.rsplit_once('/').unwrap_or(("", path));
+    !path.split('/').any(|part| part.starts_with('.'))
+        && !folders.split('/').any(is_other_folder)
+        && !is_other_file(name, 0)
+}
+
+pub(super) fn is_shard(name: &str) -> bool {
+    shards::is_shard(name)
+}
+
+/// The name without its numbers, such as `model.safetensors` for `model-00001-of-00002.safetensors`.
+fn unsharded(name: &str) -> String {
+    match name.split_once('-').zip(name.rsplit_once('.')).filter(|_| is_shard(name)) {
+        Some(((stem, _), (_, suffix))) => format!("{stem}.{suffix}"),
+        None => name.trim_end_matches(".index.json").into(),
+    }
+}
+
+/// Whether libraries give this name to the weights in a model's folder, or to a shard or the index of them.
+pub(super) fn is_usual_weights(name: &str) -> bool {
+    USUAL_NAMES.contains(&unsharded(name).as_str())
+}
+
+/// Whether these are usual weights, and no more shards follow.
+pub(super) fn ends_a_model(name: &str) -> bool {
+    let numbers = file_names::stem(name).rsplit_once("-of-").filter(|_| is_shard(name));
+    is_usual_weights(name) && numbers.is_none_or(|(head, count)| head.ends_with(count))
+}
+
+pub(super) fn are_shards_of_one(one: &str, other: &str) -> bool {
+    let count = |name| str::rsplit_once(name, "-of-").map(|(_, count)| count);
+    is_shard(one) && unsharded(one) == unsharded(other) && count(one) == count(other)
+}
+
+/// Whether `other` holds the same weights as `one`, but is cut into another number of files. Shards need an index.
+pub(super) fn are_other_layouts(one: &str, other: &str) -> bool {
+    unsharded(one) == unsharded(other) && !(is_shard(one) && shards::is_index(other))
 }
 
 /// The files under `folder` that could be a part of its model. A file that cannot be looked at is left out.

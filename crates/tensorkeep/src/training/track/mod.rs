@@ -1,6 +1,7 @@
 //! Records the files that a script saves and loads, on a thread of its own, and follows what becomes of them.
 
 mod events;
+mod folder;
 mod folders;
 mod globs;
 mod members;
@@ -12,9 +13,11 @@ mod scope;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use events::EventWriter;
-use folders::{Folders, Occasion};
+use folder::Occasion;
+use folders::Folders;
 pub use globs::Globs;
 pub use naming::run_name_for;
 use queue::{Job, Queue};
@@ -80,6 +83,8 @@ pub struct TrackStartOptions {
     pub unscored: Option<u64>,
     /// The files that are left out of the records of folders.
     pub exclude: Globs,
+    /// When the process that this one joins began to track. Files that are older are not the script's.
+    pub since: Option<SystemTime>,
 }
 
 /// A file or directory that has just been saved or loaded.
@@ -127,7 +132,8 @@ impl Tracker {
         mirror.as_ref().map_or(Ok(()), |mirror| mirror.check_differs_from(&store.context))?;
         record::check_run_name(run)?;
         record::check_tags(&tags)?;
-        let queue = Arc::new(Queue::new(parents, Folders::new(more.exclude), without_content));
+        let folders = Folders::new(more.exclude, more.since.unwrap_or_else(SystemTime::now));
+        let queue = Arc::new(Queue::new(parents, folders, without_content));
         let quiet = store.watched(queue.clone());
         let keep = PathRules { keep, unscored: more.unscored };
         let rules = keep.recorded(&quiet, run);
@@ -181,20 +187,18 @@ impl Tracker {
 
     /// Call before a save to `path` begins.
     pub fn will_save(&self, path: &Path) -> Result<()> {
-        self.queue.complete(|_| vec![scope::absolute(path)], Occasion::NextVersion)?;
+        self.queue.complete(|_| vec![scope::absolute(path)], Occasion::Flush)?;
         self.directories.remember(&scope::absolute(path));
         self.will_write((!path.is_dir()).then_some(path))
     }
 
     /// Returns once `path`, or with `None` any file, may be overwritten.
     pub fn will_write(&self, path: Option<&Path>) -> Result<()> {
-        match path {
-            Some(path) => {
-                self.queue.complete(|folders| folders.ended_by(&scope::absolute(path)), Occasion::NextVersion)?
-            }
-            // The other program may move the folders, or look for their records.
-            None => self.queue.complete(|folders| folders.paths_under("".as_ref()), Occasion::Poll)?,
-        }
+        // Another program may move the folder that was just saved, or look for its record.
+        let at_risk = |folders: &Folders| {
+            path.map_or_else(|| folders.newest(), |path| folders.with_weights(&scope::absolute(path)))
+        };
+        self.queue.complete(at_risk, Occasion::Flush)?;
         self.queue.wait_until_read(path, &*self.store.context.watcher)
     }
 
@@ -210,10 +214,14 @@ impl Tracker {
 
     fn will_move(&self, from: &Path, to: Option<PathBuf>) -> Result<()> {
         let from = scope::absolute(from);
-        self.queue.complete(|folders| folders.paths_under(&from), Occasion::Rest)?;
-        self.queue.folders()?.rename(&from, to.as_deref());
+        self.queue.complete(|folders| folders.under(&from), Occasion::Rest)?;
+        let at_risk = |folders: &Folders| {
+            [folders.with_member(&from), to.as_deref().map(|to| folders.with_weights(to)).unwrap_or_default()].concat()
+        };
+        self.queue.complete(at_risk, Occasion::Flush)?;
         self.look_for_paths();
-        if self.queue.expect(from, to) {
+        if let Some(expected) = self.queue.expect(from, to) {
+            self.queue.folders()?.expect(expected);
             self.queue.ensure_worker(&self.events)?;
         }
         Ok(())
@@ -227,8 +235,15 @@ impl Tracker {
 
     /// The run's saved files and folders that are at or under `source`. A copy of one is a save too.
     pub fn saved_in(&self, source: &Path) -> Result<Vec<PathBuf>> {
+        let source = scope::absolute(source);
+        self.queue.complete(|folders| folders.under(&source), Occasion::Rest)?;
         self.look_for_paths();
-        self.queue.tracked_in(&scope::absolute(source))
+        self.queue.tracked_in(&source)
+    }
+
+    /// Whether `file` holds the weights of a saved folder. Copying or moving it elsewhere is a save too.
+    pub fn is_weights_of_folder(&self, file: &Path) -> Result<bool> {
+        self.queue.is_weights_of_folder(&scope::absolute(file))
     }
 
     /// Like [`saved`](Self::saved), for a copy of what was saved at `source`. It has the step and the parents of that.
@@ -248,6 +263,11 @@ impl Tracker {
 
     fn record_save(&self, mut used: Used, copy_of: Option<PathBuf>) -> Result<()> {
         let (path, mut files) = (scope::absolute(&used.path), self.directories.saved(&used)?);
+        // The copy of a folder leaves out what the record of the original does.
+        if let Some(mut names) = copy_of.as_ref().and_then(|source| self.queue.folders().ok()?.names_in(source)) {
+            names.retain(|name| path.join(name).is_file());
+            files = Files::named(&path, names.iter())?;
+        }
         // A save that names its files shares its directory with others.
         if used.entries.is_none() && (used.place.is_none() || path.is_dir()) {
             let Some(followed) = self.queue.folders()?.follow(&path, files)? else { return Ok(()) };
@@ -321,7 +341,11 @@ impl Tracker {
 
     /// Returns once every save and load so far has been recorded, or has failed with a warning.
     pub fn wait(&self) -> Result<()> {
-        self.queue.complete(|folders| folders.paths_under("".as_ref()), Occasion::Rest)?;
+        self.wait_on(Occasion::Rest)
+    }
+
+    fn wait_on(&self, occasion: Occasion) -> Result<()> {
+        self.queue.complete(Folders::all, occasion)?;
         self.queue.wait_until_idle(&*self.store.context.watcher)
     }
 
@@ -338,7 +362,8 @@ impl Tracker {
 
     /// Waits, and records how the attempt ended, unless it was joined.
     pub fn close(&self, status: Status) -> Result<()> {
-        let waited = self.wait();
+        // A script that was broken off may have written the first files of a version whose weights never came.
+        let waited = self.wait_on(if status == Status::Finished { Occasion::Rest } else { Occasion::Flush });
         self.queue.close();
         if self.events.writer.has_begun()
             && !waited.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted)

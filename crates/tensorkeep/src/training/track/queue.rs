@@ -7,7 +7,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::events::EventWriter;
-use super::folders::{Completion, Folders, Occasion};
+use super::folder::{Completion, Occasion};
+use super::folders::Folders;
 use crate::interop::files::{Files, Stamp};
 use crate::schema::record::Details;
 use crate::store::Store;
@@ -68,11 +69,28 @@ struct OpenJob {
 }
 
 /// A rename or deletion that was announced.
-struct ExpectedMove {
-    from: PathBuf,
-    to: Option<PathBuf>,
+#[derive(Clone)]
+pub(super) struct ExpectedMove {
+    pub from: PathBuf,
+    pub to: Option<PathBuf>,
     file: (u64, u64),
     since: Instant,
+}
+
+pub(super) enum MoveState {
+    Waiting,
+    Done,
+    Failed,
+}
+
+impl ExpectedMove {
+    pub fn state(&self) -> MoveState {
+        if file_at(&self.from) == Some(self.file) {
+            return if self.since.elapsed() < MOVE_TIMEOUT { MoveState::Waiting } else { MoveState::Failed };
+        }
+        // If nothing arrived, the rename failed and the file went some other way.
+        if self.to.as_deref().is_none_or(|to| file_at(to).is_some()) { MoveState::Done } else { MoveState::Failed }
+    }
 }
 
 #[derive(Default)]
@@ -147,14 +165,10 @@ impl QueueState {
     /// Makes a job of each announced rename or deletion that has happened.
     fn confirm(&mut self) {
         for expected in std::mem::take(&mut self.expected) {
-            if file_at(&expected.from) != Some(expected.file) {
-                let ExpectedMove { from, to, .. } = expected;
-                // If nothing arrived, the rename failed and the file went some other way.
-                if to.as_deref().is_none_or(|to| file_at(to).is_some()) {
-                    self.push(Job::Move { from, to }, Vec::new());
-                }
-            } else if expected.since.elapsed() < MOVE_TIMEOUT {
-                self.expected.push(expected);
+            match expected.state() {
+                MoveState::Waiting => self.expected.push(expected),
+                MoveState::Done => _ = self.push(Job::Move { from: expected.from, to: expected.to }, Vec::new()),
+                MoveState::Failed => {}
             }
         }
     }
@@ -216,6 +230,7 @@ impl Queue {
     /// Queues a more complete record of each folder that `pick` names, where it has more files by now.
     pub fn complete(&self, pick: impl FnOnce(&Folders) -> Vec<PathBuf>, occasion: Occasion) -> Result<()> {
         let mut folders = self.folders()?;
+        folders.confirm();
         for path in pick(&folders) {
             let held = folders.complete(&path, occasion).and_then(|completion| {
                 completion.map(|mut it| it.files.hold(self.without_content).map(|unread| (it, unread))).transpose()
@@ -234,18 +249,19 @@ impl Queue {
         Ok(())
     }
 
-    /// The tracked paths that a copy of `source` copies. A weights file stands for the folder that it is in.
+    /// The tracked paths at or under `source`.
     pub fn tracked_in(&self, source: &Path) -> Result<Vec<PathBuf>> {
         let mut state = self.state()?;
         state.confirm();
-        let mut found: Vec<_> = state.paths_under(source).cloned().collect();
-        if found.is_empty()
-            && file_names::is_weights(&lossy_name(source))
-            && source.parent().is_some_and(|it| state.paths.contains(it))
-        {
-            found.push(source.into());
-        }
-        Ok(found)
+        Ok(state.paths_under(source).cloned().collect())
+    }
+
+    /// Whether `file` holds weights that have no record but that of their folder.
+    pub fn is_weights_of_folder(&self, file: &Path) -> Result<bool> {
+        let mut state = self.state()?;
+        state.confirm();
+        let is_in_folder = file.parent().is_some_and(|folder| state.paths.contains(folder));
+        Ok(is_in_folder && !state.paths.contains(file) && file_names::is_weights(&lossy_name(file)))
     }
 
     pub fn wait_until_idle(&self, watcher: &dyn Watcher) -> Result<()> {
@@ -273,15 +289,15 @@ impl Queue {
         state.paths_read = Some(Instant::now());
     }
 
-    /// Announces a rename or deletion, and returns whether it concerns a tracked file.
-    pub fn expect(&self, from: PathBuf, to: Option<PathBuf>) -> bool {
-        let Ok(mut state) = self.state() else { return false };
+    /// Announces a rename or deletion, and returns it if it concerns a tracked file.
+    pub fn expect(&self, from: PathBuf, to: Option<PathBuf>) -> Option<ExpectedMove> {
+        let mut state = self.state().ok()?;
         state.confirm();
-        let is_tracked = state.paths_under(&from).next().is_some();
-        let Some(file) = is_tracked.then(|| file_at(&from)).flatten() else { return false };
-        state.expected.push(ExpectedMove { from, to, file, since: Instant::now() });
+        state.paths_under(&from).next()?;
+        let expected = ExpectedMove { file: file_at(&from)?, from, to, since: Instant::now() };
+        state.expected.push(expected.clone());
         self.changed.notify_all();
-        true
+        Some(expected)
     }
 
     pub fn close(&self) {
