@@ -71,7 +71,7 @@ class StoredFolder:
         held = (one for one in map(self.store.get, self.checkpoint.parents) if one.held)
         # The path of a folder in the cache has the id of its checkpoint.
         base = next((one for one in held if one.id in name or (one.path or "").endswith(tail)), None)
-        return base and StoredFolder(self.store, base, None)
+        return StoredFolder(self.store, base, None) if base else None
 
     def note_load(self) -> None:
         lineage_link.note_load(self.store, self.checkpoint.id)
