@@ -140,6 +140,88 @@ def fsdp1_resumes_whatever_its_state_dicts_are_set_to():
         resumes_exactly(f"settings{number}", make)
 
 
+class Tied(nn.Module):
+    def __init__(self, seed, dtype=torch.float32):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.conv, self.norm, self.last = nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.Linear(5, 1)
+        self.twin = nn.Conv2d(3, 3, 3, padding=1)
+        self.twin.weight = self.conv.weight
+        self.to(dtype)
+
+    def forward(self, images):
+        return self.last(self.twin(self.norm(self.conv(images))))
+
+
+def save_and_restore(run, saved, restored, **options):
+    with Checkpointer("store", run, state={"model": saved}, **options) as ckpt:
+        ckpt.save(1)
+    with Checkpointer("store", run, state={"model": restored}, **options) as ckpt:
+        ckpt.restore()
+    return dict(Store("store").load(run)["model"])
+
+
+def fsdp1_gathers_nothing():
+    from torch.distributed import fsdp
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+    kinds, images = fsdp.ShardingStrategy, torch.ones(2, 3, 5, 5)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
+    half = fsdp.MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16, _module_classes_to_ignore=())
+    settings = [
+        {},
+        {"use_orig_params": True},
+        {"use_orig_params": True, "sharding_strategy": kinds.SHARD_GRAD_OP},
+        {"sharding_strategy": kinds.HYBRID_SHARD, "device_mesh": mesh},
+        {"mixed_precision": half},
+    ]
+    for number, options in enumerate(settings):
+        saved, restored = Tied(0), Tied(1)
+        restored.last = checkpoint_wrapper(restored.last)
+        saved, restored = (fsdp1(**options)(model).eval() for model in (saved, restored))
+        # After this, units may hold on to their whole weights.
+        with torch.no_grad():
+            expected, _ = saved(images), restored(images)
+        with pytest.MonkeyPatch.context() as patch, warnings() as logged:
+            patch.setattr(FlatParamHandle, "unshard", lambda _: pytest.fail("it gathers"))
+            assert_same(save_and_restore(f"ranges{number}", saved, restored), dict(Tied(0).state_dict()))
+        with torch.no_grad():
+            assert_same(restored(images), expected)
+        assert not logged
+
+    # Whole tensors, as earlier versions saved them too, and in another dtype.
+    save_and_restore("whole", Tied(2, torch.bfloat16), restored := fsdp1()(Tied(1)))
+    assert_same(restored.state_dict(), Tied(2, torch.bfloat16).float().state_dict())
+
+
+def fsdp1_gathers_where_ranges_will_not_do():
+    def doubled(seed):
+        model = Tied(seed)
+        model.last.register_state_dict_post_hook(
+            lambda _, state, at, __: state.update({f"{at}bias": state[f"{at}bias"] * 2})
+        )
+        model.last.register_load_state_dict_pre_hook(
+            lambda _, state, at, *__: state.update({f"{at}bias": state[f"{at}bias"] / 2})
+        )
+        return model
+
+    def checking(seed):
+        model = Tied(seed)
+        model.last.register_load_state_dict_pre_hook(lambda _, state, at, *__: state[f"{at}bias"].isfinite())
+        return model
+
+    def channels_last(seed):
+        return Tied(seed).to(memory_format=torch.channels_last)
+
+    for make, group in [(doubled, None), (checking, None), (channels_last, None), (Tied, False)]:
+        run = make.__name__ if group is None else f"own{RANK}"
+        restored, expected = fsdp1()(make(1)), dict(make(0).state_dict())
+        assert_same(save_and_restore(run, fsdp1()(make(0)), restored, group=group), expected)
+        assert_same(dict(restored.state_dict()), expected)
+
+
 def fsdp1_refuses_an_optimizer_saved_as_one():
     """Earlier versions saved it so, unless it was registered per rank."""
     from tensorkeep.live import sharding
@@ -190,6 +272,8 @@ SCENARIOS = [
     buffers_and_small_tensors_are_those_of_rank_0,
     fsdp1_resumes_exactly,
     fsdp1_resumes_whatever_its_state_dicts_are_set_to,
+    fsdp1_gathers_nothing,
+    fsdp1_gathers_where_ranges_will_not_do,
     fsdp1_refuses_an_optimizer_saved_as_one,
     zero_resumes_exactly,
 ]

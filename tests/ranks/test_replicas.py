@@ -1,14 +1,13 @@
 """What can be tried of replicas and sharding libraries in one process."""
 
-import sys
-import types
+import itertools
+import math
 
 import pytest
 import torch
-from torch import nn
 
-from tensorkeep import Checkpointer, Unsupported
 from tensorkeep.ranks.replicas import digest
+from tensorkeep.state.flat_shards import boxes_of
 from tensorkeep.state.torch_types import TorchArray
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
@@ -30,15 +29,12 @@ def test_a_digest_shows_any_change_to_the_values_and_no_other(dtype, device):
         assert not same(values, changed)
 
 
-def test_deepspeed_is_refused_by_name(tmp_path, monkeypatch):
-    """DeepSpeed is too large to install for this, and is known only by these names."""
-    monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
-    engine = type("DeepSpeedEngine", (nn.Module,), {"__module__": "deepspeed.runtime.engine"})()
-    for obj in (engine, {"inner": engine}, nn.Sequential(engine)):
-        with pytest.raises(Unsupported, match=r"cannot save model.* a DeepSpeedEngine"):
-            Checkpointer(tmp_path, "run", state={"model": obj})
-    model = nn.Linear(2, 2)
-    with Checkpointer(tmp_path, "run", state={"model": model}) as ckpt:
-        model.weight.ds_id = 0
-        with pytest.raises(Unsupported, match="ZeRO stage 3"):
-            ckpt.save()
+@pytest.mark.parametrize("shape", [(), (5,), (3, 4), (4, 1), (2, 3, 4), (2, 1, 3, 2), (0, 3)])
+def test_the_boxes_of_any_flat_range_hold_just_its_elements(shape):
+    whole = torch.arange(math.prod(shape)).view(shape)
+    for start, stop in itertools.combinations_with_replacement(range(whole.numel() + 1), 2):
+        found = []
+        for box in boxes_of(torch.arange(start, stop), start, shape):
+            assert torch.equal(whole[tuple(slice(a, a + n) for a, n in zip(*box.region(), strict=True))], box.tensor)
+            found += box.tensor.flatten().tolist()
+        assert found == list(range(start, stop))

@@ -149,8 +149,8 @@ def test_what_would_be_left_out_is_refused(library, store, monkeypatch):
         accelerator.prepare(torch.nn.Linear(1, 1))
         with pytest.raises(tensorkeep.Conflict, match="'model' was prepared after"):
             ckpt.save(1)
-    with monkeypatch.context() as patch, pytest.raises(tensorkeep.Unsupported, match="DeepSpeed"):
-        patch.setattr(accelerator.state, "distributed_type", library.DistributedType.DEEPSPEED)
+    with monkeypatch.context() as patch, pytest.raises(tensorkeep.Unsupported, match="Megatron"):
+        patch.setattr(accelerator.state, "distributed_type", library.DistributedType.MEGATRON_LM)
         checkpointer(accelerator, store, "run")
     del accelerator._schedulers
     with pytest.raises(tensorkeep.Unsupported, match="no list _schedulers"):

@@ -28,11 +28,15 @@ _SMALL = 1 << 16
 
 _MAX_DEPTH = 3
 
+_OF_DEEPSPEED = ("ds_grads_remaining", "applied_pre_backward_ref_cnt")
+"""ZeRO stage 3 counts a layer's passes in these."""
+
 _COMPLETE_LIBRARIES = frozenset(
     [
         "accelerate",
         "bitsandbytes",
         "datasets",
+        "deepspeed",
         "diffusers",
         "flax",
         "keras",
@@ -95,8 +99,10 @@ class Owner:
         return {name: entries[name] for name in self.baseline.changed(entries) if self._counts(name, entries[name])}
 
     def _counts(self, name: str, value: Any) -> bool:
+        if name.endswith("_hooks") or (self._is_module and name in _OF_DEEPSPEED):
+            return False
         # FSDP1 puts views of its flat parameter in the place of a layer's own.
-        if name.endswith("_hooks") or (self._is_under_fsdp1 and is_a(value, "torch", "Tensor")):
+        if self._is_under_fsdp1 and is_a(value, "torch", "Tensor"):
             return False
         if self.is_of_library and (name.startswith("_") or type(value) is bool):
             return False

@@ -7,7 +7,7 @@ from .._engine import MAX_DEPTH, Tagged
 from ..state import bulk, objects
 from ..state.encode import Encoder
 from ..state.nodes import join
-from . import handles, modules, optimizers, pretrained, sharding
+from . import deepspeed, handles, modules, optimizers, pretrained, sharding
 from .handles import Callback, Global, Settings
 
 
@@ -21,9 +21,14 @@ class Capturer(Encoder):
 
     restores_in_place = True
 
-    def __init__(self, allow_pickle: bool, spans_ranks: bool, survey: bool = False) -> None:
+    def __init__(self, allow_pickle: bool, ranks: int, survey: bool = False) -> None:
         super().__init__(allow_pickle)
-        self.spans_ranks = spans_ranks
+        self.spans_ranks = survey or ranks > 1
+        self._ranks = self._sharing_ranks = ranks
+        """How many save, and how many of them save the present object together."""
+        self.amid_accumulation: list[str] = []
+        """The paths of the modules whose DeepSpeed engines hold gradients that are not saved."""
+        self._inside_engines: set[int] = set()
         self.modules: dict[str, Any] = {}
         self.state_nodes: dict[str, Tagged] = {}
         self.optimizers: list[tuple[Any, Tagged]] = []
@@ -36,14 +41,14 @@ class Capturer(Encoder):
         self._owner: object = None
         """Whose state dict is being encoded."""
 
-    def capture(self, obj: object, path: str) -> Any:
+    def capture(self, obj: object, path: str, per_rank: bool = False) -> Any:
         if isinstance(obj, Global):
             if obj.name not in obj.namespace and not self._survey:
                 raise self.refusal(path, f"there is no global {obj.name!r}", "give it a value before the first save")
             obj = obj.namespace.get(obj.name)
-        self._is_live = True
+        self._is_live, self._sharing_ranks = True, 1 if per_rank else self._ranks
         try:
-            return self.encode(obj, path)
+            return self.own(self.encode(obj, path), per_rank)
         finally:
             self._is_live = False
 
@@ -56,7 +61,9 @@ class Capturer(Encoder):
         return [known.value for known in self._encoded.values()]
 
     def end_tree(self) -> None:
-        self._in_tree = set(self._encoded)
+        self._in_tree = set(self._encoded) | self._inside_engines
+        for path in (path for path, obj in self.stateful.items() if id(obj) in self._inside_engines):
+            raise deepspeed.part_refusal(path, "is the optimizer that DeepSpeed has wrapped")
 
     def is_in_tree(self, value: object) -> bool:
         return id(value) in self._in_tree
@@ -84,6 +91,8 @@ class Capturer(Encoder):
             return super().encode_other(value, path)
         if callback := handles.as_callback(value):
             sharding.check_supported(value, path)
+            if deepspeed.is_engine(value):
+                return self._encode_engine(value, path)
             if sharding.is_sharded_optimizer(value, self.spans_ranks):
                 return self.own(self._encode_shard(sharding.local_optimizer(value), path))
             return self.own(self._encode_state(value, callback, path), handles.is_per_rank(value))
@@ -121,10 +130,37 @@ class Capturer(Encoder):
         node.attrs[sharding.SHARDED] = True
         return node
 
+    def _encode_engine(self, engine: Any, path: str) -> Tagged:
+        is_partitioned = deepspeed.is_partitioned(engine)
+        if (is_partitioned or deepspeed.has_partitions(engine)) and engine.dp_world_size != self._sharing_ranks:
+            cause = f"it is partitioned over {engine.dp_world_size} ranks, of which {self._sharing_ranks} would save it"
+            raise self.refusal(path, cause, "register it on all of them, without per_rank, and leave group as it is")
+        module = engine.module
+        node = self._encode_state(module, Callback(module.state_dict, module.load_state_dict), path)
+        if engine.basic_optimizer is None:
+            return node
+        before, self._is_live = self._is_live, True
+        parts = {name: self.encode(part, join(path, name)) for name, part in deepspeed.stateful_parts(engine).items()}
+        self._is_live = False
+        try:
+            if not self._survey:
+                parts["layout"] = self.encode(deepspeed.layout(engine), path)
+                parts["counters"] = {name: getattr(engine, name) for name in deepspeed.COUNTERS}
+                parts["is_at_step"] = not deepspeed.is_accumulating(engine)
+            if not self._survey and deepspeed.is_wrapped(engine):
+                state = self.encode(deepspeed.optimizer_state(engine), join(path, "optimizer"))
+                parts["state"] = self.own(state, is_partitioned)
+                self._inside_engines |= {id(engine.optimizer), id(engine.basic_optimizer)}
+                self.amid_accumulation += [] if parts["is_at_step"] else [path]
+        finally:
+            self._is_live = before
+        node.attrs[deepspeed.ATTRIBUTE] = parts
+        return node
+
     def _encode_state(self, obj: Any, callback: Callback, path: str) -> Tagged:
         state = None
         if not self._survey:
-            state = modules.state_of(obj) if handles.is_module(obj) else callback.save()
+            state = modules.state_of(obj, self._sharing_ranks) if handles.is_module(obj) else callback.save()
         before, self._is_live, self._owner = (self._is_live, self._owner), False, obj
         try:
             node = Tagged("state", self.encode(state, path))

@@ -132,6 +132,9 @@ class ExtraState:
 
     def _capture_gradients(self, capturer: "Capturer") -> Any:
         pending = self._steps.pending() if self._steps else {}
+        if self._path in capturer.amid_accumulation:
+            hint = "tick only after an optimizer's step, as in ckpt.tick(engine.global_steps) once that has risen"
+            self._warn(self._path, "is amid DeepSpeed's gradient accumulation, whose gradients are not saved", hint)
         if any(libraries.is_dtensor(one) for one in pending.values()):
             self._warn(self._path, "has sharded gradients that are not saved", "tick only after an optimizer's step")
             return None

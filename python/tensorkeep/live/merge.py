@@ -14,7 +14,7 @@ from ..state import instances, libraries, objects
 from ..state.bulk import ATOMS, are_atoms, container_ids, is_built_in
 from ..state.decode import Decoder, Deferred, cached, replaced
 from ..state.nodes import holds_tensors, join, plain, tags_around, walk
-from . import frameworks, handles, module_loading, optimizers, placement, sharding
+from . import deepspeed, deepspeed_loading, frameworks, handles, module_loading, optimizers, placement, sharding
 from .mismatches import Mismatches
 from .placement import RestoreTarget
 from .refill import Refill, holds_the_same
@@ -52,6 +52,9 @@ class Merger(Decoder):
         """Whether it reads into an array that another checkpoint, lacking the attribute, would leave as it finds it."""
         self.ranks_differ = False
         """Whether another number of ranks saved it. The paths of what is per rank then go to `afresh`."""
+        self.ranks = reader.ranks()
+        self.starts_anew = False
+        """Whether only weights are wanted, for a new run."""
         self.afresh: list[str] = []
         self.templates: dict[str, Any] = {}
         """For some paths, a `DTensor` like which a fresh array there is to be sharded."""
@@ -220,6 +223,8 @@ class Merger(Decoder):
         # Objects of Keras and Flax may have been saved as plain ones.
         if callback is None or ("object" in tags_around(node) and frameworks.save_and_load(live)):
             return None
+        if deepspeed.is_engine(live):
+            return deepspeed_loading.plan(live, node, path, self)
         if handles.is_module(live) and (later := module_loading.plan(live, node, path, self)):
             return later
         if handles.is_optimizer(live) and (later := optimizers.plan(live, node, path, self)):

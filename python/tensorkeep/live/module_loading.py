@@ -10,7 +10,7 @@ from ..errors import Unsupported
 from ..state import libraries
 from ..state.decode import Decoder, Deferred
 from ..state.nodes import holds_tensors, join, plain, tags_around
-from . import adapters, modules, sharding
+from . import adapters, deepspeed, fsdp1, modules, sharding
 from .handles import is_a
 
 if TYPE_CHECKING:
@@ -25,16 +25,17 @@ WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "modul
 
 def plan(module: Any, node: Any, path: str, merger: "Merger") -> Deferred | None:
     """`None` if its state is not a dict of names, and so has no meaning to us."""
-    live = modules.state_dict(module)
+    live, gathers = modules.state_dict(module)
     if not isinstance(live, dict):
         return None
     if type(plain(node)) is not dict:
         return merger.refuse(module, path, "saved as something other than a module")
-    return _ModuleLoad(module, live, path, merger).plan(node)
+    return _ModuleLoad(module, live, gathers, path, merger).plan(node)
 
 
 class _ModuleLoad:
-    def __init__(self, module: Any, live: Any, path: str, merger: "Merger") -> None:
+    def __init__(self, module: Any, live: Any, gathers: bool, path: str, merger: "Merger") -> None:
+        self._gathers = gathers
         self._module, self._live, self._path, self._merger = module, live, path, merger
         self._unwrap = modules.unwrapper(module)
         self._keys = {self._unwrap(key): key for key in live}
@@ -120,7 +121,8 @@ class _ModuleLoad:
         from .dry_run import dry_run, has_own_loading
 
         # A dry run of a sharded module would have to gather it.
-        if any(map(libraries.is_dtensor, self._live.values())) or sharding.has_fsdp1(self._module):
+        is_flat = sharding.has_fsdp1(self._module) or deepspeed.has_partitions(self._module)
+        if is_flat or any(map(libraries.is_dtensor, self._live.values())):
             return None, misfits
         is_scalar = (self._merger.describe_node(self._saved[key]) or ("", ()) for key in misfits)
         if not (has_own_loading(self._module) or any(shape == (1,) for _, shape in is_scalar)):
@@ -184,25 +186,43 @@ class _ModuleLoad:
         here, node = self._live.get(key), self._saved[key]
         if modules.is_lazy(here) and node is None:
             return _constant(here)
+        if sharding.is_flat_shard(here) and (stored := self._merger.describe_node(node)):
+            from ..state.flat_shards import FlatShard
+            from ..state.torch_types import dtype_named
+
+            here = FlatShard(here.held, here.shape, dtype_named(stored[0], self._where(key)))
         # Reading into the live tensor is right only if the module would copy the saved one there as it is.
         if outcome is None or key in outcome.copied_as_is:
             return self._merger.borrow(here, node, self._where(key))
         return self._merger.plan(node, self._where(key))
 
     def _load(self, entries: dict[str, Deferred]) -> Any:
-        from .dry_run import load_leniently
-
         module, state = self._module, {key: entry() for key, entry in entries.items()}
         self._warn_of_casts(state)
+        fsdp1.drop_gathered(module)
         parameters = dict(module.named_parameters())
-        with sharding.full_state_dicts(module):
-            result = load_leniently(module, self._with_versions(state))
+        result = self._hand_over(state)
         unread = set(getattr(result, "unexpected_keys", ())) - adapters.load_quantization_state(module, state)
         self._warn_of_unread({key: state[key] for key in unread & state.keys()})
         for name, parameter in module.named_parameters():
             if parameters.get(name, parameter) is not parameter:
                 self._merger.replaced[id(parameters[name])] = parameters[name], parameter
         return module
+
+    def _hand_over(self, state: dict[str, Any]) -> Any:
+        from .dry_run import load_leniently
+
+        module = self._module
+        try:
+            with sharding.whole_parameters(module, self._gathers):
+                return load_leniently(module, self._with_versions(state))
+        except Exception:
+            if self._gathers or not sharding.has_fsdp1(module):
+                raise
+        # A hook wants the values of a parameter. The ranges have been read, so gathering them gives the saved ones.
+        with fsdp1.gathering(module):
+            whole = {key: one for key, one in module.state_dict().items() if sharding.is_flat_shard(state.get(key))}
+            return load_leniently(module, self._with_versions(state | whole))
 
     def _warn_of_casts(self, state: dict[str, Any]) -> None:
         pairs = ((key, saved, self._live.get(key)) for key, saved in state.items())
@@ -215,9 +235,11 @@ class _ModuleLoad:
 
     def _warn_of_unread(self, unread: dict[str, Any]) -> None:
         """Such an entry is restored only if the module gave its own memory for it."""
-        now, torch = modules.state_dict(self._module) if unread else {}, sys.modules["torch"]
+        now, torch = modules.state_dict(self._module)[0] if unread else {}, sys.modules["torch"]
         for key, saved in unread.items():
-            is_tensor = torch.is_tensor(saved) and torch.is_tensor(now.get(key))
+            is_tensor = (
+                torch.is_tensor(saved) and torch.is_tensor(now.get(key)) and not sharding.is_flat_shard(now[key])
+            )
             if is_tensor and not torch.equal(saved.to(now[key].device), now[key]):
                 log.warning(
                     "%s is not restored: the module writes it into its state dict, and does not read it back\n"

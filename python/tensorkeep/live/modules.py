@@ -1,12 +1,14 @@
 """torch modules: their state dicts, and their names without wrappers."""
 
 import collections
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from ..state.nodes import join
+from . import fsdp1
 from .handles import is_a
-from .sharding import full_state_dicts
+from .sharding import has_fsdp1, whole_parameters
 
 HIDDEN_STEPS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 """FSDP1 and activation checkpointing take these out of a state dict's names, but not out of `named_parameters`."""
@@ -15,6 +17,10 @@ _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+)
+_SHARDING_WRAPPERS = (
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "module"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", "module"),
 )
 
 
@@ -30,7 +36,7 @@ def _wrapped(module: Any) -> set[str]:
 
 def unwrapped(module: Any) -> Any:
     """The module inside all of its wrappers."""
-    for library, name, attribute in (*_WRAPPERS, ("torch.distributed.fsdp", "FullyShardedDataParallel", "module")):
+    for library, name, attribute in (*_WRAPPERS, *_SHARDING_WRAPPERS):
         if is_a(module, library, name):
             return unwrapped(getattr(module, attribute))
     return module
@@ -71,13 +77,18 @@ def is_lazy(value: object) -> bool:
     return is_a(value, "torch.nn.parameter", "UninitializedTensorMixin")
 
 
-def state_dict(module: Any) -> Any:
-    with full_state_dicts(module):
-        return module.state_dict()
+def state_dict(module: Any, ranks: int | None = None) -> tuple[Any, bool]:
+    """It, and whether FSDP1 had to gather it. For a save, `ranks` tells how many take part."""
+    if fsdp1.can_give_ranges(module, ranks):
+        # A hook may compute with a parameter. Any other error comes again below.
+        with contextlib.suppress(Exception), whole_parameters(module, gathers=False):
+            return module.state_dict(), False
+    with whole_parameters(module, gathers=True):
+        return module.state_dict(), has_fsdp1(module)
 
 
-def state_of(module: Any) -> Any:
-    state, unwrap = state_dict(module), unwrapper(module)
+def state_of(module: Any, ranks: int | None = None) -> Any:
+    state, unwrap = state_dict(module, ranks)[0], unwrapper(module)
     if not isinstance(state, dict):
         return state
     unwrapped: Any = collections.OrderedDict(

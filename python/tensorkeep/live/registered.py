@@ -64,8 +64,8 @@ class Registry:
                 'hint: put it in a dict and register that, or use Global("name") or Callback(save, load)'
             )
         # What could never be saved is better refused now than at the first save.
-        survey = Capturer(self.allow_pickle, spans_ranks=True, survey=True)
-        survey.capture(obj, name)
+        survey = Capturer(self.allow_pickle, self.ranks, survey=True)
+        survey.capture(obj, name, per_rank)
         self.entries[name] = Entry(obj, bool(optional), bool(per_rank))
         self._watch(survey.stateful)
         _warn_of_streams(survey.stateful)
@@ -119,8 +119,8 @@ class Registry:
             raise Invalid(f'extras is {shown}, which is not a dict\nhint: name each value, as in {{"epoch": 3}}')
         for name in (name for name in arguments.texts("the names of extras", extras) if name in self.entries):
             raise NameTaken(f"the extra {name!r} has the name of a registered object\nhint: rename it")
-        capturer = Capturer(self.allow_pickle, self.ranks > 1)
-        tree = {name: capturer.own(capturer.capture(one.obj, name), one.per_rank) for name, one in self.entries.items()}
+        capturer = Capturer(self.allow_pickle, self.ranks)
+        tree = {name: capturer.capture(one.obj, name, one.per_rank) for name, one in self.entries.items()}
         tree |= {name: capturer.encode(value, name) for name, value in extras.items()}
         capturer.end_tree()
         self._has_begun = True
@@ -142,7 +142,7 @@ class Registry:
         return {path: shared | folder for path, folder in folders.items() if folder}
 
     def survey(self) -> Capturer:
-        capturer = Capturer(self.allow_pickle, spans_ranks=True, survey=True)
+        capturer = Capturer(self.allow_pickle, self.ranks, survey=True)
         for name, entry in self.entries.items():
             capturer.capture(entry.obj, name)
         return capturer

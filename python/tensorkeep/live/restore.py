@@ -53,7 +53,7 @@ class Loader:
         if self._starts_anew and self._only is None:
             names = [name for name in names if registry.is_modules(name)]
         merger = Merger(reader, registry.allow_pickle, registry.parameter_names)
-        merger.ranks_differ = reader.ranks() != registry.ranks
+        merger.ranks_differ, merger.starts_anew = reader.ranks() != registry.ranks, self._starts_anew
         tree, resume_node = (reader.tree(), reader.resume()) if merger.ranks_differ else reader.of_rank(registry.rank)
         saved = self._entries_of(tree, names)
         extra_node = resume_node.pop("extra_state", None) if type(resume_node) is dict else None

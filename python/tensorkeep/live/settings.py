@@ -108,5 +108,5 @@ def _has_modes(layer: Any) -> bool:
 
 
 def _numbers_on(parameter: Any) -> dict[str, Any]:
-    public = ((name, one) for name, one in vars(parameter).items() if name[0] != "_")
+    public = ((name, one) for name, one in vars(parameter).items() if not name.startswith(("_", "ds_")))
     return {name: changes.fingerprint(one) for name, one in public if type(one).__name__ in ("int", "float", "Tensor")}

@@ -1,13 +1,13 @@
 """Libraries that shard a model or its optimizer without `DTensor`: FSDP1, `ZeroRedundancyOptimizer` and DeepSpeed."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ..errors import Unsupported
 from ..state.nodes import tags_around, walk
-from .handles import is_a, is_module, is_optimizer
+from . import deepspeed, fsdp1
+from .handles import is_a, is_optimizer
 
 SHARDED = "sharded"
 """The attribute of an optimizer's node which says that it holds only one rank's shard."""
@@ -61,29 +61,30 @@ def is_saved_per_rank(tree: Any, parameters: object) -> bool:
 
 
 def has_fsdp1(module: Any) -> bool:
-    return bool(_fsdp1_units(module))
+    return bool(fsdp1.units(module))
 
 
-def _fsdp1_units(module: Any) -> list[Any]:
-    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-    return fsdp.FullyShardedDataParallel.fsdp_modules(module) if fsdp else []
+def is_flat_shard(value: object) -> bool:
+    return is_a(value, "tensorkeep.state.flat_shards", "FlatShard")
 
 
 @contextlib.contextmanager
-def full_state_dicts(module: Any) -> Iterator[None]:
-    """Has FSDP1 give every rank whole tensors, unless it gives `DTensor`s. Its other settings serve other savers."""
-    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-    before = [(unit, unit._state_dict_type, unit._state_dict_config) for unit in _fsdp1_units(module)]
-    for unit, kind, config in before:
-        if kind != fsdp.StateDictType.SHARDED_STATE_DICT or not getattr(unit, "_device_mesh", None):
-            # The public way to set these warns that it is deprecated.
-            unit._state_dict_type = fsdp.StateDictType.FULL_STATE_DICT
-            unit._state_dict_config = fsdp.FullStateDictConfig(offload_to_cpu=config.offload_to_cpu)
+def whole_parameters(module: Any, gathers: bool) -> Iterator[None]:
+    """Meanwhile its state dict has the names and shapes of an unsharded module's, with stand-ins unless it gathers."""
+    if gathers and has_fsdp1(module):
+        with fsdp1.gathering(module):
+            yield
+        return
+    library = fsdp1 if has_fsdp1(module) else deepspeed if deepspeed.has_partitions(module) else None
+    replaced = [(vars(part), name, new) for part, name, new in library.replacements(module)] if library else []
+    before = [(attributes, name, attributes[name]) for attributes, name, _ in replaced]
     try:
+        for attributes, name, new in replaced:
+            attributes[name] = new
         yield
     finally:
-        for unit, kind, config in before:
-            unit._state_dict_type, unit._state_dict_config = kind, config
+        for attributes, name, old in before:
+            attributes[name] = old
 
 
 def check_supported(obj: Any, path: str) -> None:
@@ -92,20 +93,4 @@ def check_supported(obj: Any, path: str) -> None:
             f"cannot save {path}: with overlap_with_ddp, a ZeroRedundancyOptimizer has no state dict\n"
             "hint: make it without overlap_with_ddp"
         )
-    if what := _of_deepspeed(obj):
-        raise Unsupported(
-            f"cannot save {path}: it {what}, and DeepSpeed keeps its state where a Checkpointer cannot reach it\n"
-            "hint: call the engine's save_checkpoint, and record its files with tensorkeep.track"
-        )
-
-
-def _of_deepspeed(obj: Any) -> str | None:
-    if "deepspeed" not in sys.modules:
-        return None
-    for part in obj.modules() if is_module(obj) else [obj]:
-        names = {kind.__name__ for kind in type(part).__mro__ if kind.__module__.partition(".")[0] == "deepspeed"}
-        if names & {"DeepSpeedEngine", "DeepSpeedOptimizer"}:
-            return f"{'is' if part is obj else 'holds'} a {type(part).__name__}"
-    if is_module(obj) and any(hasattr(one, "ds_id") for one in obj.parameters()):
-        return "has parameters that ZeRO stage 3 has partitioned"
-    return None
+    deepspeed.check_supported(obj, path)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -113,6 +114,8 @@ def encode(value: Any, encoder: Encoder, path: str) -> Any:
         return Tagged("torch_qscheme", str(value).removeprefix("torch."))
     if isinstance(value, torch.Tensor) and libraries.is_dtensor(value):
         return _with_attrs(_dtensors().encode(value, encoder, path), value, {"dtensor": True})
+    if shard := _flat_shard(value):
+        return _with_attrs(encoder.add(shard), value, {})
     if isinstance(value, torch.Tensor) and not encoder.prefers_pickle:
         return torch_subclasses.encode(value, encoder, path)
     return NotImplemented
@@ -121,6 +124,11 @@ def encode(value: Any, encoder: Encoder, path: str) -> Any:
 def _dtensors() -> Any:
     """Importing `DTensor` takes long, so that is left to those who use it."""
     return importlib.import_module(f"{__package__}.dtensors")
+
+
+def _flat_shard(value: object) -> Array | None:
+    name = f"{__package__}.flat_shards"
+    return sys.modules[name].Sharded(value) if libraries.is_a(value, name, "FlatShard") else None
 
 
 def _encode_tensor(tensor: torch.Tensor, encoder: Encoder, path: str) -> Any:
@@ -223,6 +231,6 @@ def writable(value: Any) -> Array | None:
             shards: Array = _dtensors().array_of(value)
             return shards
     if type(value) not in _PLAIN or not _is_dense(value) or name_of(value.dtype) not in ELEMENT_SIZES:
-        return None
+        return _flat_shard(value)
     is_expanded = not value.is_contiguous() and 0 in value.stride()
     return TorchArray(value) if _has_memory(value) and not is_expanded else None

@@ -22,6 +22,9 @@ _PREPARED = {
     "object": "_custom_objects",
 }
 
+_INSIDE_ENGINE = ("DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper")
+"""What these wrap is saved with the DeepSpeed engine, which is the prepared model."""
+
 
 def checkpointer(accelerator: Any, store: Store | Location | None, run: str, **options: Any) -> Checkpointer:
     """A `Checkpointer` over all that `accelerator` has prepared or been given with `register_for_checkpointing`.
@@ -71,14 +74,14 @@ def _prepared_by(accelerator: Any) -> dict[str, Any]:
             "hint: upgrade tensorkeep, or install a version that docs/trainers.md names"
         )
     kind = accelerator.distributed_type.value
-    if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not accelerator.is_fsdp2):
-        name = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP version 1"}.get(kind, kind)
+    if name := {"MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}.get(kind):
         raise Unsupported(
             f"{name} keeps its state where a Checkpointer cannot reach it\n"
-            "hint: use DDP or FSDP2; or call save_state, and record its files with tensorkeep.track"
+            "hint: use DDP, FSDP or DeepSpeed; or call save_state, and record its files with tensorkeep.track"
         )
     return {
         f"{name}_{index}" if index else name: obj
         for name, attribute in _PREPARED.items()
         for index, obj in enumerate(getattr(accelerator, attribute))
+        if type(obj).__name__ not in _INSIDE_ENGINE
     }
