@@ -45,7 +45,7 @@ def engine_of(stage, precision="fp32", seed=0, model=None, zero=(), given=None, 
         "gradient_accumulation_steps": 2,
         # At stage 0, DeepSpeed cannot clip the gradient of a scalar.
         "gradient_clipping": 1.0 if stage else 0.0,
-        "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}},
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "weight_decay": 0, "torch_adam": True}},
         "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 20}},
         "zero_optimization": {
             "stage": stage,
@@ -60,7 +60,7 @@ def engine_of(stage, precision="fp32", seed=0, model=None, zero=(), given=None, 
     config = {key: value for key, value in (config | settings).items() if value is not None}
     model = Network(seed) if model is None else model
     trained = [one for one in model.parameters() if one.requires_grad]
-    engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=config, **(given or {}))
+    engine, *_ = deepspeed.initialize(model=model, config=config, **{"model_parameters": trained} | (given or {}))
     if stage and dist.get_world_size() > 1:
         assert cpu_sharding.assert_sharded(engine) == f"zero{stage}"
     torch.manual_seed(100 * seed + RANK)
@@ -88,7 +88,8 @@ def outcome(engine):
     counters = [engine.global_steps, engine.global_samples, engine.micro_steps, engine.skipped_steps]
     counters += [engine.optimizer.state_dict().get("cur_scale") or getattr(engine.optimizer, "cur_scale", 1)]
     moments = [dict(one) for one in engine.basic_optimizer.state.values()]
-    return copy.deepcopy([weights(engine), counters, engine.get_lr(), moments])
+    masters = [one.detach() for one in engine.basic_optimizer.state]
+    return copy.deepcopy([weights(engine), counters, engine.get_lr(), moments, masters])
 
 
 def save(run, engine, step=1):
@@ -107,7 +108,6 @@ def resumes_exactly(run, make, batches=10):
         train(engine, batches)
         with no_gathering():
             ckpt.save(1).result()
-        saved = weights(engine)
         train(engine, 8)
         expected = outcome(engine)
         assert engine.global_steps > engine.skipped_steps + 2
@@ -121,7 +121,9 @@ def resumes_exactly(run, make, batches=10):
         train(resumed, 8)
         assert_same(outcome(resumed), expected)
     assert not logged, logged
-    assert_same(dict(Store("store").load(run)["model"]), saved)
+    # Gathering would have changed what the first engine keeps whole.
+    train(again := make(seed=0), batches)
+    assert_same(dict(Store("store").load(run)["model"]), weights(again))
     return resumed
 
 
@@ -139,6 +141,38 @@ def the_loss_scale_resumes():
         patch.setattr(type(deepspeed.get_accelerator()), "is_fp16_supported", lambda _: True)
         for stage in range(4):
             assert resumes_exactly(f"{stage}-fp16", functools.partial(engine_of, stage, "fp16")).skipped_steps == 2
+
+
+def rarer_settings_resume():
+    autocast = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
+    for stage in (0, 2, 3):
+        zero = {"stage3_param_persistence_threshold": 0}
+        resumes_exactly(f"autocast{stage}", functools.partial(engine_of, stage, zero=zero, **autocast))
+    with warnings() as logged:
+        save("persistent", engine_of(3, **autocast))
+    assert "set stage3_param_persistence_threshold to 0" in logged[0]
+    # Its momentum has another dtype than the master weights.
+    muon = {"optimizer": {"type": "Muon", "params": {"torch_adam": True}}, "zero": {"reduce_scatter": False}}
+    with torch._dynamo.config.patch(disable=True):
+        resumes_exactly("muon", functools.partial(engine_of, 2, "bf16", **muon))
+
+    def partitioned_from_the_start(seed):
+        with deepspeed.zero.Init(config_dict_or_path={"train_batch_size": 2, "zero_optimization": {"stage": 3}}):
+            model = Network(seed)
+        return engine_of(3, seed=seed, model=model)
+
+    resumes_exactly("init", partitioned_from_the_start, batches=0)
+    resumes_exactly("hpz", functools.partial(engine_of, 3, "bf16", zero={"zero_hpz_partition_size": 2}))
+
+
+def compiled_optimizers_resume():
+    """DeepSpeed compiles these first, which takes minutes."""
+    adam, offload = {"type": "AdamW", "params": {"lr": 0.01}}, {"device": "cpu", "pin_memory": False}
+    offloads = [(2, offload), (3, offload), (3, offload | {"ratio": 0.5})]
+    for number, (stage, where) in enumerate([(0, None), (2, None), (3, None), *offloads]):
+        make = functools.partial(engine_of, stage, "bf16", zero={"offload_optimizer": where}, optimizer=adam)
+        resumed = resumes_exactly(f"compiled{number}", make, batches=30)
+        assert type(resumed.basic_optimizer).__name__ == ("DeepSpeedCPUAdam" if where else "FusedAdam")
 
 
 def offload_resumes_exactly():
@@ -170,7 +204,7 @@ def a_save_amid_accumulation_is_exact_or_warns():
 
 
 def weights_alone_go_into_any_engine():
-    train(source := engine_of(3), 4)
+    train(source := engine_of(3), 8)
     save("source", source)
     expected = weights(source)
     for stage, precision in [(0, "bf16"), (1, "fp32"), (2, "bf16"), (3, "bf16")]:
@@ -186,12 +220,14 @@ def weights_alone_go_into_any_engine():
         # A step would bring back master weights that were left as they were.
         for engine in (reference, started, lenient):
             torch.manual_seed(RANK)
-            train(engine, 4)
+            train(engine, 6)
         assert_same(outcome(started), outcome(reference))
         assert_same(outcome(lenient), outcome(reference))
     restore("source", plain := Network(3))
     assert_same(dict(plain.state_dict()), expected)
-    restore("source", inference := engine_of(3, seed=4, optimizer=None, scheduler=None, given={}, model=Network(4)))
+    inference = engine_of(3, seed=4, optimizer=None, scheduler=None, given={"model_parameters": None})
+    assert inference.basic_optimizer is None
+    restore("source", inference)
     assert_same(weights(inference), expected)
 
 
@@ -251,18 +287,6 @@ def another_number_of_ranks():
     resumes_exactly("one rank", functools.partial(engine_of, 3, "bf16"))
 
 
-SCENARIOS = [
-    every_stage_and_precision_resumes_exactly,
-    the_loss_scale_resumes,
-    offload_resumes_exactly,
-    the_scripts_own_optimizer_and_scheduler_resume,
-    a_save_amid_accumulation_is_exact_or_warns,
-    weights_alone_go_into_any_engine,
-    other_trained_parameters_are_a_mismatch,
-    hugging_face_models_are_saved_for_export,
-    parts_and_untried_engines_are_refused,
-]
-
 if __name__ == "__main__":
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    run_all([globals()[name] for name in sys.argv[1:]] or SCENARIOS)
+    run_all([globals()[name] for name in sys.argv[1:]])

@@ -26,9 +26,8 @@ class Capturer(Encoder):
         self.spans_ranks = survey or ranks > 1
         self._ranks = self._sharing_ranks = ranks
         """How many save, and how many of them save the present object together."""
-        self.amid_accumulation: list[str] = []
-        """The paths of the modules whose DeepSpeed engines hold gradients that are not saved."""
-        self._inside_engines: set[int] = set()
+        self.engines: dict[str, Any] = {}
+        """DeepSpeed's, by path. Everywhere else here, its module takes the place of each."""
         self.modules: dict[str, Any] = {}
         self.state_nodes: dict[str, Tagged] = {}
         self.optimizers: list[tuple[Any, Tagged]] = []
@@ -61,8 +60,10 @@ class Capturer(Encoder):
         return [known.value for known in self._encoded.values()]
 
     def end_tree(self) -> None:
-        self._in_tree = set(self._encoded) | self._inside_engines
-        for path in (path for path, obj in self.stateful.items() if id(obj) in self._inside_engines):
+        wrapped = filter(deepspeed.is_wrapped, self.engines.values())
+        inside = {id(one) for engine in wrapped for one in (engine.optimizer, engine.basic_optimizer)}
+        self._in_tree = set(self._encoded) | inside
+        for path in (path for path, obj in self.stateful.items() if id(obj) in inside):
             raise deepspeed.part_refusal(path, "is the optimizer that DeepSpeed has wrapped")
 
     def is_in_tree(self, value: object) -> bool:
@@ -131,30 +132,23 @@ class Capturer(Encoder):
         return node
 
     def _encode_engine(self, engine: Any, path: str) -> Tagged:
-        is_partitioned = deepspeed.is_partitioned(engine)
-        if (is_partitioned or deepspeed.has_partitions(engine)) and engine.dp_world_size != self._sharing_ranks:
-            cause = f"it is partitioned over {engine.dp_world_size} ranks, of which {self._sharing_ranks} would save it"
+        ranks, module = engine.dp_world_size, engine.module
+        if (deepspeed.is_partitioned(engine) or deepspeed.has_partitions(module)) and ranks != self._sharing_ranks:
+            cause = f"it is partitioned over {ranks} ranks, of which {self._sharing_ranks} would save it"
             raise self.refusal(path, cause, "register it on all of them, without per_rank, and leave group as it is")
-        module = engine.module
+        self.engines[path] = engine
         node = self._encode_state(module, Callback(module.state_dict, module.load_state_dict), path)
         if engine.basic_optimizer is None:
             return node
+        parts = deepspeed.stateful_parts(engine) | ({} if self._survey else deepspeed.values(engine))
         before, self._is_live = self._is_live, True
-        parts = {name: self.encode(part, join(path, name)) for name, part in deepspeed.stateful_parts(engine).items()}
-        self._is_live = False
         try:
-            if not self._survey:
-                parts["layout"] = self.encode(deepspeed.layout(engine), path)
-                parts["counters"] = {name: getattr(engine, name) for name in deepspeed.COUNTERS}
-                parts["is_at_step"] = not deepspeed.is_accumulating(engine)
-            if not self._survey and deepspeed.is_wrapped(engine):
-                state = self.encode(deepspeed.optimizer_state(engine), join(path, "optimizer"))
-                parts["state"] = self.own(state, is_partitioned)
-                self._inside_engines |= {id(engine.optimizer), id(engine.basic_optimizer)}
-                self.amid_accumulation += [] if parts["is_at_step"] else [path]
+            node.attrs[deepspeed.ATTRIBUTE] = {
+                name: self.own(self.encode(part, join(path, name)), deepspeed.is_per_rank(engine, name))
+                for name, part in parts.items()
+            }
         finally:
             self._is_live = before
-        node.attrs[deepspeed.ATTRIBUTE] = parts
         return node
 
     def _encode_state(self, obj: Any, callback: Callback, path: str) -> Tagged:

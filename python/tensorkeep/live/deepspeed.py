@@ -12,10 +12,14 @@ from .handles import is_a, is_module
 
 ATTRIBUTE = "deepspeed"
 
-COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 
 _PARTITIONED = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer")
 _REPLICATED = ("FP16_Optimizer", "FP16_UnfusedOptimizer")
+
+_GROUPS = ("round_robin_bit16_groups", "bf16_groups", "fp16_groups")
+_MASTER_WEIGHTS = ("single_partition_of_fp32_groups", "fp32_partitioned_groups_flat", "fp32_groups_flat_partition")
+"""What those call their parameters, in the order in which they flatten them, and this rank's parts of the result."""
 
 _OF_THE_SCRIPT = ("clip_grad", "ds_version", "param_slice_mappings", "universal_checkpoint_info", "zero_stage")
 """These entries of an optimizer's state dict follow from the config. A restore takes them from the live one."""
@@ -30,6 +34,7 @@ _REFUSED = {
     "zero_elastic_checkpoint": "elastic_checkpoint",
     "zero_quantized_weights": "quantized weights",
     "zero_quantized_nontrainable_weights": "quantized weights",
+    "zero_quantized_gradients": "quantized gradients",
     "fp16_master_weights_and_gradients": "fp16 master weights",
     "bf16_master_weights_and_gradients": "bf16 master weights",
     "curriculum_learning_enabled": "curriculum learning",
@@ -81,6 +86,9 @@ def _untried(engine: Any) -> Iterator[str]:
         yield "tensor or sequence parallelism"
     if any(one and one.device == "nvme" for one in (engine.zero_offload_optimizer(), engine.zero_offload_param())):
         yield "NVMe offload"
+    backends = getattr(getattr(engine._config, "quantization_config", None), "__dict__", {}).values()
+    if any(getattr(one, "enabled", False) for one in backends):
+        yield "quantized training"
     if getattr(engine.optimizer, "offloaded_states", None):
         yield "states that offload_states has moved"
     if is_wrapped(engine) and (kind := type(engine.optimizer).__name__) not in _PARTITIONED + _REPLICATED:
@@ -106,6 +114,17 @@ def is_accumulating(engine: Any) -> bool:
         return not is_boundary
     is_managed = not hasattr(type(engine), "managed_gradient_accumulation") or engine.managed_gradient_accumulation()
     return bool(is_managed and engine.micro_steps % engine.gradient_accumulation_steps())
+
+
+def inexact(engine: Any) -> Iterator[tuple[str, str]]:
+    """Each reason why a resume from now may not be exact, with the way out."""
+    if is_wrapped(engine) and is_accumulating(engine):
+        hint = "tick only after an optimizer's step"
+        yield "is amid DeepSpeed's gradient accumulation, whose gradients are not saved", hint
+    uses_autocast = hasattr(type(engine), "torch_autocast_enabled") and engine.torch_autocast_enabled()
+    if uses_autocast and getattr(engine.optimizer, "persistent_parameters", None):
+        hint = "set stage3_param_persistence_threshold to 0"
+        yield "rounds otherwise in an engine's first step, under ZeRO stage 3 with torch_autocast", hint
 
 
 def has_partitions(module: Any) -> bool:
@@ -139,13 +158,25 @@ def stateful_parts(engine: Any) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if part is not None}
 
 
+def values(engine: Any) -> dict[str, Any]:
+    """What is saved beside those."""
+    counters = {name: getattr(engine, name) for name in _COUNTERS}
+    found = {"layout": layout(engine), "counters": counters, "is_at_step": not is_accumulating(engine)}
+    return found | ({"optimizer": optimizer_state(engine)} if is_wrapped(engine) else {})
+
+
+def is_per_rank(engine: Any, part: str) -> bool:
+    """A `GradScaler` looks for overflow only in its rank's partition."""
+    return part in ("optimizer", "scaler") and is_partitioned(engine)
+
+
 def layout(engine: Any) -> dict[str, Any]:
     """What must be the same for the flat state of DeepSpeed's optimizer to mean the same."""
     if not is_wrapped(engine):
         return {"ZeRO stage": 0, "wrapper": None}
     optimizer, names = engine.optimizer, {id(one): name for name, one in engine.module.named_parameters()}
-    kinds = ("round_robin_bit16_groups", "bf16_groups", "fp16_groups")
-    groups = next(vars(optimizer)[kind] for kind in kinds if kind in vars(optimizer))
+    groups = next(vars(optimizer)[kind] for kind in _GROUPS if kind in vars(optimizer))
+    masters = next((vars(optimizer)[kind] for kind in _MASTER_WEIGHTS if kind in vars(optimizer)), ())
 
     def describe(parameter: Any) -> str:
         name = names.get(id(parameter), "").replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
@@ -158,6 +189,7 @@ def layout(engine: Any) -> dict[str, Any]:
         "precision": "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "fp32",
         "dynamic loss scale": bool(engine.fp16_enabled() and engine.dynamic_loss_scale()),
         "parameters": [f"{describe(one)} in group {number}" for number, group in enumerate(groups) for one in group],
+        "partition sizes": [one.numel() for one in masters],
         "padding": [sum(group) for group in getattr(optimizer, "round_robin_bit16_padding", ())],
     }
 
@@ -168,17 +200,3 @@ def optimizer_state(engine: Any) -> dict[str, Any]:
     if scaler := state.get("loss_scaler"):
         state["loss_scaler"] = {name: getattr(scaler, name) for name in _OF_LOSS_SCALER if hasattr(scaler, name)}
     return state
-
-
-def load_optimizer_state(engine: Any, saved: dict[str, Any]) -> None:
-    optimizer = engine.optimizer
-    live = optimizer.state_dict()
-    state = live | saved
-    if scaler := live.get("loss_scaler"):
-        vars(scaler).update(saved["loss_scaler"])
-        state["loss_scaler"] = scaler
-    if is_partitioned(engine):
-        # It wants the state dicts of all ranks, and looks only at its own.
-        optimizer.load_state_dict([state] * engine.dp_world_size, load_from_fp32_weights=True)
-    else:
-        optimizer.load_state_dict(state)

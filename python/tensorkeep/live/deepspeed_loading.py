@@ -1,12 +1,16 @@
 """Plans the restore of a DeepSpeed engine. Its optimizer, scheduler and counters fit together or not at all."""
 
+import collections
+import inspect
 import itertools
+import sys
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Unsupported
 from ..state.decode import Deferred
 from ..state.nodes import join, plain, tags_around
-from . import deepspeed, module_loading
+from . import deepspeed, module_loading, optimizers
+from .handles import is_a
 
 if TYPE_CHECKING:
     from .merge import Merger
@@ -37,6 +41,10 @@ def plan(engine: Any, node: Any, path: str, merger: "Merger") -> Deferred:
         # Stage 3 keeps some parameters whole between steps, and those are stale now.
         if release := getattr(getattr(optimizer, "parameter_offload", optimizer), "partition_all_parameters", None):
             release()
+        for parameter in engine.module.parameters():
+            # These are the copies of `zero_hpz_partition_size`. DeepSpeed drops only those of trained parameters.
+            if hasattr(parameter, "ds_secondary_tensor"):
+                parameter.ds_secondary_tensor = None
         load_weights()
         if load_training:
             load_training()
@@ -67,10 +75,10 @@ def _misfit(engine: Any, saved: dict[str, Any] | None, merger: "Merger") -> str 
 
 
 def _plan_training(engine: Any, saved: dict[str, Any], path: str, merger: "Merger") -> Deferred:
-    steps = []
+    steps: list[Deferred] = []
     if deepspeed.is_wrapped(engine):
-        state = _borrow(deepspeed.optimizer_state(engine), saved["state"], join(path, "optimizer"), merger)
-        steps.append(lambda: deepspeed.load_optimizer_state(engine, state()))
+        state = _borrow(deepspeed.optimizer_state(engine), saved["optimizer"], join(path, "optimizer"), merger)
+        steps.append(lambda: _load_optimizer(engine, state()))
     for name, part in deepspeed.stateful_parts(engine).items():
         if name in saved:
             steps.append(merger.merge(part, saved[name], join(path, name), must_stay=True))
@@ -81,6 +89,8 @@ def _plan_training(engine: Any, saved: dict[str, Any], path: str, merger: "Merge
     def load() -> None:
         for step in steps:
             step()
+        if _has_cpu_kernel(engine):
+            _replay_steps(engine.basic_optimizer)
         vars(engine).update(counters())
         if saved["is_at_step"]:
             # The script may now accumulate over another number of batches.
@@ -90,6 +100,46 @@ def _plan_training(engine: Any, saved: dict[str, Any], path: str, merger: "Merge
             scheduler._last_lr = [group["lr"] for group in engine.optimizer.param_groups]
 
     return load
+
+
+def _load_optimizer(engine: Any, saved: dict[str, Any]) -> None:
+    optimizer = engine.optimizer
+    live = optimizer.state_dict()
+    state = live | saved
+    if scaler := live.get("loss_scaler"):
+        vars(scaler).update(saved["loss_scaler"])
+        state["loss_scaler"] = scaler
+    with optimizers.loading_exactly(optimizer.optimizer):
+        if deepspeed.is_partitioned(engine):
+            # It wants the state dicts of all ranks, and looks only at its own.
+            optimizer.load_state_dict([state] * engine.dp_world_size, load_from_fp32_weights=True)
+        else:
+            optimizer.load_state_dict(state)
+
+
+def _has_cpu_kernel(engine: Any) -> bool:
+    kinds = ["DeepSpeedCPUAdam", *(["FusedAdam"] if engine.device.type == "cpu" else [])]
+    return any(is_a(engine.basic_optimizer, "deepspeed.ops.adam", kind) for kind in kinds)
+
+
+def _replay_steps(adam: Any) -> None:
+    """That kernel keeps the powers of the betas as running products. After a load they would round otherwise."""
+    torch = sys.modules["torch"]
+    steps = max((int(state["step"]) for state in adam.state.values() if state), default=0)
+    betas = max(beta for group in adam.param_groups for beta in group["betas"])
+    # By then, one minus any such power is one.
+    if betas**steps < 2**-30:
+        return
+    groups = [group | {"params": [torch.zeros(1, dtype=torch.float32, device="cpu")]} for group in adam.param_groups]
+    for group in groups:
+        group["params"][0].grad = torch.zeros_like(group["params"][0])
+    before, step = (adam.param_groups, adam.state), inspect.unwrap(type(adam).step)
+    adam.param_groups, adam.state = groups, collections.defaultdict(dict)
+    try:
+        for _ in range(steps):
+            step(adam)
+    finally:
+        adam.param_groups, adam.state = before
 
 
 def _borrow(live: Any, node: Any, path: str, merger: "Merger") -> Deferred:

@@ -11,7 +11,7 @@ from .._engine import Tagged
 from ..state import changes, libraries
 from ..state.decode import Deferred
 from ..state.nodes import join, plain
-from . import gradients, handles, settings
+from . import deepspeed, gradients, handles, settings
 from .attributes import Owner, Watched
 from .gradients import StepWatcher
 from .settings import Switches
@@ -49,6 +49,8 @@ class ExtraState:
     def capture(self, state_node: Any, capturer: "Capturer") -> dict[str, Any]:
         """`state_node` is what has been captured of the state dict."""
         self._warn_of_switches()
+        for what, hint in deepspeed.inexact(engine) if (engine := capturer.engines.get(self._path)) else ():
+            self._warn(self._path, what, hint)
         changed = self._changed_attributes(state_node, capturer)
         inner = self._watched.stateful(changed)
         nodes = {
@@ -132,9 +134,6 @@ class ExtraState:
 
     def _capture_gradients(self, capturer: "Capturer") -> Any:
         pending = self._steps.pending() if self._steps else {}
-        if self._path in capturer.amid_accumulation:
-            hint = "tick only after an optimizer's step, as in ckpt.tick(engine.global_steps) once that has risen"
-            self._warn(self._path, "is amid DeepSpeed's gradient accumulation, whose gradients are not saved", hint)
         if any(libraries.is_dtensor(one) for one in pending.values()):
             self._warn(self._path, "has sharded gradients that are not saved", "tick only after an optimizer's step")
             return None

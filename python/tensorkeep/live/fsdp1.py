@@ -76,7 +76,7 @@ def replacements(module: Any) -> Iterator[tuple[Any, str, Any]]:
             parameters_of(layer)[name] = layers[first_layer][first_name]
     yield from ((layer, "_parameters", parameters) for layer, parameters in layers.items())
     for unit in units(module):
-        hooks = ({}, {0: _after_state_dict}, {0: _before_load}, {})
+        hooks: tuple[dict[int, Any], ...] = ({}, {0: _after_state_dict}, {0: _before_load}, {})
         yield from ((unit, name, collections.OrderedDict(one)) for name, one in zip(_HOOKS, hooks, strict=True))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..state import libraries
@@ -189,6 +190,30 @@ def _load_exactly(optimizer: Any, state: dict[str, Any], exact: dict[int, Any]) 
     can_preserve = all_exact and hasattr(torch.optim, "preserve_state_dtype_on_load")
     with torch.optim.preserve_state_dtype_on_load() if can_preserve else contextlib.nullcontext():
         optimizer.load_state_dict(state)
+    _undo_casts(optimizer, state, exact)
+
+
+@contextlib.contextmanager
+def loading_exactly(optimizer: Any) -> Iterator[None]:
+    """For a wrapper that calls the `load_state_dict` of this optimizer."""
+    given: list[dict[str, Any]] = []
+
+    def undo(_: object) -> None:
+        state, parameters = given.pop(), _parameters(optimizer)
+        _undo_casts(
+            optimizer, state, {index: one for index, (_, one) in enumerate(parameters) if index in state["state"]}
+        )
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(lambda _, state: given.append(state)),
+        optimizer.register_load_state_dict_post_hook(undo),
+        getattr(sys.modules["torch"].optim, "preserve_state_dtype_on_load", contextlib.nullcontext)(),
+    ):
+        yield
+
+
+def _undo_casts(optimizer: Any, state: dict[str, Any], exact: dict[int, Any]) -> None:
+    torch = sys.modules["torch"]
     for index, parameter in exact.items():
         saved, loaded = state["state"][index], optimizer.state.get(parameter)
         for key in saved.keys() & loaded.keys() if isinstance(saved, dict) and loaded else ():

@@ -33,10 +33,10 @@ class FlatShard(torch.Tensor):
     def __new__(cls: type["FlatShard"], held: Range, shape: Sequence[int], dtype: torch.dtype | None = None) -> Any:
         """With another `dtype` than that of `held`, a stored tensor of that dtype is converted as it is read."""
         shard = cls._make_wrapper_subclass(cls, shape, dtype=dtype or held.local.dtype, device=held.local.device)
-        shard.held = held  # type: ignore[attr-defined]
+        shard.held = held
         return shard
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"FlatShard({tuple(self.shape)}, from element {self.held.start})"
 
     @classmethod
