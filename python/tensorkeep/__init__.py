@@ -58,6 +58,8 @@ __version__ = _engine.VERSION
 
 if "TENSORKEEP_DRILL" in os.environ:
     importlib.import_module(".drill", __name__).start()
+elif "TENSORKEEP_RESUME" in os.environ:
+    importlib.import_module(".integrations._launch", __name__).install()
 
 __all__ = [
     "Attempt",

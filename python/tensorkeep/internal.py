@@ -9,6 +9,7 @@ from . import _engine, arguments, lineage_link, process
 from ._engine import Reader
 from .checkpointer import Checkpointer
 from .keep import Keep
+from .live.restore import Loader
 from .records import Checkpoint, checkpoint_from
 from .store import Store
 
@@ -81,14 +82,18 @@ def commit_results(store: Store, run: str, results: list[bytes], details: Any) -
     return bool(json.loads(_engine.commit_parts(store._engine, run, results, details)))
 
 
-def reserve(checkpointer: Checkpointer, size: int) -> None:
-    """Gets the memory for a background save of so many bytes ready."""
-    checkpointer._attempt.reserve(size)
+def reserve(checkpointer: Checkpointer, size: int | None) -> None:
+    """Gets the memory for a background save of so many bytes ready, or else for the registered objects."""
+    if size is None:
+        checkpointer._reserve()
+    else:
+        checkpointer._attempt.reserve(size)
 
 
 def resume(checkpointer: Checkpointer, load: Callable[[Reader], T]) -> tuple[Checkpoint, T] | None:
     """Like `restore()`, but `load` takes the place of the registered objects."""
-    outcome = checkpointer._attempt.resume(load)
+    with checkpointer._working():
+        outcome = checkpointer._attempt.resume(load)
     if outcome is None:
         return None
     checkpoint = checkpoint_from(json.loads(outcome[0])[0])
@@ -96,16 +101,31 @@ def resume(checkpointer: Checkpointer, load: Callable[[Reader], T]) -> tuple[Che
     return checkpoint, outcome[1]
 
 
-def restore(checkpointer: Checkpointer, checkpoint: Checkpoint, load: Callable[[Reader], T]) -> T:
+def restore(checkpointer: Checkpointer, checkpoint: str, load: Callable[[Reader], T]) -> T:
     """Like `restore(checkpoint)`, but `load` takes the place of the registered objects."""
-    loaded = checkpointer._attempt.restore((checkpoint.id,), load)[1]
-    lineage_link.note_load(checkpointer.store, checkpoint.id)
+    with checkpointer._working():
+        loaded = checkpointer._attempt.restore((checkpoint,), load)[1]
+    lineage_link.note_load(checkpointer.store, checkpoint)
     return loaded
 
 
-def continue_from(checkpointer: Checkpointer, checkpoint: Checkpoint) -> None:
+def load_registered(checkpointer: Checkpointer, reader: Reader) -> None:
+    """For a `load` that also fills the registered objects. Every rank calls it."""
+    registry = checkpointer._registry
+    registry.begin_restore()
+    Loader(registry, checkpointer._attempt.check_other_ranks, list(registry.entries), strict=True)(reader)
+
+
+def check_share(checkpointer: Checkpointer, reader: Reader) -> None:
+    """For a `load` in which the ranks together check every byte. Every rank calls it."""
+    registry = checkpointer._registry
+    reader.check(list(range(registry.rank, len(reader.tensors()), registry.ranks)))
+    checkpointer._attempt.check_other_ranks()
+
+
+def continue_from(checkpointer: Checkpointer, checkpoint: str) -> None:
     """Makes a checkpoint that the trainer has already loaded the parent of the next saves."""
-    checkpointer._attempt.restore((checkpoint.id,), lambda _: None)
+    checkpointer._attempt.restore((checkpoint,), lambda _: None)
 
 
 def from_leader(channel: object, find: Callable[[], str | None]) -> str | None:

@@ -13,10 +13,12 @@ from typing import Any, Literal, TypeVar
 from .. import arguments, internal, lineage_link
 from .._engine import Reader
 from ..checkpointer import Checkpointer
-from ..errors import Conflict, Damaged, Invalid, NotFound, TensorkeepError, Unsupported
+from ..errors import Conflict, Damaged, Invalid, NotFound, Preempted, TensorkeepError, Unsupported
 from ..keep import Keep
 from ..records import Checkpoint, Pending
 from ..store import Location, Store
+from ._attempt import Attempt, Channel
+from ._mirror import Removals
 from ._pointer import OWN_ENTRY, Pointer, in_flight
 
 T = TypeVar("T")
@@ -40,7 +42,7 @@ def require(owner: object, name: str, *parameters: str, library: str) -> None:
 
 
 class Saver:
-    """One process saves. Its attempt starts only when needed, since a trainer may never save, or may begin anew."""
+    """Rank 0 decides. Its attempt starts only when needed, since a trainer may never save, or may begin anew."""
 
     def __init__(self, store: Store | Location | None, run: str, options: Mapping[str, Any]) -> None:
         for name in (name for name in options if name not in _OPTIONS):
@@ -55,18 +57,37 @@ class Saver:
         self.keep: Keep | Literal["all"] = "all"
         self.settings: dict[str, Any] = {}
         """The trainer's own, which are recorded under the `config` of the user."""
-        self.parents: list[str] = []
-        """The ids of the models that training began from."""
+        self.own: dict[str, Any] = {}
+        """Goes into the own entry of each checkpoint."""
         # A mistake in the options shows now, and not at the first save.
         Checkpointer(self.store, run, enabled=False, **self.options).close()
-        self._checkpointer: Checkpointer | None = None
+        self._attempt = Attempt(self.store, run, self.options)
+        self.parents = self._attempt.parents
+        """The ids of the models that training began from."""
+        self._removals: Removals | None = None
         self._origin: Checkpoint | None = None
         self._has_dropped = False
         self.fallback: Literal["start", "run"] | None = "start"
         """Where training goes on if the next save is lost. After a resume from elsewhere, the run has no such place."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_checkpointer": None}
+        return vars(self) | {"_removals": None}
+
+    def span(self, state: Mapping[str, object]) -> None:
+        """Every rank calls this with its sharded objects, by name. They may be given later, in a second call.
+
+        From then on they are in each save, and a read with `to_train` restores them. Rank 0 may then save, read to
+        train, reserve and wait only within `lead`. Every rank calls `close`, unless rank 0 does so within `lead`.
+        """
+        self._attempt.span(state)
+
+    def lead(self, channel: Channel, work: Callable[[], str | None]) -> str | None:
+        """Every rank calls this. Rank 0 does the `work`, and all get its result or its error."""
+        return self._attempt.lead(channel, work)
+
+    def load_shards(self, store: Store, checkpoint: Checkpoint, names: list[str] | None = None) -> None:
+        """Within `lead`, loads the sharded objects, or those with these names. It is no resume."""
+        self._attempt.load_shards(store.location, checkpoint.id, names)
 
     def owns(self, pointer: Pointer) -> bool:
         here = self.store.location
@@ -137,23 +158,25 @@ class Saver:
 
     def read(self, store: Store, checkpoint: Checkpoint, load: Callable[[Reader], T], *, to_train: bool = False) -> T:
         """`to_train` is for the process that saves. What it then saves descends from `checkpoint`."""
-        if store is not self.store:
-            if to_train:
-                self.came_from_elsewhere()
-            return read(store, checkpoint, load)
-        is_in_run = checkpoint in self.checkpoints()
+        is_in_run = store is self.store and checkpoint in self.checkpoints()
         if to_train and is_in_run:
-            loaded = internal.restore(self._open(anew=False), checkpoint, load)
+            loaded = self._open(anew=False).restore(checkpoint.id, load)
         else:
             loaded = read(store, checkpoint, load)
             if to_train:
                 self.close()
+            if to_train and self._attempt.sharded:
+                self.load_shards(store, checkpoint)
+        if store is not self.store:
+            if to_train:
+                self.came_from_elsewhere()
+            return loaded
         if to_train or not self._origin:
             self._origin, self.fallback = checkpoint, "run" if is_in_run else None
         return loaded
 
     def resume_latest(self, load: Callable[[Reader], T]) -> T | None:
-        outcome = internal.resume(self._open(anew=False), load)
+        outcome = self._open(anew=False).resume(load)
         if outcome is None:
             return None
         self._origin, self.fallback = outcome[0], "run"
@@ -193,19 +216,22 @@ class Saver:
     def reserve(self, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
         """Gets memory ready, so that the first save pauses no longer than the rest."""
         # Beginning anew hides the run's checkpoints from a resume, so that waits until there is something to save.
-        if self.options.get("background", True) and (self._checkpointer or not self.checkpoints()):
+        if self.options.get("background", True) and (self._attempt.is_open or not self.checkpoints()):
             states = (state for one in optimizers for state in getattr(one, "state", {}).values())
             tensors = [tensor for state in states if isinstance(state, dict) for tensor in state.values()]
             tensors += [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
-            internal.reserve(self._open_to_save(), sum(getattr(tensor, "nbytes", 0) for tensor in tensors))
+            self._open_to_save().reserve(sum(getattr(tensor, "nbytes", 0) for tensor in tensors))
 
     def save(
         self, entries: dict[str, Any], step: int | None, name: str | None, metrics: arguments.Metrics, **own: Any
     ) -> tuple[Pointer, Pending]:
-        """Starts a save. If its loss would leave nothing to go on from, it is durable on return."""
+        """Starts a save. If its loss would leave nothing to go on from, it is durable on return.
+
+        `own` goes into the checkpoint's own entry. There `finished=True` says that training has ended with it.
+        """
         pointer = Pointer(self.store.location, self.run, step or 0, first=self.fallback == "start")
-        entries = entries | {OWN_ENTRY: {"token": pointer.token} | own}
-        pending = self._open_to_save().save(pointer.step, name=name, metrics=metrics, extras=entries)
+        entries = entries | {OWN_ENTRY: {"token": pointer.token} | self.own | own}
+        pending = self._open_to_save().save(pointer.step, name, arguments.metrics(metrics), entries)
         in_flight[pointer.token], self._has_dropped = pending, False
         if self.fallback is None:
             pending.result()
@@ -216,22 +242,26 @@ class Saver:
 
     def wait(self) -> None:
         """Also waits for the mirror."""
-        if self._checkpointer:
-            self._checkpointer.wait()
+        self._attempt.wait()
 
     def drop(self, checkpoint: str) -> None:
+        """It also leaves the mirror, which on a new machine may be alone in holding it."""
         try:
-            self.store.remove(checkpoint)
-            self._has_dropped = True
-        except (Conflict, NotFound) as reason:
+            with contextlib.suppress(NotFound):
+                self.store.remove(checkpoint)
+                self._has_dropped = True
+            if (mirror := self._mirror()) and (newest := self.checkpoints()[:1]):
+                self._removals = self._removals or Removals(mirror, self.run)
+                self._removals.add(checkpoint, newest[0])
+        except Conflict as reason:
             log.info("%s", reason)
         except TensorkeepError as error:
             log.warning("an old checkpoint stays: %s", error)
 
     def close(self, error: BaseException | None = None) -> None:
-        checkpointer, self._checkpointer = self._checkpointer, None
-        if checkpointer:
-            checkpointer.__exit__(None, error, None)
+        self._attempt.close(error)
+        if self._removals and (not error or isinstance(error, Preempted)):
+            self._removals.finish()
         # Until now, each save has freed what was dropped before it.
         if self._has_dropped and not error:
             self._has_dropped = False
@@ -244,31 +274,21 @@ class Saver:
         mirror = self.options.get("mirror")
         return mirror if isinstance(mirror, Store | None) else Store(mirror)
 
-    def _open(self, anew: bool) -> Checkpointer:
-        if not self._checkpointer:
-            self._checkpointer = internal.checkpointer(
-                self.store,
-                self.run,
-                self.settings,
-                self.parents,
-                keep=self.keep,
-                rng=False,
-                restart=anew,
-                **self.options,
-            )
-        return self._checkpointer
+    def _open(self, anew: bool) -> Attempt:
+        self._attempt.open(self.settings, self.keep, anew)
+        return self._attempt
 
-    def _open_to_save(self) -> Checkpointer:
-        if self._checkpointer:
-            return self._checkpointer
+    def _open_to_save(self) -> Attempt:
+        if self._attempt.is_open:
+            return self._attempt
         known = self.checkpoints()
         anew = self._origin not in known
         if anew and known and not self.must_restart:
             log.warning("run %r begins anew, since it was not resumed; its earlier checkpoints stay", self.run)
-        checkpointer, self.must_restart = self._open(anew), False
+        attempt, self.must_restart = self._open(anew), False
         if self._origin and self.store.get(self._origin).held:
-            internal.continue_from(checkpointer, self._origin)
-        return checkpointer
+            attempt.continue_from(self._origin.id)
+        return attempt
 
 
 def _record(store: Store, ref: str) -> Checkpoint | None:

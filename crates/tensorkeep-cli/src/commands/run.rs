@@ -1,8 +1,9 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::time::Duration;
+use std::{io, thread};
 
 use serde::Serialize;
 use tensorkeep::{Checkpoint, Environment, Error, ErrorKind, Id, Mirror, Result, Status, Store, TrackOptions, Tracker};
@@ -16,6 +17,10 @@ use crate::terminal;
 /// How many of the newest inputs, and of the newest outputs, the summary lists.
 const LISTED: usize = 5;
 
+const MINUTES_TO_ATTACH: u64 = 10;
+const NO_TRAINER: &str = "hint: --resume saves the Trainer of Transformers or Lightning; a loop of your own needs a \
+    tensorkeep.Checkpointer, and then no --resume";
+
 /// Run a command, and record every model that its Python processes save or load
 #[derive(clap::Args)]
 #[command(after_help = REFS)]
@@ -23,6 +28,9 @@ pub struct Args {
     /// The run's name [default: that of the script]
     #[arg(long, value_name = "RUN")]
     name: Option<String>,
+    /// Also save and resume the script's Transformers and Lightning trainers, with no edit to it
+    #[arg(long, requires = "name")]
+    resume: bool,
     /// Make a load of PATH read the checkpoint REF instead
     #[arg(long, value_name = "PATH=REF")]
     input: Vec<String>,
@@ -37,10 +45,14 @@ pub struct Args {
 pub fn run(args: Args, global: &Global) -> Result<u8> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    let tracking = match Tracking::start(&args, global, &mut command) {
-        Ok(tracking) => Some(tracking),
-        // Going on with another model than was asked for would be worse than not starting.
-        Err(error) if !args.input.is_empty() || *error.kind() == ErrorKind::Invalid => return Err(error),
+    // A drill attaches the trainers itself, and must leave the real store alone.
+    let is_drilled = args.resume && args.input.is_empty() && std::env::var_os("TENSORKEEP_DRILL").is_some();
+    let tracking = match (!is_drilled).then(|| Tracking::start(&args, global, &mut command)).transpose() {
+        Ok(tracking) => tracking,
+        // Going on with another model than was asked for, or with no checkpoints, would be worse than not starting.
+        Err(error) if args.resume || !args.input.is_empty() || *error.kind() == ErrorKind::Invalid => {
+            return Err(error);
+        }
         Err(error) => {
             terminal::warning(&error.context("nothing will be tracked").to_string());
             None
@@ -65,6 +77,7 @@ struct Tracking {
     bootstrap: Bootstrap,
     /// Absolute paths, and the ids of the checkpoints to load instead.
     inputs: BTreeMap<String, String>,
+    resumes: bool,
 }
 
 #[derive(Serialize)]
@@ -79,9 +92,9 @@ impl Tracking {
     fn start(args: &Args, global: &Global, command: &mut Command) -> Result<Self> {
         let store = global.any_store()?;
         let inputs = args.input.iter().map(|input| resolve(input, &store)).collect::<Result<_>>()?;
-        let location = store.location().into_string().map_err(|location| {
-            Error::new(ErrorKind::Invalid, format!("{location:?} is not valid Unicode")).hint("give another store")
-        })?;
+        let location = location_of(&store)?;
+        let trainers_mirror = args.mirror.as_ref().filter(|_| args.resume);
+        let trainers_mirror = trainers_mirror.map(|mirror| location_of(&Store::open(mirror)?)).transpose()?;
         let words: Vec<_> = args.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
         let run = args.name.clone().unwrap_or_else(|| tensorkeep::run_name_for(&words));
         let script = words.iter().map(Path::new).find(|word| word.extension() == Some("py".as_ref()) && word.is_file());
@@ -95,12 +108,20 @@ impl Tracking {
             let kind = ErrorKind::Storage { errno: cause.raw_os_error(), path: "TMPDIR".into() };
             Error::new(kind, format!("cannot write a temporary file: {cause}")).hint("set TMPDIR to a place with room")
         })?;
-        Ok(Self { run, tracker, bootstrap, inputs })
+        if args.resume {
+            bootstrap.resume_trainers(command, &joined, trainers_mirror.as_deref());
+            warn_unless_attached_soon(bootstrap.attached_file());
+        }
+        Ok(Self { run, tracker, bootstrap, inputs, resumes: args.resume })
     }
 
     /// `ended` is `None` if the command could not be started.
     fn finish(self, ended: Option<&ExitStatus>, global: &Global) -> Result<()> {
-        let status = if ended.is_some_and(ExitStatus::success) { Status::Finished } else { Status::Failed };
+        let status = match ended.is_some_and(ExitStatus::success) {
+            true => Status::Finished,
+            false if self.bootstrap.was_preempted() => Status::Preempted,
+            false => Status::Failed,
+        };
         self.tracker.close(status)?;
         if ended.is_none() {
             return Ok(());
@@ -116,6 +137,9 @@ impl Tracking {
                  -E, -I or -S, and must keep what is in PYTHONPATH: write PYTHONPATH=src:$PYTHONPATH",
             );
         }
+        if self.resumes && status == Status::Finished && !self.bootstrap.attached_file().exists() {
+            terminal::warning(&format!("no trainer was attached, so there is nothing to resume from\n{NO_TRAINER}"));
+        }
         for (path, id) in &self.inputs {
             if summary.inputs.iter().all(|input| input.id.to_string() != *id) {
                 terminal::warning(&format!("the command never loaded {path}, for which an input was given"));
@@ -129,6 +153,22 @@ impl Tracking {
         terminal::print_aside(&page);
         Ok(())
     }
+}
+
+fn location_of(store: &Store) -> Result<String> {
+    store.location().into_string().map_err(|location| {
+        Error::new(ErrorKind::Invalid, format!("{location:?} is not valid Unicode")).hint("give another store")
+    })
+}
+
+/// The end of a long job would be too late to learn that nothing was saved.
+fn warn_unless_attached_soon(attached: PathBuf) {
+    thread::spawn(move || {
+        thread::sleep(Duration::from_secs(60 * MINUTES_TO_ATTACH));
+        if !attached.exists() {
+            terminal::warning(&format!("no trainer has begun to train in {MINUTES_TO_ATTACH} minutes\n{NO_TRAINER}"));
+        }
+    });
 }
 
 /// Paths such as `epoch=3.ckpt` hold `=`, and so may refs, so the first split that leaves a ref counts.

@@ -1,6 +1,7 @@
 //! Makes every Python that a command starts join a run. `python/tensorkeep/tracking/children.py` is the other end.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs, io};
 
@@ -49,6 +50,27 @@ impl Bootstrap {
         let settings = serde_json::to_string(&Settings { joined, inputs, launcher: directory.path() })?;
         command.env("TENSORKEEP_TRACK", settings);
         Ok(Self(directory))
+    }
+
+    /// Makes the Pythons attach to the script's trainers. `python/tensorkeep/integrations/_launch.py` reads this.
+    pub fn resume_trainers(&self, command: &mut Command, joined: &Joined, mirror: Option<&str>) {
+        let settings = serde_json::json!({
+            "store": joined.store,
+            "run": joined.run,
+            "mirror": mirror,
+            "directory": self.0.path().to_string_lossy(),
+        });
+        command.env("TENSORKEEP_RESUME", settings.to_string());
+    }
+
+    /// The file that appears once a trainer has been attached.
+    pub fn attached_file(&self) -> PathBuf {
+        self.0.path().join("attached")
+    }
+
+    /// Whether a trainer has saved and stopped for a signal. The exit status of `torchrun` does not tell.
+    pub fn was_preempted(&self) -> bool {
+        self.0.path().join("preempted").exists()
     }
 
     /// There are several if a script calls `track` itself, and none if no Python joined.

@@ -46,9 +46,14 @@ impl OpenedSource {
             None => {
                 let reader = self.reader()?.watched(Arc::new(Unwatched));
                 let listed = listed_files(&reader.state().tree).filter(|_| key.is_none());
-                let Some(files) = listed.map_or_else(|| model_folder(&reader, key), |files| Ok(Some(files)))? else {
+                let mut files = listed.unwrap_or_default();
+                // A sharded trainer lists its small files, and its model's folder has the weights.
+                let mut of_model = model_folder(&reader, key)?.unwrap_or_default();
+                of_model.retain(|(name, _)| files.iter().all(|(listed, _)| listed != name));
+                files.append(&mut of_model);
+                if files.is_empty() {
                     return Ok(None);
-                };
+                }
                 (files, Some(reader))
             }
         };

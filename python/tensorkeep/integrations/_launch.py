@@ -1,0 +1,254 @@
+"""The script's side of `tensorkeep run --resume`: it gives each training of the script a run of its own."""
+
+import contextlib
+import functools
+import importlib
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from .. import arguments, internal
+from ..errors import Conflict, Damaged, Mismatch, NotFound
+from ..records import Checkpoint
+from ..state.decode import Decoder
+from ..state.nodes import plain
+from ..store import Store
+from ..tracking.hook import Call, Hook
+from ..tracking.installer import Installer
+from . import _fingerprint
+from ._pointer import OWN_ENTRY
+
+log = logging.getLogger("tensorkeep")
+
+VARIABLE = "TENSORKEEP_RESUME"
+"""A JSON object with the `store`, `run` and `mirror`, and a `directory` that all processes of this start share."""
+
+LONGEST_UNSAVED = 600.0
+"""In seconds. After that a trainer saves, whatever its own schedule is."""
+
+_DATA = "the training data"
+
+
+@dataclass(frozen=True)
+class Training:
+    """One call of a trainer's `train` or `fit`."""
+
+    settings: Mapping[str, Any]
+    """What must be the same at a resume."""
+    length: Mapping[str, float | None]
+    """The limits on steps and epochs, which may grow. `None` or a negative number is no limit."""
+    place: str
+    """Its output directory."""
+    model: Any
+    """The torch module, or `None` if it has not been made yet."""
+    data: Any
+    """The training set or its loader, or `None` if it is unknown."""
+    may_differ: Callable[[Mapping[str, Any]], Collection[str]] = lambda _: ()
+    """Given the earlier settings, names those that may have changed after all."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    run: str
+    own: dict[str, Any]
+    """For `Saver.own`, so that the next start knows this training again."""
+    is_finished: bool
+    """Whether its last checkpoint ended training, and its length has not grown since."""
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    """A run's newest checkpoint, compared with the training at hand."""
+
+    changes: dict[str, str]
+    has_grown: bool
+    has_ended: bool
+    has_moved: bool
+
+
+class Launch:
+    def __init__(self, store: str | Store, run: str, mirror: str | None, directory: str | Path) -> None:
+        self.store, self.run, self.mirror = store if isinstance(store, Store) else Store(store), run, mirror
+        self._directory = Path(directory)
+        # When torchrun starts its workers again, they begin with the script's first trainer again.
+        self._claims = self._directory / f"claims-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._locks: dict[str, IO[bytes]] = {}
+
+    def note_attached(self) -> None:
+        self._tell("attached")
+
+    def note_preempted(self) -> None:
+        self._tell("preempted")
+
+    def _tell(self, word: str) -> None:
+        # A daemon may outlive the launcher and its directory.
+        with contextlib.suppress(OSError):
+            (self._directory / word).touch()
+
+    def note_finished(self, run: str) -> None:
+        """No later training of this start gets the run. Without this, only the end of the process frees it."""
+        if lock := self._locks.pop(run, None):
+            with lock:
+                lock.write(b"finished")
+
+    def choose(self, training: Training, is_resuming: bool = True) -> Choice:
+        """Call it on rank 0 alone. With `is_resuming=False`, the script names its own checkpoint, and may differ."""
+        identity = {
+            "settings": json.loads(arguments.config(training.settings)),
+            "length": {name: None if (limit or 0) < 0 else limit for name, limit in training.length.items()},
+            "place": training.place,
+            "model": _fingerprint.of_model(training.model),
+            "data": _fingerprint.of_data(training.data),
+        }
+        own = {"training": json.dumps(identity)}
+        self._claims.mkdir(parents=True, exist_ok=True)
+        with open(self._claims / "all", "ab") as turn:
+            _lock(turn, wait=True)
+            number, earlier = self._find(training, identity, is_resuming)
+            run = self._name(number)
+            if run not in self._locks:
+                self._locks[run] = self._claim(number)
+                _lock(self._locks[run], wait=True)
+        return Choice(run, own, bool(is_resuming and earlier and earlier.has_ended and not earlier.has_grown))
+
+    def _name(self, number: int) -> str:
+        return self.run if number == 1 else f"{self.run}.trainer-{number}"
+
+    def _claim(self, number: int) -> IO[bytes]:
+        return open(self._claims / str(number), "ab", buffering=0)
+
+    def _is_claimed(self, number: int) -> bool:
+        with self._claim(number) as claim:
+            return claim.tell() > 0 or not _lock(claim, wait=False)
+
+    def _find(self, training: Training, identity: dict[str, Any], is_resuming: bool) -> tuple[int, _Earlier | None]:
+        """A script may skip the folds that it has finished, so a training is known by what it is, not by its turn."""
+        stores = [self.store, *([Store(self.mirror)] if self.mirror else [])]
+        pattern = re.compile(rf"{re.escape(self.run)}\.trainer-(\d+)")
+        numbers = {int(found[1]) for store in stores for run in store.runs() if (found := pattern.fullmatch(run.name))}
+        claimed = {int(path.name) for path in self._claims.iterdir() if path.name.isdigit()}
+        claimed = set(filter(self._is_claimed, claimed))
+        # The script may have caught an error, and now try the same training again.
+        failed = {number for number in claimed if self._name(number) in self._locks}
+        free = (numbers | {1, max(numbers | claimed | {1}) + 1}) - claimed
+        found = {number: _compare(stores, self._name(number), training, identity) for number in free | failed}
+        if same := [(one.has_moved, number) for number, one in found.items() if one and not one.changes]:
+            return min(same)[1], found[min(same)[1]]
+        for number in sorted(free):
+            # A run that this start has gone past is not the one that is meant.
+            earlier, is_ahead = found[number], number > max(claimed, default=0)
+            if earlier is None or (is_ahead and not is_resuming):
+                return number, None
+            may_be_skipped = earlier.has_ended and (earlier.has_moved or list(earlier.changes) == [_DATA])
+            if is_ahead and not may_be_skipped:
+                raise _refusal(self._name(number), earlier)
+            if is_ahead:
+                changed = ", ".join(earlier.changes)
+                log.warning("run %r has finished, and differs in %s, so it is passed over", self._name(number), changed)
+        raise Conflict(f"no name is free for a further trainer of {self.run!r}\nhint: give another --name")
+
+
+def _lock(file: IO[bytes], wait: bool) -> bool:
+    """It ends with the file or its process. Windows has none, so there only finished trainings hold their runs."""
+    if sys.platform == "win32":
+        return True
+    fcntl = importlib.import_module("fcntl")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _newest(stores: list[Store], run: str) -> tuple[Checkpoint, dict[str, Any]] | None:
+    """With its own entry, which is empty if no trainer saved it."""
+    heads = [(found, store) for store in stores if (found := internal.resumable(store, run))]
+    heads.sort(key=lambda head: head[0][0].created, reverse=True)
+    for checkpoint, store in ((checkpoint, store) for found, store in heads for checkpoint in found):
+        try:
+            reader = internal.reader(store, checkpoint.id)
+            decoder = Decoder(reader, "cpu", allow_pickle=False)
+            build = decoder.plan(plain(reader.tree([OWN_ENTRY]))[OWN_ENTRY], OWN_ENTRY)
+            decoder.read()
+            return checkpoint, build()
+        except NotFound:
+            return checkpoint, {}
+        except Damaged:
+            continue
+    # The resume says that all are damaged.
+    return (heads[0][0][0], {}) if heads else None
+
+
+def _compare(stores: list[Store], run: str, training: Training, now: dict[str, Any]) -> _Earlier | None:
+    if (newest := _newest(stores, run)) is None:
+        return None
+    checkpoint, own = newest
+    # A trainer that the script attached has only the run's config, in which secrets are hidden.
+    config = {name: value for name, value in checkpoint.config.items() if "***" not in json.dumps(value)}
+    before = json.loads(own["training"]) if "training" in own else now | {"settings": config}
+    shared = (now["settings"].keys() & before["settings"].keys()) - set(training.may_differ(before["settings"]))
+    changes = {
+        name: f"was {_shown(name, before['settings'][name])}, and is {_shown(name, now['settings'][name])}"
+        for name in sorted(shared)
+        if json.dumps(before["settings"][name], sort_keys=True) != json.dumps(now["settings"][name], sort_keys=True)
+    }
+    lengths = {name: (before["length"].get(name, limit), limit) for name, limit in now["length"].items()}
+    lengths = {name: pair for name, pair in lengths.items() if pair[0] != pair[1]}
+    for name, (old, new) in lengths.items():
+        if new is not None and (old is None or new < old):
+            changes[name] = f"was {'unlimited' if old is None else old}, and is {new}"
+    for part, name in ("model", "the model's parameters"), ("data", _DATA):
+        if None not in (before[part], now[part]) and before[part] != now[part]:
+            changes[name] = "have changed"
+    return _Earlier(changes, bool(lengths), bool(own.get("finished")), before["place"] != now["place"])
+
+
+def _shown(name: str, value: object) -> str:
+    return "hidden" if re.search("token$|secret|passw|key$", name.lower()) else arguments.shown(value)
+
+
+def _refusal(run: str, earlier: _Earlier) -> Mismatch:
+    lines = "".join(f"\n  {name} {change}" for name, change in earlier.changes.items())
+    seed = "; if the data are split or made at random, seed that" if _DATA in earlier.changes else ""
+    return Mismatch(
+        f"run {run!r} was trained with other settings, so it is not resumed{lines}\n"
+        f"hint: give a new experiment another --name, or put the settings back{seed}. To go on with the new ones, "
+        f"have the script name {run!r} as the checkpoint to resume from"
+    )
+
+
+@functools.cache
+def current() -> Launch:
+    return Launch(**json.loads(os.environ[VARIABLE]))
+
+
+_TRANSFORMERS = "transformers", "train", "resume_from_checkpoint"
+_LIGHTNING = "lightning", "fit", "ckpt_path"
+_TRAINERS = {
+    "transformers.trainer:Trainer.train": _TRANSFORMERS,
+    "lightning.pytorch.trainer.trainer:Trainer.fit": _LIGHTNING,
+    "pytorch_lightning.trainer.trainer:Trainer.fit": _LIGHTNING,
+}
+"""For each method: its integration, the function of that which stands in for it, and its checkpoint's parameter."""
+
+
+def _train(hook: Hook, original: Callable[..., Any], call: Call) -> Any:
+    integration, function, source = _TRAINERS[hook.function]
+
+    def stock(checkpoint: object) -> Any:
+        call[source] = checkpoint
+        return original(*call.args, **call.kwargs)
+
+    launched = importlib.import_module(f".{integration}._launched", __package__)
+    return getattr(launched, function)(current(), call["self"], stock, call[source])
+
+
+def install() -> None:
+    """Imports no library."""
+    Installer(_train).add(Hook(function, "quiet") for function in _TRAINERS)
