@@ -14,17 +14,17 @@ class Signals:
     """Once installed, it reports each of the wanted signals."""
 
     def __init__(self, wanted: bool | int | Iterable[int] | None) -> None:
-        self._wanted = _signals_of(wanted)
-        self.is_wanted = bool(self._wanted)
+        self.wanted = _signals_of(wanted)
+        self.is_wanted = bool(self.wanted)
         self._earlier: dict[int, Any] = {}
         self._pid = os.getpid()
         self._report: Callable[[int], None] | None = None
-        if self._wanted and threading.current_thread() is not threading.main_thread():
+        if self.wanted and threading.current_thread() is not threading.main_thread():
             raise Invalid("on_signal works only on the main thread\nhint: make the Checkpointer there")
 
     def install(self, report: Callable[[int], None]) -> None:
         self._report = report
-        for number in self._wanted:
+        for number in self.wanted:
             self._earlier[number] = signal.signal(number, self._handle) or signal.SIG_DFL
 
     def uninstall(self) -> None:

@@ -144,7 +144,8 @@ def listings(location):
             subprocess.check_output([sys.executable, "-m", "tensorkeep", "--store", location, "--json", *arguments])
         )
 
-    runs = listed("ls")
+    # Whether a run is alive depends on when one asks.
+    runs = [{name: value for name, value in run.items() if name != "alive"} for run in listed("ls")]
     checkpoints = {run["name"]: listed("ls", run["name"], "--dropped") for run in runs if run["name"] != "filler"}
     return {"runs": runs, "checkpoints": checkpoints, "models": listed("model", "ls", "--archived")}
 

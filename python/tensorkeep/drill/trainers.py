@@ -7,6 +7,7 @@ import inspect
 import sys
 from typing import Any
 
+from ..integrations._launch import Launch
 from ..store import Store
 from .observer import Observer
 from .trial import Trial, around, rank_and_size
@@ -22,6 +23,11 @@ def _report_step(trial: Trial, observer: Observer, step: int, parts: dict[str, A
         saved = "steps", store.save(state, "steps", step=step, allow_pickle=True)
     trial.report_step(step, "", saved, observer.end_step())
     observer.expect_step()
+
+
+def launch_for(trial: Trial) -> Launch:
+    """A script that attaches nothing is drilled as `tensorkeep run --resume` would start it."""
+    return Launch(Store(trial.work / "launched"), "drill", None, trial.directory)
 
 
 def silence_accelerate() -> None:
@@ -82,14 +88,22 @@ def watch_transformers(trial: Trial, observer: Observer) -> None:
 
     @around(library.Trainer, "train")
     def _(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(self, "_tensorkeep"):
-            trial.refuse(_NOT_ATTACHED.format("Trainer"), "call tensorkeep.integrations.transformers.attach first")
-        if self.args.save_strategy == "no":
+        is_attached = hasattr(self, "_tensorkeep")
+        if is_attached and self.args.save_strategy == "no":
             trial.refuse('the trainer has save_strategy="no", so it has nothing to resume from', "let it save")
         trial.begin()
         self.add_callback(Drill(self))
-        return stock(self, *args, **kwargs)
+        if is_attached:
+            return stock(self, *args, **kwargs)
+        call = inspect.signature(stock).bind(self, *args, **kwargs)
 
+        def train(source: Any) -> Any:
+            call.arguments["resume_from_checkpoint"] = source
+            return stock(*call.args, **call.kwargs)
+
+        return _launched.train(launch_for(trial), self, train, None)
+
+    from ..integrations.transformers import _launched
     from ..integrations.transformers._session import Session
 
     @around(Session, "training")

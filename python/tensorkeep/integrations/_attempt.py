@@ -107,8 +107,10 @@ class Attempt:
         """Loads the sharded objects from any store, and leaves the run as it is."""
         self._on_all_ranks("load_shards", location, checkpoint, names)
         state = {name: obj for name, obj in (self.sharded or {}).items() if names is None or name in names}
-        options = {"rng": False, "enabled": False, "allow_pickle": bool(self._options.get("allow_pickle"))}
-        with Checkpointer(location, self._run, state=state, **options) as reading:
+        may_pickle = bool(self._options.get("allow_pickle"))
+        with Checkpointer(
+            location, self._run, state=state, rng=False, enabled=False, allow_pickle=may_pickle
+        ) as reading:
             internal.restore(reading, checkpoint, functools.partial(internal.load_registered, reading))
 
     def continue_from(self, checkpoint: str) -> None:

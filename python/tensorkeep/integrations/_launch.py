@@ -16,13 +16,11 @@ from typing import IO, Any
 from .. import arguments, internal
 from ..errors import Conflict, Damaged, Mismatch, NotFound
 from ..records import Checkpoint
-from ..state.decode import Decoder
-from ..state.nodes import plain
 from ..store import Store
 from ..tracking.hook import Call, Hook
 from ..tracking.installer import Installer
 from . import _fingerprint
-from ._pointer import OWN_ENTRY
+from ._pointer import own_entry
 
 log = logging.getLogger("tensorkeep")
 
@@ -131,7 +129,7 @@ class Launch:
         """A script may skip the folds that it has finished, so a training is known by what it is, not by its turn."""
         stores = [self.store, *([Store(self.mirror)] if self.mirror else [])]
         pattern = re.compile(rf"{re.escape(self.run)}\.trainer-(\d+)")
-        numbers = {int(found[1]) for store in stores for run in store.runs() if (found := pattern.fullmatch(run.name))}
+        numbers = {int(match[1]) for store in stores for run in store.runs() if (match := pattern.fullmatch(run.name))}
         claimed = {int(path.name) for path in self._claims.iterdir() if path.name.isdigit()}
         claimed = set(filter(self._is_claimed, claimed))
         # The script may have caught an error, and now try the same training again.
@@ -171,16 +169,9 @@ def _newest(stores: list[Store], run: str) -> tuple[Checkpoint, dict[str, Any]] 
     heads = [(found, store) for store in stores if (found := internal.resumable(store, run))]
     heads.sort(key=lambda head: head[0][0].created, reverse=True)
     for checkpoint, store in ((checkpoint, store) for found, store in heads for checkpoint in found):
-        try:
-            reader = internal.reader(store, checkpoint.id)
-            decoder = Decoder(reader, "cpu", allow_pickle=False)
-            build = decoder.plan(plain(reader.tree([OWN_ENTRY]))[OWN_ENTRY], OWN_ENTRY)
-            decoder.read()
-            return checkpoint, build()
-        except NotFound:
-            return checkpoint, {}
-        except Damaged:
-            continue
+        with contextlib.suppress(Damaged, NotFound):
+            is_state = checkpoint.kind == "state"
+            return checkpoint, own_entry(internal.reader(store, checkpoint.id)) if is_state else {}
     # The resume says that all are damaged.
     return (heads[0][0][0], {}) if heads else None
 
@@ -206,7 +197,8 @@ def _compare(stores: list[Store], run: str, training: Training, now: dict[str, A
     for part, name in ("model", "the model's parameters"), ("data", _DATA):
         if None not in (before[part], now[part]) and before[part] != now[part]:
             changes[name] = "have changed"
-    return _Earlier(changes, bool(lengths), bool(own.get("finished")), before["place"] != now["place"])
+    has_grown = bool(lengths) or before["length"].keys() != now["length"].keys()
+    return _Earlier(changes, has_grown, bool(own.get("finished")), before["place"] != now["place"])
 
 
 def _shown(name: str, value: object) -> str:
@@ -249,6 +241,8 @@ def _train(hook: Hook, original: Callable[..., Any], call: Call) -> Any:
     return getattr(launched, function)(current(), call["self"], stock, call[source])
 
 
-def install() -> None:
+def install() -> Installer:
     """Imports no library."""
-    Installer(_train).add(Hook(function, "quiet") for function in _TRAINERS)
+    installer = Installer(_train)
+    installer.add(Hook(function, "quiet") for function in _TRAINERS)
+    return installer

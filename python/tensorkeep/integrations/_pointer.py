@@ -11,14 +11,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from .. import internal
+from .._engine import Reader
 from ..errors import Damaged, NotFound, TensorkeepError, Unsupported
 from ..records import Checkpoint, Pending
+from ..state.decode import Decoder
 from ..state.nodes import plain
 from ..store import Store
 
 VERSION = 1
 OWN_ENTRY = "tensorkeep"
 """The entry of a checkpoint that holds its pointer's token."""
+_PLAIN_NOTES = ("training", "finished", "sharded")
 
 in_flight: "weakref.WeakValueDictionary[str, Pending]" = weakref.WeakValueDictionary()
 """The saves of this process, by token."""
@@ -98,6 +101,18 @@ class Pointer:
         if unreadable:
             raise Damaged(f"{unreadable!r} is damaged\nhint: `tensorkeep verify` lists the intact checkpoints")
         return None
+
+
+def own_entry(reader: Reader) -> dict[str, Any]:
+    """What an integration has noted in a checkpoint. It is empty if none saved it."""
+    try:
+        node = plain(reader.tree([OWN_ENTRY]))[OWN_ENTRY]
+    except NotFound:
+        return {}
+    decoder = Decoder(reader, "cpu", allow_pickle=False)
+    builds = {name: decoder.plan(value, name) for name, value in plain(node).items() if name in _PLAIN_NOTES}
+    decoder.read()
+    return {name: build() for name, build in builds.items()}
 
 
 def damaged(file: object, cause: Exception) -> Damaged:

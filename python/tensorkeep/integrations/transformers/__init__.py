@@ -5,6 +5,7 @@ Once this is imported, the stock `from_pretrained` also reads the `checkpoint-N`
 
 import importlib
 import inspect
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from ... import arguments, lineage_link
@@ -12,28 +13,26 @@ from ...arguments import Ref
 from ...errors import Conflict, NotFound, Unsupported
 from ...keep import Keep, rules_of
 from ...store import Location, Store
-from .._saver import Saver, require
-from . import _stored
+from .._saver import Saver
+from . import _stored, _support
 from ._directories import is_pointer
 from ._session import Session
 from ._trainer import class_for
 
 __all__ = ["attach", "from_pretrained"]
 
-_PRIVATE = {
-    "_save_checkpoint": ("self", "model", "trial"),
-    "_get_output_dir": ("self", "trial"),
-    "_load_best_model": ("self",),
-    "_finalize_training": ("self",),
-    "train": ("self", "resume_from_checkpoint", "trial"),
-}
-
 lineage_link.pointer_tests.append(is_pointer)
 _stored.install()
 
 
 def attach(
-    trainer: Any, store: Store | Location | None, run: str, *, keep: Keep | Literal["all"] | None = None, **options: Any
+    trainer: Any,
+    store: Store | Location | None,
+    run: str,
+    *,
+    keep: Keep | Literal["all"] | None = None,
+    on_signal: bool | Iterable[int] = False,
+    **options: Any,
 ) -> None:
     """Makes `trainer` save its checkpoints into a run, in the background, and resume from there.
 
@@ -42,6 +41,7 @@ def attach(
         store: A directory or a `Store`.
         run: The run's name.
         keep: Takes the place of `save_total_limit`. The trainer's best checkpoint stays in any case.
+        on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `train` saves and raises `Preempted`.
         options: `background`, `mirror`, `restart`, `config`, `labels` and `tags`, as for a `Checkpointer`.
     """
     library = importlib.import_module("transformers")
@@ -49,12 +49,10 @@ def attach(
         raise Unsupported(f"cannot attach to a {type(trainer).__name__}\nhint: give a Trainer of Transformers")
     if hasattr(trainer, "_tensorkeep"):
         raise Conflict("this trainer is attached already\nhint: attach each trainer once")
-    for name, parameters in _PRIVATE.items():
-        require(library.Trainer, name, *parameters, library=f"transformers {library.__version__}")
-    _refuse_bypass(trainer, library.Trainer)
+    _support.check(trainer, library)
     if keep is not None:
         rules_of(keep)
-    trainer._tensorkeep = Session(Saver(store, run, options), keep)
+    trainer._tensorkeep = Session(Saver(store, run, options), keep, on_signal)
     trainer.__class__ = class_for(type(trainer), library)
 
 
@@ -103,30 +101,3 @@ def _refuse_empty_tokenizer(cls: Any, stored: _stored.StoredFolder) -> None:
             f"{stored.checkpoint!r} has no tokenizer or processor\n"
             "hint: save it into the model's folder, give it to the trainer, or register it with the Checkpointer"
         )
-
-
-def _refuse_bypass(trainer: Any, stock: type) -> None:
-    settings = trainer.args
-    refused = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP": trainer.is_fsdp_enabled,
-        "a model that Transformers has sharded": getattr(trainer, "is_distributed_loading_by_transformers", False),
-        "XLA": settings.device.type == "xla",
-        "save_on_each_node": settings.save_on_each_node,
-    }
-    for name in (name for name, is_used in refused.items() if is_used):
-        raise Unsupported(
-            f"cannot attach to a trainer with {name}, whose ranks write their own files\n"
-            "hint: use DDP or one device, or record the files with tensorkeep.track"
-        )
-    if settings.push_to_hub and settings.hub_strategy != "end":
-        raise Unsupported('checkpoints in a store cannot be pushed to the hub\nhint: set hub_strategy="end"')
-    below = type(trainer).__mro__[: type(trainer).__mro__.index(stock)]
-    for owner in (trainer, *below):
-        method = vars(owner).get("_save_checkpoint")
-        code = getattr(inspect.unwrap(method), "__code__", None) if method else None
-        if method and (owner is trainer or not code or not {"super", "_save_checkpoint"} <= set(code.co_names)):
-            raise Unsupported(
-                f"{getattr(owner, '__name__', 'this trainer')} has a _save_checkpoint that would bypass tensorkeep\n"
-                "hint: have a subclass call super()._save_checkpoint(model, trial)"
-            )

@@ -18,6 +18,7 @@ from .._saver import Saver
 POINTER = "tensorkeep-pointer.json"
 NOTE = "WHERE_ARE_THE_WEIGHTS.txt"
 SCRATCH = ".tensorkeep-scratch"
+STATE_FILE = "trainer_state.json"
 
 
 def is_pointer(path: str) -> bool:
@@ -83,7 +84,7 @@ class Directories:
     def publish(self, staged: Path, pointer: Pointer) -> None:
         """The directory appears whole, so that the trainer never takes a part of one for its last checkpoint."""
         directory = self.of_step(pointer.step)
-        _write_pointer(staged, pointer, directory)
+        write_pointer(staged, pointer, directory)
         self.remove(directory)
         staged.rename(directory)
         sync_directory(self.output)
@@ -107,7 +108,7 @@ class Directories:
             if not (checkpoint and checkpoint.held):
                 self.remove(directory)
             elif not pointer.id:
-                _write_pointer(directory, dataclasses.replace(pointer, id=checkpoint.id), directory)
+                write_pointer(directory, dataclasses.replace(pointer, id=checkpoint.id), directory)
 
     def complete(self) -> None:
         """The output directory may be new, as on another machine. The trainer looks there for its best checkpoint."""
@@ -122,7 +123,7 @@ class Directories:
             self.publish(staged, Pointer(saver.store.location, saver.run, checkpoint.step, id=checkpoint.id))
 
 
-def _write_pointer(into: Path, pointer: Pointer, directory: Path) -> None:
+def write_pointer(into: Path, pointer: Pointer, directory: Path) -> None:
     files = pointer_files(pointer, directory)
     # Nothing depends on the note, so it is not worth a sync.
     (into / NOTE).write_bytes(files[NOTE])

@@ -2,64 +2,153 @@
 
 import contextlib
 import dataclasses
-import functools
-import importlib
+import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from ... import internal
-from ..._engine import Reader
-from ...errors import NotFound, TensorkeepError, Unsupported
+from ...errors import Preempted, TensorkeepError
 from ...keep import Keep
 from ...records import Checkpoint, Pending
-from ...store import Store
+from ...signals import Signals
+from .._launch import LONGEST_UNSAVED, Launch
 from .._pointer import Pointer
+from .._requests import Requests
 from .._saver import EVERYTHING, Saver, exactly, log
-from . import _capture
+from . import _capture, _placeholders, _sharded
 from ._base import base_of
-from ._directories import NOTE, POINTER, Directories, read_pointer, step_of, surplus
+from ._directories import POINTER, SCRATCH, STATE_FILE, Directories, read_pointer, step_of, surplus
+from ._ranks import Channel, gather
+from ._schedule import Schedule
+from ._sources import Sources
 
-_STATE_FILE = "trainer_state.json"
+_INTERIM = "interim"
+"""The name of a checkpoint that the trainer did not ask for. It stays only until there is a newer one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Launched:
+    launch: Launch
+    is_finished: bool
 
 
 class Session:
-    def __init__(self, saver: Saver, keep: Keep | Literal["all"] | None) -> None:
-        self._saver, self._given = saver, keep
+    def __init__(
+        self,
+        saver: Saver,
+        keep: Keep | Literal["all"] | None,
+        on_signal: bool | Iterable[int],
+        launched: Launched | None = None,
+    ) -> None:
+        self._saver, self._given, self._launched = saver, keep, launched
+        self._on_signal = Signals(on_signal).wanted
         self._keep = keep
         """The rules that take the place of the trainer's own rotation."""
         self._last_saved: Checkpoint | None = None
         self._pending: Pending | None = None
+        self._placeholders = _placeholders.Placeholders()
+        self._schedule: Schedule | None = None
+        """There is one while the trainer trains."""
         self._resumed_files: Path | None = None
-        self._is_training = self._has_reserved = False
+        self._resumed_step: int | None = None
+        self._before_clean_up: dict[Path, Pointer] = {}
+        self._has_reserved = self._is_interim = False
         self.staging: str | None = None
         """Where the trainer writes while it saves."""
 
     @contextlib.contextmanager
     def training(self, trainer: Any, source: Any) -> Iterator[str | None]:
-        """Gives the directory of real files to resume from."""
-        self._is_training, self._has_reserved, self._last_saved = True, False, None
-        try:
-            yield _from_first_rank(trainer, lambda: self._prepare(trainer, source))
-        except BaseException as error:
+        """Gives the directory to resume from."""
+        requests = Requests(self._on_signal, LONGEST_UNSAVED if self._launched else None)
+        self._schedule = Schedule(requests, saves_at_end=bool(self._launched))
+        self._has_reserved, self._last_saved, self._before_clean_up = False, None, {}
+        with contextlib.ExitStack() as stack:
+            stack.callback(requests.close)
+            stack.enter_context(self._placeholders.filled())
+            if _sharded.kind_of(trainer):
+                self._saver.span({})
+                stack.enter_context(_sharded.deepspeed_skipping(lambda path: self.has_shards_for(trainer, path)))
             try:
-                self._settle(trainer, wait=True)
-            except (TensorkeepError, OSError) as failure:
-                log.error("a background save failed: %s", failure)
-            finally:
-                self._end(trainer, error)
-            raise
+                files = self._for_all_ranks(trainer, lambda: self._prepare(trainer, source))
+                self._resumed_step = self._schedule.saved_step = _step_in(files)
+                yield files
+                self._finish(trainer, files, requests)
+            except BaseException as error:
+                try:
+                    self._settle(trainer, wait=True)
+                except (TensorkeepError, OSError) as failure:
+                    log.error("a background save failed: %s", failure)
+                finally:
+                    self._end(trainer, error)
+                raise
+            self._end(trainer, None)
+
+    def _finish(self, trainer: Any, files: str | None, requests: Requests) -> None:
+        # What the script does next, such as making the next fold's model, draws what it would after training.
+        if trainer.state.global_step == self._resumed_step:
+            trainer._load_rng_state(files)
+        self._lead(trainer, lambda: self._drop_cleaned_up(trainer))
         trainer.accelerator.wait_for_everyone()
-        self._end(trainer, None)
+        requests.settle()
+        if requests.signal:
+            self._stop(trainer, requests.signal)
+
+    def has_nothing_to_train(self, max_steps: int) -> bool:
+        has_ended = self._launched is not None and self._launched.is_finished
+        return self._resumed_step is not None and (has_ended or self._resumed_step >= max_steps)
+
+    def began(self, trainer: Any) -> None:
+        self._placeholders.forget()
+        if _sharded.kind_of(trainer):
+            self._saver.span(_sharded.live_state(trainer))
+        if self._launched and self._resumed_step is not None:
+            _restore_callbacks(trainer)
 
     def step_ended(self, trainer: Any) -> None:
         self._settle(trainer, wait=False)
-        if not self._has_reserved and trainer.args.process_index == 0 and trainer.args.save_strategy != "no":
+        if self._schedule:
+            self._schedule.is_after_step = True
+        if not self._has_reserved and (trainer.args.save_strategy != "no" or self._launched):
             self._has_reserved = True
-            is_adapter = hasattr(trainer.model, "peft_config")
-            self._saver.reserve([] if is_adapter else [trainer.model], [trainer.optimizer])
+            modules = [] if hasattr(trainer.model, "peft_config") else [trainer.model]
+            self._lead(trainer, lambda: self._saver.reserve(modules, [trainer.optimizer]))
+
+    def epoch_ended(self) -> None:
+        if self._schedule:
+            self._schedule.is_after_step = False
+
+    @contextlib.contextmanager
+    def chance_to_save(self, trainer: Any) -> Iterator[None]:
+        """Around the trainer's own logging, evaluation and saving."""
+        if (schedule := self._schedule) is None:
+            yield
+            return
+        schedule.before(trainer)
+        yield
+        if schedule.needs_save(trainer):
+            self._is_interim = not trainer.control.should_training_stop
+            try:
+                trainer._save_checkpoint(trainer.model_wrapped, None)
+            finally:
+                self._is_interim = False
+            trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        if schedule.must_stop(trainer):
+            self._stop(trainer, schedule.requests.signal)
+
+    def _stop(self, trainer: Any, signal: int) -> None:
+        """No rank leaves before the save is safe, since a launcher kills them all once one exits."""
+
+        def wait() -> None:
+            self._settle(trainer, wait=True)
+            self._saver.wait()
+            log.warning("signal %d: run %r stops at step %d", signal, self._saver.run, trainer.state.global_step)
+
+        self._lead(trainer, wait)
+        if self._launched:
+            self._launched.launch.note_preempted()
+        raise Preempted(128 + signal)
 
     @contextlib.contextmanager
     def saving(self, trainer: Any, copy: bool) -> Iterator[None]:
@@ -73,47 +162,78 @@ class Session:
                 yield
             state.best_model_checkpoint = best
             # The other ranks have written only their random streams.
-            own = {} if trainer.args.process_index == 0 else _capture.small_files(staged)
-            others = _utils().gather_object([own]) if trainer.args.world_size > 1 else []
-            best = _from_first_rank(trainer, lambda: self._save(trainer, staged, tensors, others))
+            others = gather(trainer, {} if trainer.args.process_index == 0 else _capture.small_files(staged))
+            best = self._lead(trainer, lambda: self._save(trainer, staged, tensors, others))
         finally:
             self.staging, state.best_model_checkpoint = None, best
             shutil.rmtree(scratch, ignore_errors=True)
-        if not self._is_training:
+        if self._schedule:
+            self._schedule.note_save(state.global_step)
+        else:
             self._settle(trainer, wait=True)
             self._saver.close()
 
-    @contextlib.contextmanager
-    def finishing(self, trainer: Any) -> Iterator[None]:
-        """With `save_total_limit=1`, the trainer now deletes every directory but the best."""
+    def will_clean_up(self, trainer: Any) -> None:
+        """At its end and with `save_total_limit=1`, the trainer deletes every directory but the best."""
+        if self._schedule and trainer.args.process_index == 0:
+            self._settle(trainer, wait=True)
+            self._before_clean_up = self._directories(trainer).own()
+
+    def _drop_cleaned_up(self, trainer: Any) -> None:
         self._settle(trainer, wait=True)
-        before = self._directories(trainer).own() if trainer.args.process_index == 0 else {}
-        yield
-        for directory, pointer in before.items():
-            is_gone = pointer.id and not directory.exists() and self._keep is None
-            for checkpoint in self._saver.checkpoints() if is_gone else ():
-                if checkpoint.id == pointer.id:
-                    self._saver.drop(checkpoint.id)
+        gone = {pointer.id for directory, pointer in self._before_clean_up.items() if not directory.exists()}
+        # A launched script needs its last checkpoint to know that it has finished.
+        for checkpoint in self._saver.checkpoints()[bool(self._launched) :] if self._keep is None else ():
+            if checkpoint.id in gone:
+                self._saver.drop(checkpoint.id)
+
+    def has_shards_for(self, trainer: Any, directory: Any) -> bool:
+        """Whether the ranks load this directory from the store, in place of the trainer."""
+        is_ours = isinstance(directory, str) and SCRATCH in Path(directory).parts
+        return bool(is_ours and _sharded.kind_of(trainer) and Path(directory, POINTER).exists())
+
+    def load_shards(self, trainer: Any, directory: str, names: list[str] | None) -> None:
+        def load() -> None:
+            if pointer := read_pointer(Path(directory)):
+                store = self._saver.store_of(pointer)
+                self._saver.load_shards(store, store.get(pointer.id or ""), names)
+
+        self._saver.span(_sharded.live_state(trainer))
+        self._lead(trainer, load)
 
     @contextlib.contextmanager
     def best_as_files(self, trainer: Any) -> Iterator[None]:
-        best = trainer.state.best_model_checkpoint
+        best, sources = trainer.state.best_model_checkpoint, Sources(self._saver, trainer, self._placeholders)
 
         def export() -> str:
             self._settle(trainer, wait=True)
             # Another run may have written over the directory since.
             if checkpoint := self._in_run(step_of(best)):
-                return str(self._export(trainer, self._saver.store, checkpoint, to_train=False))
+                return str(sources.export(self._saver.store, checkpoint, to_train=False))
             if not (pointer := read_pointer(Path(best))):
                 return str(best)
             store = self._saver.store_of(pointer)
-            return str(self._export(trainer, store, exactly(pointer, store, best)[1], to_train=False))
+            return str(sources.export(store, exactly(pointer, store, best)[1], to_train=False))
 
-        trainer.state.best_model_checkpoint = _from_first_rank(trainer, export)
+        trainer.state.best_model_checkpoint = self._for_all_ranks(trainer, export)
         try:
             yield
         finally:
             trainer.state.best_model_checkpoint = best
+
+    def _lead(self, trainer: Any, work: Callable[[], str | None]) -> str | None:
+        """Rank 0 does the work. If that fails, the others fail too, rather than wait for it."""
+        return work() if trainer.args.world_size == 1 else self._saver.lead(Channel(trainer), work)
+
+    def _for_all_ranks(self, trainer: Any, prepare: Callable[[], str | None]) -> str | None:
+        """`prepare` gives a directory to load from, and this makes sure that every rank can."""
+        files = self._lead(trainer, prepare)
+        if files and SCRATCH in Path(files).parts and not _sharded.kind_of(trainer):
+            is_readable = trainer.args.process_index == 0 or _placeholders.is_readable(Path(files))
+            if not all(gather(trainer, is_readable)):
+                sources = Sources(self._saver, trainer, self._placeholders)
+                self._lead(trainer, lambda: sources.write_in_full(Path(files)))
+        return files
 
     def _directories(self, trainer: Any) -> Directories:
         return Directories(self._saver, trainer.args.output_dir)
@@ -133,11 +253,16 @@ class Session:
         is_there = (has_moved or self._in_run(best_step)) and directories.of_step(best_step).exists()
         if best_step and (best_step == step or is_there):
             state.best_model_checkpoint = os.path.join(trainer.args.output_dir, f"checkpoint-{best_step}")
-        state.save_to_json(str(staged / _STATE_FILE))
+        state.save_to_json(str(staged / STATE_FILE))
         small = {name: data for files in others for name, data in files.items()} | _capture.small_files(staged)
-        name = "best" if best_step == step else None
-        metrics = _metrics(trainer, self._saver.keep)
-        pointer, self._pending = self._saver.save(_capture.entries(tensors, small), step, name, metrics)
+        name = "best" if best_step == step else _INTERIM if self._is_interim else None
+        entries, own = _capture.entries(tensors, small), {"finished": trainer.control.should_training_stop}
+        if kind := _sharded.kind_of(trainer):
+            entries["files"] |= _sharded.tensor_files(trainer)
+            own["sharded"] = kind
+        pointer, self._pending = self._saver.save(entries, step, name, _metrics(trainer, self._saver.keep), **own)
+        if kind:
+            _sharded.save_config(trainer, staged)
         if directories.of_step(step).exists():
             self._pending.result()
         directories.publish(staged, pointer)
@@ -161,6 +286,8 @@ class Session:
         self._pending = None
         saver.saved(saved)
         before, self._last_saved = self._last_saved, saved
+        for checkpoint in (one for one in saver.checkpoints()[1:] if one.name == _INTERIM):
+            saver.drop(checkpoint.id)
         if self._keep is None:
             limit = max(trainer.args.save_total_limit or 0, 0)
             for checkpoint in surplus(saver.checkpoints(), limit, step_of(trainer.state.best_model_checkpoint)):
@@ -171,10 +298,10 @@ class Session:
         self._directories(trainer).sweep()
 
     def _end(self, trainer: Any, error: BaseException | None) -> None:
-        self._is_training, self._resumed_files = False, None
+        self._schedule = self._resumed_files = self._resumed_step = None
         if trainer.args.process_index == 0:
             self._directories(trainer).clear_scratch()
-            self._saver.close(error)
+        self._saver.close(error)
 
     def _prepare(self, trainer: Any, source: Any) -> str | None:
         directories = self._directories(trainer)
@@ -183,7 +310,13 @@ class Session:
         self._keep = self._given or (self._inherited(trainer.args) if resumes else None)
         self._saver.keep = self._keep or _keep_for(trainer.args)
         self._saver.report(trainer.args.to_dict())
-        files = None if not resumes else self._latest(trainer) if source is True else self._named(trainer, source)
+        sources = Sources(self._saver, trainer, self._placeholders)
+        if not resumes:
+            files = None
+        elif source is True:
+            files = sources.latest(in_run_only=bool(self._launched))
+        else:
+            files = sources.named(source)
         # A checkpoint that training resumes from knows its own base.
         is_from_store = files and files.is_relative_to(directories.scratch)
         self._saver.parents[:] = [] if is_from_store else base_of(trainer.model, self._saver)
@@ -208,114 +341,18 @@ class Session:
             return None
         return dataclasses.replace(earlier, last=own.last)
 
-    def _latest(self, trainer: Any) -> Path | None:
-        saver, directories = self._saver, self._directories(trainer)
-        if files := saver.resume_latest(lambda reader: self._write_out(trainer, saver.store, reader)):
-            return files
-        directories.sweep()
-        last, passed = None, ""
-        for directory in directories.all():
-            pointer = read_pointer(directory)
-            if not (pointer and (whose := saver.stranger(pointer))):
-                last = directory
-                break
-            passed = passed or (
-                f"; {directory} is a checkpoint {whose}\nhint: to go on from that, give its path as "
-                "resume_from_checkpoint; otherwise use an output_dir for each run, since saves replace its directories"
-            )
-            # Stock directories further back are from before the restart too.
-            if saver.owns(pointer):
-                break
-        if passed or not last:
-            start = last or "the beginning"
-            log.warning("training starts from %s: run %r has no checkpoint to resume from%s", start, saver.run, passed)
-        return self._named(trainer, last) if last else None
 
-    def _named(self, trainer: Any, source: Any) -> Path | None:
-        saver = self._saver
-        if isinstance(source, str | os.PathLike) and os.path.exists(source):
-            if pointer := read_pointer(Path(source)):
-                saver.fetch_for(pointer)
-                if self._is_overtaken(trainer, Path(source), pointer):
-                    return self._latest(trainer)
-                self._warn_if_only_last(trainer, Path(source), pointer)
-                return saver.resume(pointer, Path(source), lambda store, one: self._export(trainer, store, one, True))
-            saver.came_from_elsewhere()
-            return Path(source)
-        ref = os.fspath(source) if isinstance(source, os.PathLike) else source
-        saver.fetch(ref)
-        try:
-            checkpoint = saver.store.get(ref)
-        except (NotFound, ValueError) as error:
-            raise NotFound(f"{source} is neither a directory nor a checkpoint: {error}") from None
-        return self._export(trainer, saver.store, checkpoint, to_train=True)
-
-    def _is_overtaken(self, trainer: Any, directory: Path, pointer: Pointer) -> bool:
-        """A kill may come after a save has dropped the last directory's checkpoint, and before its own appears."""
-        saver = self._saver
-        if not (saver.owns(pointer) and pointer.id and self._directories(trainer).is_last(directory)):
-            return False
-        newer = [one for one in saver.checkpoints()[:1] if (one.step or 0) > (pointer.step or 0)]
-        if not newer or saver.store.get(pointer.id).held:
-            return False
-        log.warning("resuming from %r instead of %s, whose checkpoint it has replaced", newer[0], directory)
-        return True
-
-    def _warn_if_only_last(self, trainer: Any, directory: Path, pointer: Pointer) -> None:
-        """Many scripts pass what `get_last_checkpoint` finds, which goes by the highest number alone."""
-        saver = self._saver
-        if not self._directories(trainer).is_last(directory):
-            return
-        whose = saver.stranger(pointer) or (saver.went_back_from(pointer) and "that the run was rewound from")
-        if whose:
-            log.warning(
-                "run %r resumes from %s, which is a checkpoint %s\n"
-                "hint: if get_last_checkpoint chose it, pass resume_from_checkpoint=True instead",
-                *(saver.run, directory, whose),
-            )
-
-    def _export(self, trainer: Any, store: Store, checkpoint: Checkpoint, to_train: bool) -> Path:
-        write_out = functools.partial(self._write_out, trainer, store)
-        return self._saver.read(store, checkpoint, write_out, to_train=to_train)
-
-    def _write_out(self, trainer: Any, store: Store, reader: Reader) -> Path:
-        """Every byte is checked before the trainer loads any, and it loads them in its own way."""
-        directories, checkpoint = self._directories(trainer), store.get(str(reader.checkpoint_id()))
-        directory = directories.of_step(checkpoint.step)
-        files = directories.scratch / os.urandom(8).hex() / directory.name
-        try:
-            internal.write_out(store, checkpoint, files)
-        except ValueError as error:
-            hint = "use a run of its own for the Trainer"
-            raise Unsupported(f"{checkpoint!r} was not saved by a Trainer\nhint: {hint}") from error
-        # Callbacks and subclasses may have added files of their own since the save.
-        if (pointer := directories.own().get(directory)) and pointer.id in (None, checkpoint.id):
-            for added in directory.iterdir():
-                if added.name not in (POINTER, NOTE) and not (files / added.name).exists():
-                    (files / added.name).symlink_to(added)
-        return files
+def _step_in(directory: str | None) -> int | None:
+    file = Path(directory or "", STATE_FILE)
+    return int(json.loads(file.read_bytes())["global_step"]) if directory and file.is_file() else None
 
 
-def _utils() -> Any:
-    return importlib.import_module("accelerate.utils")
-
-
-class _Channel:
-    """Takes rank 0's message to the trainer's other processes."""
-
-    def __init__(self, trainer: Any) -> None:
-        self.rank: int = trainer.args.process_index
-
-    def broadcast(self, message: bytes) -> bytes:
-        return bytes(_utils().broadcast_object_list([message])[0])
-
-    def abort(self) -> None:
-        """The group is the trainer's, and ends with its process."""
-
-
-def _from_first_rank(trainer: Any, work: Callable[[], str | None]) -> str | None:
-    """Rank 0 does the work. If that fails, the others fail too, rather than wait for it."""
-    return work() if trainer.args.world_size == 1 else internal.from_leader(_Channel(trainer), work)
+def _restore_callbacks(trainer: Any) -> None:
+    """By default the trainer saves their state, such as the patience of early stopping, and does not load it."""
+    for callback in trainer.callback_handler.callbacks:
+        saved = trainer.state.stateful_callbacks.get(type(callback).__name__)
+        for name, value in saved.get("attributes", {}).items() if isinstance(saved, dict) else ():
+            setattr(callback, name, value)
 
 
 def _ranked_by(settings: Any) -> str | None:

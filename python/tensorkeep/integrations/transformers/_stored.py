@@ -172,8 +172,13 @@ def _has_any(directory: object, subfolder: str | None, names: list[str]) -> bool
     """Whether real weights are there, as after a `save_pretrained` into the folder. An index is there in any case."""
     if not (isinstance(directory, str | os.PathLike) and Path(directory, POINTER).is_file()):
         return False
-    files = [file for name in names if (file := Path(directory, subfolder or "", name)).is_file()]
-    return any(file.suffix != ".json" or all(file.with_name(one).is_file() for one in _shards(file)) for file in files)
+    files = [file for name in names if _is_real(file := Path(directory, subfolder or "", name))]
+    return any(file.suffix != ".json" or all(_is_real(file.with_name(one)) for one in _shards(file)) for file in files)
+
+
+def _is_real(file: Path) -> bool:
+    """The directory that a trainer resumes from has empty files in place of the tensors."""
+    return file.is_file() and file.stat().st_size > 0
 
 
 def _read_metadata(original: _Original, call: Call) -> None:
