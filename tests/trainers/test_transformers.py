@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -286,8 +287,11 @@ def test_what_would_bypass_the_store_is_refused_at_set_up(hf, store, monkeypatch
     with pytest.raises(tensorkeep.Conflict, match="attached already"):
         attach(make_trainer(hf, store), store, "other")
     trainer = make_trainer(hf, None)
-    monkeypatch.delattr(hf.Trainer, "_finalize_training")
-    with pytest.raises(tensorkeep.Unsupported, match="Trainer has no _finalize_training"):
+    monkeypatch.delattr(hf.Trainer, "_load_best_model")
+    with pytest.raises(tensorkeep.Unsupported, match="Trainer has no _load_best_model"):
+        attach(trainer, store, "run")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.56.2")
+    with pytest.raises(tensorkeep.Unsupported, match=r"4\.56\.2 is too old: tensorkeep needs 4\.57"):
         attach(trainer, store, "run")
 
 

@@ -16,6 +16,7 @@ from ..checkpointer import Checkpointer
 from ..errors import Conflict, Damaged, Invalid, NotFound, Preempted, TensorkeepError, Unsupported
 from ..keep import Keep
 from ..records import Checkpoint, Pending
+from ..signals import Signals
 from ..store import Location, Store
 from ._attempt import Attempt, Channel
 from ._mirror import Removals
@@ -28,7 +29,7 @@ log = logging.getLogger("tensorkeep")
 EVERYTHING = 10**9
 """As `Keep(last=...)`, for a run that has a best checkpoint and drops none by itself."""
 
-_OPTIONS = ("background", "mirror", "restart", "config", "labels", "tags", "allow_pickle")
+_OPTIONS = ("on_signal", "background", "mirror", "restart", "config", "labels", "tags", "allow_pickle")
 
 
 def require(owner: object, name: str, *parameters: str, library: str) -> None:
@@ -51,9 +52,9 @@ class Saver:
                 f"hint: the trainer decides when to save and what stays; the options are {', '.join(_OPTIONS)}"
             )
         self.store, self.run = store if isinstance(store, Store) else Store(store), run
-        self.options: dict[str, Any] = {name: value for name, value in options.items() if name != "restart"}
-        self.options["group"] = False
-        self.must_restart = bool(options.get("restart"))
+        self.options: dict[str, Any] = {**options, "group": False}
+        self.must_restart = bool(self.options.pop("restart", False))
+        self.on_signal = Signals(self.options.pop("on_signal", False)).wanted
         self.keep: Keep | Literal["all"] = "all"
         self.settings: dict[str, Any] = {}
         """The trainer's own, which are recorded under the `config` of the user."""

@@ -5,7 +5,6 @@ Once this is imported, the stock `from_pretrained` also reads the `checkpoint-N`
 
 import importlib
 import inspect
-from collections.abc import Iterable
 from typing import Any, Literal
 
 from ... import arguments, lineage_link
@@ -26,13 +25,7 @@ _stored.install()
 
 
 def attach(
-    trainer: Any,
-    store: Store | Location | None,
-    run: str,
-    *,
-    keep: Keep | Literal["all"] | None = None,
-    on_signal: bool | Iterable[int] = False,
-    **options: Any,
+    trainer: Any, store: Store | Location | None, run: str, *, keep: Keep | Literal["all"] | None = None, **options: Any
 ) -> None:
     """Makes `trainer` save its checkpoints into a run, in the background, and resume from there.
 
@@ -41,8 +34,7 @@ def attach(
         store: A directory or a `Store`.
         run: The run's name.
         keep: Takes the place of `save_total_limit`. The trainer's best checkpoint stays in any case.
-        on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `train` saves and raises `Preempted`.
-        options: `background`, `mirror`, `restart`, `config`, `labels` and `tags`, as for a `Checkpointer`.
+        options: `on_signal`, `background`, `mirror`, `restart`, `config`, `labels` and `tags`, as for a `Checkpointer`.
     """
     library = importlib.import_module("transformers")
     if not isinstance(trainer, library.Trainer):
@@ -52,7 +44,7 @@ def attach(
     _support.check(trainer, library)
     if keep is not None:
         rules_of(keep)
-    trainer._tensorkeep = Session(Saver(store, run, options), keep, on_signal)
+    trainer._tensorkeep = Session(Saver(store, run, options), keep)
     trainer.__class__ = class_for(type(trainer), library)
 
 

@@ -43,10 +43,10 @@ def train(launch: Launch, trainer: Any, stock: Callable[[Any], Any], source: Any
         return json.dumps(vars(launch.choose(_describe(trainer), is_resuming)))
 
     choice = json.loads(internal.from_leader(Channel(trainer), choose) or "")
-    saver = Saver(launch.store, choice["run"], {"mirror": launch.mirror})
+    saver = Saver(launch.store, choice["run"], {"mirror": launch.mirror, "on_signal": _support.can_take_signals()})
     saver.own = choice["own"]
     own = type(trainer)
-    trainer._tensorkeep = Session(saver, None, _support.can_take_signals(), Launched(launch, choice["is_finished"]))
+    trainer._tensorkeep = Session(saver, None, Launched(launch, choice["is_finished"]))
     trainer.__class__ = _trainer.class_for(own, library)
     try:
         result = _trainer.train(trainer, library, stock, True if is_resuming else source)

@@ -5,14 +5,13 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from ...errors import Preempted, TensorkeepError
 from ...keep import Keep
 from ...records import Checkpoint, Pending
-from ...signals import Signals
 from .._launch import LONGEST_UNSAVED, Launch
 from .._pointer import Pointer
 from .._requests import Requests
@@ -35,15 +34,8 @@ class Launched:
 
 
 class Session:
-    def __init__(
-        self,
-        saver: Saver,
-        keep: Keep | Literal["all"] | None,
-        on_signal: bool | Iterable[int],
-        launched: Launched | None = None,
-    ) -> None:
+    def __init__(self, saver: Saver, keep: Keep | Literal["all"] | None, launched: Launched | None = None) -> None:
         self._saver, self._given, self._launched = saver, keep, launched
-        self._on_signal = Signals(on_signal).wanted
         self._keep = keep
         """The rules that take the place of the trainer's own rotation."""
         self._last_saved: Checkpoint | None = None
@@ -61,7 +53,7 @@ class Session:
     @contextlib.contextmanager
     def training(self, trainer: Any, source: Any) -> Iterator[str | None]:
         """Gives the directory to resume from."""
-        requests = Requests(self._on_signal, LONGEST_UNSAVED if self._launched else None)
+        requests = Requests(self._saver.on_signal, LONGEST_UNSAVED if self._launched else None)
         self._schedule = Schedule(requests, saves_at_end=bool(self._launched))
         self._has_reserved, self._last_saved, self._before_clean_up = False, None, {}
         with contextlib.ExitStack() as stack:

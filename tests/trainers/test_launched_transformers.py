@@ -1,0 +1,205 @@
+"""An unedited `Trainer` under `tensorkeep run --resume`, and saves on a signal."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import trainer_support as support
+from test_transformers import BEST, SCORES, hf, make_trainer, train, unbroken  # noqa: F401
+from trainer_support import same, steps
+
+import tensorkeep
+from tensorkeep.integrations import _launch
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def library(hf):  # noqa: F811
+    return hf
+
+
+@pytest.fixture
+def launched(library, store, monkeypatch):
+    """One start of the command, in this process."""
+
+    @contextlib.contextmanager
+    def start(mirror=None):
+        settings = {"store": store.location, "run": "run", "mirror": mirror, "directory": tempfile.mkdtemp(dir=".")}
+        monkeypatch.setenv(_launch.VARIABLE, json.dumps(settings))
+        _launch.current.cache_clear()
+        installer = _launch.install()
+        try:
+            yield
+        finally:
+            installer.remove()
+            monkeypatch.delenv(_launch.VARIABLE)
+
+    return start
+
+
+class Crash(Exception):
+    pass
+
+
+def crash(_):
+    raise Crash
+
+
+def terminate(_):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_one_command_starts_resumes_and_returns_when_finished(library, store, launched):
+    whole = unbroken(library)
+    with launched(), pytest.raises(Crash):
+        train(library, None, at={5: crash})
+    with launched():
+        resumed = train(library, None)
+        drawn = torch.rand(1)
+    assert resumed.steps_done == [5, 6, 7, 8] and same(resumed.model.state_dict(), whole)
+    with launched():
+        again = train(library, None)
+    assert again.steps_done == [] and same(again.model.state_dict(), whole) and torch.rand(1) == drawn
+    assert type(again) is library.Trainer and store.run("run").status == "finished"
+
+
+def test_changed_arguments_are_refused_by_name_and_more_steps_are_not(library, store, launched):
+    with launched():
+        train(library, None, max_steps=4, hub_token="hf_secret")
+    with launched(), pytest.raises(tensorkeep.Mismatch, match=r"weight_decay was 0\.0, and is 0\.5"):
+        train(library, None, max_steps=4, weight_decay=0.5)
+    with launched(), pytest.raises(tensorkeep.Mismatch, match="max_steps was 4, and is 2"):
+        train(library, None, max_steps=2)
+    with launched(), pytest.raises(tensorkeep.Mismatch, match="the model's parameters have changed"):
+        train(library, None, max_steps=4, lora=True)
+    with launched():
+        assert train(library, None, max_steps=6, logging_steps=1, output_dir="elsewhere").steps_done == [5, 6]
+
+
+def test_stock_directories_of_another_experiment_are_not_resumed(library, launched):
+    train(library, None, max_steps=2, weight_decay=0.5)
+    with launched():
+        assert train(library, None, max_steps=3).steps_done == [1, 2, 3]
+
+
+def folds(library, which, crashes_in=None):
+    done = {}
+    for fold in which:
+        trainer = make_trainer(library, None, max_steps=4, at={3: crash} if fold == crashes_in else None)
+        trainer.train_dataset = [row for number, row in enumerate(trainer.train_dataset) if number % 3 != fold][:6]
+        trainer.train()
+        done[fold] = trainer
+    return done
+
+
+@pytest.mark.parametrize("again", [[0, 1, 2], [1, 2]])
+def test_folds_never_take_each_others_state(library, store, launched, again):
+    whole = folds(library, range(3))
+    shutil.rmtree("out")
+    with launched(), pytest.raises(Crash):
+        folds(library, range(3), crashes_in=1)
+    with launched():
+        resumed = folds(library, again)
+    assert [one.steps_done for one in resumed.values()] == [[], [3, 4], [1, 2, 3, 4]][-len(again) :]
+    assert all(same(one.model.state_dict(), whole[fold].model.state_dict()) for fold, one in resumed.items())
+    assert [run.name for run in store.runs()] == ["run", "run.trainer-2", "run.trainer-3"]
+
+
+def test_an_empty_machine_resumes_from_the_mirror_and_finds_the_best(library, store, launched):
+    settings, mirror = BEST | {"save_total_limit": 1}, os.path.abspath("mirror")
+    whole = unbroken(library, **settings)
+    for at in {7: terminate}, None, None:
+        for directory in (store.location, "out"):
+            shutil.rmtree(directory, ignore_errors=True)
+        with launched(mirror), pytest.raises(tensorkeep.Preempted) if at else contextlib.nullcontext():
+            trainer = train(library, None, at=at, **settings)
+            assert trainer.steps_done in ([8], []) and same(trainer.model.state_dict(), whole)
+    assert trainer.steps_done == [] and steps(tensorkeep.Store(mirror)) == [4, 8]
+
+
+def test_early_stopping_keeps_its_patience_and_stays_stopped(library, launched, monkeypatch):
+    def start(**more):
+        trainer = make_trainer(library, None, **BEST | {"max_steps": 20} | more)
+        trainer.add_callback(library.EarlyStoppingCallback(2))
+        trainer.train()
+        return trainer.steps_done
+
+    with launched(), pytest.raises(Crash):
+        start(at={7: crash})
+    for expected in [7, 8], []:
+        with launched():
+            assert start() == expected
+
+
+def test_a_trainer_that_never_saves_does_so_by_time_and_keeps_only_the_last(library, store, launched, monkeypatch):
+    monkeypatch.setattr("tensorkeep.integrations.transformers._session.LONGEST_UNSAVED", 1e-9)
+    with launched(), pytest.raises(Crash):
+        train(library, None, save_strategy="no", at={4: crash})
+    assert steps(store) == [3]
+    with launched():
+        assert same(train(library, None, save_strategy="no").model.state_dict(), unbroken(library))
+    assert steps(store) == [8]
+
+
+def test_a_script_that_attaches_or_names_a_checkpoint_keeps_its_way(library, store, launched):
+    train(library, None, output_dir="stock", max_steps=4)
+    with launched():
+        assert train(library, tensorkeep.Store("own"), max_steps=2).steps_done == [1, 2]
+    assert steps(tensorkeep.Store("own")) == [2] and not store.runs()
+    for _ in range(2):
+        with launched():
+            assert train(library, None, "stock/checkpoint-2", max_steps=4).steps_done == [3, 4]
+
+
+@pytest.mark.parametrize("step", [3, 5])
+def test_a_signal_saves_and_loses_no_evaluation(library, store, step, monkeypatch):
+    """An epoch has five steps."""
+    monkeypatch.setitem(SCORES, 5, 1.0)
+    settings = {"eval_strategy": "epoch", "save_steps": 100}
+    with pytest.raises(tensorkeep.Preempted) as stop:
+        train(library, store, at={step: terminate}, options={"on_signal": True}, **settings)
+    assert (stop.value.signal, steps(store), store.run("run").status) == (signal.SIGTERM, [step], "preempted")
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    resumed = train(library, store, True, **settings)
+    assert same(resumed.model.state_dict(), unbroken(library, **settings)) and steps(store) == [8]
+    assert [entry["step"] for entry in resumed.state.log_history if "eval_score" in entry] == [5, 8]
+
+
+def test_a_signal_to_one_rank_stops_both(library, store):
+    def work(rank):
+        with pytest.raises(tensorkeep.Preempted):
+            at = {2: terminate} if rank else None
+            train(library, store, at=at, save_steps=100, ddp_backend="gloo", options={"on_signal": True})
+
+    assert support.on_two_ranks(work) == [0, 0] and steps(store) == [3]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_resume_writes_no_tensors_to_disk(library, store, lora):
+    def look(_):
+        files = [path for path in Path("out").rglob("*") if path.suffix == ".safetensors" or path.stem == "optimizer"]
+        sizes.extend(path.stat().st_size for path in files)
+
+    sizes = []
+    train(library, store, lora=lora, at={4: lambda trainer: setattr(trainer.control, "should_training_stop", True)})
+    resumed = train(library, store, True, lora=lora, at={5: look})
+    assert sizes == [0, 0] and same(resumed.model.state_dict(), unbroken(library, lora=lora))
+
+
+def test_the_command_says_if_it_attached_nothing_and_needs_a_name(store):
+    def run(*words):
+        command = [sys.executable, "-m", "tensorkeep", "--store", store.location, "run", "--resume", *words]
+        return subprocess.run([*command, "--", sys.executable, "-c", "pass"], capture_output=True, text=True)
+
+    done, nameless = run("--name", "run"), run()
+    assert done.returncode == 0 and "no trainer was attached" in done.stderr
+    assert nameless.returncode == 2 and "--name" in nameless.stderr
