@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import trainer_support as support
@@ -203,3 +205,21 @@ def test_the_command_says_if_it_attached_nothing_and_needs_a_name(store):
     done, nameless = run("--name", "run"), run()
     assert done.returncode == 0 and "no trainer was attached" in done.stderr
     assert nameless.returncode == 2 and "--name" in nameless.stderr
+
+
+@pytest.mark.parametrize(("step", "accumulation"), [(1, 1), (4, 1), (5, 1), (7, 1), (1, 2), (5, 2)])
+def test_a_collator_that_draws_random_numbers_resumes_exactly(library, store, step, accumulation):
+    def collate(rows):
+        batch = library.default_data_collator(rows)
+        shift = torch.randint(3, batch["input_ids"].shape) + random.randrange(2) + numpy.random.randint(2)
+        return batch | {"input_ids": (batch["input_ids"] + shift) % 16}
+
+    def start(store, resume=None, **settings):
+        trainer = make_trainer(library, store, gradient_accumulation_steps=accumulation, **settings)
+        trainer.data_collator = collate
+        trainer.train(resume)
+        return trainer.model.state_dict()
+
+    with pytest.raises(tensorkeep.Preempted):
+        start(store, at={step: terminate}, options={"on_signal": True})
+    assert same(start(store, True), start(None, output_dir="stock"))

@@ -92,7 +92,7 @@ impl<'a> Scratch<'a> {
             _ if !status.success() => (format!("the script failed ({status})"), "make it run by itself first".into()),
             _ if !trial.has_begun => (
                 "the script ended without ticking or saving through tensorkeep".into(),
-                "drill needs a Checkpointer that ticks or saves, or a trainer that tensorkeep is attached to".into(),
+                "drill needs a Checkpointer that ticks or saves, or a trainer of Transformers or Lightning".into(),
             ),
             last => (
                 format!(

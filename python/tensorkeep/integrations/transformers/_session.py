@@ -19,6 +19,7 @@ from .._saver import EVERYTHING, Saver, exactly, log
 from . import _capture, _placeholders, _sharded
 from ._base import base_of
 from ._directories import POINTER, SCRATCH, STATE_FILE, Directories, read_pointer, step_of, surplus
+from ._next_batch import NextBatch
 from ._ranks import Channel, gather
 from ._schedule import Schedule
 from ._sources import Sources
@@ -47,6 +48,7 @@ class Session:
         self._resumed_step: int | None = None
         self._before_clean_up: dict[Path, Pointer] = {}
         self._has_reserved = self._is_interim = False
+        self.next_batch = NextBatch()
         self.staging: str | None = None
         """Where the trainer writes while it saves."""
 
@@ -56,8 +58,10 @@ class Session:
         requests = Requests(self._saver.on_signal, LONGEST_UNSAVED if self._launched else None)
         self._schedule = Schedule(requests, saves_at_end=bool(self._launched))
         self._has_reserved, self._last_saved, self._before_clean_up = False, None, {}
+        self.next_batch = NextBatch()
         with contextlib.ExitStack() as stack:
             stack.callback(requests.close)
+            stack.enter_context(self.next_batch.watched())
             stack.enter_context(self._placeholders.filled())
             if _sharded.kind_of(trainer):
                 self._saver.span({})
@@ -65,6 +69,8 @@ class Session:
             try:
                 files = self._for_all_ranks(trainer, lambda: self._prepare(trainer, source))
                 self._resumed_step = self._schedule.saved_step = _step_in(files)
+                if files:
+                    self.next_batch.load(trainer, files)
                 yield files
                 self._finish(trainer, files, requests)
             except BaseException as error:
@@ -153,6 +159,7 @@ class Session:
             with _capture.tensor_files(staged, copy) as tensors, _capture.without_tokens(trainer.args):
                 yield
             state.best_model_checkpoint = best
+            self.next_batch.save(trainer, staged)
             # The other ranks have written only their random streams.
             others = gather(trainer, {} if trainer.args.process_index == 0 else _capture.small_files(staged))
             best = self._lead(trainer, lambda: self._save(trainer, staged, tensors, others))

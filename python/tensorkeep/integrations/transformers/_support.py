@@ -18,6 +18,7 @@ _PRIVATE = {
     "_load_optimizer_and_scheduler": ("self", "checkpoint"),
     "_load_rng_state": ("self", "checkpoint"),
     "_load_best_model": ("self",),
+    "get_batch_samples": ("self",),
     "set_initial_training_values": ("self",),
     "train": ("self", "resume_from_checkpoint", "trial"),
 }

@@ -1,6 +1,5 @@
 """The methods that `attach` adds to a trainer's class."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -25,11 +24,13 @@ def train(trainer: Any, library: Any, stock: Callable[[Any], Any], source: Any) 
         def on_epoch_end(self, *_: Any, **__: Any) -> None:
             session.epoch_ended()
 
-    with session.training(trainer, source) as directory, contextlib.ExitStack() as stack:
-        progress = Progress()
+    progress = Progress()
+    with session.training(trainer, source) as directory:
         trainer.add_callback(progress)
-        stack.callback(trainer.remove_callback, progress)
-        return stock(directory)
+        try:
+            return stock(directory)
+        finally:
+            trainer.remove_callback(progress)
 
 
 def class_for(own: type, library: Any) -> type:
@@ -59,6 +60,14 @@ def class_for(own: type, library: Any) -> type:
             epochs, *others, max_steps = super().set_initial_training_values(*args, **kwargs)
             # By itself, the trainer would take one more step if its last was within an epoch.
             return 0 if self._tensorkeep.has_nothing_to_train(max_steps) else epochs, *others, max_steps
+
+        def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+            with self._tensorkeep.next_batch.fetching():
+                return super().get_batch_samples(*args, **kwargs)
+
+        def _load_rng_state(self, checkpoint: Any) -> None:
+            if not self._tensorkeep.next_batch.has_loaded_streams:
+                super()._load_rng_state(checkpoint)
 
         def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
             with self._tensorkeep.chance_to_save(self):
