@@ -22,7 +22,7 @@ TOKENS = list(range(100, 108))
 
 def checks(directory, rounds, model="distilbert/distilgpt2"):
     for name, (ours, stock) in measure(directory, rounds, model).items():
-        yield f"pause per save / stock {name}", ours / stock, 0.3
+        yield f"pause per save / stock {name}", ours / stock, 0.15
 
 
 def measure(directory, rounds, model):

@@ -11,6 +11,7 @@ from .checkpointer import Checkpointer
 from .keep import Keep
 from .live.restore import Loader
 from .records import Checkpoint, checkpoint_from
+from .state import libraries
 from .store import Store
 
 T = TypeVar("T")
@@ -84,6 +85,7 @@ def commit_results(store: Store, run: str, results: list[bytes], details: Any) -
 
 def reserve(checkpointer: Checkpointer, size: int | None) -> None:
     """Gets the memory for a background save of so many bytes ready, or else for the registered objects."""
+    libraries.in_use()  # The first save would wait for these imports.
     if size is None:
         checkpointer._reserve()
     else:

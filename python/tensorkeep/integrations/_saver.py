@@ -218,8 +218,7 @@ class Saver:
         """Gets memory ready, so that the first save pauses no longer than the rest."""
         # Beginning anew hides the run's checkpoints from a resume, so that waits until there is something to save.
         if self.options.get("background", True) and (self._attempt.is_open or not self.checkpoints()):
-            states = (state for one in optimizers for state in getattr(one, "state", {}).values())
-            tensors = [tensor for state in states if isinstance(state, dict) for tensor in state.values()]
+            tensors = [tensor for one in optimizers for tensor in _state_of(one)]
             tensors += [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
             self._open_to_save().reserve(sum(getattr(tensor, "nbytes", 0) for tensor in tensors))
 
@@ -230,13 +229,26 @@ class Saver:
 
         `own` goes into the checkpoint's own entry. There `finished=True` says that training has ended with it.
         """
-        pointer = Pointer(self.store.location, self.run, step or 0, first=self.fallback == "start")
+        pointer = self.next_pointer(step)
+        return pointer, self.save_as(pointer, entries, name, metrics, own)
+
+    def next_pointer(self, step: int | None) -> Pointer:
+        return Pointer(self.store.location, self.run, step or 0, first=self.fallback == "start")
+
+    def save_as(
+        self,
+        pointer: Pointer,
+        entries: dict[str, Any],
+        name: str | None,
+        metrics: arguments.Metrics,
+        own: dict[str, Any],
+    ) -> Pending:
         entries = entries | {OWN_ENTRY: {"token": pointer.token} | self.own | own}
         pending = self._open_to_save().save(pointer.step, name, arguments.metrics(metrics), entries)
         in_flight[pointer.token], self._has_dropped = pending, False
         if self.fallback is None:
             pending.result()
-        return pointer, pending
+        return pending
 
     def saved(self, checkpoint: Checkpoint, can_resume: bool = True) -> None:
         self._origin, self.fallback = checkpoint, "run" if can_resume else self.fallback
@@ -290,6 +302,20 @@ class Saver:
         if self._origin and self.store.get(self._origin).held:
             attempt.continue_from(self._origin.id)
         return attempt
+
+
+def is_adam(optimizer: Any) -> bool:
+    """The size of its state is known before its first step."""
+    kind = type(getattr(optimizer, "optimizer", optimizer))
+    return kind.__module__.startswith("torch.optim") and kind.__name__ in ("Adam", "AdamW")
+
+
+def _state_of(optimizer: Any) -> list[Any]:
+    """The tensors in its state, or others of the size that they will have."""
+    states = getattr(optimizer, "state", {}).values()
+    if not states and is_adam(optimizer):
+        return [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad] * 2
+    return [tensor for state in states if isinstance(state, dict) for tensor in state.values()]
 
 
 def _record(store: Store, ref: str) -> Checkpoint | None:

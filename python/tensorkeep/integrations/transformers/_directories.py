@@ -81,13 +81,10 @@ class Directories:
                 found |= {directory: pointer} if pointer and self._saver.owns(pointer) else {}
         return found
 
-    def publish(self, staged: Path, pointer: Pointer) -> None:
+    def publish(self, staged: Path, step: int | None) -> None:
         """The directory appears whole, so that the trainer never takes a part of one for its last checkpoint."""
-        directory = self.of_step(pointer.step)
-        write_pointer(staged, pointer, directory)
-        self.remove(directory)
-        staged.rename(directory)
-        sync_directory(self.output)
+        self.remove(self.of_step(step))
+        staged.rename(self.of_step(step))
 
     def remove(self, directory: Path) -> None:
         if directory.exists():
@@ -98,7 +95,11 @@ class Directories:
     def sweep(self) -> None:
         """Makes each directory say how its save ended, and removes those whose checkpoint was lost or dropped."""
         held = {checkpoint.id for checkpoint in self._saver.checkpoints()}
-        for directory, pointer in self.own().items():
+        own = self.own()
+        if own:
+            # A new directory must outlast a power cut before an old one goes.
+            sync_directory(self.output)
+        for directory, pointer in own.items():
             if pointer.id in held:
                 continue
             try:
@@ -120,7 +121,9 @@ class Directories:
             with contextlib.suppress(Damaged, NotFound):
                 if folder := internal.folder(saver.store, checkpoint.id, weights_only=False):
                     folder.write_without_weights(staged)
-            self.publish(staged, Pointer(saver.store.location, saver.run, checkpoint.step, id=checkpoint.id))
+            pointer = Pointer(saver.store.location, saver.run, checkpoint.step, id=checkpoint.id)
+            write_pointer(staged, pointer, self.of_step(checkpoint.step))
+            self.publish(staged, checkpoint.step)
 
 
 def write_pointer(into: Path, pointer: Pointer, directory: Path) -> None:

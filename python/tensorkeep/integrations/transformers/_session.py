@@ -15,10 +15,10 @@ from ...records import Checkpoint, Pending
 from .._launch import LONGEST_UNSAVED, Launch
 from .._pointer import Pointer
 from .._requests import Requests
-from .._saver import EVERYTHING, Saver, exactly, log
+from .._saver import EVERYTHING, Saver, exactly, is_adam, log
 from . import _capture, _placeholders, _sharded
 from ._base import base_of
-from ._directories import POINTER, SCRATCH, STATE_FILE, Directories, read_pointer, step_of, surplus
+from ._directories import POINTER, SCRATCH, STATE_FILE, Directories, read_pointer, step_of, surplus, write_pointer
 from ._next_batch import NextBatch
 from ._ranks import Channel, gather
 from ._schedule import Schedule
@@ -101,6 +101,8 @@ class Session:
         self._placeholders.forget()
         if _sharded.kind_of(trainer):
             self._saver.span(_sharded.live_state(trainer))
+        elif is_adam(trainer.optimizer):
+            self._reserve(trainer)
         if self._launched and self._resumed_step is not None:
             _restore_callbacks(trainer)
 
@@ -108,6 +110,9 @@ class Session:
         self._settle(trainer, wait=False)
         if self._schedule:
             self._schedule.is_after_step = True
+        self._reserve(trainer)
+
+    def _reserve(self, trainer: Any) -> None:
         if not self._has_reserved and (trainer.args.save_strategy != "no" or self._launched):
             self._has_reserved = True
             modules = [] if hasattr(trainer.model, "peft_config") else [trainer.model]
@@ -259,12 +264,14 @@ class Session:
         if kind := _sharded.kind_of(trainer):
             entries["files"] |= _sharded.tensor_files(trainer)
             own["sharded"] = kind
-        pointer, self._pending = self._saver.save(entries, step, name, _metrics(trainer, self._saver.keep), **own)
-        if kind:
             _sharded.save_config(trainer, staged)
+        # A sync is quick only until the save has begun to write.
+        pointer = self._saver.next_pointer(step)
+        write_pointer(staged, pointer, directories.of_step(step))
+        self._pending = self._saver.save_as(pointer, entries, name, _metrics(trainer, self._saver.keep), own)
         if directories.of_step(step).exists():
             self._pending.result()
-        directories.publish(staged, pointer)
+        directories.publish(staged, step)
         # After running out of memory, `auto_find_batch_size` reads them again.
         if self._resumed_files and not trainer.args.auto_find_batch_size:
             shutil.rmtree(self._resumed_files, ignore_errors=True)
