@@ -63,8 +63,9 @@ def make_trainer(kind, name, lora=False, stops_at=None):
 
 
 def logits(trainer):
+    trainer.model_wrapped.eval()
     with torch.no_grad():
-        return trainer.model_wrapped.eval()(input_ids=torch.tensor([[1, 2, 3]])).logits
+        return trainer.model_wrapped(input_ids=torch.tensor([[1, 2, 3]])).logits
 
 
 def stop_and_resume(kind, lora):

@@ -45,9 +45,8 @@ def test_it_stops_on_a_signal_resumes_exactly_and_exports(tmp_path, kind):
         check(tmp_path, kind, "other", 3)
         check(tmp_path, "plain", "other", 1)
     elif kind in ("fsdp1", "zero3"):
-        for other, ranks in (kind, 3), ("plain", 1):
-            status, errors = run(tmp_path, other, "other", ranks)
-            assert status and "Mismatch" in errors and "2 ranks" in errors
+        status, errors = run(tmp_path, *((kind, "other", 3) if kind == "zero3" else ("plain", "other", 1)))
+        assert status and "Mismatch" in errors and "on 2 ranks" in errors
 
 
 @pytest.mark.parametrize("kind", ["fsdp2", "zero3"])

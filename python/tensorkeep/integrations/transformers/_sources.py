@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -104,8 +105,8 @@ class Sources:
         folder = internal.folder(store, checkpoint.id, weights_only=False)
         if folder is None or (checkpoint.kind == "state" and STATE_FILE not in folder.names()):
             raise Unsupported(f"{checkpoint!r} was not saved by a Trainer\nhint: use a run of its own for the Trainer")
-        if to_train and not is_sharded and checkpoint.kind == "state":
-            _refuse_shards(checkpoint, reader)
+        if to_train and checkpoint.kind == "state":
+            _check_ranks(self._trainer, checkpoint, reader, folder.names())
         if checkpoint.kind == "state" and (is_sharded or can_serve(self._trainer)):
             names = self._placeholders.write(store, checkpoint, folder, files)
             needed = [name for name in names if to_train or name != "optimizer.pt"]
@@ -134,10 +135,17 @@ class Sources:
                     (files / added.name).symlink_to(added)
 
 
-def _refuse_shards(checkpoint: Checkpoint, reader: Reader) -> None:
-    """The trainer would go on with a new optimizer, and say nothing."""
-    if (kind := own_entry(reader).get("sharded")) in ("FSDP1", "DeepSpeed"):
+def _check_ranks(trainer: Any, checkpoint: Checkpoint, reader: Reader, files: list[str]) -> None:
+    """Without its optimizer's file, the trainer would go on with a new one, and say nothing."""
+    kind, ranks = own_entry(reader).get("sharded"), trainer.args.world_size
+    if kind in ("FSDP1", "DeepSpeed") and (kind, reader.ranks()) != (_sharded.kind_of(trainer), ranks):
         raise Mismatch(
             f"{checkpoint!r} was saved under {kind}, whose optimizer fits only {kind} on {reader.ranks()} ranks\n"
             "hint: start the job as before; or export the weights, and begin a new run from them"
+        )
+    before = sum(bool(re.fullmatch(r"rng_state(_\d+)?\.pth", name)) for name in files)
+    if before not in (0, ranks):
+        log.warning(
+            "%r was saved by %d ranks, and %d resume it, so they get other batches and random numbers",
+            *(checkpoint, before, ranks),
         )
