@@ -91,6 +91,14 @@ def generators_in(found: dict[str, Any]) -> dict[str, Any]:
     return {path: one for path, one in found.items() if changes.is_generator(one) and id(one) not in map(id, streams)}
 
 
+def seems_random(found: dict[str, Any]) -> bool:
+    """Whether using these objects may draw random numbers, as far as their names tell."""
+    functions = (one for one in found.values() if _is_users_function(one) and one.__name__ != "__init__")
+    names = [name for one in functions for name in _names_in(one.__code__)]
+    names += [type(one).__name__.lower() for one in found.values()]
+    return bool(generators_in(found)) or any(map(_SOUNDS_RANDOM.search, names))
+
+
 def why_state_is_incomplete(dataset: object) -> str | None:
     """Why the `state_dict` of a stream of Hugging Face would not give the same samples, if it would not."""
     parts = walk({"dataset": dataset}).values() if "datasets" in sys.modules else ()

@@ -4,6 +4,7 @@ Schedulers signal the whole process group, and a worker that dies of it takes th
 save. But SIGTERM is also how multiprocessing ends workers at exit, so each one watches a pipe for that instead.
 """
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -74,6 +75,19 @@ class Workers:
         if stop is not None:
             stop()
         self._loader._iterator = None
+
+
+def surviving(user_init: Callable[[int], None] | None) -> Callable[[int], None]:
+    """The `worker_init_fn` for a loader whose workers somebody else starts and stops."""
+    return user_init if isinstance(user_init, _WorkerInit) else _WorkerInit(os.getpid(), _exit(os.getpid()), user_init)
+
+
+@functools.cache
+def _exit(pid: int) -> Connection:
+    """Can be read from once this process exits."""
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    util.Finalize(None, _stop, (None, reader, writer), exitpriority=0)
+    return reader
 
 
 def _start_method(loader: DataLoader[Any]) -> str | None:

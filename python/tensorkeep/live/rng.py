@@ -25,6 +25,17 @@ def capture() -> dict[str, Any]:
     return streams
 
 
+def host_streams() -> tuple[Any, ...]:
+    """The streams that a loader draws from. This is quick enough to call for each batch."""
+    return random.getstate(), sys.modules["numpy"].random.get_state(), sys.modules["torch"].get_rng_state()
+
+
+def set_host_streams(streams: tuple[Any, ...]) -> None:
+    random.setstate(streams[0])
+    sys.modules["numpy"].random.set_state(streams[1])
+    sys.modules["torch"].set_rng_state(streams[2].cpu())
+
+
 def _of_other_devices(torch: Any) -> dict[str, list[bytes]]:
     """Each kind of device has a module with CUDA's functions. A vendor's plug-in chooses the name of its own."""
     streams = {}

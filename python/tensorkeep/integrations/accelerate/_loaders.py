@@ -1,7 +1,6 @@
 """Follows a prepared loader through its epochs, so that `for batch in loader` goes on where it stopped."""
 
 import contextlib
-import random
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from ...batches.reach import why_state_is_incomplete
 from ...errors import Conflict, Unsupported
+from ...live import rng
 
 
 @dataclass
@@ -75,9 +75,9 @@ class Position:
 
     def _use_up_iterator(self) -> None:
         """A stateful loader has one ready at first, and after a load. That pass would draw otherwise than the rest."""
-        streams, order = _streams(), self._order()
+        streams, order = rng.host_streams(), self._order()
         iter(self._loader.base_dataloader)
-        _set_streams(streams)
+        rng.set_host_streams(streams)
         self._set_order(order)
 
     def _is_in_progress(self, at: _Pass) -> bool:
@@ -92,23 +92,23 @@ class Position:
 
     def _follow(self, batches: Iterator[Any]) -> Iterator[Any]:
         loader, restored, self._restored = self._loader, self._restored, None
-        at = self._pass = _Pass(self._order() | {"streams": _streams()}, self._current_step())
+        at = self._pass = _Pass(self._order() | {"streams": rng.host_streams()}, self._current_step())
         put_back = None
         if restored:
             put_back = at.start["streams"]
             at.start, at.batches = restored["start"], restored["batches"]
-            _set_streams(at.start["streams"])
+            rng.set_host_streams(at.start["streams"])
             self._set_order(at.start)
             if "own" not in restored or not self._uses_own_state:
                 self._replay(batches, restored)
-                _set_streams(put_back)
+                rng.set_host_streams(put_back)
                 put_back = None
         try:
             while True:
-                at.before_last = _streams() if loader.num_workers == 0 else None
+                at.before_last = rng.host_streams() if loader.num_workers == 0 else None
                 batch = next(batches, at)
                 if put_back:
-                    _set_streams(put_back)
+                    rng.set_host_streams(put_back)
                     put_back = None
                 if batch is at:
                     break
@@ -122,7 +122,7 @@ class Position:
     def _replay(self, batches: Iterator[Any], restored: dict[str, Any]) -> None:
         for number in range(1, restored["batches"] + 1):
             if number == restored["batches"] and restored["before_last"]:
-                _set_streams(restored["before_last"])
+                rng.set_host_streams(restored["before_last"])
             next(batches, None)
 
     def _generators(self) -> dict[str, Any]:
@@ -149,13 +149,3 @@ class Position:
         for name, generator in self._generators().items():
             if name in order["generators"]:
                 generator.set_state(order["generators"][name].cpu())
-
-
-def _streams() -> tuple[Any, ...]:
-    return random.getstate(), sys.modules["numpy"].random.get_state(), sys.modules["torch"].get_rng_state()
-
-
-def _set_streams(streams: tuple[Any, ...]) -> None:
-    random.setstate(streams[0])
-    sys.modules["numpy"].random.set_state(streams[1])
-    sys.modules["torch"].set_rng_state(streams[2].cpu())
