@@ -14,10 +14,10 @@ class _Hooks:
         self._io, self._resumed, self._begins_again = io, resumed, begins_again
         self._has_reserved = False
         self._streams: dict[str, Any] | None = None
-        """Those that were restored, until the first batch."""
+        """Those of a checkpoint that does not tell where the loop stood, until the first batch."""
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._streams, self._io._streams = self._io._streams, None
+        self._streams = self._io._loaded_own.get("rng") if self._io._with_rng and trainer.world_size == 1 else None
         if self._streams:
             rng.restore(self._streams)
 
@@ -29,8 +29,8 @@ class _Hooks:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         """Every rank has loaded by now."""
-        scores, self._io._plateau_scores = self._io._plateau_scores, {}
-        for index, score in scores.items():
+        # Earlier versions saved these for the step of `ReduceLROnPlateau` that Lightning skips at a resume.
+        for index, score in self._io._loaded_own.get("plateau", {}).items():
             module.lr_scheduler_step(trainer.lr_scheduler_configs[index].scheduler, score)
         if self._resumed and trainer.is_global_zero:
             directories = {Path(one.dirpath) for one in trainer.checkpoint_callbacks if getattr(one, "dirpath", None)}
@@ -39,9 +39,9 @@ class _Hooks:
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._streams = None
         self._io._files.settle(wait=False)
-        if trainer.global_step and not self._has_reserved and trainer.is_global_zero and trainer.checkpoint_callbacks:
+        if trainer.global_step and not self._has_reserved:
             self._has_reserved = True
-            self._io._saver.reserve([trainer.lightning_module], trainer.optimizers)
+            self._io._reserve(trainer)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._streams = None
@@ -50,27 +50,6 @@ class _Hooks:
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         """Any rank may read a checkpoint next, and rank 0 has only just seen the last one become durable."""
         trainer.strategy.barrier("tensorkeep")
-
-
-def plateau_scores(trainer: Any) -> dict[int, float]:
-    """Lightning steps `ReduceLROnPlateau` after it has saved at the end of an epoch, and a resume skips that step.
-
-    So the scores for it are saved too, by the scheduler's position.
-    """
-    if not (trainer and trainer.state.fn == "fit" and trainer.lightning_module.automatic_optimization):
-        return {}
-    loop = trainer.fit_loop
-    epochs = loop.epoch_progress.current
-    if not (epochs.started == epochs.processed > epochs.completed and loop.epoch_loop.batch_progress.is_last_batch):
-        return {}
-    return {
-        index: float(trainer.callback_metrics[one.monitor])
-        for index, one in enumerate(trainer.lr_scheduler_configs)
-        if one.reduce_on_plateau
-        and one.interval == "epoch"
-        and one.monitor in trainer.callback_metrics
-        and (trainer.current_epoch + 1) % one.frequency == 0
-    }
 
 
 def make(root: Any, io: "CheckpointIO", resumed: Path | None, begins_again: bool) -> Any:

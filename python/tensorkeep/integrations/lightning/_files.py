@@ -19,6 +19,9 @@ _PICKLE = "tensorkeep-pointer/data.pkl"
 _CALL, _END = b"\x80\x02ctensorkeep.integrations.lightning\nload_pointer\nX", b"\x85R."
 _FIRST_NAME_AT = 30
 
+TO_RESUME = "resume"
+"""The name of a checkpoint that has no file. It stays until there is a newer one to resume from."""
+
 
 def is_pointer(path: str | Path) -> bool:
     if not os.path.isfile(path):
@@ -38,7 +41,7 @@ def read_pointer(path: Path) -> Pointer | None:
     return Pointer.from_json(text, path)
 
 
-def _write_pointer(path: Path, pointer: Pointer) -> None:
+def write_pointer(path: Path, pointer: Pointer) -> None:
     text, buffer = pointer.to_json(path.parent).encode(), io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(_PICKLE, _CALL + len(text).to_bytes(4, "little") + text + _END)
@@ -51,6 +54,7 @@ class Save:
     pointer: Pointer
     pending: Pending
     can_resume: bool
+    is_exact: bool = False
     files: dict[Path, Pointer] = field(default_factory=dict)
     doomed: list[Path] = field(default_factory=list)
     """What Lightning has removed since. It goes once this save is durable."""
@@ -61,11 +65,14 @@ class Files:
         self._saver = saver
         self._unsettled: Save | None = None
 
+    def begin(self, save: Save) -> None:
+        self._unsettled = save
+
     def add(self, save: Save, path: Path, callbacks: dict[str, Any]) -> None:
         """Puts a file for `save` at `path`. What was there stays within reach until the save is durable."""
         self._unsettled = save
         path.parent.mkdir(parents=True, exist_ok=True)
-        before = self._own_pointer(path)
+        before = self.own_pointer(path)
         if before:
             before = self._recover(path, before)
         elif path.is_file() and not path.is_symlink():
@@ -76,13 +83,13 @@ class Files:
         for one, pointer in save.files.items():
             twins = [os.path.relpath(twin, one.parent) for twin in save.files]
             save.files[one] = dataclasses.replace(pointer, twins=twins)
-            _write_pointer(one, save.files[one])
+            write_pointer(one, save.files[one])
 
     def remove(self, path: Path) -> None:
         if self._unsettled:
             self._unsettled.doomed.append(path)
             return
-        pointer = self._own_pointer(path)
+        pointer = self.own_pointer(path)
         pointer = pointer and self._recover(path, pointer)
         path.unlink(missing_ok=True)
         self._release(path, pointer)
@@ -103,22 +110,25 @@ class Files:
         for path, pointer in save.files.items():
             save.files[path] = dataclasses.replace(pointer, id=checkpoint.id, before=None)
             # The script may have moved it since.
-            if (found := self._own_pointer(path)) and found.token == pointer.token:
-                _write_pointer(path, save.files[path])
+            if (found := self.own_pointer(path)) and found.token == pointer.token:
+                write_pointer(path, save.files[path])
         for path, before in replaced.items():
             self._release(path, before)
         for path in save.doomed:
             self.remove(path)
         save.doomed = []
+        for older in self._saver.checkpoints() if save.is_exact else ():
+            if older.name == TO_RESUME and older != checkpoint:
+                self._saver.drop(older.id)
 
     def tidy(self, directories: Iterable[Path], resumed: Path, keeps_resumed: bool) -> None:
         """Finishes what a killed process left. The file that was resumed from stays, or `"last"` would find nothing."""
         for path in (path for directory in directories if directory.is_dir() for path in sorted(directory.iterdir())):
-            pointer = self._own_pointer(path)
+            pointer = self.own_pointer(path)
             if not pointer or pointer.id or self._recover(path, pointer) or (keeps_resumed and path == resumed):
                 continue
             if keeps_resumed and resumed.is_symlink() and resumed.resolve() == path.resolve():
-                _write_pointer(resumed, pointer)
+                write_pointer(resumed, pointer)
             path.unlink()
 
     def _recover(self, path: Path, pointer: Pointer) -> Pointer | None:
@@ -131,20 +141,20 @@ class Files:
             checkpoint = None
         now = dataclasses.replace(pointer, id=checkpoint.id, before=None) if checkpoint else pointer.before
         if now:
-            _write_pointer(path, now)
+            write_pointer(path, now)
         if checkpoint:
             self._release(path, pointer.before)
         return now
 
     def _release(self, path: Path, pointer: Pointer | None) -> None:
         if pointer and pointer.id:
-            twins = (self._own_pointer(path.parent / name) for name in pointer.twins)
+            twins = (self.own_pointer(path.parent / name) for name in pointer.twins)
             needed = (one.token for twin in twins if twin for one in (twin, twin.before) if one)
             # What the run saved before it began anew stays, even if a file of the same name takes its place.
             if pointer.token not in needed and not self._saver.stranger(pointer):
                 self._saver.drop(pointer.id)
 
-    def _own_pointer(self, path: Path) -> Pointer | None:
+    def own_pointer(self, path: Path) -> Pointer | None:
         try:
             pointer = None if path.is_symlink() else read_pointer(path)
         except Damaged:

@@ -3,6 +3,7 @@
 import enum
 import json
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ from ..._engine import Reader, Tagged
 from ...errors import Unsupported
 from ...state import objects
 from ...state.decode import Decoder, Deferred
+from ...state.nodes import plain
 from ...store import Store
 from .._pointer import OWN_ENTRY, Pointer
 from .._saver import exactly, read
+
+trusted: set[tuple[str, str]] = set()
+"""The stores and runs that this script saves into unasked. It may load from them what its own files would give it."""
 
 
 class _SettingsDecoder(Decoder):
@@ -42,9 +47,11 @@ class _SettingsDecoder(Decoder):
         return build
 
 
-def decode(reader: Reader, device: Any, allow_pickle: bool) -> Any:
-    decoder = _SettingsDecoder(reader, device, allow_pickle)
-    build = decoder.plan(reader.tree(), "")
+def decode(reader: Reader, device: Any, allow_pickle: bool, without: Collection[str] = ()) -> Any:
+    decoder, tree = _SettingsDecoder(reader, device, allow_pickle), reader.tree()
+    if without:
+        tree = {name: node for name, node in plain(tree).items() if name not in without}
+    build = decoder.plan(tree, "")
     decoder.read()
     return build()
 
