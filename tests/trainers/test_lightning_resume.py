@@ -79,7 +79,7 @@ LOADERS = {
     "two": lambda: [DataLoader(ROWS, 3, shuffle=True), DataLoader(ROWS[:6], 3, shuffle=True)],
     "stateful": stateful,
     "stateful stream": Counting,
-    "batches": lambda: tensorkeep.Batches(DataLoader(Noisy(), 3, shuffle=True), seed=0),
+    "batches": lambda: tensorkeep.Batches(DataLoader(Noisy(), 3, shuffle=True)),
     "subset": lambda: DataLoader(ROWS[torch.randperm(12)], 3),
 }
 
@@ -179,7 +179,7 @@ def check_each_checkpoint(pl, store, caplog, saving, **options):
 @pytest.mark.parametrize("loader", [one for one in LOADERS if one != "subset"])
 @pytest.mark.parametrize("saving", [{"every_n_train_steps": 2}, {}], ids=["steps", "epochs"])
 def test_each_kind_of_loader_resumes_exactly(pl, store, caplog, loader, saving):
-    check_each_checkpoint(pl, store, caplog, saving, net=[loader], max_epochs=2, limit_train_batches=4)
+    check_each_checkpoint(pl, store, caplog, saving, net=[loader], max_epochs=2)
 
 
 @pytest.mark.parametrize(

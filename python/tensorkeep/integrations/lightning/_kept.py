@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ... import internal
 from ...errors import NotFound
 from .._pointer import Pointer
 from .._saver import Saver
-from ._files import Files, write_pointer
+from ._files import TO_RESUME, Files, write_pointer
 from ._loop import Phase
 
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
@@ -77,6 +78,11 @@ def bring_back(
             os.unlink(name)
         if fields["id"] and fields["id"] not in needed:
             saver.drop(fields["id"])
+    # A kill may have kept a removal from reaching the mirror.
+    mirror, made = saver._mirror(), saver.store.get(own["id"]).created
+    for older in internal.resumable(mirror, saver.run) if mirror else ():
+        if older.name == TO_RESUME and older.created < made:
+            saver.drop(older.id)
     return moved
 
 

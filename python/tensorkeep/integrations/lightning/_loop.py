@@ -13,7 +13,7 @@ from ...live import gradients, rng
 from .._saver import log
 from . import _metrics
 from ._patches import Patches
-from ._position import Position
+from ._position import Position, loaders_of
 
 Phase = Literal["batch_end", "trained", "validation_end", "between", "cut_short", "epoch_end", "ended"]
 """In the order of the loop. Those that end in `_end` are within the hook of that name. An epoch is `cut_short` by
@@ -64,7 +64,7 @@ class Loop:
             if self._is_running:
                 self._warn("it was saved in the middle of a step or a validation\nhint: save in on_train_batch_end")
             return None
-        is_within_epoch, validation = phase not in _AFTER_EPOCH, self._epoch_loop.val_loop._combined_loader
+        is_within_epoch = phase not in _AFTER_EPOCH
         own = {
             "metrics": _metrics.capture(trainer, is_within_epoch),
             "loaders": self._loop._combined_loader._state_dicts() if trainer.global_rank else None,
@@ -79,7 +79,7 @@ class Loop:
             "ranks": _gather(own, trainer),
             "gradients": self._pending_gradients(),
             "accumulate": trainer.accumulate_grad_batches,
-            "validation": validation and [getattr(one, "_iterator", None) is not None for one in validation.flattened],
+            "validation": [getattr(one, "_iterator", None) is not None for one in loaders_of(self._epoch_loop.val_loop)],
             "saved_by": saved_by,
             "saved_at": [getattr(one, "_last_global_step_saved", None) for one in trainer.checkpoint_callbacks],
             "should_stop": bool(trainer.should_stop),
@@ -267,15 +267,14 @@ class Loop:
             one._restarting = one._loaded_from_state_dict = one._resuming_from_checkpoint = False
         self._loop._combined_loader_states_to_load = []
 
-    def _set_up_validation(self, has_workers: list[bool] | None) -> None:
+    def _set_up_validation(self, has_workers: list[bool]) -> None:
         """Persistent workers draw their seed as they start, which they had done."""
-        if has_workers is not None:
+        if has_workers:
             trainer, validation = self._trainer, self._epoch_loop.val_loop
             trainer.validating = True
             validation.setup_data()
             trainer.training = True
-            loaders = validation._combined_loader.flattened if validation._combined_loader else ()
-            for loader, has in zip(loaders, has_workers, strict=False):
+            for loader, has in zip(loaders_of(validation), has_workers, strict=False):
                 if has:
                     iter(loader)
 

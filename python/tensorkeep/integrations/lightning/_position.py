@@ -39,7 +39,7 @@ class Position:
 
     @property
     def loaders(self) -> list[Any]:
-        return list(self._loop._combined_loader.flattened)
+        return loaders_of(self._loop)
 
     def state(self, is_within_epoch: bool) -> dict[str, Any]:
         state: dict[str, Any] = {"made": self._made, "generators": self._generator_states()}
@@ -179,6 +179,10 @@ class Position:
         for path in states.keys() & self._generators.keys():
             state = states[path]
             self._generators[path].load(state.cpu() if handles.is_a(state, "torch", "Tensor") else state)
+
+
+def loaders_of(loop: Any) -> list[Any]:
+    return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
 
 
 def _has_state(loader: Any) -> bool:

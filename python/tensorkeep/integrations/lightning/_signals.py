@@ -8,6 +8,7 @@ from ...live.handles import is_a
 from ...signals import USUAL
 from .._requests import Requests
 from ._patches import Patches
+from ._position import loaders_of
 
 
 def requeue_signal(trainer: Any) -> int | None:
@@ -42,7 +43,7 @@ def protect_workers(trainer: Any, patches: Patches) -> None:
 
     def protect(loop: Any, stock: Callable[[], None]) -> None:
         stock()
-        for loader in loop._combined_loader.flattened if loop._combined_loader else ():
+        for loader in loaders_of(loop):
             if is_a(loader, "torch.utils.data", "DataLoader") and loader.num_workers:
                 init = workers.surviving(loader.worker_init_fn)
                 if init is not loader.worker_init_fn:
