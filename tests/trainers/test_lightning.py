@@ -311,14 +311,11 @@ def test_ddp_started_by_lightning_hands_its_weights_back(pl, store, tmp_path, mo
     assert steps(store) == [1, 2]
 
 
-def test_what_would_bypass_the_plugin_is_refused_by_name(pl, store, monkeypatch):
-    with pytest.raises(tensorkeep.Unsupported, match="ModelParallelStrategy"):
-        make_trainer(pl, store, strategy=pl.strategies.ModelParallelStrategy())
-    # Without a GPU, Lightning would refuse it first.
-    connector = pl.trainer.connectors.accelerator_connector._AcceleratorConnector
-    monkeypatch.setattr(connector, "_check_strategy_and_fallback", lambda _: None)
-    with pytest.raises(tensorkeep.Unsupported, match="FSDPStrategy"):
-        make_trainer(pl, store, strategy=pl.strategies.FSDPStrategy())
+def test_what_would_bypass_the_plugin_is_refused_by_name(pl, store):
+    # XLA's strategies cannot be made without XLA.
+    members = {"__module__": f"{pl.__name__}.strategies.xla", "save_checkpoint": None}
+    with pytest.raises(tensorkeep.Unsupported, match="XLAStrategy"):
+        make_trainer(pl, store, strategy=type("XLAStrategy", (pl.strategies.SingleDeviceStrategy,), members)())
     with pytest.raises(tensorkeep.Unsupported, match="AsyncCheckpointIO"):
         make_trainer(pl, None, plugins=[pl.plugins.AsyncCheckpointIO(CheckpointIO(store, "run"))])
     with pytest.raises(ValueError, match="'every' is no option"):
@@ -334,6 +331,11 @@ def test_an_unsupported_version_is_refused_at_set_up(pl, store, monkeypatch):
     monkeypatch.setattr(_adapt.ImportWatcher, "start", lambda _: None)
     _adapt.when_imported(CheckpointIO)
     with pytest.raises(tensorkeep.Unsupported, match=r"Trainer has no _run\(self, model, ckpt_path\)"):
+        CheckpointIO(store, "run")
+    monkeypatch.setattr(pl, "__version__", "2.3.3")
+    _adapt.problems.clear()
+    _adapt.when_imported(CheckpointIO)
+    with pytest.raises(tensorkeep.Unsupported, match=r"2\.3\.3 is too old.*2\.4 or later"):
         CheckpointIO(store, "run")
 
 

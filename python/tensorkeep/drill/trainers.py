@@ -5,14 +5,13 @@ Their checkpoints hold times and paths, so what is compared is the model, the op
 
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..integrations._launch import Launch
 from ..store import Store
 from .observer import Observer
 from .trial import Trial, around, rank_and_size
-
-_NOT_ATTACHED = "the script trains with a {} that tensorkeep is not attached to"
 
 
 def _report_step(trial: Trial, observer: Observer, step: int, parts: dict[str, Any]) -> None:
@@ -123,8 +122,8 @@ def watch_lightning(package: str, trial: Trial, observer: Observer) -> None:
     class Drill(root.callbacks.Checkpoint):  # type: ignore[misc, name-defined]
         """As a `Checkpoint`, it comes after all other callbacks."""
 
-        def __init__(self, saves_within_epochs: bool) -> None:
-            self._saves_within_epochs, self._last_step = saves_within_epochs, 0
+        def __init__(self, saves_within_epochs: bool, is_launched: bool = False) -> None:
+            self._saves_within_epochs, self._is_launched, self._last_step = saves_within_epochs, is_launched, 0
 
         def _parts(self, trainer: Any) -> dict[str, Any]:
             parts = {"model": trainer.lightning_module}
@@ -138,21 +137,26 @@ def watch_lightning(package: str, trial: Trial, observer: Observer) -> None:
             self._last_step = trainer.global_step
             trial.report("resumed", step=trainer.global_step or None)
             observer.expect_step()
+            if self._is_launched:
+                # It saves where a signal would make it.
+                io = trainer.strategy.checkpoint_io
+                io._loop.at_rest = lambda _: self._save_base(trainer, lambda: io._save_own(trainer))
 
         def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
             step, before, self._last_step = trainer.global_step, self._last_step, trainer.global_step
             if step != before and trial.is_compared(step):
                 _report_step(trial, observer, step, self._parts(trainer))
             elif step != before and self._saves_within_epochs:
-                self._save_base(trainer)
+                self._save_base(trainer, lambda: trainer.save_checkpoint(base_file))
 
         def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-            self._save_base(trainer)
+            if not self._is_launched:
+                self._save_base(trainer, lambda: trainer.save_checkpoint(base_file))
 
-        def _save_base(self, trainer: Any) -> None:
+        def _save_base(self, trainer: Any, save: Callable[[], None]) -> None:
             if trial.base is None and trainer.global_step >= trial.at:
                 trial.set_base(trainer.global_step)
-                trainer.save_checkpoint(base_file)
+                save()
                 trial.keep_base(lambda: trainer.strategy.checkpoint_io._files.settle(wait=True))
                 observer.expect_step()
 
@@ -165,8 +169,22 @@ def watch_lightning(package: str, trial: Trial, observer: Observer) -> None:
 
     @around(root.Trainer, "fit")
     def _(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not type(self.strategy._checkpoint_io).__module__.startswith("tensorkeep."):
-            trial.refuse(_NOT_ATTACHED.format("Lightning Trainer"), "give it tensorkeep's CheckpointIO as a plugin")
+        from ..integrations.lightning import CheckpointIO, _launched
+
+        call = inspect.signature(stock).bind(self, *args, **kwargs)
+
+        def fit(source: object) -> Any:
+            call.arguments["ckpt_path"] = source
+            return stock(*call.args, **call.kwargs)
+
+        if _launched.is_trial(self):
+            return stock(self, *args, **kwargs)
+        if not isinstance(self.strategy._checkpoint_io, CheckpointIO):
+            if cause := _launched.why_unsupported(self):
+                trial.refuse(cause.partition("\n")[0], "see docs/lightning.md for what is supported")
+            trial.begin()
+            self.callbacks.append(Drill(saves_within_epochs=False, is_launched=True))
+            return _launched.fit(launch_for(trial), self, fit, None)
         if not self.checkpoint_callbacks:
             trial.refuse("the trainer has no ModelCheckpoint, so it has nothing to resume from", "give it one")
         trial.begin()
@@ -174,9 +192,7 @@ def watch_lightning(package: str, trial: Trial, observer: Observer) -> None:
         if not saves_within_epochs:
             _end_epochs_early(self, trial)
         self.callbacks.append(Drill(saves_within_epochs))
-        call = inspect.signature(stock).bind(self, *args, **kwargs)
-        call.arguments["ckpt_path"] = str(base_file) if trial.resumes else None
-        return stock(*call.args, **call.kwargs)
+        return fit(str(base_file) if trial.resumes else None)
 
 
 def _saves_within_epochs(trainer: Any) -> bool:

@@ -42,17 +42,26 @@ def fit(launch: Launch, trainer: Any, call_fit: Callable[[object], Any], ckpt_pa
     if isinstance(strategy._checkpoint_io, CheckpointIO):
         launch.note_attached()
         return call_fit(ckpt_path)
-    # The callbacks with which a `Tuner` calls `fit` end it early.
-    if trainer.fast_dev_run or any(getattr(one, "_early_exit", False) for one in trainer.callbacks):
+    if is_trial(trainer):
         return call_fit(ckpt_path)
-    if _adapt.problems or _ranks.would_bypass(strategy):
-        cause = _adapt.problems[0] if _adapt.problems else f"{type(strategy).__name__} is not supported"
+    if cause := why_unsupported(trainer):
         log.warning("this training is not saved, and cannot be resumed: %s", cause)
         return call_fit(ckpt_path)
     launch.note_attached()
     names_own = (ckpt_path or trainer._checkpoint_connector._user_managed) and ckpt_path != "last"
     strategy._checkpoint_io = _Launched(launch, strategy.checkpoint_io, is_resuming=not names_own)
     return call_fit(ckpt_path)
+
+
+def is_trial(trainer: Any) -> bool:
+    """The callbacks with which a `Tuner` calls `fit` end it early."""
+    return bool(trainer.fast_dev_run) or any(getattr(one, "_early_exit", False) for one in trainer.callbacks)
+
+
+def why_unsupported(trainer: Any) -> str | None:
+    if _ranks.would_bypass(trainer.strategy):
+        return f"{type(trainer.strategy).__name__} writes its own checkpoints\nhint: use DDP, FSDP or DeepSpeed"
+    return next(iter(_adapt.problems), None)
 
 
 class _Launched(CheckpointIO):
