@@ -11,6 +11,7 @@ import pytest
 import sharded_support as support
 import torch
 from torch.distributed import fsdp
+from torch.distributed.tensor import parallel
 
 import tensorkeep
 from tensorkeep.integrations import _launch
@@ -24,10 +25,15 @@ class Net(pl.LightningModule):
     def __init__(self, dropout=0.3):
         super().__init__()
         self.save_hyperparameters()
-        self.layers = torch.nn.Sequential(torch.nn.Linear(40, 65), torch.nn.Dropout(dropout), torch.nn.Linear(65, 40))
+        self.layers = torch.nn.Sequential(torch.nn.Linear(40, 66), torch.nn.Dropout(dropout), torch.nn.Linear(66, 40))
 
     def configure_model(self):
-        if self.device_mesh is not None and not isinstance(self.layers, fsdp.FSDPModule):
+        if self.device_mesh is None or hasattr(self.layers[0].weight, "to_local") or hasattr(self.layers, "reshard"):
+            return
+        if self.device_mesh["tensor_parallel"].size() > 1:
+            plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+            parallel.parallelize_module(self.layers, self.device_mesh["tensor_parallel"], plan)
+        else:
             fsdp.fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
     def on_fit_start(self):
@@ -73,6 +79,8 @@ class DeepSpeedOnCPU(pl.strategies.DeepSpeedStrategy):
 def make_strategy(kind):
     if kind == "fsdp2":
         return pl.strategies.ModelParallelStrategy(RANKS, 1)
+    if kind == "tensor_parallel":
+        return pl.strategies.ModelParallelStrategy(1, RANKS)
     if kind == "fsdp1":
         return FSDPOnCPU()
     zero = {"stage": int(kind[-1]), "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1000}
@@ -112,7 +120,7 @@ def at_step(step, action):
 def check(kind):
     rank, store = support.RANK, tensorkeep.Store(kind)
     whole = fit(make_trainer(kind))
-    assert whole.how == kind
+    assert whole.how == kind.replace("tensor_parallel", "fsdp2")
     expected, after_one_epoch = output(whole), output(fit(make_trainer(kind, max_epochs=1)))
 
     def with_plugin(*callbacks):
@@ -133,7 +141,8 @@ def check(kind):
         from safetensors.torch import load_file
 
         plain = Net.load_from_checkpoint(f"{kind}-final.ckpt").eval()
-        support.assert_same(plain.layers(ROWS), expected)
+        exactly = {} if kind == "tensor_parallel" else {"rtol": 0, "atol": 0}
+        torch.testing.assert_close(plain.layers(ROWS), expected, **exactly)
         exported = load_file(store.export("run", f"{kind}.safetensors", key="state_dict"))
         support.assert_same(exported, dict(plain.state_dict()))
 
@@ -173,7 +182,7 @@ def other_ranks():
 
 def scenario(name):
     def run():
-        check(name) if name.startswith(("fsdp", "zero")) else globals()[name]()
+        check(name) if name.startswith(("fsdp", "zero", "tensor")) else globals()[name]()
 
     run.__name__ = name
     return run

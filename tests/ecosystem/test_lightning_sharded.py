@@ -13,7 +13,7 @@ def check(ranks, directory, *scenarios):
 
 
 def test_fsdp_resumes_exactly_and_only_fsdp2_on_other_ranks(tmp_path):
-    check(2, tmp_path, "fsdp2", "fsdp1", "saving_gathers_nothing")
+    check(2, tmp_path, "fsdp2", "fsdp1", "tensor_parallel", "saving_gathers_nothing")
     check(3, tmp_path, "other_ranks")
 
 

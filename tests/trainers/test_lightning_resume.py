@@ -89,13 +89,13 @@ def net_class(pl):
     import torchmetrics
 
     class Net(pl.LightningModule):
-        """Its weights depend on the order, the streams, each validation, and the sums of what it logs."""
+        """Its weights depend on the order, the streams and each validation, and its metrics on whole epochs."""
 
         def __init__(self, loader="shuffled", lr=0.1):
             super().__init__()
             self.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.5), torch.nn.Linear(8, 4))
             self.register_buffer("offset", torch.zeros(()))
-            self.mean = torchmetrics.MeanMetric()
+            self.mean, self.checked = torchmetrics.MeanMetric(), torchmetrics.SumMetric()
             self.loader, self.lr, self.trained = loader, lr, []
 
         def train_dataloader(self):
@@ -119,6 +119,8 @@ def net_class(pl):
             return loss
 
         def validation_step(self, batch):
+            self.checked(1.0)
+            self.log("checked", self.checked)
             self.log("score", abs(self.global_step - 4) + torch.rand(()) / 2)
 
         def configure_optimizers(self):
@@ -366,10 +368,7 @@ def test_a_launched_trainer_that_stopped_early_trains_again_only_if_its_length_g
 
 def test_more_steps_go_on_within_the_epoch_that_was_cut_short(pl, store):
     def run(launched, max_steps):
-        seed()
-        module = net_class(pl)()
-        module.mean.reset = lambda: None
-        return launched(make_trainer(pl, max_steps=max_steps, max_epochs=-1, limit_val_batches=0), module)
+        return script(pl, launched, max_steps=max_steps, max_epochs=-1, limit_val_batches=0)
 
     run(start(store), 6)
     longer = run(start(store), 11)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ... import internal
 from ..._engine import Reader
-from ...errors import Damaged, Mismatch, Unsupported
+from ...errors import Damaged, Mismatch, NotFound, Unsupported
 from ...live import settings
 from ...live.handles import is_a
 from ...records import Checkpoint
@@ -85,6 +85,18 @@ class _Launched(CheckpointIO):
         self._launch, self.theirs, self._is_resuming = Launch(*state[0]), state[1], state[2]
         self._source, self._named = None, {}
         super().__setstate__(state[3])
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Any other file is for the script's own plugin, which may keep it anywhere."""
+        if is_pointer(path) or (not Path(path).exists() and self._is_in_store(str(path))):
+            return super().load_checkpoint(path, *args, **kwargs)
+        return self.theirs.load_checkpoint(path, *args, **kwargs)
+
+    def _is_in_store(self, ref: str) -> bool:
+        try:
+            return "://" not in ref and bool(self.store.get(ref))
+        except (NotFound, ValueError):
+            return False
 
     def teardown(self) -> None:
         self.theirs.teardown()

@@ -42,7 +42,7 @@ class Loop:
         self._position = Position(self._loop, patches)
         self._watchers: list[gradients.StepWatcher] = []
         self._phase: Phase | None = None
-        self._is_running = self._has_validated = self._has_captured = False
+        self.is_running = self._has_validated = self._has_captured = False
         self._warned: set[str] = set()
         self.resume: Resume | None = None
         self.at_rest: Callable[[Phase], None] = lambda _: None
@@ -61,7 +61,7 @@ class Loop:
         """
         trainer, phase = self._trainer, self._current_phase()
         if not phase:
-            if self._is_running:
+            if self.is_running:
                 self._warn("it was saved in the middle of a step or a validation\nhint: save in on_train_batch_end")
             return None
         is_within_epoch = phase not in _AFTER_EPOCH
@@ -79,7 +79,9 @@ class Loop:
             "ranks": _gather(own, trainer),
             "gradients": self._pending_gradients(),
             "accumulate": trainer.accumulate_grad_batches,
-            "validation": [getattr(one, "_iterator", None) is not None for one in loaders_of(self._epoch_loop.val_loop)],
+            "validation": [
+                getattr(one, "_iterator", None) is not None for one in loaders_of(self._epoch_loop.val_loop)
+            ],
             "saved_by": saved_by,
             "saved_at": [getattr(one, "_last_global_step_saved", None) for one in trainer.checkpoint_callbacks],
             "should_stop": bool(trainer.should_stop),
@@ -118,7 +120,7 @@ class Loop:
 
     def _current_phase(self) -> Phase | None:
         epochs, batches = self._loop.epoch_progress.current, self._epoch_loop.batch_progress.current
-        if not (self._is_running and self.is_real()) or epochs.ready > epochs.started:
+        if not (self.is_running and self.is_real()) or epochs.ready > epochs.started:
             return None
         if epochs.processed == epochs.started:
             if epochs.started and self._must_stop() and not self._epoch_loop._num_ready_batches_reached():
@@ -175,7 +177,7 @@ class Loop:
             return
         resume, self.resume = self.resume, None
         with Patches() as patches:
-            patches.set(self, "_is_running", True)
+            patches.set(self, "is_running", True)
             if not self._trainer.strategy.handles_gradient_accumulation:
                 self._watchers = [gradients.StepWatcher(one) for one in self._trainer.optimizers]
             for watcher in self._watchers:
@@ -208,6 +210,7 @@ class Loop:
             )
         if not own and phase not in _AFTER_EPOCH:
             self._epoch_loop.val_loop._restarting = False
+            resume.checkpoint.clear()
             run()
             return
         own_states = loop._combined_loader_states_to_load
@@ -229,7 +232,7 @@ class Loop:
             if own:
                 self._position.restore(own["position"], own_states)
                 _metrics.restore(trainer, own["metrics"])
-            for optimizer, pending in zip(trainer.optimizers, place["gradients"], strict=False):
+            for optimizer, pending in zip(trainer.optimizers, place.pop("gradients"), strict=False):
                 gradients.restore(optimizer, pending)
             rng.restore(streams)
 

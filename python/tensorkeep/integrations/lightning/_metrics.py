@@ -16,7 +16,7 @@ def capture(trainer: Any, is_within_epoch: bool) -> dict[str, Any]:
     latest = {name: _on_host(one) for name, one in trainer.callback_metrics.items() if is_a(one, "torch", "Tensor")}
     if not is_within_epoch:
         return {"latest": latest}
-    sums = {
+    sums: dict[str, Any] = {
         key: {
             "meta": {name: getattr(one.meta, name) for name in _FIELDS} | {"reduce_fx": one.meta.reduce_fx.__name__},
             "sync": {"_should": one.meta.sync.should, "rank_zero_only": one.meta.sync.rank_zero_only},
@@ -25,7 +25,11 @@ def capture(trainer: Any, is_within_epoch: bool) -> dict[str, Any]:
         for key, one in trainer.fit_loop.epoch_loop._results.items()
         if one.meta.on_epoch and not one.has_reset and one.meta.sync.group is None
     }
-    objects = {name: _state_of(one) for name, one in _objects(trainer).items() if one._update_count}
+    # Lightning clears those of a validation right after it has saved.
+    used_up = {one.meta.metric_attribute for one in trainer.fit_loop.epoch_loop.val_loop._results.values()}
+    used_up -= {one["meta"]["metric_attribute"] for one in sums.values()}
+    counting = {name: one for name, one in _objects(trainer).items() if one._update_count and name not in used_up}
+    objects = {name: _state_of(one) for name, one in counting.items()}
     return {"latest": latest, "sums": sums, "objects": objects}
 
 

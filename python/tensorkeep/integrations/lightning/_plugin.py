@@ -89,7 +89,7 @@ class CheckpointIO:
         """Copies the state, and saves it in the background."""
         trainer = self._trainer()
         if not self._takes(trainer, path):
-            self._stock_io().save_checkpoint(checkpoint, path, storage_options)
+            self._stock_io().save_checkpoint(checkpoint, path, storage_options=storage_options)
             return
         if storage_options is not None:
             raise Unsupported("storage_options mean nothing to tensorkeep\nhint: leave them out")
@@ -190,9 +190,13 @@ class CheckpointIO:
             if self._requests:
                 self._requests.saved()
         if _ranks.is_sharded(trainer.strategy):
-            self._saver.span(state := _ranks.sharded_state(trainer))
-            for name in (*state, _ranks.OPTIMIZERS):
-                checkpoint.pop(name, None)
+            if checkpoint.pop(_ranks.WEIGHTS, None):
+                raise Unsupported(
+                    "on_save_checkpoint has changed the state_dict, which under a sharded strategy cannot be saved\n"
+                    "hint: put your own values under another key of the checkpoint"
+                )
+            checkpoint.pop(_ranks.OPTIMIZERS, None)
+            self._saver.span(_ranks.sharded_state(trainer))
         with Patches() as patches:
             patches.set(self, "_place", place)
             yield
@@ -298,13 +302,20 @@ class CheckpointIO:
             if _is_fitting(trainer) and not _is_scratch(path):
                 self._saver.came_from_elsewhere()
             return stock(path, *args, **kwargs)
+        if getattr(trainer.strategy, "load_full_weights", False):
+            raise Unsupported(
+                f"DeepSpeedStrategy(load_full_weights=True) cannot load {path}\nhint: leave that option out"
+            )
         self._saver.span(_ranks.sharded_state(trainer))
         checkpoint, own = self._lead(trainer, lambda: self._load(trainer, path, "cpu", kwargs.get("weights_only")))
         self._note_loaded(trainer, path, checkpoint, own)
         return checkpoint
 
     def _note_loaded(self, trainer: Any, path: Location, checkpoint: Any, own: dict[str, Any]) -> None:
-        if self._loop and _is_fitting(trainer) and not _is_scratch(path):
+        if not (self._loop and _is_fitting(trainer)) or self._loop.is_running or _is_scratch(path):
+            return
+        # The script may load other checkpoints for purposes of its own.
+        if str(path) == str(trainer.ckpt_path):
             self._loaded_own = {name: value for name, value in own.items() if name != "place"}
             self._loop.resume = self._to_resume(trainer, checkpoint, own)
 
