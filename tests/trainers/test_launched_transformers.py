@@ -223,3 +223,32 @@ def test_a_collator_that_draws_random_numbers_resumes_exactly(library, store, st
     with pytest.raises(tensorkeep.Preempted):
         start(store, at={step: terminate}, options={"on_signal": True})
     assert same(start(store, True), start(None, output_dir="stock"))
+
+
+SCRIPT = """
+import time, torch, transformers
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return {"loss": super().forward(x).sum()}
+
+class Slow(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        print("stepped", flush=True)
+        time.sleep(0.05)
+
+arguments = transformers.TrainingArguments("out", max_steps=10**6, use_cpu=True, dataloader_num_workers=1)
+transformers.Trainer(Model(1, 1), arguments, train_dataset=[{"x": torch.ones(1)}] * 10**5, callbacks=[Slow()]).train()
+"""
+
+
+@pytest.mark.parametrize("send", [os.killpg, os.kill])
+def test_a_signal_reaches_a_trainer_behind_a_shell(store, send):
+    Path("train.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "tensorkeep", "--store", store.location, "run", "--name", "run", "--resume"]
+    command += ["--", "sh", "-c", '"$0" train.py; exit 1', sys.executable]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as job:
+        assert b"stepped\n" in job.stdout
+        send(job.pid, signal.SIGUSR1)
+        assert job.wait(60) == 128 + signal.SIGUSR1
+    assert len(steps(store)) == 1 and store.run("run").status == "preempted"

@@ -77,9 +77,17 @@ class Launch:
         # When torchrun starts its workers again, they begin with the script's first trainer again.
         self._claims = self._directory / f"claims-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._locks: dict[str, IO[bytes]] = {}
+        self._presence: dict[int, IO[bytes]] = {}
 
     def note_attached(self) -> None:
+        """The launcher then sends this process the signals to stop, which `torchrun` and its like would not."""
         self._tell("attached")
+        if sys.platform != "win32" and os.getpid() not in self._presence:
+            fcntl = importlib.import_module("fcntl")
+            with contextlib.suppress(OSError):
+                file = self._presence[os.getpid()] = (self._directory / f"process-{os.getpid()}").open("ab")
+                # Unlike with `flock`, a forked child does not inherit this lock.
+                fcntl.lockf(file, fcntl.LOCK_EX)
 
     def note_preempted(self) -> None:
         self._tell("preempted")

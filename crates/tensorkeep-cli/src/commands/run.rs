@@ -59,13 +59,21 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
         }
     };
     let mut supervisor = Supervisor::new().map_err(Error::internal)?;
+    if let Some(tracking) = tracking.as_ref().filter(|tracking| tracking.resumes) {
+        supervisor.signal_trainers_in(tracking.bootstrap.directory());
+    }
     let ended = supervisor.run(&mut command);
+    let was_preempted = tracking.as_ref().is_some_and(|tracking| tracking.bootstrap.was_preempted());
     if let Err(cause) = &ended {
         let error = Error::new(ErrorKind::NotFound, format!("cannot run {:?}: {cause}", args.command[0]));
         terminal::error(&error.hint("give the program first, as in: tensorkeep run -- python train.py"));
     }
     if let Some(Err(error)) = tracking.map(|tracking| tracking.finish(ended.as_ref().ok(), global)) {
         terminal::warning(&error.context("the end of the run is not recorded").to_string());
+    }
+    // A job script requeues by this status, which `torchrun` would replace with its own.
+    if let Some(signal) = supervisor.stop_signal().filter(|_| was_preempted) {
+        return Ok((128 + signal) as u8);
     }
     // The statuses that a shell gives.
     Ok(ended.map_or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }, pass_on))

@@ -63,6 +63,10 @@ impl Bootstrap {
         command.env("TENSORKEEP_RESUME", settings.to_string());
     }
 
+    pub fn directory(&self) -> PathBuf {
+        self.0.path().into()
+    }
+
     /// The file that appears once a trainer has been attached.
     pub fn attached_file(&self) -> PathBuf {
         self.0.path().join("attached")

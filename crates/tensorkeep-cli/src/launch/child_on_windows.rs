@@ -11,6 +11,13 @@ impl Supervisor {
         signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::default()).map(|_| Self)
     }
 
+    /// Windows has no signals to send.
+    pub fn signal_trainers_in(&mut self, _: std::path::PathBuf) {}
+
+    pub fn stop_signal(&self) -> Option<i32> {
+        None
+    }
+
     pub fn run(&mut self, command: &mut Command) -> io::Result<ExitStatus> {
         command.status()
     }

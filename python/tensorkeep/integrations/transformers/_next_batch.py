@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...tracking import patch
+from .._saver import log
 
 _Streams = tuple[Any, Any, Any]
 
@@ -31,6 +32,16 @@ def _restore(streams: _Streams) -> None:
 
 def _file(directory: str | Path, trainer: Any) -> Path:
     return Path(directory, f"rng_state_next_batch_{trainer.args.process_index}.pth")
+
+
+def warn_of_workers(trainer: Any) -> None:
+    """Only `drill` can tell whether any other collator or dataset draws in its workers."""
+    collator = trainer.data_collator
+    if getattr(collator, "mlm", False) and (trainer.args.dataloader_num_workers or getattr(collator, "seed", None)):
+        log.warning(
+            "after a resume within an epoch, other tokens are masked than in an unbroken run\n"
+            "hint: for an exact resume, set dataloader_num_workers=0, and give the collator no seed of its own"
+        )
 
 
 class NextBatch:

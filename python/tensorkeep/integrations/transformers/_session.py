@@ -19,7 +19,7 @@ from .._saver import EVERYTHING, Saver, exactly, is_adam, log
 from . import _capture, _placeholders, _sharded
 from ._base import base_of
 from ._directories import POINTER, SCRATCH, STATE_FILE, Directories, read_pointer, step_of, surplus, write_pointer
-from ._next_batch import NextBatch
+from ._next_batch import NextBatch, warn_of_workers
 from ._ranks import Channel, gather
 from ._schedule import Schedule
 from ._sources import Sources
@@ -97,8 +97,18 @@ class Session:
         has_ended = self._launched is not None and self._launched.is_finished
         return self._resumed_step is not None and (has_ended or self._resumed_step >= max_steps)
 
+    def protected(self, loader: Any) -> Any:
+        """A scheduler signals every process of a job, and a worker that dies of that ends training unsaved."""
+        inner = getattr(loader, "base_dataloader", loader)
+        if self._schedule and self._saver.on_signal and getattr(inner, "num_workers", 0):
+            from ...batches import workers
+
+            inner.worker_init_fn = workers.surviving(inner.worker_init_fn)
+        return loader
+
     def began(self, trainer: Any) -> None:
         self._placeholders.forget()
+        warn_of_workers(trainer)
         if _sharded.kind_of(trainer):
             self._saver.span(_sharded.live_state(trainer))
         elif is_adam(trainer.optimizer):

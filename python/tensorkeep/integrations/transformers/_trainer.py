@@ -61,6 +61,12 @@ def class_for(own: type, library: Any) -> type:
             # By itself, the trainer would take one more step if its last was within an epoch.
             return 0 if self._tensorkeep.has_nothing_to_train(max_steps) else epochs, *others, max_steps
 
+        def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+            return self._tensorkeep.protected(super().get_train_dataloader(*args, **kwargs))
+
+        def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+            return self._tensorkeep.protected(super().get_eval_dataloader(*args, **kwargs))
+
         def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
             with self._tensorkeep.next_batch.fetching():
                 return super().get_batch_samples(*args, **kwargs)
