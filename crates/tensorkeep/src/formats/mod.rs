@@ -5,6 +5,7 @@
 mod blobs;
 mod bytes;
 mod contents;
+pub(crate) mod dcp;
 mod explain;
 mod gather;
 mod limits;

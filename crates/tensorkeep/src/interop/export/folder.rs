@@ -7,10 +7,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::staged::{Staged, create, finish};
-use super::{ExportOptions, Exported, copy_file, subtree};
+use super::{ExportOptions, Exported, copy_file, subtree, without_training_state};
 use crate::formats::{self, Format};
 use crate::interop::files::Files;
-use crate::interop::reader::Reader;
+use crate::interop::reader::{Reader, dcp};
 use crate::interop::source::OpenedSource;
 use crate::tree::{Target, Value};
 use crate::util::error::{Error, Result, file_error};
@@ -58,10 +58,23 @@ impl OpenedSource {
             }
         };
         if options.weights_only {
-            files.retain(|(name, _)| !file_names::is_only_for_training(name));
+            files.retain(|(name, _)| !file_names::is_only_for_training(name) && !dcp::layout::is_of_optimizer(name));
+            self.warn_of_inseparable_state();
         }
         files.iter().try_for_each(|(name, _)| file_names::check_relative(name))?;
         Ok(Some(Folder { files, reader, watcher }))
+    }
+
+    /// DCP puts weights and training state into the same files.
+    fn warn_of_inseparable_state(&self) {
+        let Some(files) = self.files().filter(|files| dcp::layout::is_one_directory(files)) else { return };
+        if self.reader().is_ok_and(|reader| without_training_state(&reader.state().tree).is_some()) {
+            self.watcher.warning(&format!(
+                "the files of {} hold training state too, which a copy of them keeps\n\
+                 hint: export to a .safetensors or .pt file to leave it out",
+                files.location()
+            ));
+        }
     }
 }
 

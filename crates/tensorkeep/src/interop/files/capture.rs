@@ -9,6 +9,8 @@ use super::{Files, hash_cache};
 use crate::catalog::Checkpoint;
 use crate::checkpoint::save::{Piece, Save, SavedFiles, TensorSource};
 use crate::chunks::Context;
+use crate::formats::Segment;
+use crate::interop::reader::dcp::Dcp;
 use crate::schema::manifest::{CHUNK_SIZE, Listing, StoredFile};
 use crate::schema::record::{Details, Identity, Tracked};
 use crate::tree::{Dtype, State};
@@ -29,9 +31,13 @@ pub(crate) fn save_files(
 ) -> Result<Checkpoint> {
     let mut segmented = Segments::default();
     segmented.listing.directory = files.is_directory;
-    for file in 0..files.entries.len() {
+    // What cannot be parsed is stored all the same. If it cannot be read either, the save says so.
+    let dcp = Dcp::open(files).ok().flatten();
+    let mut of_dcp = dcp.as_ref().map(Dcp::segments).unwrap_or_default();
+    for (file, entry) in files.entries.iter().enumerate() {
         context.check_interrupt()?;
-        segmented.add(files, file)?;
+        let known = of_dcp.remove(entry.path.as_str()).or_else(|| Some(files.parse(entry).ok()??.segments()));
+        segmented.add(files, file, known.unwrap_or_default())?;
     }
     let identity = OnceLock::new();
     let save = Save { context, run, attempt: None, state: &segmented.state, details };
@@ -49,10 +55,8 @@ struct Segments {
 }
 
 impl Segments {
-    fn add(&mut self, files: &Files, file: usize) -> Result<()> {
+    fn add(&mut self, files: &Files, file: usize, mut known: Vec<Segment>) -> Result<()> {
         let entry = &files.entries[file];
-        // What cannot be parsed is stored all the same. If it cannot be read either, the save says so.
-        let mut known = files.parse(entry).ok().flatten().map(|parsed| parsed.segments()).unwrap_or_default();
         known.sort_by_key(|segment| segment.offset);
         let (first, mut position) = (self.offsets.len(), 0);
         for segment in known {

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 
 use super::{Skipped, pointer, validate};
 use crate::interop::files::Files;
-use crate::interop::reader::Reader;
 use crate::interop::reader::shards::is_index;
 use crate::interop::reader::weights::USUAL_NAMES;
+use crate::interop::reader::{Reader, dcp};
 use crate::schema::layout::MARKER;
 use crate::util::environment::{lossy_name, names_in};
 use crate::util::error::{Error, ErrorKind, Result, split_damage};
@@ -158,6 +158,7 @@ impl Member {
         let files = Files::at(&path, &*quiet).ok();
         let has_weights = files.as_ref().is_some_and(|files| match files.single() {
             Some(file) => !matches!(files.parse(file), Ok(None)),
+            None if dcp::layout::holds_state(files) => true,
             None => files
                 .entries()
                 .iter()
@@ -183,7 +184,7 @@ fn is_checkpoint_directory(name: &str) -> bool {
 }
 
 fn is_usual_weights(name: &str) -> bool {
-    USUAL_NAMES.contains(&name) || is_index(name)
+    USUAL_NAMES.contains(&name) || is_index(name) || dcp::layout::is_part(name)
 }
 
 /// Whether it is named for a step, and its files are not named for several steps or epochs.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::formats::explain_unknown;
 use crate::interop::files::{FileEntry, Files};
-use crate::interop::reader::{Reader, shards, weights};
+use crate::interop::reader::{Reader, dcp, shards, weights};
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::file_names;
 use crate::util::watch::Watcher;
@@ -29,8 +29,11 @@ pub(crate) fn validate(
             other => other?,
         }
     }
-    match Reader::of_files(files, watcher) {
+    let is_dcp = dcp::layout::holds_state(files);
+    let check_shards = |reader: Reader| reader.check(&Vec::from_iter(0..reader.state().tensors.len())).map(|()| reader);
+    match Reader::of_files(files, watcher).and_then(|reader| if is_dcp { check_shards(reader) } else { Ok(reader) }) {
         Err(error) if *error.kind() == ErrorKind::Unsupported => Ok(None),
+        Err(error) if is_dcp => Err(error),
         // An unsharded file was checked above, by rules that allow for other formats.
         Err(error) if error.is_damage() && !shards::is_index(chosen) && !shards::is_shard(chosen) => Ok(None),
         other => other.map(Some),

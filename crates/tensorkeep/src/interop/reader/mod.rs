@@ -1,11 +1,13 @@
 //! The one way to read state, from a checkpoint or from files in a tensor format.
 
+pub(crate) mod dcp;
 pub(crate) mod shards;
 pub(crate) mod weights;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use dcp::Dcp;
 use weights::Weights;
 
 use super::files::{FileEntry, Files};
@@ -13,7 +15,7 @@ use crate::catalog::Checkpoint;
 use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
 use crate::formats::Format;
-use crate::tree::{Portion, Region, State, Target, Value};
+use crate::tree::{Portion, State, Target, Value};
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::id::Digest;
 use crate::util::watch::Watcher;
@@ -34,7 +36,20 @@ pub struct Reader {
 #[derive(Clone)]
 enum Tensors {
     Stored(CheckpointReader),
-    InFiles(Arc<Weights>, Arc<dyn Watcher>),
+    InFiles(Arc<dyn StateInFiles>, Arc<dyn Watcher>),
+}
+
+/// Portions, each with the memory to fill, or without any if it is only to be checked.
+type Portions<'a> = Vec<(Portion, Option<&'a mut [u8]>)>;
+
+/// What a [`Reader`] needs of files. Those that `are_stored` have checksums of their own, which only reading tests.
+trait StateInFiles: Send + Sync {
+    fn format(&self) -> Option<Format>;
+    fn state(&self) -> &State;
+    fn unread(&self) -> BTreeSet<&'static str>;
+    fn read(&self, targets: Vec<Target>, watcher: &dyn Watcher) -> Result<()>;
+    fn check(&self, tensors: &[usize], are_stored: bool, watcher: &dyn Watcher) -> Result<()>;
+    fn read_portions(&self, portions: Portions, are_stored: bool, watcher: &dyn Watcher) -> Result<()>;
 }
 
 impl Reader {
@@ -52,9 +67,13 @@ impl Reader {
         })
     }
 
-    /// The state in a tensor file, in shards with their index, or in the one obvious weights file of a directory.
+    /// The state in a tensor file, in shards with their index, in a DCP directory, or in a directory's obvious weights.
     pub fn of_files(files: &Files, watcher: &Arc<dyn Watcher>) -> Result<Self> {
-        let tensors = Tensors::InFiles(Arc::new(Weights::open(files)?), watcher.clone());
+        let state: Arc<dyn StateInFiles> = match Dcp::open(files)? {
+            Some(dcp) => Arc::new(dcp),
+            None => Arc::new(Weights::open(files)?),
+        };
+        let tensors = Tensors::InFiles(state, watcher.clone());
         Ok(Self { checkpoint: None, label: files.location().into(), tensors, part: None })
     }
 
@@ -131,26 +150,12 @@ impl Reader {
 
     /// Fills memory with each portion that comes with some, and only checks the others. Reads no chunk outside them.
     pub fn read_portions(&self, portions: Vec<(Portion, Option<&mut [u8]>)>) -> Result<()> {
-        if let Tensors::Stored(stored) = &self.tensors {
-            return stored.read_portions(portions);
-        }
-        let (tensors, mut targets, mut checked) = (&self.state().tensors, Vec::new(), Vec::new());
-        for (portion, memory) in portions {
-            portion.check(tensors, memory.as_deref())?;
-            let Some(mut rest) = memory else {
-                checked.push(portion.tensor);
-                continue;
-            };
-            let (tensor, whole) = (portion.tensor, &tensors[portion.tensor]);
-            for wanted in portion.extent.boxes(whole) {
-                wanted.runs_from(&Region::whole(whole).in_bytes(whole), |run| {
-                    let bytes = rest.split_off_mut(..run.length as usize);
-                    targets.extend(bytes.map(|bytes| Target { tensor, offset: run.source, bytes }));
-                });
+        match &self.tensors {
+            Tensors::Stored(stored) => stored.read_portions(portions),
+            Tensors::InFiles(weights, watcher) => {
+                weights.read_portions(portions, self.checkpoint.is_some(), &**watcher)
             }
         }
-        checked.dedup();
-        self.check(&checked).and_then(|()| self.read(targets))
     }
 
     /// Where these are equal, so are two tensors' bytes.
@@ -203,7 +208,7 @@ fn number(tree: &Value, key: &str) -> Option<u64> {
 fn point_to_export(error: Error, files: &Files) -> Error {
     let is_other_format = |entry: &FileEntry| !shards::is_index(&entry.path) && matches!(files.parse(entry), Ok(None));
     if *error.kind() == ErrorKind::Unsupported
-        || (error.is_damage() && weights::choose(files).is_ok_and(is_other_format))
+        || (error.is_damage() && !dcp::layout::holds_state(files) && weights::choose(files).is_ok_and(is_other_format))
     {
         return Error::new(ErrorKind::Unsupported, error.message())
             .hint("`export` gives back its files, byte for byte");

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::shards;
+use super::{Portions, StateInFiles, dcp, shards};
 use crate::formats::{Format, TensorFile, explain_unknown};
 use crate::interop::files::{FileEntry, Files};
-use crate::tree::{State, Target, Value};
+use crate::tree::{Region, State, Target, Value};
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::file_names;
 use crate::util::parallel::Task;
@@ -56,8 +56,11 @@ pub(crate) fn choose(files: &Files) -> Result<&FileEntry> {
         [] => "none of its files is named like a tensor file".into(),
         [one, other, ..] => format!("it has several tensor files, such as {} and {}", one.path, other.path),
     };
-    Err(Error::new(ErrorKind::Unsupported, format!("cannot read {} as state: {cause}", files.location()))
-        .hint("give the path of one file"))
+    let hint = match dcp::layout::directory_in(files) {
+        Some(directory) => format!("give the path of one file, or of a DCP directory such as {directory}"),
+        None => "give the path of one file".into(),
+    };
+    Err(Error::new(ErrorKind::Unsupported, format!("cannot read {} as state: {cause}", files.location())).hint(hint))
 }
 
 impl Weights {
@@ -103,26 +106,28 @@ impl Weights {
         Ok(Self { parts, joined: Some(state) })
     }
 
-    pub fn format(&self) -> Option<Format> {
-        self.parts.first().map(|part| part.file.format())
-    }
-
-    pub fn state(&self) -> &State {
-        self.joined.as_ref().unwrap_or_else(|| self.parts[0].file.state())
-    }
-
-    pub fn unread(&self) -> BTreeSet<&'static str> {
-        self.parts.iter().flat_map(|part| part.file.unread()).collect()
-    }
-
     fn part_with(&self, tensor: usize) -> Result<usize> {
         if tensor >= self.state().tensors.len() {
             return Err(Error::invalid(format!("there is no tensor {tensor}")));
         }
         Ok(self.parts.partition_point(|part| part.first <= tensor) - 1)
     }
+}
 
-    pub fn read(&self, targets: Vec<Target>, watcher: &dyn Watcher) -> Result<()> {
+impl StateInFiles for Weights {
+    fn format(&self) -> Option<Format> {
+        self.parts.first().map(|part| part.file.format())
+    }
+
+    fn state(&self) -> &State {
+        self.joined.as_ref().unwrap_or_else(|| self.parts[0].file.state())
+    }
+
+    fn unread(&self) -> BTreeSet<&'static str> {
+        self.parts.iter().flat_map(|part| part.file.unread()).collect()
+    }
+
+    fn read(&self, targets: Vec<Target>, watcher: &dyn Watcher) -> Result<()> {
         let mut shares: Vec<Vec<Target>> = self.parts.iter().map(|_| Vec::new()).collect();
         for target in targets {
             let part = self.part_with(target.tensor)?;
@@ -132,8 +137,8 @@ impl Weights {
         wanted.try_for_each(|(part, share)| part.file.read(share, watcher))
     }
 
-    /// Checks the files that hold `tensors`. Stored ones have checksums of their own, which only reading tests.
-    pub fn check(&self, tensors: &[usize], are_stored: bool, watcher: &dyn Watcher) -> Result<()> {
+    /// Checks the files that hold `tensors`.
+    fn check(&self, tensors: &[usize], are_stored: bool, watcher: &dyn Watcher) -> Result<()> {
         for part in tensors.iter().map(|&tensor| self.part_with(tensor)).collect::<Result<BTreeSet<_>>>()? {
             let ShardFile { file, entry, .. } = &self.parts[part];
             if are_stored {
@@ -142,6 +147,26 @@ impl Weights {
             file.check(watcher)?;
         }
         Ok(())
+    }
+
+    fn read_portions(&self, portions: Portions, are_stored: bool, watcher: &dyn Watcher) -> Result<()> {
+        let (tensors, mut targets, mut checked) = (&self.state().tensors, Vec::new(), Vec::new());
+        for (portion, memory) in portions {
+            portion.check(tensors, memory.as_deref())?;
+            let Some(mut rest) = memory else {
+                checked.push(portion.tensor);
+                continue;
+            };
+            let (tensor, whole) = (portion.tensor, &tensors[portion.tensor]);
+            for wanted in portion.extent.boxes(whole) {
+                wanted.runs_from(&Region::whole(whole).in_bytes(whole), |run| {
+                    let bytes = rest.split_off_mut(..run.length as usize);
+                    targets.extend(bytes.map(|bytes| Target { tensor, offset: run.source, bytes }));
+                });
+            }
+        }
+        checked.dedup();
+        self.check(&checked, are_stored, watcher).and_then(|()| self.read(targets, watcher))
     }
 }
 
@@ -152,7 +177,7 @@ impl ShardFile {
     }
 }
 
-fn renumber(value: &mut Value, by: usize) {
+pub(super) fn renumber(value: &mut Value, by: usize) {
     match value {
         Value::Tensor(index) => *index += by,
         Value::List(items) | Value::Tuple(items) => items.iter_mut().for_each(|item| renumber(item, by)),
