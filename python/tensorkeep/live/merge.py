@@ -14,7 +14,7 @@ from ..state import instances, libraries, objects
 from ..state.bulk import ATOMS, are_atoms, container_ids, is_built_in
 from ..state.decode import Decoder, Deferred, cached, replaced
 from ..state.nodes import holds_tensors, join, plain, tags_around, walk
-from . import frameworks, handles, module_loading, optimizers, placement, sharding
+from . import dcp_layouts, frameworks, handles, module_loading, optimizers, placement, sharding
 from .mismatches import Mismatches
 from .placement import RestoreTarget
 from .refill import Refill, holds_the_same
@@ -53,6 +53,7 @@ class Merger(Decoder):
         self.ranks_differ = False
         """Whether another number of ranks saved it. The paths of what is per rank then go to `afresh`."""
         self.afresh: list[str] = []
+        self.is_from_dcp = False
         self.templates: dict[str, Any] = {}
         """For some paths, a `DTensor` like which a fresh array there is to be sharded."""
         self.counterparts: dict[str, Any] = {}
@@ -186,6 +187,8 @@ class Merger(Decoder):
     def merge(self, live: Any, node: Any, path: str, must_stay: bool = False) -> Deferred:
         if live is ABSENT:
             return self.plan(node, path)
+        if self.is_from_dcp:
+            node = dcp_layouts.fit(live, node, path, self)
         tags = tags_around(node)
         if "code" in tags:
             return lambda: live

@@ -10,7 +10,7 @@ from ..errors import Mismatch, Unsupported
 from ..state.decode import Decoder, Deferred
 from ..state.nodes import holds_tensors, plain, tags_around
 from ..state.recursion import with_room
-from . import handles, placement, rng
+from . import dcp_layouts, handles, placement, rng
 from .extra_state import ExtraState
 from .handles import Global
 from .merge import ABSENT, Merger
@@ -55,6 +55,9 @@ class Loader:
         merger = Merger(reader, registry.allow_pickle, registry.parameter_names)
         merger.ranks_differ = reader.ranks() != registry.ranks
         tree, resume_node = (reader.tree(), reader.resume()) if merger.ranks_differ else reader.of_rank(registry.rank)
+        merger.is_from_dcp = type(resume_node) is dict and dcp_layouts.WHOLE in resume_node
+        if merger.is_from_dcp and type(tree) is dict:
+            tree = dcp_layouts.entries_for(tree, {name: entry.obj for name, entry in registry.entries.items()})
         saved = self._entries_of(tree, names)
         extra_node = resume_node.pop("extra_state", None) if type(resume_node) is dict else None
         mismatches, steps, warnings = self._plan(merger, saved, names)

@@ -4,12 +4,10 @@ from collections.abc import Container, Iterator
 from typing import Any, TypeAlias
 
 from ..._engine import Slot, Tagged
+from ...live.dcp_layouts import WHOLE as WHOLE
 from ...state.nodes import plain, tags_around
 
 Path: TypeAlias = tuple[str | int, ...]
-
-WHOLE = "dcp_whole"
-"""The entry of the tree for resuming that names the containers which DCP saved as one value."""
 
 
 def name_of(path: Path) -> str:
