@@ -20,7 +20,10 @@ class Signals:
         self._pid = os.getpid()
         self._report: Callable[[int], None] | None = None
         if self.wanted and threading.current_thread() is not threading.main_thread():
-            raise Invalid("on_signal works only on the main thread\nhint: make the Checkpointer there")
+            raise Invalid(
+                "on_signal works only on the main thread\n"
+                "hint: make the Checkpointer there; under Ray Train, which has its own thread, save with every= instead"
+            )
 
     def install(self, report: Callable[[int], None]) -> None:
         self._report = report
