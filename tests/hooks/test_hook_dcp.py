@@ -22,13 +22,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", 
     ],
     ids=["id", "writer", "writer by position", "thread"],
 )
-def test_directory_is_one_record(run, files_of, save):
+def test_directory_is_one_record(run, store, files_of, save):
     save({"w": torch.ones(3), "step": 4})
     state = {"w": torch.zeros(3)}
     dcp.load(state, storage_reader=dcp.FileSystemReader("out"))
     [saved] = run.outputs
     assert (saved.name, saved.framework, saved.step) == ("out", "torch", 4)
     assert files_of(saved) == files_of("out")
+    assert store.load(saved)["w"].tolist() == [1, 1, 1]
     assert run.inputs == [saved] == [tensorkeep.origin(state)]
 
 
