@@ -5,21 +5,21 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from ...errors import Preempted, TensorkeepError
 from ...keep import Keep
 from ...records import Checkpoint, Pending
-from ...signals import Signals
 from .._launch import LONGEST_UNSAVED, Launch
 from .._pointer import Pointer
 from .._requests import Requests
-from .._saver import EVERYTHING, Saver, exactly, log
+from .._saver import EVERYTHING, Saver, exactly, is_adam, log
 from . import _capture, _placeholders, _sharded
 from ._base import base_of
-from ._directories import POINTER, SCRATCH, STATE_FILE, Directories, read_pointer, step_of, surplus
+from ._directories import POINTER, SCRATCH, STATE_FILE, Directories, read_pointer, step_of, surplus, write_pointer
+from ._next_batch import NextBatch
 from ._ranks import Channel, gather
 from ._schedule import Schedule
 from ._sources import Sources
@@ -35,15 +35,8 @@ class Launched:
 
 
 class Session:
-    def __init__(
-        self,
-        saver: Saver,
-        keep: Keep | Literal["all"] | None,
-        on_signal: bool | Iterable[int],
-        launched: Launched | None = None,
-    ) -> None:
+    def __init__(self, saver: Saver, keep: Keep | Literal["all"] | None, launched: Launched | None = None) -> None:
         self._saver, self._given, self._launched = saver, keep, launched
-        self._on_signal = Signals(on_signal).wanted
         self._keep = keep
         """The rules that take the place of the trainer's own rotation."""
         self._last_saved: Checkpoint | None = None
@@ -55,17 +48,20 @@ class Session:
         self._resumed_step: int | None = None
         self._before_clean_up: dict[Path, Pointer] = {}
         self._has_reserved = self._is_interim = False
+        self.next_batch = NextBatch()
         self.staging: str | None = None
         """Where the trainer writes while it saves."""
 
     @contextlib.contextmanager
     def training(self, trainer: Any, source: Any) -> Iterator[str | None]:
         """Gives the directory to resume from."""
-        requests = Requests(self._on_signal, LONGEST_UNSAVED if self._launched else None)
+        requests = Requests(self._saver.on_signal, LONGEST_UNSAVED if self._launched else None)
         self._schedule = Schedule(requests, saves_at_end=bool(self._launched))
         self._has_reserved, self._last_saved, self._before_clean_up = False, None, {}
+        self.next_batch = NextBatch()
         with contextlib.ExitStack() as stack:
             stack.callback(requests.close)
+            stack.enter_context(self.next_batch.watched())
             stack.enter_context(self._placeholders.filled())
             if _sharded.kind_of(trainer):
                 self._saver.span({})
@@ -73,6 +69,8 @@ class Session:
             try:
                 files = self._for_all_ranks(trainer, lambda: self._prepare(trainer, source))
                 self._resumed_step = self._schedule.saved_step = _step_in(files)
+                if files:
+                    self.next_batch.load(trainer, files)
                 yield files
                 self._finish(trainer, files, requests)
             except BaseException as error:
@@ -103,6 +101,8 @@ class Session:
         self._placeholders.forget()
         if _sharded.kind_of(trainer):
             self._saver.span(_sharded.live_state(trainer))
+        elif is_adam(trainer.optimizer):
+            self._reserve(trainer)
         if self._launched and self._resumed_step is not None:
             _restore_callbacks(trainer)
 
@@ -110,6 +110,9 @@ class Session:
         self._settle(trainer, wait=False)
         if self._schedule:
             self._schedule.is_after_step = True
+        self._reserve(trainer)
+
+    def _reserve(self, trainer: Any) -> None:
         if not self._has_reserved and (trainer.args.save_strategy != "no" or self._launched):
             self._has_reserved = True
             modules = [] if hasattr(trainer.model, "peft_config") else [trainer.model]
@@ -161,6 +164,7 @@ class Session:
             with _capture.tensor_files(staged, copy) as tensors, _capture.without_tokens(trainer.args):
                 yield
             state.best_model_checkpoint = best
+            self.next_batch.save(trainer, staged)
             # The other ranks have written only their random streams.
             others = gather(trainer, {} if trainer.args.process_index == 0 else _capture.small_files(staged))
             best = self._lead(trainer, lambda: self._save(trainer, staged, tensors, others))
@@ -260,12 +264,14 @@ class Session:
         if kind := _sharded.kind_of(trainer):
             entries["files"] |= _sharded.tensor_files(trainer)
             own["sharded"] = kind
-        pointer, self._pending = self._saver.save(entries, step, name, _metrics(trainer, self._saver.keep), **own)
-        if kind:
             _sharded.save_config(trainer, staged)
+        # A sync is quick only until the save has begun to write.
+        pointer = self._saver.next_pointer(step)
+        write_pointer(staged, pointer, directories.of_step(step))
+        self._pending = self._saver.save_as(pointer, entries, name, _metrics(trainer, self._saver.keep), own)
         if directories.of_step(step).exists():
             self._pending.result()
-        directories.publish(staged, pointer)
+        directories.publish(staged, step)
         # After running out of memory, `auto_find_batch_size` reads them again.
         if self._resumed_files and not trainer.args.auto_find_batch_size:
             shutil.rmtree(self._resumed_files, ignore_errors=True)
