@@ -21,8 +21,9 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import tensorkeep
-from tensorkeep import Checkpointer, Damaged, Mismatch, Unsupported
+from tensorkeep import Checkpointer, Damaged, Mismatch, Unsupported, internal
 from tensorkeep.integrations.dcp import Reader
+from tensorkeep.state import boxes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -147,11 +148,21 @@ def test_no_code_runs(tmp_path, store):
     assert_same(found["w"], GRID)
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
 def test_refuses_by_name_and_still_imports(tmp_path, store):
     dcp.save({"w": GRID}, storage_writer=dcp.FileSystemWriter(tmp_path / "packed", _extensions=[ZStandard()]))
     dcp.save({"w": GRID}, checkpoint_id=tmp_path / "each")
     (tmp_path / "each/.metadata").rename(tmp_path / "each/__0.metadata")
-    refused = {"packed": "stream.zstd/1", "each": "use_collectives=False", "each/__0_0.distcp": "only a part"}
+    dcp.save({"w": GRID.as_subclass(Subclass)}, checkpoint_id=tmp_path / "odd")
+    refused = {
+        "odd": "subclass",
+        "packed": "stream.zstd/1",
+        "each": "use_collectives=False",
+        "each/__0_0.distcp": "only a part",
+    }
     for name, message in refused.items():
         with pytest.raises(Unsupported, match=message):
             store.load(tmp_path / name)
@@ -176,6 +187,13 @@ def test_an_import_shares_its_tensors_and_serves_dcp(tmp_path, store):
     assert imported.added < 20_000
     dcp.load(found := {"model": {"w": torch.zeros(300, 1000)}}, storage_reader=Reader(store, "run"))
     assert_same(found, state)
+
+
+def test_a_column_of_a_long_tensor_is_read_in_batches(tmp_path, store):
+    dcp.save({"w": (saved := torch.randn(70_000, 2))}, checkpoint_id=tmp_path / "saved")
+    store.import_path(tmp_path / "saved", "run")
+    boxes.read(internal.reader(store, "run"), [(0, "float32", boxes.Box((0, 1), column := torch.zeros(70_000, 1)))])
+    assert_same(column, saved[:, 1:])
 
 
 def test_accelerates_directories_are_one_state(tmp_path, store):
@@ -228,9 +246,9 @@ def test_training_goes_on_exactly(tmp_path, store, form, make):
     counts = {"seen": collections.Counter({3: 1, 4: 2}), "unused": {}}
     dcp.save(saved.state | {"optimizer": FORMS[form](saved), "counts": counts}, checkpoint_id=tmp_path / "saved")
     live = Twins(1, make, list if form == "numbered" else reversed)
-    live_counts = {"seen": collections.Counter({3: 0}), "unused": {}}
+    live_counts = {"seen": collections.defaultdict(int, {3: 0}), "unused": {}}
     restore(store, tmp_path / "saved", live.state | {"counts": live_counts})
-    assert live_counts == counts
+    assert live_counts == counts and live_counts["seen"][9] == 0
     assert_same(live.steps(3).state_dict(), saved.steps(3).state_dict())
 
 

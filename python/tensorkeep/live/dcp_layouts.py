@@ -3,13 +3,13 @@
 DCP turns keys into text and drops empty dicts. Its own loader gets round that by filling the live state dict.
 """
 
-import collections
 import contextlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._engine import Tagged
 from ..errors import Unsupported
+from ..state import standard_types
 from ..state.nodes import holds_tensors, plain
 from . import handles, modules, placement
 
@@ -72,7 +72,9 @@ def _like(live: Any, node: Any) -> Any:
         key = keys.get(text, _number_or_text(text) if are_numbers else text)
         entries[key] = _like(live[key], item) if key in live else item
     entries |= {key: _like(item, None) for key, item in live.items() if key not in entries and _leaves_no_trace(item)}
-    return Tagged("counter", entries) if type(live) is collections.Counter else entries
+    # DCP also forgets the kind of dict.
+    tag, _, attrs = standard_types.take_apart(live) or ("", None, {})
+    return Tagged(tag, entries, attrs) if tag in ("counter", "defaultdict") else entries
 
 
 def _leaves_no_trace(value: Any) -> bool:
