@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from tensorkeep import Checkpointer, Damaged, Store
+from tensorkeep import Checkpointer, Damaged, Store, Unsupported
 
 GRID = torch.arange(7 * 5 * 3, dtype=torch.float32).reshape(7, 5, 3)
 WRITERS = {
@@ -155,6 +155,24 @@ def resumes_from_accelerate():
     assert goes_on_alike("accelerate", app).extras["scheduler"]["step_size"] == 7
 
 
+def moves_from_fsdp1_to_fsdp2():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    old = Training(FullyShardedDataParallel(network(0), device_id=torch.device("cpu"), use_orig_params=True))
+    old.step()
+    dcp.save(App.state_dict(old), checkpoint_id="fsdp1/step-1")
+    with Checkpointer("store", "moved", state=(app := App(9)).state) as ckpt:
+        assert ckpt.restore(fork_from="fsdp1/step-1").step == 1
+    expected = App(8)
+    dcp.load(state := expected.state_dict(), checkpoint_id="fsdp1/step-1")
+    expected.load_state_dict(state)
+    assert_same(app.whole(), expected.whole())
+    with Checkpointer("store", "run", state={"model": old.model, "optimizer": old.optimizer}, enabled=False) as ckpt:
+        with pytest.raises(Unsupported, match="under FSDP1"):
+            ckpt.restore("fsdp1")
+        ckpt.restore("fsdp1", only=["model"])
+
+
 def resumes_from_lightning():
     import lightning
     from lightning.pytorch.strategies import ModelParallelStrategy
@@ -197,7 +215,7 @@ SCENARIOS = {
         reshards_a_grid,
         all_refuse_the_damage_of_one,
     ],
-    "trainers": [resumes_from_accelerate, resumes_from_lightning],
+    "trainers": [moves_from_fsdp1_to_fsdp2, resumes_from_accelerate, resumes_from_lightning],
     "four": [resumes_from_two_ranks, resumes_on_a_mesh_of_two_dimensions],
 }
 

@@ -99,6 +99,11 @@ def _is_flat_optimizer(node: Any) -> bool:
 
 
 def _optimizer_state(optimizer: Any, node: Any, path: str, merger: "Merger") -> Any:
+    if any(getattr(one, "_fsdp_flattened", False) for group in optimizer.param_groups for one in group["params"]):
+        raise Unsupported(
+            f"cannot restore {path!r} from {merger.label}: DCP saved it whole, but under FSDP1 each rank has its own\n"
+            "hint: shard the model with fully_shard, or leave the optimizer out with only=[...]"
+        )
     if _is_flat_optimizer(node):
         node = _unflattened(optimizer, node, path, merger)
     if not (groups := _groups_in(node)):
