@@ -169,8 +169,8 @@ def with_own_library(scene, request):
 
 
 SETTINGS = dict.fromkeys(["cli.md", "models.md", "moving-over.md", "tracking.md"], with_a_run)
-SETTINGS |= {"files.md": with_files, "mirrors.md": with_s3, "remote.md": with_s3, "ranks.md": with_one_rank}
-SETTINGS |= {"lightning.md": with_trainers}
+SETTINGS |= {"files.md": with_files, "mirrors.md": with_s3, "remote.md": with_s3, "launching.md": with_s3}
+SETTINGS |= {"ranks.md": with_one_rank, "lightning.md": with_trainers}
 SETTINGS |= {"trainers.md": with_trainers, "hooks.md": with_own_library, "serving.md": with_a_served_model}
 
 
