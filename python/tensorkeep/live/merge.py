@@ -14,7 +14,17 @@ from ..state import instances, libraries, objects
 from ..state.bulk import ATOMS, are_atoms, container_ids, is_built_in
 from ..state.decode import Decoder, Deferred, cached, replaced
 from ..state.nodes import holds_tensors, join, plain, tags_around, walk
-from . import deepspeed, deepspeed_loading, frameworks, handles, module_loading, optimizers, placement, sharding
+from . import (
+    dcp_layouts,
+    deepspeed,
+    deepspeed_loading,
+    frameworks,
+    handles,
+    module_loading,
+    optimizers,
+    placement,
+    sharding,
+)
 from .mismatches import Mismatches
 from .placement import RestoreTarget
 from .refill import Refill, holds_the_same
@@ -56,6 +66,7 @@ class Merger(Decoder):
         self.starts_anew = False
         """Whether only weights are wanted, for a new run."""
         self.afresh: list[str] = []
+        self.is_from_dcp = False
         self.templates: dict[str, Any] = {}
         """For some paths, a `DTensor` like which a fresh array there is to be sharded."""
         self.counterparts: dict[str, Any] = {}
@@ -189,6 +200,8 @@ class Merger(Decoder):
     def merge(self, live: Any, node: Any, path: str, must_stay: bool = False) -> Deferred:
         if live is ABSENT:
             return self.plan(node, path)
+        if self.is_from_dcp:
+            node = dcp_layouts.fit(live, node, path, self)
         tags = tags_around(node)
         if "code" in tags:
             return lambda: live
