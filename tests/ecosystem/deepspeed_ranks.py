@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+from pathlib import Path
 
 import cpu_sharding
 import deepspeed
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from sharded_support import RANK, assert_same, no_gathering, run_all, warnings
 from torch import nn
 
+import tensorkeep
 from tensorkeep import Checkpointer, Mismatch, Store, Unsupported
 
 PRECISIONS = {
@@ -271,7 +273,26 @@ def hugging_face_models_are_saved_for_export():
         return engine_of(3, "bf16", seed, model)
 
     for run, adapted in [("llama", False), ("lora", True)]:
-        resumes_exactly(run, functools.partial(make, adapted), batches=4)
+        resumes_exactly(run, functools.partial(make, adapted), batches=8)
+    if not RANK:
+        Store("store").export("lora", "exported")
+    dist.barrier()
+    restore("from adapter", engine := make(True, seed=2), start_from="./exported")
+    saved, found = Store("store").load("lora")["model"], weights(engine)
+    names = [name for name in saved if "lora_" in name]
+    assert_same([found[name] for name in names], [saved[name] for name in names])
+
+
+def the_code_in_the_docs_runs():
+    """`test_docs` runs without DeepSpeed, so it leaves this block out."""
+    page = (Path(__file__).parents[2] / "docs/ranks.md").read_text()
+    code = page.partition("```py\n")[2].partition("```")[0].replace("/shared/", "").replace("100_001", "4")
+    batches = tensorkeep.Batches(torch.utils.data.DataLoader(torch.randint(37, (8, 5)), batch_size=2))
+    config = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
+    config |= {"zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}, "gradient_accumulation_steps": 2}
+    exec(code, globals() | {"model": Network(0), "config": config, "batches": batches})
+    engine, *_ = deepspeed.initialize(model=(model := Network(1)), model_parameters=model.parameters(), config=config)
+    assert restore("gpt2", engine).step == engine.global_steps == 3
 
 
 def another_number_of_ranks():

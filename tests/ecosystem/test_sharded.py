@@ -19,6 +19,7 @@ ENGINE_SCENARIOS = [
     "weights_alone_go_into_any_engine",
     "other_trained_parameters_are_a_mismatch",
     "hugging_face_models_are_saved_for_export",
+    "the_code_in_the_docs_runs",
     "parts_and_untried_engines_are_refused",
 ]
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..errors import Unsupported
@@ -48,8 +49,10 @@ class _ModuleLoad:
         merger, is_own = self._merger, "state" in tags_around(node)
         if not is_own:
             node = self._find_weights(node)
-            if later := adapters.plan_peft_adapter(self._module, plain(node), self._live, self._path, merger):
-                return later
+            with self._unpartitioned():
+                later = adapters.plan_peft_adapter(self._module, plain(node), self._live, self._path, merger)
+            if later:
+                return self._unpartitioned()(later)
         saved = plain(node) if is_own else _without_foreign_wrappers(plain(node), self._keys)
         if not is_own:
             saved = _with_ties(saved, {name: self._live[key] for name, key in self._keys.items()})
@@ -77,6 +80,13 @@ class _ModuleLoad:
         merger.mismatches.count_module(len(self._live), len(loaded))
         entries = {key: self._plan_entry(key, outcome) for key in keys}
         return lambda: self._load(entries)
+
+    @contextlib.contextmanager
+    def _unpartitioned(self) -> Iterator[None]:
+        """For code that calls `state_dict` itself, and would get empty tensors under ZeRO stage 3."""
+        is_needed = deepspeed.has_partitions(self._module)
+        with sharding.whole_parameters(self._module, gathers=False) if is_needed else contextlib.nullcontext():
+            yield
 
     def _where(self, key: Any) -> str:
         return join(self._path, self._unwrap(key) if isinstance(key, str) else key)

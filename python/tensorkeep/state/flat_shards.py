@@ -36,7 +36,7 @@ class FlatShard(torch.Tensor):
         shard.held = held
         return shard
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"FlatShard({tuple(self.shape)}, from element {self.held.start})"
 
     @classmethod
