@@ -103,7 +103,8 @@ def fit(trainer, resume=None):
     torch.manual_seed(0)
     module = Net()
     torch.manual_seed(support.RANK)
-    data = torch.utils.data.DataLoader(ROWS, 3, shuffle=True)
+    is_one_replica = getattr(trainer.strategy, "_tensor_parallel_size", 1) > 1
+    data = torch.utils.data.DataLoader(ROWS, 6 if is_one_replica else 3, shuffle=True)
     trainer.fit(module, data, [ROWS[:2]], ckpt_path=resume)
     return trainer
 

@@ -179,7 +179,7 @@ def check_each_checkpoint(pl, store, caplog, saving, **options):
 
 
 @pytest.mark.parametrize("loader", [one for one in LOADERS if one != "subset"])
-@pytest.mark.parametrize("saving", [{"every_n_train_steps": 2}, {}], ids=["steps", "epochs"])
+@pytest.mark.parametrize("saving", [{"every_n_train_steps": 2}, pytest.param({}, marks=pytest.mark.ecosystem)], ids=["steps", "epochs"])
 def test_each_kind_of_loader_resumes_exactly(pl, store, caplog, loader, saving):
     check_each_checkpoint(pl, store, caplog, saving, net=[loader], max_epochs=2)
 
@@ -198,6 +198,12 @@ def test_each_kind_of_loader_resumes_exactly(pl, store, caplog, loader, saving):
 )
 def test_each_place_in_the_loop_resumes_exactly(pl, store, caplog, saving, options):
     check_each_checkpoint(pl, store, caplog, saving, **options)
+
+
+def test_a_save_after_fit_keeps_the_streams(pl, store):
+    fit(pl, plugins=[CheckpointIO(store, "run")], max_epochs=1, net=["stream"]).save_checkpoint("end.ckpt")
+    resumed = fit(pl, resume="end.ckpt", plugins=[CheckpointIO(store, "run")], net=["stream"])
+    assert same(outcome(resumed), outcome(fit(pl, net=["stream"])))
 
 
 def test_a_loader_that_gives_other_batches_is_found_out(pl, store, caplog, monkeypatch):
@@ -328,7 +334,7 @@ def dying(pl, step):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("step", [5, 9])
+@pytest.mark.parametrize("step", [5, pytest.param(9, marks=pytest.mark.ecosystem)])
 def test_a_launched_script_resumes_on_an_empty_machine_and_keeps_its_best(pl, store, saving, step):
     def run(launched, root, *more):
         callbacks = [pl.callbacks.ModelCheckpoint(**one) for one in saving]
@@ -347,7 +353,8 @@ def test_a_launched_script_resumes_on_an_empty_machine_and_keeps_its_best(pl, st
         for ours, theirs in zip(resumed.checkpoint_callbacks, stock.checkpoint_callbacks, strict=True):
             best = [net_class(pl).load_from_checkpoint(one.best_model_path).state_dict() for one in (ours, theirs)]
             assert same(*best)
-    assert "resume" not in [one.name for one in tensorkeep.Store("mirror").checkpoints("run")]
+    assert set(tensorkeep.Store("mirror").checkpoints("run")) == set(tensorkeep.Store("store").checkpoints("run"))
+    assert "resume" not in [one.name for one in tensorkeep.Store("store").checkpoints("run")]
 
 
 def test_a_launched_trainer_that_stopped_early_trains_again_only_if_its_length_grows(pl, store):

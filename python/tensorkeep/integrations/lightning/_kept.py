@@ -33,12 +33,15 @@ def describe(trainer: Any, saver: Saver, saving: Path | None) -> dict[str, Any]:
     return found
 
 
-def replaced(trainer: Any, saver: Saver, before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """The files that Lightning removes after this save, unless the process ends first."""
+def replaced(trainer: Any, saver: Saver, before: dict[str, Any], now: dict[str, Any]) -> list[list[str]]:
+    """The files and checkpoints that have gone since the save before, or go once this one is durable."""
     if any(getattr(one, "save_top_k", -1) == -1 for one in trainer.checkpoint_callbacks):
-        return {}
-    pointers = {name: Files(saver).own_pointer(Path(name)) for name in before.keys() - now.keys()}
-    return {name: {"step": one.step, "token": one.token, "id": one.id} for name, one in pointers.items() if one}
+        return []
+    pointers = {name: Files(saver).own_pointer(Path(name)) for name in before | now}
+    held = {(name, one.id) for name, one in pointers.items() if one and one.id}
+    held |= {(name, fields["id"]) for name, fields in before.items() if fields}
+    needed = {fields["id"] for fields in now.values() if fields}
+    return [[name, checkpoint] for name, checkpoint in sorted(held) if checkpoint not in needed]
 
 
 def bring_back(
@@ -47,7 +50,8 @@ def bring_back(
     """Writes the files as they were at the save, where they belong now. Returns the new name of each that is left."""
     itself = {"step": checkpoint["global_step"], "token": own["token"], "id": own["id"]}
     saved = {name: fields or itself for name, fields in own.get("files", {}).items()}
-    moved, pointers = {}, {}
+    moved: dict[str, str] = {}
+    pointers: dict[Path, dict[str, Any]] = {}
     for callback, state in _states(trainer, checkpoint):
         for name in filter(None, [*(state.get(key) for key in _PATHS), *state.get("best_k_models", ())]):
             if name not in saved:
@@ -73,12 +77,11 @@ def bring_back(
             if (pointer := files.own_pointer(path)) and pointer.token == own["token"]:
                 path.unlink()
     needed = {own["id"], *(fields["id"] for fields in pointers.values())}
-    for name, fields in own.get("replaced", {}).items():
-        if Path(name) not in pointers and files.own_pointer(Path(name)):
+    # A kill may have kept a removal from taking place, or from reaching the mirror.
+    for name, gone in (one for one in own.get("replaced", ()) if one[1] not in needed):
+        if (pointer := files.own_pointer(Path(name))) and pointer.id == gone:
             os.unlink(name)
-        if fields["id"] and fields["id"] not in needed:
-            saver.drop(fields["id"])
-    # A kill may have kept a removal from reaching the mirror.
+        saver.drop(gone)
     mirror, made = saver._mirror(), saver.store.get(own["id"]).created
     for older in internal.resumable(mirror, saver.run) if mirror else ():
         if older.name == TO_RESUME and older.created < made:

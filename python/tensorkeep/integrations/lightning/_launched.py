@@ -29,6 +29,8 @@ _SETTINGS = (
     *("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "overfit_batches"),
     *("val_check_interval", "check_val_every_n_epoch", "limit_train_batches", "limit_val_batches"),
 )
+_RECENT = 16
+"""So many removals are noted in each checkpoint, since the mirror may be behind."""
 _OF_THE_COMMAND_LINE = ("seed_everything", "optimizer", "lr_scheduler", "model", "data")
 _INCIDENTAL = re.compile(
     r"(^|[._])(num_workers|pin_memory|(out|output|log|save|root|cache|ckpt|checkpoint)_(dir|path))$"
@@ -73,6 +75,7 @@ class _Launched(CheckpointIO):
         self._launch, self.theirs, self._is_resuming = launch, theirs, is_resuming
         self._source: str | None = None
         self._named: dict[str, Any] = {}
+        self._replaced: list[list[str]] = []
         on_signal = threading.current_thread() is threading.main_thread()
         super().__setstate__((self._saver_of(launch.run), True, on_signal))
 
@@ -83,7 +86,7 @@ class _Launched(CheckpointIO):
 
     def __setstate__(self, state: Any) -> None:
         self._launch, self.theirs, self._is_resuming = Launch(*state[0]), state[1], state[2]
-        self._source, self._named = None, {}
+        self._source, self._named, self._replaced = None, {}, []
         super().__setstate__(state[3])
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -193,7 +196,8 @@ class _Launched(CheckpointIO):
 
     def _more_own(self, trainer: Any, path: Path | None) -> dict[str, Any]:
         before, self._named = self._named, _kept.describe(trainer, self._saver, path)
-        return {"files": self._named, "replaced": _kept.replaced(trainer, self._saver, before, self._named)}
+        self._replaced = [*self._replaced, *_kept.replaced(trainer, self._saver, before, self._named)][-_RECENT:]
+        return {"files": self._named, "replaced": self._replaced}
 
     def _to_resume(self, trainer: Any, checkpoint: dict[str, Any], own: dict[str, Any]) -> Resume | None:
         resume = super()._to_resume(trainer, checkpoint, own)
@@ -203,6 +207,7 @@ class _Launched(CheckpointIO):
         def bring_back() -> dict[str, str]:
             moved = _kept.bring_back(trainer, self._saver, self._files, checkpoint, own)
             self._named = {moved[name]: one for name, one in own.get("files", {}).items() if name in moved}
+            self._replaced = own.get("replaced", [])
             return moved
 
         _kept.rename(trainer, checkpoint, _ranks.lead(self._saver, trainer, bring_back))

@@ -134,7 +134,7 @@ class CheckpointIO:
         """Removes the file and drops its checkpoint, once the save in flight is durable."""
         if "://" in str(path).removeprefix("file://") or _is_scratch(path) or os.path.isdir(path):
             self._stock_io().remove_checkpoint(path)
-        elif self._takes(None, path) or is_pointer(path):
+        elif self._takes(None, path) or is_pointer(Path(path)):
             self._files.remove(_local(path))
         else:
             self._stock_io().remove_checkpoint(path)
