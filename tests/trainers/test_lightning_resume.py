@@ -179,7 +179,9 @@ def check_each_checkpoint(pl, store, caplog, saving, **options):
 
 
 @pytest.mark.parametrize("loader", [one for one in LOADERS if one != "subset"])
-@pytest.mark.parametrize("saving", [{"every_n_train_steps": 2}, pytest.param({}, marks=pytest.mark.ecosystem)], ids=["steps", "epochs"])
+@pytest.mark.parametrize(
+    "saving", [{"every_n_train_steps": 2}, pytest.param({}, marks=pytest.mark.ecosystem)], ids=["steps", "epochs"]
+)
 def test_each_kind_of_loader_resumes_exactly(pl, store, caplog, loader, saving):
     check_each_checkpoint(pl, store, caplog, saving, net=[loader], max_epochs=2)
 
@@ -198,6 +200,20 @@ def test_each_kind_of_loader_resumes_exactly(pl, store, caplog, loader, saving):
 )
 def test_each_place_in_the_loop_resumes_exactly(pl, store, caplog, saving, options):
     check_each_checkpoint(pl, store, caplog, saving, **options)
+
+
+def test_manual_optimization_that_fetches_and_accumulates_by_itself_resumes_exactly(pl, store, caplog, monkeypatch):
+    def training_step(self, dataloader_iter):
+        batch = next(dataloader_iter)[0]
+        self.trained.append((self.current_epoch, index := self.trainer.fit_loop.batch_idx))
+        self.manual_backward((self.layers(batch) - batch).square().mean())
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    monkeypatch.setattr(net_class(pl), "automatic_optimization", False)
+    monkeypatch.setattr(net_class(pl), "training_step", training_step)
+    check_each_checkpoint(pl, store, caplog, {}, val_check_interval=3, max_epochs=2)
 
 
 def test_a_save_after_fit_keeps_the_streams(pl, store):
@@ -272,7 +288,7 @@ def test_a_slurm_job_is_requeued_once_its_step_is_saved(pl, store, monkeypatch):
     assert resumed.lightning_module.trained[0] == (1, 2) and same(outcome(resumed), outcome(fit(pl)))
 
 
-def test_under_ddp_a_signal_to_one_rank_stops_all_and_each_gets_its_own_streams_back(pl, store):
+def test_under_ddp_a_signal_to_one_rank_stops_all_and_each_gets_its_own_streams_back(pl, store, caplog):
     def train(*callbacks):
         plugins = [CheckpointIO(store, "run", on_signal=[signal.SIGUSR2])]
         options = {"enable_checkpointing": False, "strategy": "ddp", "devices": 2, "max_epochs": 4}
@@ -294,6 +310,9 @@ def test_under_ddp_a_signal_to_one_rank_stops_all_and_each_gets_its_own_streams_
         assert same(outcome(resumed), outcome(fit(pl, strategy="ddp", devices=2, max_epochs=4)))
 
     assert support.on_two_ranks(work) == [0, 0]
+    alone = fit(pl, resume="steps", plugins=[CheckpointIO(store, "alone")], max_epochs=2)
+    assert alone.lightning_module.trained == [(1, 1), (1, 2), (1, 3)]
+    assert caplog.text.count("the number of ranks was 2") == 1
 
 
 def start(store, mirror=None):
@@ -373,6 +392,38 @@ def test_a_launched_trainer_that_stopped_early_trains_again_only_if_its_length_g
     assert run(6).lightning_module.trained[0] == (2, 0)
 
 
+def test_each_fit_of_a_launched_script_has_its_own_run(pl, store):
+    def run(launched, *callbacks):
+        trainer = script(pl, launched, *callbacks, pl.callbacks.ModelCheckpoint(monitor="score"), max_epochs=1)
+        trainer.fit_loop.max_epochs = 3
+        launched(trainer, module := trainer.lightning_module)
+        found = {name: one.clone() for name, one in outcome(trainer).items()}
+        trainer.validate(module, ckpt_path="best", verbose=False)
+        return module.trained, found, module.state_dict()
+
+    assert support.in_child(lambda: run(start(store), dying(pl, 9))) == KILLED
+    resumed, stock = run(start(store)), run(lambda trainer, module: trainer.fit(module) or trainer)
+    assert resumed[0][0] == (2, 0) and same(resumed[1], stock[1]) and same(resumed[2], stock[2])
+    assert (store.get("run").step, store.get("run.trainer-2").step) == (4, 12)
+
+
+def test_on_more_ranks_a_launched_script_may_split_its_batch(pl, store):
+    def run(size, epochs, **options):
+        seed()
+        trainer, module = make_trainer(pl, max_epochs=epochs, **options), net_class(pl)()
+        launch = _launch.Launch(store, "run", None, f"start-{size}")
+        _launched.fit(launch, trainer, lambda _: trainer.fit(module, DataLoader(ROWS, size)), None)
+        return module.trained
+
+    def work(rank):
+        with pytest.raises(tensorkeep.Mismatch, match="the batch size was 6, and is 2"):
+            run(2, 2, strategy="ddp", devices=2)
+        assert run(3, 2, strategy="ddp", devices=2) == [(1, 0), (1, 1)]
+
+    run(6, 1)
+    assert support.on_two_ranks(work) == [0, 0]
+
+
 def test_more_steps_go_on_within_the_epoch_that_was_cut_short(pl, store):
     def run(launched, max_steps):
         return script(pl, launched, max_steps=max_steps, max_epochs=-1, limit_val_batches=0)
@@ -388,6 +439,17 @@ def test_a_launched_trainer_saves_when_it_has_not_for_long(pl, store, monkeypatc
     assert support.in_child(lambda: script(pl, start(store), dying(pl, 3))) == KILLED
     assert steps(store) == [3]
     assert same(outcome(script(pl, start(store))), outcome(fit(pl)))
+
+
+def test_a_finder_among_the_callbacks_does_not_undo_a_resume(pl, store):
+    def run(launched, *callbacks):
+        finder = pl.callbacks.LearningRateFinder(num_training_steps=15, early_stop_threshold=None, max_lr=0.01)
+        return script(pl, launched, finder, *callbacks)
+
+    assert support.in_child(lambda: run(start(store), dying(pl, 6))) == KILLED
+    resumed = run(start(store))
+    assert resumed.lightning_module.trained[-9:-7] == [(2, 3), (1, 0)]
+    assert same(outcome(resumed), outcome(run(lambda trainer, module: trainer.fit(module) or trainer)))
 
 
 def test_tuners_and_trial_runs_get_no_run_and_a_scripts_own_files_stay_whole(pl, store):

@@ -27,7 +27,7 @@ from ._plugin import CheckpointIO, owner_of
 
 _SETTINGS = (
     *("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "overfit_batches"),
-    *("val_check_interval", "check_val_every_n_epoch", "limit_train_batches", "limit_val_batches"),
+    *("limit_train_batches", "world_size"),
 )
 _RECENT = 16
 """So many removals are noted in each checkpoint, since the mirror may be behind."""
@@ -49,7 +49,6 @@ def fit(launch: Launch, trainer: Any, call_fit: Callable[[object], Any], ckpt_pa
     if cause := why_unsupported(trainer):
         log.warning("this training is not saved, and cannot be resumed: %s", cause)
         return call_fit(ckpt_path)
-    launch.note_attached()
     names_own = (ckpt_path or trainer._checkpoint_connector._user_managed) and ckpt_path != "last"
     strategy._checkpoint_io = _Launched(launch, strategy.checkpoint_io, is_resuming=not names_own)
     return call_fit(ckpt_path)
@@ -126,6 +125,8 @@ class _Launched(CheckpointIO):
         def load(stock: Any, path: Any = None, *args: Any, **kwargs: Any) -> None:
             stock(self._source or path, *args, **kwargs)
 
+        # With `ddp_spawn`, the process that called `fit` does not train, and must not get the signals.
+        self._launch.note_attached()
         with super()._fitting(trainer, module, source, patches) as source:
             assert self._loop
             patches.around(trainer.strategy, "setup_environment", choose_run)
@@ -153,7 +154,9 @@ class _Launched(CheckpointIO):
     def _check_optimizers(self, stock: Callable[[], None]) -> None:
         """Most scripts write their learning rate into `configure_optimizers`, where no hyperparameter shows it."""
         trainer, before = self._trainer(), self._loaded_own.get("optimizers") if self._source else None
-        if self._loop and self._loop.is_real():
+        # A finder among the callbacks chooses another rate for the weights that it finds.
+        is_tuned = any(isinstance(one, self._root.callbacks.LearningRateFinder) for one in trainer.callbacks)
+        if self._loop and self._loop.is_real() and not is_tuned:
             now = self._saver.own["optimizers"] = json.dumps([settings.of(one) for one in trainer.optimizers])
             pairs = zip(json.loads(before or now), json.loads(now), strict=False)
             lines = [
@@ -263,10 +266,20 @@ def _describe(trainer: Any, module: Any, root: Any) -> Training:
     # A script often passes its length to the module too.
     is_length = re.compile("epochs|steps|iter").search
     limits = [name for name, value in found.items() if is_length(name) and value in length.values() and value]
-    free = [*limits, *filter(_INCIDENTAL.search, found)]
+    free = ["world_size", *limits, *filter(_INCIDENTAL.search, found)]
+    sizes = [name for name, value in found.items() if re.search("batch.size$", name) and type(value) is int]
+
+    def may_differ(before: Mapping[str, Any]) -> list[str]:
+        def whole_batches(one: Mapping[str, Any]) -> list[int]:
+            return [(one.get(name) or 0) * one.get("accumulate_grad_batches", 1) * one["world_size"] for name in sizes]
+
+        has_other_ranks = before.get("world_size", trainer.world_size) != trainer.world_size
+        is_same_batch = has_other_ranks and sizes and whole_batches(before) == whole_batches(found)
+        return [*free, *sizes, "accumulate_grad_batches"] if is_same_batch else free
+
     directories = (str(one.dirpath) for one in trainer.checkpoint_callbacks if getattr(one, "dirpath", None))
     place = next(directories, str(trainer.default_root_dir))
-    return Training(_flat("", found), length, place, module, loader, lambda _: free)
+    return Training(_flat("", found), length, place, module, loader, may_differ)
 
 
 def _flat(prefix: str, values: Any) -> dict[str, Any]:

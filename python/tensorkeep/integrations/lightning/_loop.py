@@ -78,7 +78,6 @@ class Loop:
             "phase": phase,
             "ranks": _gather(own, trainer),
             "gradients": self._pending_gradients(),
-            "accumulate": trainer.accumulate_grad_batches,
             "validation": [
                 getattr(one, "_iterator", None) is not None for one in loaders_of(self._epoch_loop.val_loop)
             ],
@@ -205,17 +204,13 @@ class Loop:
         own = ranks[trainer.global_rank] if len(ranks) == trainer.world_size else None
         if not own and trainer.is_global_zero:
             log.warning(
-                "the number of ranks was %d and is %d now, so the random streams and the loaders start afresh",
+                "the number of ranks was %d and is %d now, so the resume is not exact: the random streams start "
+                "afresh, and the loaders skip as many batches as the epoch has had",
                 *(len(ranks), trainer.world_size),
             )
-        if not own and phase not in _AFTER_EPOCH:
-            self._epoch_loop.val_loop._restarting = False
-            resume.checkpoint.clear()
-            run()
-            return
         own_states = loop._combined_loader_states_to_load
         self._forget_restart()
-        trainer.should_stop, trainer.accumulate_grad_batches = resume.should_stop, place["accumulate"]
+        trainer.should_stop = resume.should_stop
         for index, (callback, step) in enumerate(zip(trainer.checkpoint_callbacks, place["saved_at"], strict=False)):
             if step is not None:
                 callback._last_global_step_saved = trainer.global_step if index == place["saved_by"] else step
@@ -226,12 +221,16 @@ class Loop:
         if own:
             own_states = own["loaders"] or own_states
             self._position.set_up(own["position"])
-            self._set_up_validation(place["validation"])
+        else:
+            loop.setup_data()
+        self._set_up_validation(place["validation"])
 
         def restore() -> None:
             if own:
                 self._position.restore(own["position"], own_states)
                 _metrics.restore(trainer, own["metrics"])
+            elif phase not in _AFTER_EPOCH:
+                self._position.skip_trained()
             for optimizer, pending in zip(trainer.optimizers, place.pop("gradients"), strict=False):
                 gradients.restore(optimizer, pending)
             rng.restore(streams)

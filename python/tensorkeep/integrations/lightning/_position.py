@@ -105,6 +105,17 @@ class Position:
         self._set_generators(state["generators"])
         fetcher.fetched, fetcher.done = state["fetched"], state["done"]
 
+    def skip_trained(self) -> None:
+        """On other ranks no saved position fits. With the same whole batch, this still leaves the unseen samples."""
+        progress, fetcher = self._loop.epoch_loop.batch_progress, self._loop._data_fetcher
+        # Only its last batch ends an epoch in full.
+        excess = 0 if progress.is_last_batch else max(0, progress.current.ready + 1 - self._loop.max_batches)
+        for name, count in vars(progress.current).items():
+            setattr(progress.current, name, count - excess)
+        iter(fetcher)
+        for _ in range(progress.current.ready):
+            next(getattr(fetcher, "iterator_wrapper", fetcher), None)
+
     def _begin_without_fetching(self) -> None:
         fetcher = self._loop._data_fetcher
         with Patches() as patches:
