@@ -172,10 +172,10 @@ def saving_gathers_nothing():
 def other_ranks():
     """After the others, on another number of ranks."""
     with support.warnings() as warnings:
-        resumed = fit(make_trainer("fsdp2", plugins=[CheckpointIO("fsdp2", "again")]), "run@12")
+        resumed = fit(make_trainer("fsdp2", plugins=[CheckpointIO("fsdp2", "again")]), "launched")
     assert resumed.batches == 0 and (support.RANK or "number of ranks" in "".join(warnings))
     support.assert_same(output(resumed), Net.load_from_checkpoint("fsdp2-final.ckpt").eval().layers(ROWS))
-    more = fit(make_trainer("fsdp2", max_epochs=4, plugins=[CheckpointIO("fsdp2", "again")]), "run@12")
+    more = fit(make_trainer("fsdp2", max_epochs=4, plugins=[CheckpointIO("fsdp2", "again")]), "launched")
     assert {int(one["step"]) for one in more.optimizers[0].state.values()} == {12 + more.batches} != {12}
     with pytest.raises(tensorkeep.Mismatch, match="as many ranks"):
         fit(make_trainer("fsdp1", plugins=[CheckpointIO("fsdp1", "run")]), "run")

@@ -321,6 +321,11 @@ class CheckpointIO:
 
     def _to_resume(self, trainer: Any, checkpoint: dict[str, Any], own: dict[str, Any]) -> Resume | None:
         if "place" not in own:
+            if own and self._with_rng and trainer.world_size > 1 and trainer.is_global_zero:
+                log.warning(
+                    "the resume is not exact: the checkpoint does not hold the ranks' random streams\n"
+                    "hint: resume from one that was saved during fit"
+                )
             return None
         self._saved_step, resume = checkpoint["global_step"], Resume(checkpoint, own["place"])
         if _ranks.is_sharded(trainer.strategy):
