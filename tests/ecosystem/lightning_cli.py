@@ -41,6 +41,9 @@ class Net(pl.LightningModule):
     def validation_step(self, batch):
         self.log("score", float(abs(self.current_epoch)), sync_dist=True)
 
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.05)
+
 
 if __name__ == "__main__":
     saving = pl.callbacks.ModelCheckpoint(monitor="score")

@@ -16,7 +16,7 @@ import tensorkeep
 
 pytestmark = pytest.mark.ecosystem
 
-SCRIPT = [str(Path(__file__).with_name("lightning_cli.py")), "fit", "--optimizer=AdamW", "--optimizer.lr=0.05"]
+SCRIPT = [str(Path(__file__).with_name("lightning_cli.py")), "fit"]
 TENSORKEEP = [sys.executable, "-m", "tensorkeep"]
 RESUME = [*TENSORKEEP, "--store", "store", "run", "--name", "job", "--resume", "--mirror", "../mirror", "--"]
 
@@ -38,7 +38,7 @@ def test_it_resumes_on_an_empty_machine(tmp_path, how, stop, first_step):
     def command():
         start = cpu_sharding.torchrun() if how == "torchrun" else [sys.executable]
         if how == "alone":
-            return [*start, *SCRIPT, "--data.batch_size=12", "--trainer.max_epochs=5"]
+            return [*start, *SCRIPT, "--data.batch_size=12", "--trainer.max_epochs=5", "--optimizer=Adam"]
         return [*start, *SCRIPT, "--trainer.devices=2", f"--trainer.strategy={how.replace('torchrun', 'ddp')}"]
 
     stock = run(tmp_path / "stock", *command())
