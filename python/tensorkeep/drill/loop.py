@@ -21,7 +21,11 @@ def watch_checkpointers(trial: Trial, observer: Observer) -> None:
     @around(Checkpointer, "__init__")
     def _(stock: Any, self: Checkpointer, *args: Any, **options: Any) -> None:
         caller = sys._getframe(2).f_globals.get("__name__", "")
-        is_of_trainer = caller == "tensorkeep.integrations._saver"
+        is_of_trainer = caller in (
+            "tensorkeep.integrations._saver",
+            "tensorkeep.integrations._attempt",
+            "tensorkeep.internal",
+        )
         stock(self, *args, **options if is_of_trainer else options | {"keep": "all"})
         if not is_of_trainer and options.get("enabled", True):
             own.add(self)
