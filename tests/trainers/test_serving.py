@@ -75,7 +75,7 @@ def test_a_stored_folder_loads_as_the_stock_call_does(library, auto, store, toke
             json.dumps(json.loads(Path("saved/config.json").read_text()) | {"dtype": None})
         )
     store.alias(store.register(store.import_path("saved", "run")[0], "chat"), "prod")
-    for cls, options in (auto, {}), (library.GPT2LMHeadModel, {"dtype": torch.float32}):
+    for cls, options in (auto, {"dtype": "auto"}), (library.GPT2LMHeadModel, {"dtype": torch.float32}):
         ours, stock = from_pretrained(cls, "chat:prod", store=store, **options), cls.from_pretrained("saved", **options)
         assert ours.dtype == stock.dtype and torch.equal(logits(ours), logits(stock))
         assert ours.lm_head.weight is ours.transformer.wte.weight
@@ -202,6 +202,16 @@ def test_a_checkpointers_model_exports_as_a_folder(library, auto, store, tokeniz
         assert (folder / "config.json").read_text() == Path("stock/config.json").read_text()
 
 
+def test_a_vision_language_model_exports_with_the_stock_names(library, store):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision, text = library.CLIPVisionConfig(image_size=4, patch_size=2, **sizes), library.LlamaConfig(**sizes)
+    model = library.LlavaForConditionalGeneration(library.LlavaConfig(vision_config=vision, text_config=text))
+    tensorkeep.Checkpointer(store, "run", state={"model": model}).save(1).result()
+    model.save_pretrained("stock")
+    assert support.same(store.load(store.export("run", "folder")), store.load(Path("stock")))
+    assert support.same(from_pretrained(type(model), "run", store=store).state_dict(), model.state_dict())
+
+
 def test_one_of_several_models_is_chosen_by_its_key(library, auto, store):
     state = {"policy": make_model(library), "reference": make_model(library)}
     state["policy"].lm_head.weight.data += 1
@@ -278,6 +288,8 @@ def test_a_quantized_folder_loads(library, auto, store, method):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     library.LlamaForCausalLM(library.LlamaConfig(vocab_size=64, **sizes)).save_pretrained("base")
     if method == "torchao":
+        if library.__version__.startswith("4."):
+            pytest.skip("Transformers 4 cannot write these tensors as safetensors")
         config = library.TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig())
     else:
         config = library.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -303,4 +315,4 @@ def test_a_tokenizer_may_join_a_run_later_and_the_folder_follows_a_new_dtype(lib
         ckpt.save(2).result()
         model.bfloat16()
         ckpt.save(3)
-    assert from_pretrained(auto, "run", store=store).dtype == torch.bfloat16
+    assert from_pretrained(auto, "run", store=store, dtype="auto").dtype == torch.bfloat16

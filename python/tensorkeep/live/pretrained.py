@@ -5,6 +5,7 @@ import copy
 import importlib
 import json
 import logging
+import re
 import sys
 import tempfile
 import warnings
@@ -104,26 +105,54 @@ def _whole_model(model: Any, stand_ins: dict[str, Any]) -> Folder:
     if getattr(model, "_hf_peft_config_loaded", False):
         raise ValueError("it has an adapter that was added without PeftModel")
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    for target, source in getattr(model, "all_tied_weights_keys", {}).items():
+    for target, source in _tied(model, parameters).items():
         if target in parameters and parameters[target] is parameters.get(source):
             stand_ins.pop(target, None)
     # Other programs know a model by the names of its original files. Transformers also reads the live ones.
     original = None
     with contextlib.suppress(Exception):
-        revert = importlib.import_module("transformers.core_model_loading").revert_weight_conversion
-        original = _keys_of(revert(model, dict(stand_ins)), stand_ins)
+        original = _keys_of(_as_first_named(model, dict(stand_ins)), stand_ins)
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = next((one.dtype for one in stand_ins.values() if one.is_floating_point()), None)
     folder: Folder = {}
     with tempfile.TemporaryDirectory() as directory:
-        if model.is_remote_code():
+        if model._auto_class is not None:
             importlib.import_module("transformers.dynamic_module_utils").custom_object_save(model, directory, config)
         config.save_pretrained(directory)
         folder |= {path.name: path.read_bytes() for path in sorted(Path(directory).iterdir()) if path.is_file()}
     if model.can_generate():
         folder["generation_config.json"] = model.generation_config.to_json_string().encode()
     return folder | {"model.safetensors": original or {key: key for key in stand_ins}}
+
+
+def _tied(model: Any, parameters: dict[str, Any]) -> dict[str, str]:
+    """The keys that `save_pretrained` leaves out, each with the key that loading ties it to."""
+    if hasattr(model, "all_tied_weights_keys"):
+        return dict(model.all_tied_weights_keys)
+    # Transformers 4 has only patterns for the former.
+    patterns = sys.modules["transformers.modeling_utils"]._get_tied_weight_keys(model)
+    targets = {key for key in parameters if any(re.search(pattern, key) for pattern in patterns)}
+    sources = {id(tensor): key for key, tensor in parameters.items() if key not in targets}
+    return {key: sources[id(parameters[key])] for key in targets if id(parameters[key]) in sources}
+
+
+def _as_first_named(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    library = sys.modules["transformers.modeling_utils"]
+    if hasattr(library, "revert_weight_conversion"):
+        return dict(library.revert_weight_conversion(model, tensors))
+    # Transformers 4 renames only the keys of some vision-language models, and within `save_pretrained`.
+    if not any(name in base.__name__.lower() for base in type(model).__mro__ for name in library.VLMS):
+        return tensors
+
+    def first_name(key: str) -> str:
+        for old, new in model._checkpoint_conversion_mapping.items():
+            renamed, count = re.subn(new, re.sub(r"\(.*\)", "", old.lstrip("^")), key)
+            if count:
+                return renamed
+        return key
+
+    return {first_name(key): tensor for key, tensor in tensors.items()}
 
 
 def _adapters(model: Any, stand_ins: dict[str, Any]) -> Folder:

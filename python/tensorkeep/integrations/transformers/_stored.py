@@ -145,23 +145,34 @@ class _StoredFile(str):
 
 
 def _resolve(original: _Original, call: Call) -> Any:
-    directory, subfolder = call["pretrained_model_name_or_path"], (call["download_kwargs"] or {}).get("subfolder")
+    directory = call["pretrained_model_name_or_path"]
+    subfolder = call["subfolder"] or (call["download_kwargs"] or {}).get("subfolder")
     explicit, variant = call["transformers_explicit_filename"], f".{call['variant']}" if call["variant"] else ""
     names = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
     names = (
         [explicit] if explicit else [*names, f"pytorch_model{variant}.bin", f"pytorch_model.bin.index{variant}.json"]
     )
-    stored = None if call["gguf_file"] or _has_any(directory, subfolder, names) else StoredFolder.at(directory)
+    is_other_format = call["gguf_file"] or call["from_tf"] or call["from_flax"]
+    stored = None if is_other_format or _has_any(directory, subfolder, names) else StoredFolder.at(directory)
     if stored is None:
         return original(*call.args, **call.kwargs)
     chosen = [stored.first_of(subfolder, names)]
     if chosen[0].endswith(".json"):
         chosen = [stored.first_of(subfolder, [shard]) for shard in _shards(Path(directory, chosen[0]))]
-    files = [_StoredFile(os.path.join(directory, name)) for name in chosen]
+    # Version 4 opens a file itself if its name ends in .safetensors, and reads any other with `load_state_dict`.
+    suffix = ".stored" if is_version_4() else ""
+    files = [_StoredFile(os.path.join(directory, name + suffix)) for name in chosen]
     for file, name in zip(files, chosen, strict=True):
         file.stored, file.name = stored, name
     stored.note_load()
+    if is_version_4():
+        # Without these it would take only the keys of the first file.
+        return files, {"all_checkpoint_keys": [key for name in chosen for key in stored.tensors(name)]}
     return files, None
+
+
+def is_version_4() -> bool:
+    return bool(sys.modules["transformers"].__version__.startswith("4."))
 
 
 def _shards(index: Path) -> list[str]:
@@ -184,7 +195,7 @@ def _is_real(file: Path) -> bool:
 def _read_metadata(original: _Original, call: Call) -> None:
     """torchao describes its tensors in the headers of safetensors files."""
     files = call["checkpoint_files"]
-    if not (isinstance(files[0], _StoredFile) and files[0].endswith(".safetensors")):
+    if not (isinstance(files[0], _StoredFile) and files[0].name.endswith(".safetensors")):
         original(*call.args, **call.kwargs)
         return
     metadata: dict[str, str] = {}
@@ -205,7 +216,7 @@ def _load_file(original: _Original, call: Call) -> Any:
 
 def _load_model(original: _Original, call: Call) -> Any:
     files = call["checkpoint_files"]
-    if call["state_dict"] is None and files and isinstance(files[0], _StoredFile):
+    if call["state_dict"] is None and files and isinstance(files[0], _StoredFile) and not is_version_4():
         stored, config = files[0].stored, type(call["model"].config)
         names = [file.name for file in files if isinstance(file, _StoredFile)]
         names += [name for name in getattr(config, "extra_files", ()) if name in stored.names]
