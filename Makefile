@@ -4,6 +4,8 @@ PYTHON ?= python3
 PYTHONS ?= python3.11 python3.13
 PROFILE = release
 CORE_TESTS = checkpointer keeping registry store values
+OLDEST_TESTS = tests/trainers $(patsubst %,tests/hooks/test_hook_%.py,transformers peft lightning) \
+	$(patsubst %,'tests/ecosystem/test_unedited.py::test_random_kills_change_nothing[%]',trainer lightning)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
@@ -13,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The S3 tests look for MinIO here too.
 export PATH := $(PATH):$(CURDIR)/build/minio/bin
 
-.PHONY: demo quick test ecosystem minio soak bench packages lint install lock
+.PHONY: demo quick test ecosystem oldest minio soak bench packages lint install lock
 
 demo: .venv/.demo install
 	$(BIN)/python examples/demo.py
@@ -32,8 +34,15 @@ quick: .venv/.test
 
 # Real libraries, killed and resumed, and the drills that are too slow for every change.
 ecosystem: PROFILE = dev
-ecosystem: .venv/.ecosystem install
+ecosystem: .venv/.ecosystem install oldest
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem tests/ecosystem tests/drill
+
+# The trainers' tests again, with the oldest supported libraries ahead of the others on the path.
+# The newer hub library is still installed, and names a pytest plug-in that the older one lacks.
+oldest: PROFILE = dev
+oldest: .venv/.ecosystem .venv/oldest install
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --numprocesses 2 --dist worksteal -m '' \
+		-p no:huggingface_hub $(OLDEST_TESTS)
 
 # Without micromamba this does nothing, and the S3 tests are skipped.
 minio:
@@ -71,6 +80,11 @@ lock: $(BIN)/uv
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv==0.13.15
+
+.venv/oldest: requirements/oldest.txt | $(BIN)/uv
+	rm -rf $@ $@.partial
+	$(INSTALL) --no-deps --target $@.partial --requirement $<
+	mv $@.partial $@
 
 # One stamp for each dependency group of pyproject.toml.
 .venv/.%: requirements/lock.txt | $(BIN)/uv
