@@ -252,7 +252,7 @@ def test_a_subclass_keeps_its_own_methods(hf, store):
 
 def test_tracking_records_nothing_twice(hf, store):
     with tensorkeep.track("tracked", store=store) as run:
-        train(hf, store, max_steps=2)
+        train(hf, store, max_steps=2, eval_steps=2)
         train(hf, store, True, max_steps=4, **BEST).save_model("final")
         assert [one.name for one in run.outputs] == ["final"]
         assert [one.run for one in run.inputs] == ["run", "run"]
