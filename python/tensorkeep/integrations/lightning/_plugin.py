@@ -134,7 +134,7 @@ class CheckpointIO:
         """Removes the file and drops its checkpoint, once the save in flight is durable."""
         if "://" in str(path).removeprefix("file://") or _is_scratch(path) or os.path.isdir(path):
             self._stock_io().remove_checkpoint(path)
-        elif self._takes(None, path) or is_pointer(path):
+        elif self._takes(None, path) or is_pointer(Path(path)):
             self._files.remove(_local(path))
         else:
             self._stock_io().remove_checkpoint(path)
@@ -321,6 +321,11 @@ class CheckpointIO:
 
     def _to_resume(self, trainer: Any, checkpoint: dict[str, Any], own: dict[str, Any]) -> Resume | None:
         if "place" not in own:
+            if own and self._with_rng and trainer.world_size > 1 and trainer.is_global_zero:
+                log.warning(
+                    "the resume is not exact: the checkpoint does not hold the ranks' random streams\n"
+                    "hint: resume from one that was saved during fit"
+                )
             return None
         self._saved_step, resume = checkpoint["global_step"], Resume(checkpoint, own["place"])
         if _ranks.is_sharded(trainer.strategy):
