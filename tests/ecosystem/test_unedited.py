@@ -38,8 +38,8 @@ class Setup:
     launcher: list[str]
     script: str
     arguments: list[str] = field(default_factory=list)
-    most_lost: int = 6
-    """The steps that a kill may cost: those since the last save, and those of a save in flight."""
+    most_lost: int = 9
+    """The steps that a kill may cost: those since the last save, and those of the saves in flight."""
     mirror: bool = False
 
 
@@ -59,6 +59,7 @@ SETUPS = {
         PYTHON, "pl_cli.py", ["fit", "--trainer.max_epochs=6", "--trainer.enable_progress_bar=false"], most_lost=40
     ),
     "lightning_ddp": Setup(PYTHON, "pl_fit.py", ["2"]),
+    "lightning_fsdp2": Setup(TORCHRUN, "pl_fsdp.py"),
 }
 
 
