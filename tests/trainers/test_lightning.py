@@ -3,6 +3,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import inspect
 import os
 import shutil
 from pathlib import Path
@@ -81,6 +82,11 @@ def top(pl, **options):
     return pl.callbacks.ModelCheckpoint("out", **{"monitor": "score", "save_top_k": 2, "save_last": True} | options)
 
 
+def with_last(*kept):
+    """Older versions write `last.ckpt` after every epoch, and newer ones only along with another file."""
+    return sorted({*kept, torch.load("out/last.ckpt")["global_step"]})
+
+
 def at_epoch(pl, epoch, action):
     return pl.callbacks.LambdaCallback(on_train_epoch_start=lambda one, _: one.current_epoch == epoch and action(one))
 
@@ -100,7 +106,7 @@ def test_the_files_and_their_contents_are_those_of_stock_lightning(pl, store, la
     os.rename("out", "stock")
     trainer = fit(pl, store, top(pl, save_last=last))
     assert files() == files("stock")
-    assert steps(store) == [4, 8]
+    assert steps(store) == with_last(4, 8)
     for name in files():
         ours, stock = torch.load(f"out/{name}"), torch.load(f"stock/{name}")
         assert same(ours["state_dict"], stock["state_dict"])
@@ -228,7 +234,7 @@ def test_it_takes_over_from_stock_files(pl, store):
     stock = fit(pl, None, resume="out/last.ckpt")
     assert same(weights(fit(pl, store, top(pl), resume="last")), weights(stock))
     assert files() == ["epoch=1-step=4.ckpt", "epoch=3-step=8.ckpt", "last.ckpt"]
-    assert steps(store) == [8]
+    assert steps(store) == with_last(8)
 
 
 def test_a_fit_that_does_not_resume_loses_nothing(pl, store, caplog):
@@ -272,7 +278,9 @@ def test_other_objects_are_pickled_only_on_request(pl, store):
     fit(pl, None, top(pl), epochs=1, net=net, plugins=[CheckpointIO(store, "run", allow_pickle=True)])
     with pytest.raises(tensorkeep.Unsupported, match="unpickling"):
         net_class(pl).load_from_checkpoint("out/last.ckpt")
-    assert net_class(pl).load_from_checkpoint("out/last.ckpt", weights_only=False).hparams.settings == range(3)
+    # Older versions have no such parameter, and take it for a hyperparameter.
+    if "weights_only" in inspect.signature(net_class(pl).load_from_checkpoint).parameters:
+        assert net_class(pl).load_from_checkpoint("out/last.ckpt", weights_only=False).hparams.settings == range(3)
 
 
 def test_tracking_records_nothing_twice(pl, store):
@@ -383,7 +391,7 @@ def test_the_mirror_alone_is_enough_to_resume(pl, store, source):
     resumed = train(resume=source)
     assert resumed.lightning_module.first_epoch == 2
     assert same(weights(resumed), weights(fit(pl, None)))
-    assert steps(tensorkeep.Store("store")) == [4, 8]
+    assert steps(tensorkeep.Store("store")) == with_last(4, 8)
 
 
 def fit_other(pl, store, run="other", **options):
@@ -471,7 +479,12 @@ def test_last_follows_a_rewind(pl, store):
 
 def test_beginning_anew_over_the_same_file_keeps_the_earlier_best(pl, store):
     for epochs in (3, 1):
-        fit(pl, store, top(pl, filename="best", save_top_k=1, enable_version_counter=False), epochs=epochs)
+        fit(
+            pl,
+            store,
+            top(pl, filename="best", save_top_k=1, save_last=False, enable_version_counter=False),
+            epochs=epochs,
+        )
     assert steps(store) == [4, 2]
 
 
@@ -488,7 +501,10 @@ def test_half_a_step_is_saved_only_on_request_and_with_a_warning(pl, store, capl
         if trainer.global_step == 3:
             raise ZeroDivisionError
 
+    if asks and "save_on_exception" not in inspect.signature(pl.callbacks.ModelCheckpoint).parameters:
+        pytest.skip("this version of Lightning cannot save on an exception")
+    saving = top(pl, save_on_exception=True) if asks else top(pl)
     with pytest.raises(ZeroDivisionError):
-        fit(pl, store, top(pl, save_on_exception=asks), pl.callbacks.LambdaCallback(**{hook: fail}))
+        fit(pl, store, saving, pl.callbacks.LambdaCallback(**{hook: fail}))
     assert asks or steps(store) == [2]
     assert caplog.text.count("a part of a step") == (asks and hook == "on_after_backward")

@@ -448,8 +448,10 @@ def test_a_finder_among_the_callbacks_does_not_undo_a_resume(pl, store):
 
     assert support.in_child(lambda: run(start(store), dying(pl, 6))) == KILLED
     resumed = run(start(store))
-    assert resumed.lightning_module.trained[-9:-7] == [(2, 3), (1, 0)]
-    assert same(outcome(resumed), outcome(run(lambda trainer, module: trainer.fit(module) or trainer)))
+    whole = run(lambda trainer, module: trainer.fit(module) or trainer)
+    # The finder runs again, and then one epoch is not repeated.
+    assert len(resumed.lightning_module.trained) == len(whole.lightning_module.trained) - 4
+    assert same(outcome(resumed), outcome(whole))
 
 
 def test_tuners_and_trial_runs_get_no_run_and_a_scripts_own_files_stay_whole(pl, store):
