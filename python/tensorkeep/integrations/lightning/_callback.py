@@ -29,6 +29,10 @@ class _Hooks:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         """Every rank has loaded by now."""
+        # After a whole epoch, older versions drop the iterator that they have made, and draw another seed.
+        loop = trainer.fit_loop
+        if self._streams and trainer.current_epoch and not (loop.restarting or getattr(loop, "is_resuming", False)):
+            rng.restore(self._streams)
         # Earlier versions saved these for the step of `ReduceLROnPlateau` that Lightning skips at a resume.
         for index, score in self._io._loaded_own.get("plateau", {}).items():
             module.lr_scheduler_step(trainer.lr_scheduler_configs[index].scheduler, score)
@@ -43,8 +47,9 @@ class _Hooks:
             self._has_reserved = True
             self._io._reserve(trainer)
 
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        self._streams = None
+    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if not trainer.sanity_checking:
+            self._streams = None
         self._io._files.settle(wait=False)
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
