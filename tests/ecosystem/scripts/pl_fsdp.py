@@ -26,5 +26,7 @@ trainer = lightning.Trainer(
 )
 say("training")
 trainer.fit(model, datamodule=Tokens())
+# The last validation has left the parameters gathered.
+model.net.reshard()
 assert cpu_sharding.assert_sharded(model) == "fsdp2"
 say_weights(model.state_dict())
