@@ -15,7 +15,7 @@ import numpy
 import pytest
 import torch
 import trainer_support as support
-from test_transformers import BEST, SCORES, hf, make_trainer, train, unbroken  # noqa: F401
+from test_transformers import BEST, SCORES, hf, make_trainer, stop, train, unbroken  # noqa: F401
 from trainer_support import same, steps
 
 import tensorkeep
@@ -87,10 +87,142 @@ def test_changed_arguments_are_refused_by_name_and_more_steps_are_not(library, s
         assert train(library, None, max_steps=6, logging_steps=1, output_dir="elsewhere").steps_done == [5, 6]
 
 
-def test_stock_directories_of_another_experiment_are_not_resumed(library, launched):
+def test_stock_directories_of_another_experiment_are_not_resumed(library, launched, caplog):
     train(library, None, max_steps=2, weight_decay=0.5)
     with launched():
         assert train(library, None, max_steps=3).steps_done == [1, 2, 3]
+    assert "its saves may replace" in caplog.text
+
+
+def test_a_script_that_asks_to_resume_moves_over_from_its_stock_directories(library, launched, caplog):
+    train(library, None, max_steps=2)
+    with launched():
+        assert train(library, None, True, max_steps=3).steps_done == [3]
+    assert "starts from the beginning" not in caplog.text
+
+
+@pytest.mark.parametrize("by_path", [False, True])
+def test_a_second_stage_resumes_from_the_first(library, launched, by_path):
+    def stages(**second):
+        first = train(library, None, max_steps=2)
+        last = library.trainer_utils.get_last_checkpoint("out") if by_path else True
+        return first.steps_done, train(library, None, last, max_steps=6, **second).steps_done
+
+    with launched(), pytest.raises(Crash):
+        stages(at={5: crash})
+    with launched():
+        assert stages() == ([], [5, 6])
+
+
+def test_a_stage_trains_again_once_the_one_before_has_trained_on(library, launched):
+    def stages(length):
+        first, second = train(library, None, max_steps=length), make_trainer(library, None, max_steps=2, output_dir="2")
+        second.model = second.model_wrapped = first.model
+        second.train()
+        return first.steps_done, second.steps_done
+
+    for length, expected in (2, ([1, 2], [1, 2])), (2, ([], [])), (4, ([3, 4], [1, 2])), (4, ([], [])):
+        with launched():
+            assert stages(length) == expected
+
+
+def test_a_time_limit_does_not_finish_a_run(library, launched, caplog):
+    for at, expected in ({3: stop}, [1, 2, 3]), (None, [4, 5, 6, 7, 8]), (None, []):
+        with launched():
+            assert train(library, None, at=at).steps_done == expected
+        assert ("nothing is trained" in caplog.text) == (not expected)
+
+
+def test_a_resume_logs_the_losses_of_an_unbroken_run(library, launched):
+    def losses(**more):
+        trainer = make_trainer(library, None, logging_steps=3, **more)
+        result = trainer.train()
+        logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        return logged, result.training_loss, result.metrics["train_loss"]
+
+    whole = losses(output_dir="stock")
+    with launched(), pytest.raises(Crash):
+        losses(at={5: crash})
+    for _ in range(2):
+        with launched():
+            assert losses() == whole
+
+
+def other_adapter(trainer):
+    trainer.model.peft_config["default"].lora_alpha = 3
+
+
+def other_dropout(trainer):
+    trainer.model.config.resid_pdrop = 0.5
+
+
+def other_rate(trainer):
+    trainer.optimizer.param_groups[0]["lr"] = 0.5
+
+
+def other_frozen(trainer):
+    trainer.model.requires_grad_(True)
+
+
+def other_last_tokens(trainer):
+    trainer.train_dataset[0]["input_ids"][-1] = 1
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (other_adapter, "lora_alpha was 8, and is 3"),
+        (other_dropout, "resid_pdrop was 0.1, and is 0.5"),
+        (other_rate, "lr was 0.1, and is 0.5"),
+        (other_frozen, "parameters have changed"),
+        (other_last_tokens, "training data"),
+    ],
+)
+def test_changes_outside_the_arguments_are_refused_too(library, launched, change, named):
+    def make():
+        trainer = make_trainer(library, None, lora=True, at={3: crash})
+        trainer.optimizer = torch.optim.SGD([one for one in trainer.model.parameters() if one.requires_grad], lr=0.1)
+        trainer.train_dataset = [row | {"input_ids": [0] * 500} for row in trainer.train_dataset]
+        trainer.data_collator = lambda rows: {name: torch.ones(2, 3, dtype=int) for name in rows[0]}
+        return trainer
+
+    with launched(), pytest.raises(Crash):
+        make().train()
+    change(trainer := make())
+    with launched(), pytest.raises(tensorkeep.Mismatch, match=named):
+        trainer.train()
+
+
+def test_the_next_trial_does_not_resume_a_pruned_one(library, launched):
+    with launched():
+        with pytest.raises(Crash):
+            train(library, None, output_dir="trial-0", at={3: crash})
+        assert train(library, None, output_dir="trial-1", max_steps=8).steps_done[0] == 1
+
+
+def test_a_finished_run_finds_its_best_in_a_new_directory(library, launched):
+    whole = unbroken(library, **BEST)
+    for output in "monday", "tuesday":
+        with launched():
+            trainer = train(library, None, output_dir=output, **BEST)
+        assert trainer.state.best_model_checkpoint == f"{output}/checkpoint-4"
+        assert same(trainer.model.state_dict(), whole)
+        shutil.rmtree(output)
+
+
+def test_a_save_by_time_never_becomes_the_best(library, launched, monkeypatch):
+    settings = BEST | {"save_steps": 6}
+    whole = unbroken(library, **settings)
+    monkeypatch.setattr("tensorkeep.integrations.transformers._session.LONGEST_UNSAVED", 1e-9)
+    with launched():
+        assert same(train(library, None, **settings).model.state_dict(), whole)
+
+
+def test_parameters_outside_the_model_are_named(library, store, caplog):
+    trainer = make_trainer(library, store, max_steps=1)
+    trainer.optimizer = torch.optim.SGD([*trainer.model.parameters(), torch.nn.Parameter(torch.ones(1))])
+    trainer.train()
+    assert "1 of the optimizer's parameters are not in the model" in caplog.text
 
 
 def folds(library, which, crashes_in=None):
@@ -128,11 +260,12 @@ def test_an_empty_machine_resumes_from_the_mirror_and_finds_the_best(library, st
     assert trainer.steps_done == [] and steps(tensorkeep.Store(mirror)) == [4, 8]
 
 
-def test_early_stopping_keeps_its_patience_and_stays_stopped(library, launched, monkeypatch):
+@pytest.mark.parametrize("by_path", [False, True])
+def test_early_stopping_keeps_its_patience_and_stays_stopped(library, launched, by_path):
     def start(**more):
         trainer = make_trainer(library, None, **BEST | {"max_steps": 20} | more)
         trainer.add_callback(library.EarlyStoppingCallback(2))
-        trainer.train()
+        trainer.train(library.trainer_utils.get_last_checkpoint("out") if by_path and Path("out").exists() else None)
         return trainer.steps_done
 
     with launched(), pytest.raises(Crash):

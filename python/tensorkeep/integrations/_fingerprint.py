@@ -1,7 +1,9 @@
 """Short digests that tell one trainer's model and data from another's, and are the same at each start."""
 
 import hashlib
+import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +11,9 @@ from ..live.handles import is_a
 from ..live.modules import unwrapped
 
 _SAMPLES = 16
-_LONGEST_ROW = 64
+_MOST_ITEMS = 4096
+_MOST_FLOATS = 64
+"""Each float is one more chance that another machine rounds it the other way."""
 
 
 def _digest(value: object) -> str:
@@ -17,14 +21,45 @@ def _digest(value: object) -> str:
 
 
 def of_model(model: Any) -> str | None:
-    """Of the names of its parameters, and of the model that it was loaded from. Shapes depend on the sharding."""
+    """Of the names of its parameters, and of which of them train. Shapes depend on the sharding."""
     if model is None:
         return None
-    model = unwrapped(model)
     wrappers = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
-    names = [[part for part in name.split(".") if part not in wrappers] for name, _ in model.named_parameters()]
-    source = str(getattr(model, "name_or_path", "")).rstrip("/").rpartition("/")[2]
-    return _digest([source, sorted(names)])
+    named = unwrapped(model).named_parameters()
+    return _digest(
+        sorted(([part for part in name.split(".") if part not in wrappers], one.requires_grad) for name, one in named)
+    )
+
+
+def settings_of_model(model: Any) -> dict[str, Any]:
+    """The names that its parts were loaded by, and the numbers in their configs."""
+    parts = [vars(part) for part in model.modules()] if model is not None else []
+    sources = {os.path.basename(str(part["name_or_path"]).rstrip("/")) for part in parts if "name_or_path" in part}
+    found: dict[str, Any] = {}
+    # A script may load its model from its last checkpoint.
+    if not any(re.fullmatch(r"checkpoint-\d+", source) for source in sources):
+        found["the model's name"] = " and ".join(sorted(sources))
+    for config in [part["config"] for part in parts if "name_or_path" in part and "config" in part][:1]:
+        found |= _numbers("config", config)
+    for adapters in [part["peft_config"] for part in parts if isinstance(part.get("peft_config"), dict)][:1]:
+        for name, config in adapters.items():
+            found |= _numbers(f"peft_config.{name}", config)
+    return found
+
+
+def settings_of(name: str, part: Any) -> dict[str, Any]:
+    """The class and the numbers of something that a trainer was given, such as its loss."""
+    if part is None:
+        return {}
+    # A script's own objects may count their calls.
+    is_stock = type(part).__module__.partition(".")[0] in ("torch", "transformers", "trl", "sentence_transformers")
+    return {name: str(getattr(part, "__name__", type(part).__name__))} | (_numbers(name, part) if is_stock else {})
+
+
+def _numbers(prefix: str, owner: Any) -> dict[str, Any]:
+    # The trainer makes the ids of special tokens agree with the tokenizer's.
+    named = ((name, one) for name, one in getattr(owner, "__dict__", {}).items() if not re.search("^_|token_id$", name))
+    return {f"{prefix}.{name}": one for name, one in named if type(one) in (int, float) and math.isfinite(one)}
 
 
 def of_data(data: Any) -> str | None:
@@ -96,9 +131,11 @@ def _plain(row: Any) -> object:
     if isinstance(row, Mapping):
         return {str(name): _plain(value) for name, value in row.items()}
     if hasattr(row, "reshape") and hasattr(row, "tolist"):
-        return _plain(row.reshape(-1)[:_LONGEST_ROW].tolist())
+        flat = row.reshape(-1)
+        return _plain(flat[:: len(flat) // _MOST_ITEMS + 1].tolist())
     if isinstance(row, list | tuple):
-        return [_plain(item) for item in row[:_LONGEST_ROW]]
+        most = _MOST_ITEMS if row and isinstance(row[0], int | str) else _MOST_FLOATS
+        return [len(row), *(_plain(item) for item in row[:: len(row) // most + 1])]
     if isinstance(row, float):
         return f"{row:.2g}"
     if _is_path(row):

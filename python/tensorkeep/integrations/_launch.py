@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..errors import Conflict, Damaged, Mismatch, NotFound
 from ..records import Checkpoint
 from ..store import Store
 from ..tracking.hook import Call, Hook
+from ..tracking.imports import ImportWatcher
 from ..tracking.installer import Installer
 from . import _fingerprint
 from ._pointer import own_entry
@@ -31,6 +33,7 @@ LONGEST_UNSAVED = 600.0
 """In seconds. After that a trainer saves, whatever its own schedule is."""
 
 _DATA = "the training data"
+_STAGES = "the trainings that the model went through before"
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ class Choice:
     """For `Saver.own`, so that the next start knows this training again."""
     is_finished: bool
     """Whether its last checkpoint ended training, and its length has not grown since."""
+    is_resuming: bool
+    """Whether training goes on from the run's newest checkpoint, and not from one that the script names."""
+    earlier_runs: list[str]
+    """Those that this start has given to other trainings."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,10 @@ class _Earlier:
     has_ended: bool
     has_moved: bool
 
+    @property
+    def lines(self) -> str:
+        return "".join(f"\n  {name} {change}" for name, change in self.changes.items())
+
 
 class Launch:
     def __init__(self, store: str | Store, run: str, mirror: str | None, directory: str | Path) -> None:
@@ -78,6 +89,8 @@ class Launch:
         self._claims = self._directory / f"claims-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._locks: dict[str, IO[bytes]] = {}
         self._presence: dict[int, IO[bytes]] = {}
+        self._stages: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+        """For each module that has been trained, the length of each of those trainings, by run."""
 
     def note_attached(self) -> None:
         """The launcher then sends this process the signals to stop, which `torchrun` and its like would not."""
@@ -97,31 +110,55 @@ class Launch:
         with contextlib.suppress(OSError):
             (self._directory / word).touch()
 
-    def note_finished(self, run: str) -> None:
+    def note_finished(self, run: str, model: Any, own: Mapping[str, Any]) -> None:
         """No later training of this start gets the run. Without this, only the end of the process frees it."""
         if lock := self._locks.pop(run, None):
             with lock:
                 lock.write(b"finished")
+            for module in _with_parameters(model):
+                self._stages.setdefault(module, {})[run] = json.loads(own["training"])["length"]
 
-    def choose(self, training: Training, is_resuming: bool = True) -> Choice:
-        """Call it on rank 0 alone. With `is_resuming=False`, the script names its own checkpoint, and may differ."""
+    def choose(self, training: Training, is_resuming: bool = True, named_run: str | None = None) -> Choice:
+        """Call it on rank 0 alone. With `is_resuming=False`, the script names its own checkpoint, and may differ.
+
+        If that is the last one of `named_run`, and this training is that run's, it is a resume like any other.
+        """
+        stages = (self._stages.get(module, {}) for module in _with_parameters(training.model))
+        settings = {**training.settings, **_fingerprint.settings_of_model(training.model)}
         identity = {
-            "settings": json.loads(arguments.config(training.settings)),
+            "settings": json.loads(arguments.config(settings)),
             "length": {name: None if (limit or 0) < 0 else limit for name, limit in training.length.items()},
             "place": training.place,
             "model": _fingerprint.of_model(training.model),
             "data": _fingerprint.of_data(training.data),
+            "stages": {run: length for one in stages for run, length in one.items()},
         }
-        own = {"training": json.dumps(identity)}
         self._claims.mkdir(parents=True, exist_ok=True)
         with open(self._claims / "all", "ab") as turn:
             _lock(turn, wait=True)
+            earlier_runs = [self._name(number) for number in self._claimed()]
             number, earlier = self._find(training, identity, is_resuming)
             run = self._name(number)
             if run not in self._locks:
                 self._locks[run] = self._claim(number)
                 _lock(self._locks[run], wait=True)
-        return Choice(run, own, bool(is_resuming and earlier and earlier.has_ended and not earlier.has_grown))
+        if earlier and earlier.changes:
+            if run == named_run:
+                log.warning(
+                    "run %r goes on from the checkpoint that the script names, with other settings%s",
+                    run,
+                    earlier.lines,
+                )
+            earlier = None
+        is_resuming = is_resuming or bool(earlier and run == named_run)
+        is_finished = bool(is_resuming and earlier and earlier.has_ended and not earlier.has_grown)
+        if is_finished:
+            log.warning(
+                "run %r has finished%s, so its final state is restored, and nothing is trained\n"
+                "hint: to train on, allow more steps or epochs; give a new experiment another --name",
+                *(run, " in another output directory" if earlier and earlier.has_moved else ""),
+            )
+        return Choice(run, {"training": json.dumps(identity)}, is_finished, is_resuming, earlier_runs)
 
     def _name(self, number: int) -> str:
         return self.run if number == 1 else f"{self.run}.trainer-{number}"
@@ -133,31 +170,42 @@ class Launch:
         with self._claim(number) as claim:
             return claim.tell() > 0 or not _lock(claim, wait=False)
 
+    def _claimed(self) -> set[int]:
+        return set(filter(self._is_claimed, (int(path.name) for path in self._claims.iterdir() if path.name.isdigit())))
+
     def _find(self, training: Training, identity: dict[str, Any], is_resuming: bool) -> tuple[int, _Earlier | None]:
         """A script may skip the folds that it has finished, so a training is known by what it is, not by its turn."""
         stores = [self.store, *([Store(self.mirror)] if self.mirror else [])]
         pattern = re.compile(rf"{re.escape(self.run)}\.trainer-(\d+)")
         numbers = {int(match[1]) for store in stores for run in store.runs() if (match := pattern.fullmatch(run.name))}
-        claimed = {int(path.name) for path in self._claims.iterdir() if path.name.isdigit()}
-        claimed = set(filter(self._is_claimed, claimed))
+        claimed = self._claimed()
         # The script may have caught an error, and now try the same training again.
         failed = {number for number in claimed if self._name(number) in self._locks}
         free = (numbers | {1, max(numbers | claimed | {1}) + 1}) - claimed
         found = {number: _compare(stores, self._name(number), training, identity) for number in free | failed}
-        if same := [(one.has_moved, number) for number, one in found.items() if one and not one.changes]:
+        same = [(one.has_moved, number) for number, one in found.items() if one and not one.changes]
+        # After an error, a training in another directory is a sweep's next trial.
+        if same := [(has_moved, number) for has_moved, number in same if not (has_moved and number in failed)]:
             return min(same)[1], found[min(same)[1]]
         for number in sorted(free):
             # A run that this start has gone past is not the one that is meant.
             earlier, is_ahead = found[number], number > max(claimed, default=0)
             if earlier is None or (is_ahead and not is_resuming):
-                return number, None
+                return number, earlier
             may_be_skipped = earlier.has_ended and (earlier.has_moved or list(earlier.changes) == [_DATA])
+            may_be_skipped |= _STAGES in earlier.changes
             if is_ahead and not may_be_skipped:
                 raise _refusal(self._name(number), earlier)
             if is_ahead:
                 changed = ", ".join(earlier.changes)
-                log.warning("run %r has finished, and differs in %s, so it is passed over", self._name(number), changed)
+                log.warning("run %r differs in %s, so it is passed over", self._name(number), changed)
         raise Conflict(f"no name is free for a further trainer of {self.run!r}\nhint: give another --name")
+
+
+def _with_parameters(model: Any) -> list[Any]:
+    """A module that defines equality cannot be a key."""
+    modules = model.modules() if model is not None else ()
+    return [one for one in modules if one._parameters and type(one).__eq__ is object.__eq__]
 
 
 def _lock(file: IO[bytes], wait: bool) -> bool:
@@ -205,6 +253,9 @@ def _compare(stores: list[Store], run: str, training: Training, now: dict[str, A
     for part, name in ("model", "the model's parameters"), ("data", _DATA):
         if None not in (before[part], now[part]) and before[part] != now[part]:
             changes[name] = "have changed"
+    # A script may skip a stage that it has finished.
+    if any(now["stages"].get(run, length) != length for run, length in before["stages"].items()):
+        changes[_STAGES] = "have grown"
     has_grown = bool(lengths) or before["length"].keys() != now["length"].keys()
     return _Earlier(changes, has_grown, bool(own.get("finished")), before["place"] != now["place"])
 
@@ -214,10 +265,9 @@ def _shown(name: str, value: object) -> str:
 
 
 def _refusal(run: str, earlier: _Earlier) -> Mismatch:
-    lines = "".join(f"\n  {name} {change}" for name, change in earlier.changes.items())
     seed = "; if the data are split or made at random, seed that" if _DATA in earlier.changes else ""
     return Mismatch(
-        f"run {run!r} was trained with other settings, so it is not resumed{lines}\n"
+        f"run {run!r} was trained with other settings, so it is not resumed{earlier.lines}\n"
         f"hint: give a new experiment another --name, or put the settings back{seed}. To go on with the new ones, "
         f"have the script name {run!r} as the checkpoint to resume from"
     )
@@ -249,8 +299,19 @@ def _train(hook: Hook, original: Callable[..., Any], call: Call) -> Any:
     return getattr(launched, function)(current(), call["self"], stock, call[source])
 
 
+_INTEGRATIONS = {"transformers": "transformers", "lightning.pytorch": "lightning", "pytorch_lightning": "lightning"}
+
+
+def _import_integration(name: str) -> None:
+    importlib.import_module(f".{name}", __package__)
+
+
 def install() -> Installer:
     """Imports no library."""
     installer = Installer(_train)
     installer.add(Hook(function, "quiet") for function in _TRAINERS)
+    # Before it trains, a script may load its model from one of its checkpoints.
+    watcher = ImportWatcher(lambda name: _import_integration(_INTEGRATIONS[name]))
+    watcher.names |= _INTEGRATIONS.keys()
+    watcher.start()
     return installer

@@ -21,7 +21,7 @@ from ..store import Store
 VERSION = 1
 OWN_ENTRY = "tensorkeep"
 """The entry of a checkpoint that holds its pointer's token."""
-_PLAIN_NOTES = ("training", "finished", "sharded")
+_PLAIN_NOTES = ("loss", "training", "finished", "sharded")
 
 in_flight: "weakref.WeakValueDictionary[str, Pending]" = weakref.WeakValueDictionary()
 """The saves of this process, by token."""

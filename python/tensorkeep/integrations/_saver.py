@@ -60,6 +60,8 @@ class Saver:
         """The trainer's own, which are recorded under the `config` of the user."""
         self.own: dict[str, Any] = {}
         """Goes into the own entry of each checkpoint."""
+        self.earlier_runs: list[str] = []
+        """Those of the trainers that came before this one in a launched script."""
         # A mistake in the options shows now, and not at the first save.
         Checkpointer(self.store, run, enabled=False, **self.options).close()
         self._attempt = Attempt(self.store, run, self.options)

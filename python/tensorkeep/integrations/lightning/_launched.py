@@ -134,7 +134,7 @@ class _Launched(CheckpointIO):
             patches.around(trainer._checkpoint_connector, "restore_training_state", self._check_optimizers)
             self._loop.at_end = lambda: self._save_own(trainer, "final", finished=True)
             yield source
-        self._launch.note_finished(self._saver.run)
+        self._launch.note_finished(self._saver.run, module, self._saver.own)
 
     def _choose(self, trainer: Any, module: Any) -> None:
         def on_rank_0() -> tuple[Choice, str | None]:

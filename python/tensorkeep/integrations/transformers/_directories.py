@@ -45,7 +45,7 @@ def pointer_files(pointer: Pointer, directory: Path | None) -> dict[str, bytes]:
     return {NOTE: note.encode(errors="surrogateescape"), POINTER: pointer.to_json(directory).encode()}
 
 
-def step_of(directory: str | Path | None) -> int | None:
+def step_of(directory: str | os.PathLike[str] | None) -> int | None:
     match = re.fullmatch(r"checkpoint-(\d+)", Path(directory or "").name)
     return int(match[1]) if match else None
 

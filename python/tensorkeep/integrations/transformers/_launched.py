@@ -2,14 +2,20 @@
 
 import importlib
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from ... import internal
+from ...errors import Damaged
+from ...live import settings as chosen
+from .. import _fingerprint
 from .._launch import Launch, Training
 from .._saver import Saver, log
 from . import _support, _trainer
+from ._directories import read_pointer, step_of
 from ._ranks import Channel
 from ._session import Launched, Session
 
@@ -20,7 +26,8 @@ _INCIDENTAL = re.compile(
     r"|.*_(dir|path|num_proc|token)|(gradient|activation)_checkpointing.*|.*_eval(_.*)?"
     r"|run_name|project|disable_tqdm|local_rank|debug|fsdp|deepspeed|parallelism_config|push_to_hub|use_cpu|no_cuda"
     r"|resume_from_checkpoint|restore_callback_states_from_checkpoint|torch_compile|torch_empty_cache_steps"
-    r"|enable_jit_checkpoint|prediction_loss_only"
+    r"|enable_jit_checkpoint|prediction_loss_only|predict_with_generate|generation_(max_length|num_beams|config)"
+    r"|vllm_(server_.*|group_port)|num_completions_to_print"
 )
 """The arguments that say how a job runs and reports, and not what it learns."""
 
@@ -40,21 +47,35 @@ def train(launch: Launch, trainer: Any, stock: Callable[[Any], Any], source: Any
     is_resuming = source is None or isinstance(source, bool)
 
     def choose() -> str:
-        return json.dumps(vars(launch.choose(_describe(trainer), is_resuming)))
+        found = None if is_resuming else _run_of_last(trainer.args.output_dir, source)
+        return json.dumps(vars(launch.choose(_describe(trainer), is_resuming, found)))
 
     choice = json.loads(internal.from_leader(Channel(trainer), choose) or "")
     saver = Saver(launch.store, choice["run"], {"mirror": launch.mirror, "on_signal": _support.can_take_signals()})
-    saver.own = choice["own"]
+    saver.own, saver.earlier_runs = choice["own"], choice["earlier_runs"]
     own = type(trainer)
-    trainer._tensorkeep = Session(saver, None, Launched(launch, choice["is_finished"]))
+    trainer._tensorkeep = Session(saver, None, Launched(launch, choice["is_finished"], takes_directories=bool(source)))
     trainer.__class__ = _trainer.class_for(own, library)
     try:
-        result = _trainer.train(trainer, library, stock, True if is_resuming else source)
+        result = _trainer.train(trainer, library, stock, True if choice["is_resuming"] else source)
     finally:
         trainer.__class__ = own
         del trainer._tensorkeep
-    launch.note_finished(saver.run)
+    launch.note_finished(saver.run, trainer.model, saver.own)
     return result
+
+
+def _run_of_last(output: str, source: Any) -> str | None:
+    """Most scripts name what `get_last_checkpoint` finds, and mean their own run by it."""
+    if not isinstance(source, str | os.PathLike) or Path(source).resolve().parent != Path(output).resolve():
+        return None
+    if step_of(source) != max((step_of(one) or 0 for one in Path(output).glob("checkpoint-*")), default=0):
+        return None
+    try:
+        pointer = read_pointer(Path(source))
+    except Damaged:
+        return None
+    return pointer.run if pointer else None
 
 
 def _adjust(settings: Any) -> None:
@@ -74,7 +95,12 @@ def _describe(trainer: Any) -> Training:
         for name, value in arguments.to_dict().items()
         if name not in _LENGTH and (name == "dataloader_drop_last" or not _INCIDENTAL.fullmatch(name))
     }
-    settings["world_size"] = arguments.world_size
+    settings |= {"world_size": arguments.world_size, "the trainer's class": type(trainer).__name__}
+    for name in "loss", "compute_loss_func", "data_collator":
+        settings |= _fingerprint.settings_of(name, getattr(trainer, name, None))
+    if optimizer := getattr(trainer.optimizer, "optimizer", trainer.optimizer):
+        settings["optimizer"] = type(optimizer).__name__
+        settings |= {f"the optimizer's {name}": value for name, value in chosen.of(optimizer).items()}
     # A number of steps overrules that of the epochs.
     length = {name: getattr(arguments, name) for name in (_LENGTH[:1] if arguments.max_steps > 0 else _LENGTH[1:])}
 

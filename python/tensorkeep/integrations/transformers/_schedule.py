@@ -13,6 +13,7 @@ class Schedule:
         self.is_after_step = False
         self.saved_step: int | None = None
         self._is_owed = self._waits_for_evaluation = False
+        self._was_stopping = self._is_interrupted = False
 
     def note_save(self, step: int) -> None:
         self.saved_step = step
@@ -21,6 +22,8 @@ class Schedule:
     def before(self, trainer: Any) -> None:
         """A resume never makes up for an epoch's evaluation, so a save at the epoch's last step waits for that."""
         control = trainer.control
+        if control.should_training_stop and not self._was_stopping:
+            self._is_interrupted = trainer.state.global_step < trainer.state.max_steps
         if self.is_after_step:
             self.requests.poll()
         ends_epoch = control.should_training_stop or control.should_epoch_stop or trainer.state.epoch % 1 == 0
@@ -29,6 +32,13 @@ class Schedule:
             self._is_owed, control.should_save = control.should_save, False
         elif self._is_owed:
             self._is_owed, control.should_save = False, True
+
+    def after(self, trainer: Any) -> None:
+        self._was_stopping = trainer.control.should_training_stop
+
+    def is_finished(self, trainer: Any) -> bool:
+        """A stop for a metric ends training for good. Any other early one, as for a time limit, only interrupts it."""
+        return bool(trainer.control.should_training_stop) and not self._is_interrupted
 
     def needs_save(self, trainer: Any) -> bool:
         if self._waits_for_evaluation or self.saved_step == trainer.state.global_step:

@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from ...errors import Preempted, TensorkeepError
+from ...errors import Mismatch, Preempted, TensorkeepError
 from ...keep import Keep
 from ...records import Checkpoint, Pending
 from .._launch import LONGEST_UNSAVED, Launch
 from .._pointer import Pointer
 from .._requests import Requests
 from .._saver import EVERYTHING, Saver, exactly, is_adam, log
-from . import _capture, _placeholders, _sharded
+from . import _capture, _placeholders, _sharded, _support
 from ._base import base_of
 from ._directories import POINTER, SCRATCH, STATE_FILE, Directories, read_pointer, step_of, surplus, write_pointer
+from ._loss import RunningLoss
 from ._next_batch import NextBatch, warn_of_workers
 from ._ranks import Channel, gather
 from ._schedule import Schedule
@@ -32,6 +33,8 @@ _INTERIM = "interim"
 class Launched:
     launch: Launch
     is_finished: bool
+    takes_directories: bool
+    """Whether the script asked to resume from its output directory, which counts while the run has no checkpoint."""
 
 
 class Session:
@@ -47,8 +50,9 @@ class Session:
         self._resumed_files: Path | None = None
         self._resumed_step: int | None = None
         self._before_clean_up: dict[Path, Pointer] = {}
-        self._has_reserved = self._is_interim = False
-        self.next_batch = NextBatch()
+        self._resumed_loss: str | None = None
+        self._has_reserved = self._is_unasked = False
+        self.next_batch, self.loss = NextBatch(), RunningLoss()
         self.staging: str | None = None
         """Where the trainer writes while it saves."""
 
@@ -58,7 +62,7 @@ class Session:
         requests = Requests(self._saver.on_signal, LONGEST_UNSAVED if self._launched else None)
         self._schedule = Schedule(requests, saves_at_end=bool(self._launched))
         self._has_reserved, self._last_saved, self._before_clean_up = False, None, {}
-        self.next_batch = NextBatch()
+        self.next_batch, self.loss = NextBatch(), RunningLoss()
         with contextlib.ExitStack() as stack:
             stack.callback(requests.close)
             stack.enter_context(self.next_batch.watched())
@@ -94,13 +98,19 @@ class Session:
             self._stop(trainer, requests.signal)
 
     def has_nothing_to_train(self, max_steps: int) -> bool:
+        if self._launched and (self._resumed_step or 0) > max_steps:
+            raise Mismatch(
+                f"run {self._saver.run!r} is at step {self._resumed_step}, and this training ends at {max_steps}\n"
+                "hint: give a new experiment another --name, or put the number of steps back"
+            )
         has_ended = self._launched is not None and self._launched.is_finished
         return self._resumed_step is not None and (has_ended or self._resumed_step >= max_steps)
 
     def protected(self, loader: Any) -> Any:
         """A scheduler signals every process of a job, and a worker that dies of that ends training unsaved."""
         inner = getattr(loader, "base_dataloader", loader)
-        if self._schedule and self._saver.on_signal and getattr(inner, "num_workers", 0):
+        has_workers = bool(getattr(inner, "num_workers", 0))
+        if self._schedule and self._saver.on_signal and has_workers:
             from ...batches import workers
 
             inner.worker_init_fn = workers.surviving(inner.worker_init_fn)
@@ -109,12 +119,19 @@ class Session:
     def began(self, trainer: Any) -> None:
         self._placeholders.forget()
         warn_of_workers(trainer)
+        _support.warn_of_unsaved(trainer)
         if _sharded.kind_of(trainer):
             self._saver.span(_sharded.live_state(trainer))
         elif is_adam(trainer.optimizer):
             self._reserve(trainer)
-        if self._launched and self._resumed_step is not None:
+        if self._resumed_step is None:
+            return
+        if self._launched:
             _restore_callbacks(trainer)
+        found = self._lead(trainer, lambda: json.dumps([self._best_so_far(trainer), self._resumed_loss]))
+        trainer.state.best_model_checkpoint, loss = json.loads(found or "")
+        if loss:
+            self.loss.restore(trainer, loss)
 
     def step_ended(self, trainer: Any) -> None:
         self._settle(trainer, wait=False)
@@ -140,12 +157,13 @@ class Session:
             return
         schedule.before(trainer)
         yield
+        schedule.after(trainer)
         if schedule.needs_save(trainer):
-            self._is_interim = not trainer.control.should_training_stop
+            self._is_unasked = True
             try:
                 trainer._save_checkpoint(trainer.model_wrapped, None)
             finally:
-                self._is_interim = False
+                self._is_unasked = False
             trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         if schedule.must_stop(trainer):
             self._stop(trainer, schedule.requests.signal)
@@ -177,7 +195,8 @@ class Session:
             self.next_batch.save(trainer, staged)
             # The other ranks have written only their random streams.
             others = gather(trainer, {} if trainer.args.process_index == 0 else _capture.small_files(staged))
-            best = self._lead(trainer, lambda: self._save(trainer, staged, tensors, others))
+            loss = self.loss.dump(trainer) if self._schedule else None
+            best = self._lead(trainer, lambda: self._save(trainer, staged, tensors, others, loss))
         finally:
             self.staging, state.best_model_checkpoint = None, best
             shutil.rmtree(scratch, ignore_errors=True)
@@ -257,20 +276,33 @@ class Session:
         known = self._saver.checkpoints() if step is not None and self._saver.fallback == "run" else []
         return next((one for one in known if one.step == step), None)
 
-    def _save(self, trainer: Any, staged: Path, tensors: dict[str, Any], others: list[dict[str, bytes]]) -> str | None:
-        """Returns the path of the best checkpoint."""
-        state, directories = trainer.state, self._directories(trainer)
-        step, best_step = state.global_step, state.best_global_step
-        # A directory of that name is not enough, since it may be another run's and the best step unsaved.
-        earlier = state.best_model_checkpoint
+    def _best_so_far(self, trainer: Any) -> str | None:
+        """The path of the best checkpoint. A directory of that name may be another run's, and the best step unsaved."""
+        best_step, earlier = trainer.state.best_global_step, trainer.state.best_model_checkpoint
         has_moved = step_of(earlier) == best_step and earlier and not os.path.exists(earlier)
-        is_there = (has_moved or self._in_run(best_step)) and directories.of_step(best_step).exists()
-        if best_step and (best_step == step or is_there):
-            state.best_model_checkpoint = os.path.join(trainer.args.output_dir, f"checkpoint-{best_step}")
+        saved = self._in_run(best_step)
+        is_there = has_moved or (saved and saved.name != _INTERIM)
+        if best_step and is_there and self._directories(trainer).of_step(best_step).exists():
+            return os.path.join(trainer.args.output_dir, f"checkpoint-{best_step}")
+        return str(earlier) if earlier else None
+
+    def _save(
+        self, trainer: Any, staged: Path, tensors: dict[str, Any], others: list[dict[str, bytes]], loss: str | None
+    ) -> str | None:
+        """Returns the path of the best checkpoint."""
+        state, directories, step = trainer.state, self._directories(trainer), trainer.state.global_step
+        is_finished = self._schedule.is_finished(trainer) if self._schedule else trainer.control.should_training_stop
+        is_interim = self._is_unasked and not trainer.control.should_training_stop
+        # A save that the script did not ask for must not change the model that it ends with.
+        is_best = bool(step) and state.best_global_step == step and not self._is_unasked
+        if is_best:
+            state.best_model_checkpoint = os.path.join(trainer.args.output_dir, f"checkpoint-{step}")
+        elif state.best_global_step != step:
+            state.best_model_checkpoint = self._best_so_far(trainer)
         state.save_to_json(str(staged / STATE_FILE))
         small = {name: data for files in others for name, data in files.items()} | _capture.small_files(staged)
-        name = "best" if best_step == step else _INTERIM if self._is_interim else None
-        entries, own = _capture.entries(tensors, small), {"finished": trainer.control.should_training_stop}
+        name = "best" if is_best else _INTERIM if is_interim else None
+        entries, own = _capture.entries(tensors, small), {"finished": is_finished, "loss": loss}
         if kind := _sharded.kind_of(trainer):
             entries["files"] |= _sharded.tensor_files(trainer)
             own["sharded"] = kind
@@ -330,9 +362,10 @@ class Session:
         if not resumes:
             files = None
         elif source is True:
-            files = sources.latest(in_run_only=bool(self._launched))
+            files = sources.latest(in_run_only=self._launched is not None and not self._launched.takes_directories)
         else:
             files = sources.named(source)
+        self._resumed_loss = sources.own.get("loss") if files else None
         # A checkpoint that training resumes from knows its own base.
         is_from_store = files and files.is_relative_to(directories.scratch)
         self._saver.parents[:] = [] if is_from_store else base_of(trainer.model, self._saver)

@@ -23,6 +23,8 @@ class Sources:
     def __init__(self, saver: Saver, trainer: Any, placeholders: Placeholders) -> None:
         self._saver, self._trainer, self._placeholders = saver, trainer, placeholders
         self._directories = Directories(saver, trainer.args.output_dir)
+        self.own: dict[str, Any] = {}
+        """The own entry of the checkpoint that was written out last."""
 
     def latest(self, in_run_only: bool = False) -> Path | None:
         """With `in_run_only`, the stock directories in `output_dir` may be of another experiment, and are left."""
@@ -31,11 +33,17 @@ class Sources:
             return files
         directories.sweep()
         if in_run_only:
+            if stock := [one for one in directories.all() if not (one / POINTER).exists()]:
+                log.warning(
+                    "training starts from the beginning, and its saves may replace %s and the directories beside it\n"
+                    "hint: to go on from there, pass resume_from_checkpoint=True; to keep them, use another output_dir",
+                    stock[0],
+                )
             return None
         last, passed = None, ""
         for directory in directories.all():
             pointer = read_pointer(directory)
-            if not (pointer and (whose := saver.stranger(pointer))):
+            if not (pointer and (whose := saver.stranger(pointer))) or self._is_earlier_trainer(pointer):
                 last = directory
                 break
             passed = passed or (
@@ -69,6 +77,10 @@ class Sources:
             raise NotFound(f"{source} is neither a directory nor a checkpoint: {error}") from None
         return self.export(saver.store, checkpoint, to_train=True)
 
+    def _is_earlier_trainer(self, pointer: Pointer) -> bool:
+        """A launched script may train in stages, each of which resumes from the one before."""
+        return pointer.run in self._saver.earlier_runs
+
     def _is_overtaken(self, directory: Path, pointer: Pointer) -> bool:
         """A kill may come after a save has dropped the last directory's checkpoint, and before its own appears."""
         saver = self._saver
@@ -86,7 +98,7 @@ class Sources:
         if not self._directories.is_last(directory):
             return
         whose = saver.stranger(pointer) or (saver.went_back_from(pointer) and "that the run was rewound from")
-        if whose:
+        if whose and not self._is_earlier_trainer(pointer):
             log.warning(
                 "run %r resumes from %s, which is a checkpoint %s\n"
                 "hint: if get_last_checkpoint chose it, pass resume_from_checkpoint=True instead",
@@ -114,6 +126,7 @@ class Sources:
         else:
             internal.write_out(store, checkpoint, files)
         self._link_added(checkpoint, files)
+        self.own = own_entry(reader) if checkpoint.kind == "state" else {}
         return files
 
     def write_in_full(self, files: Path) -> None:

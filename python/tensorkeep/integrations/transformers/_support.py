@@ -1,17 +1,18 @@
-"""Refuses the versions and settings of a `Trainer` that an attached one could not honour."""
+"""Refuses the versions and settings of a `Trainer` that an attached one could not honour, or warns of them."""
 
 import inspect
 import threading
 from typing import Any
 
 from ...errors import Unsupported
-from .._saver import require
+from .._saver import log, require
+from . import _sharded
 
 _OLDEST = (4, 57)
 
 _PRIVATE = {
     "_save_checkpoint": ("self", "model", "trial"),
-    "_maybe_log_save_evaluate": ("self",),
+    "_maybe_log_save_evaluate": ("self", "tr_loss"),
     "_get_output_dir": ("self", "trial"),
     "_save_optimizer_and_scheduler": ("self", "output_dir"),
     "_load_from_checkpoint": ("self", "resume_from_checkpoint"),
@@ -60,4 +61,29 @@ def _refuse_bypass(trainer: Any, stock: type) -> None:
             raise Unsupported(
                 f"{getattr(owner, '__name__', 'this trainer')} has a _save_checkpoint that would bypass tensorkeep\n"
                 "hint: have a subclass call super()._save_checkpoint(model, trial)"
+            )
+
+
+def warn_of_unsaved(trainer: Any) -> None:
+    """Some trainers hold state that their own checkpoints leave out."""
+    settings = trainer.args
+    reuses = (getattr(settings, "steps_per_generation", None) or 1) * (getattr(settings, "num_iterations", None) or 1)
+    if settings.gradient_accumulation_steps % reuses:
+        log.warning(
+            "completions that serve several steps are not saved, so a resume among those steps generates others\n"
+            "hint: for an exact resume, have steps_per_generation * num_iterations divide gradient_accumulation_steps"
+        )
+    if getattr(settings, "sync_ref_model", False):
+        log.warning(
+            "the reference model changes with sync_ref_model and is not saved, so a resume goes back to the first one\n"
+            "hint: for an exact resume, turn sync_ref_model off"
+        )
+    if not _sharded.kind_of(trainer):
+        saved = {id(one) for one in trainer.model.parameters()}
+        trained = (one for group in getattr(trainer.optimizer, "param_groups", ()) for one in group["params"])
+        if others := [one for one in trained if id(one) not in saved and one.requires_grad]:
+            log.warning(
+                "%d of the optimizer's parameters are not in the model, so a resume does not restore them\n"
+                "hint: if they belong to the loss, make it a submodule of the model, or use a loss without parameters",
+                len(others),
             )

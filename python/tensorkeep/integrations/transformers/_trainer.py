@@ -28,7 +28,10 @@ def train(trainer: Any, library: Any, stock: Callable[[Any], Any], source: Any) 
     with session.training(trainer, source) as directory:
         trainer.add_callback(progress)
         try:
-            return stock(directory)
+            result = stock(directory)
+            if session.loss.is_restored and hasattr(result, "training_loss"):
+                return result._replace(training_loss=session.loss.mean(trainer))
+            return result
         finally:
             trainer.remove_callback(progress)
 
@@ -75,9 +78,15 @@ def class_for(own: type, library: Any) -> type:
             if not self._tensorkeep.next_batch.has_loaded_streams:
                 super()._load_rng_state(checkpoint)
 
-        def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        def _maybe_log_save_evaluate(self, tr_loss: Any, *args: Any, **kwargs: Any) -> None:
+            self._tensorkeep.loss.watch(tr_loss)
             with self._tensorkeep.chance_to_save(self):
-                super()._maybe_log_save_evaluate(*args, **kwargs)
+                super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
+
+        def log(self, logs: Any, *args: Any, **kwargs: Any) -> Any:
+            if "train_loss" in logs and self._tensorkeep.loss.is_restored:
+                logs["train_loss"] = self._tensorkeep.loss.mean(self)
+            return super().log(logs, *args, **kwargs)
 
         def _get_output_dir(self, trial: Any) -> Any:
             if not self._tensorkeep.staging:

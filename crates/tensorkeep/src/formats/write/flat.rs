@@ -49,7 +49,9 @@ impl<'a> Flattener<'a, '_> {
             if let ("numpy", Some(dtype)) = (tag, tagged.attrs.get("dtype")) {
                 descr = Some(dtype);
             }
-            if tagged.attrs.values().any(|attr| !attr.tensors().is_empty()) {
+            // A DeepSpeed engine's own state is no part of its module's weights.
+            let mut attrs = tagged.attrs.iter().filter(|(name, _)| (tag, name.as_str()) != ("state", "deepspeed"));
+            if attrs.any(|(_, attr)| !attr.tensors().is_empty()) {
                 self.warnings.add(&format!("{suffix} has no names for the tensors in the attributes of"), &path);
             }
             value = &tagged.value;
