@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -203,9 +203,9 @@ class Launch:
 
 
 def _with_parameters(model: Any) -> list[Any]:
-    """A module that defines equality cannot be a key."""
+    """A module that is a dataclass may have no hash."""
     modules = model.modules() if model is not None else ()
-    return [one for one in modules if one._parameters and type(one).__eq__ is object.__eq__]
+    return [one for one in modules if one._parameters and isinstance(one, Hashable)]
 
 
 def _lock(file: IO[bytes], wait: bool) -> bool:
