@@ -1,8 +1,11 @@
 """The contenders that need the dependency group `peers`."""
 
+import itertools
 import os
+from types import SimpleNamespace
 
 import jax
+import moonclip
 import orbax.checkpoint as ocp
 import torch
 from contenders import Contender, raw
@@ -102,4 +105,34 @@ class TorchCheckpointing(Contender):
         self.manager.close()
 
 
-ALL = [Tensorizer, Orbax, TorchCheckpointing]
+class Moonclip(Contender):
+    """With its defaults, which lose no bits. Each round begins with an empty store, so it saves no difference."""
+
+    name = "moonclip"
+    is_background = True
+    manager = None
+
+    def __init__(self, directory, state):
+        super().__init__(directory, state)
+        self.model = SimpleNamespace(state_dict=lambda: state, load_state_dict=lambda loaded, **_: self.take(loaded))
+        self.steps = itertools.count()
+
+    def prepare(self):
+        self.manager = self.manager or moonclip.CheckpointManager(str(self.directory))
+
+    def save(self):
+        self.prepare()
+        self.manager.save(step=next(self.steps), model=self.model)
+
+    def finish(self):
+        self.manager.flush()
+
+    def load(self):
+        moonclip.CheckpointManager(str(self.directory)).load_latest(model=self.model)
+
+    def clear(self):
+        self.manager = None
+        super().clear()
+
+
+ALL = [Tensorizer, Orbax, TorchCheckpointing, Moonclip]

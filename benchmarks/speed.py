@@ -74,7 +74,6 @@ def _round(entrant, loads):
     if entrant.load and loads:
         _evict(entrant.directory)
         figures["cold"] = _time_load(entrant)
-        _warm(entrant.directory)
         figures["warm"] = _time_load(entrant)
     if entrant.name == "tensorkeep":
         # The first of these also checks the stored chunks that it shares. Later ones need not.
@@ -114,12 +113,3 @@ def _evict(directory):
         descriptor = os.open(path, os.O_RDONLY)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         os.close(descriptor)
-
-
-def _warm(directory):
-    """A load with direct I/O leaves nothing in the page cache."""
-    buffer = bytearray(8 << 20)
-    for path in contenders.files_in(directory):
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass

@@ -27,13 +27,16 @@ impl Method {
     pub fn for_plane(plane: &[u8], rice_allowance: f64) -> Option<Self> {
         const RUN: usize = 32;
         let mut counts = [0u32; 256];
-        let (mut sampled, mut repeated) = (0u64, 0);
+        let (mut sampled, mut repeated, mut constant) = (0u64, 0, 0);
         for run in plane.chunks(RUN).step_by((plane.len() / (64 * RUN)) | 1) {
             run.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
             sampled += run.len() as u64;
-            repeated += run.windows(2).filter(|pair| pair[0] == pair[1]).count() as u64;
+            let equal = run.iter().zip(&run[1..]).map(|(byte, next)| u8::from(byte == next)).sum::<u8>();
+            repeated += u64::from(equal);
+            constant += if usize::from(equal) + 3 >= run.len() { run.len() as u64 } else { 0 };
         }
-        if 2 * repeated > sampled {
+        // Where a few values are common, half of the neighbours are equal by chance.
+        if 4 * repeated > 3 * sampled || (2 * repeated > sampled && 16 * constant > sampled) {
             return Some(Self::Repeats);
         }
         // Two random bytes are equal once in 256 times. Under once in 180, coding would save about 3% at most.

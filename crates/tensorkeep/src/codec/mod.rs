@@ -28,6 +28,8 @@ pub(crate) const DIFFERENCE: u8 = 3;
 /// Below this, headers would eat what compression saves.
 const MIN_ENCODED_SIZE: usize = 256;
 
+const MIN_STREAMED_SIZE: usize = 64 << 10;
+
 const CACHE_LINE: usize = 64;
 
 pub(crate) fn is_known(codec: u8) -> bool {
@@ -53,7 +55,11 @@ impl Encoder {
         let (codec, stored) = match dtype.element {
             Element::Integer { width: 1 } => (ZSTD, self.compressor.compress(Method::Repeats, raw)?),
             Element::Integer { width } => (PLANES, self.encode_planes(Layout { width, rotate: false }, raw)?),
-            Element::Float { width, .. } => (PLANES, self.encode_planes(Layout { width, rotate: width > 1 }, raw)?),
+            Element::Float { width, .. } => {
+                // A sign that never changes costs nothing beside the exponent, and would have to be squeezed out elsewhere.
+                let rotate = width > 1 && !has_one_sign(width.into(), raw);
+                (PLANES, self.encode_planes(Layout { width, rotate }, raw)?)
+            }
         };
         Ok(if stored.len() < raw.len() { (codec, stored) } else { (RAW, raw) })
     }
@@ -85,6 +91,22 @@ impl Encoder {
         }
         Ok(&self.stored[start..][..header_size + used])
     }
+}
+
+/// Judges by a sample. Adam's second moment is such a tensor.
+fn has_one_sign(width: usize, raw: &[u8]) -> bool {
+    let step = (raw.len() / width / 128) | 1;
+    raw.chunks_exact(width).step_by(step).all(|element| (element[width - 1] ^ raw[width - 1]) < 0x80)
+}
+
+/// Copies bytes that will not be read soon. Writing past the processor's cache spares it reading `to` first.
+pub(crate) fn copy_for_later(from: &[u8], to: &mut [u8]) {
+    let start =
+        if from.len() < MIN_STREAMED_SIZE { from.len() } else { to.as_ptr().addr().wrapping_neg() % CACHE_LINE };
+    to[..start].copy_from_slice(&from[..start]);
+    #[cfg(target_arch = "x86_64")]
+    let start = start + avx2::copy(&from[start..], &mut to[start..]);
+    to[start..].copy_from_slice(&from[start..]);
 }
 
 /// When decoded bytes will be read.
@@ -128,16 +150,18 @@ impl Decoder {
         let (lengths, mut rest) = rest.split_at_checked(4 * width)?;
         let mut planes: [&[u8]; 8] = [&[]; 8];
         let spaces = self.planes[..raw.len()].chunks_exact_mut(raw.len() / width);
-        for ((plane, space), length) in planes.iter_mut().zip(spaces).zip(lengths.as_chunks().0) {
-            (*plane, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-            if plane.len() != space.len() {
-                if rice::is_rice(plane) {
-                    rice::decode(plane, space)
-                } else {
-                    decompress(&mut self.context, plane, space)
-                }?;
-                *plane = space;
-            }
+        for (number, (space, length)) in spaces.zip(lengths.as_chunks().0).enumerate() {
+            let plane;
+            (plane, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+            planes[number] = if plane.len() == space.len() {
+                plane
+            } else if !rice::is_rice(plane) {
+                decompress(&mut self.context, plane, space).map(|()| &*space)?
+            } else if number + 1 == width && rest.is_empty() && rice::can_merge(layout, space.len()) {
+                return rice::decode_and_merge(plane, layout, &planes[..number], raw, when);
+            } else {
+                rice::decode(plane, space).map(|()| &*space)?
+            };
         }
         rest.is_empty().then(|| planes::merge(layout, &planes[..width], raw, when))
     }
@@ -181,6 +205,22 @@ mod tests {
         };
         let raw: Vec<u8> = (0..100_000).flat_map(|_| weight().to_le_bytes()).collect();
         assert!(round_trip(Dtype::FLOAT32, &raw) < raw.len() * 84 / 100);
+        let mut positive = raw.clone();
+        positive.iter_mut().skip(3).step_by(4).for_each(|byte| *byte &= 0x7f);
+        assert!(round_trip(Dtype::FLOAT32, &positive) < raw.len() * 82 / 100);
+        // The sample misses this sign.
+        positive[7] |= 0x80;
+        assert!(has_one_sign(4, &positive) && round_trip(Dtype::FLOAT32, &positive) < raw.len() * 82 / 100);
+    }
+
+    #[test]
+    fn a_copy_is_whole_at_any_alignment() {
+        let from: Vec<u8> = (0..MIN_STREAMED_SIZE + 200).map(|i| (i % 251) as u8).collect();
+        for skew in 0..=CACHE_LINE {
+            let mut to = vec![0xff; from.len()];
+            copy_for_later(&from[skew / 2..][..from.len() - skew], &mut to[skew..]);
+            assert!(to[skew..] == from[skew / 2..][..from.len() - skew] && to[..skew].iter().all(|&byte| byte == 0xff));
+        }
     }
 
     #[test]

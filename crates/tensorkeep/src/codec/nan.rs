@@ -3,6 +3,20 @@
 use crate::tree::{Dtype, Element, Nan};
 
 pub(crate) fn has_nan(dtype: Dtype, raw: &[u8]) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn tuned(dtype: Dtype, raw: &[u8]) -> bool {
+            search(dtype, raw)
+        }
+        // SAFETY: the processor has AVX2, which is all that this function requires.
+        return unsafe { tuned(dtype, raw) };
+    }
+    search(dtype, raw)
+}
+
+#[inline(always)]
+fn search(dtype: Dtype, raw: &[u8]) -> bool {
     // Adding the gap between the limit and the largest magnitude carries into the sign bit exactly for NaN.
     // With no branch and no comparison, this vectorises on every processor.
     macro_rules! any_above {

@@ -1,35 +1,18 @@
-//! Direct I/O for bulk data on a local disk.
+//! Direct I/O for writing bulk data to a local disk.
 //!
 //! Filling the page cache costs more than encoding does, and pushes the training data out of it. Wherever direct I/O
 //! is refused, or the file system is not known to do it well, buffered I/O is used instead.
 
 use std::fs::File;
 use std::io::{self, ErrorKind as Cause, Write};
-use std::ops::Range;
 
 use super::Scratch;
-use crate::util::system::FileExt;
 
 /// Addresses, offsets and lengths are multiples of this.
 const BLOCK: usize = 4096;
 const WRITE_SIZE: usize = 2 << 20;
-/// Transfers of fewer bytes than this use the page cache.
+/// Files of fewer bytes than this use the page cache.
 const MIN_DIRECT: usize = 256 << 10;
-
-/// Reads `length` bytes into `scratch`, and returns where they are in it.
-pub(super) fn read(file: &File, offset: u64, length: usize, scratch: &mut Scratch) -> io::Result<Range<usize>> {
-    let skip = (offset % BLOCK as u64) as usize;
-    let padded = (skip + length).next_multiple_of(BLOCK);
-    let is_worth_it = length >= MIN_DIRECT && system::is_uncached(file, offset + length as u64 / 2);
-    if is_worth_it && scratch.reserve(padded).is_ok() && system::begin(file) {
-        let blocks = scratch.first(padded);
-        if file.read_at(blocks, offset - skip as u64).is_ok_and(|count| count >= skip + length) {
-            return Ok(skip..skip + length);
-        }
-        system::end(file)?;
-    }
-    file.read_exact_at(scratch.first(length), offset).map(|()| 0..length)
-}
 
 /// Writes a new file. Its start and its end go through the page cache.
 pub(super) struct DirectWriter {
@@ -107,10 +90,9 @@ fn write_directly(mut file: &File, blocks: &[u8]) -> io::Result<bool> {
 #[cfg(target_os = "linux")]
 mod system {
     use std::fs::File;
-    use std::io::{self, IoSliceMut};
+    use std::io;
 
     use rustix::fs::{OFlags, fcntl_setfl, fstatfs};
-    use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
     /// ext4, XFS, and the overlay that a container puts on those.
     const FILE_SYSTEMS: [i128; 3] = [0xef53, 0x5846_5342, 0x794c_7630];
@@ -122,11 +104,6 @@ mod system {
 
     pub fn end(file: &File) -> io::Result<()> {
         Ok(fcntl_setfl(file, OFlags::empty())?)
-    }
-
-    /// The probe makes the kernel fetch that page, so the next reader, such as another rank, fills the page cache.
-    pub fn is_uncached(file: &File, offset: u64) -> bool {
-        preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) == Err(Errno::AGAIN)
     }
 }
 
@@ -140,10 +117,6 @@ mod system {
 
     pub fn end(_: &File) -> std::io::Result<()> {
         Ok(())
-    }
-
-    pub fn is_uncached(_: &File, _: u64) -> bool {
-        false
     }
 }
 
@@ -159,7 +132,6 @@ mod tests {
         #[test]
         fn the_direct_path_agrees_with_the_ordinary_one(
             parts in prop::collection::vec(prop_oneof![0..3 * WRITE_SIZE / 2, Just(WRITE_SIZE), Just(MIN_DIRECT), 0..9usize], 1..6),
-            ends: [prop::sample::Index; 2],
         ) {
             let mut bytes = vec![0; parts.iter().sum()];
             blake3::Hasher::new().finalize_xof().fill(&mut bytes);
@@ -169,13 +141,6 @@ mod tests {
             parts.iter().try_for_each(|&length| writer.append(rest.split_off(..length).unwrap()))?;
             writer.finish()?.sync_all()?;
 
-            let (mut scratch, [one, other]) = (Scratch::default(), ends.map(|end| end.index(bytes.len() + 1)));
-            for wanted in [one.min(other)..one.max(other), one..bytes.len()] {
-                let found = read(&file.reopen()?, wanted.start as u64, wanted.len(), &mut scratch)?;
-                prop_assert!(scratch.first(found.end)[found] == bytes[wanted]);
-            }
-            let beyond = read(&file.reopen()?, 0, bytes.len() + 1, &mut scratch);
-            prop_assert_eq!(beyond.unwrap_err().kind(), Cause::UnexpectedEof);
             prop_assert!(std::fs::read(file.path())? == bytes);
         }
     }

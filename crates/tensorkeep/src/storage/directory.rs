@@ -23,6 +23,10 @@ const GRACE: Duration = Duration::from_secs(15 * 60);
 /// How many times to try a write whose temporary file vanishes before it is named.
 const WRITES: usize = 8;
 
+/// A read of this many bytes is likely to be followed by one of the next.
+#[cfg(target_os = "linux")]
+const MIN_READ_AHEAD: usize = 256 << 10;
+
 /// A [`Storage`] on a file system.
 pub struct Directory {
     root: PathBuf,
@@ -189,7 +193,14 @@ impl Storage for Directory {
     }
 
     fn read_bulk(&self, key: &str, offset: u64, length: usize, scratch: &mut Scratch) -> Result<Option<Range<usize>>> {
-        self.read_within(key, |file| direct::read(file, offset, length, scratch))
+        self.read_within(key, |file| {
+            // This goes through the page cache, so that a second load, or another rank's, needs no disk.
+            #[cfg(target_os = "linux")]
+            if length >= MIN_READ_AHEAD {
+                let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Sequential);
+            }
+            file.read_exact_at(scratch.first(length), offset).map(|()| 0..length)
+        })
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Creation> {

@@ -85,7 +85,7 @@ pub trait Storage: Send + Sync {
     /// Fills `buffer` from `offset` on. Returns `false` if the object is missing or too short.
     fn read_at(&self, key: &str, offset: u64, buffer: &mut [u8]) -> Result<bool>;
 
-    /// Like [`read_at`](Self::read_at), for bulk data that is read once. Returns the range of `scratch` that holds it.
+    /// Like [`read_at`](Self::read_at), for bulk data. Returns the range of `scratch` that holds it.
     fn read_bulk(&self, key: &str, offset: u64, length: usize, scratch: &mut Scratch) -> Result<Option<Range<usize>>> {
         Ok(self.read_at(key, offset, scratch.first(length))?.then_some(0..length))
     }

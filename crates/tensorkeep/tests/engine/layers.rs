@@ -19,7 +19,7 @@ const LAYERS: [(&str, &str); 14] = [
     ("interop", "tree formats storage schema catalog chunks checkpoint"),
     ("replication", "codec schema catalog chunks checkpoint"),
     ("store", "tree formats storage schema catalog chunks maintenance checkpoint interop replication"),
-    ("training", "tree schema catalog chunks maintenance checkpoint interop replication store"),
+    ("training", "tree codec schema catalog chunks maintenance checkpoint interop replication store"),
 ];
 
 fn source() -> PathBuf {

@@ -3,8 +3,57 @@
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
-use super::{BLOCK, Code, ESCAPE, Encoder, Kernel, Ranks, decode_with};
-use crate::codec::avx2::{load, store};
+use super::{BLOCK, Code, ESCAPE, Kernel, Ranks, Sink};
+use crate::codec::avx2::{Merger, load, store};
+
+/// The kernel must exist only where the processor has the `features`, among them AVX2.
+macro_rules! entry_points {
+    ($features:literal) => {
+        pub fn encode(self, encoder: &mut super::Encoder, code: &Code, plane: &[u8], out: &mut Vec<u8>) {
+            #[target_feature(enable = $features)]
+            fn tuned(kernel: impl Kernel, encoder: &mut super::Encoder, code: &Code, plane: &[u8], out: &mut Vec<u8>) {
+                encoder.encode_with(kernel, code, plane, out);
+            }
+            // SAFETY: `self` exists only where `detect` found these features.
+            unsafe { tuned(self, encoder, code, plane, out) }
+        }
+
+        pub fn decode(self, stored: &[u8], plane: &mut [u8]) -> Option<()> {
+            #[target_feature(enable = $features)]
+            fn tuned(kernel: impl Kernel, stored: &[u8], plane: &mut [u8]) -> Option<()> {
+                super::decode_with(kernel, stored, plane)
+            }
+            // SAFETY: as above.
+            unsafe { tuned(self, stored, plane) }
+        }
+
+        pub fn decode_and_merge(
+            self,
+            stored: &[u8],
+            layout: super::Layout,
+            lower: &[&[u8]],
+            raw: &mut [u8],
+            when: super::Use,
+        ) -> Option<()> {
+            use $crate::codec::avx2::Merger;
+
+            #[target_feature(enable = $features)]
+            fn tuned(kernel: impl Kernel, stored: &[u8], blocks: usize, sink: impl super::Sink) -> Option<()> {
+                super::decode_blocks(kernel, stored, blocks, sink)?.is_empty().then_some(())
+            }
+            let (blocks, proof) = (raw.len() / usize::from(layout.width) / BLOCK, Avx2::detect()?);
+            // SAFETY: as above.
+            unsafe {
+                match layout.width {
+                    2 => tuned(self, stored, blocks, (proof, Merger::<2>::new(layout.rotate, lower, raw, when))),
+                    4 => tuned(self, stored, blocks, (proof, Merger::<4>::new(layout.rotate, lower, raw, when))),
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+pub(super) use entry_points;
 
 /// Proof that the processor has these instructions.
 #[derive(Clone, Copy)]
@@ -19,22 +68,14 @@ impl Avx2 {
         USABLE.then_some(Self(()))
     }
 
-    pub fn encode(self, encoder: &mut Encoder, code: &Code, plane: &[u8], out: &mut Vec<u8>) {
-        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-        fn tuned(kernel: Avx2, encoder: &mut Encoder, code: &Code, plane: &[u8], out: &mut Vec<u8>) {
-            encoder.encode_with(kernel, code, plane, out);
-        }
-        // SAFETY: `self` exists only where `detect` found these features.
-        unsafe { tuned(self, encoder, code, plane, out) }
-    }
+    entry_points!("avx2,bmi1,bmi2,popcnt");
+}
 
-    pub fn decode(self, stored: &[u8], plane: &mut [u8]) -> Option<()> {
-        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-        fn tuned(kernel: Avx2, stored: &[u8], plane: &mut [u8]) -> Option<()> {
-            decode_with(kernel, stored, plane)
-        }
-        // SAFETY: `self` exists only where `detect` found these features.
-        unsafe { tuned(self, stored, plane) }
+impl<const WIDTH: usize> Sink for (Avx2, Merger<'_, WIDTH>) {
+    #[inline(always)]
+    fn put(&mut self, number: usize, block: &[u8; BLOCK]) {
+        // SAFETY: an `Avx2` exists only where the processor has AVX2.
+        unsafe { self.1.put(number, block) }
     }
 }
 

@@ -7,10 +7,16 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+
+use super::Use;
+use super::planes::Layout;
 
 const BLOCK: usize = 64;
 const ESCAPE: usize = 15;
 const MAX_STREAMS: usize = 8;
+const BATCH: usize = 32;
 
 /// Bit `j` of the rank of each byte in a block, for each `j`.
 type Ranks = [u64; 4];
@@ -71,6 +77,18 @@ trait Kernel: Copy {
     fn extract(self, bits: u64, mask: u64) -> u64;
     /// Spreads low bits over the places that `mask` picks.
     fn deposit(self, bits: u64, mask: u64) -> u64;
+
+    /// Packs the bytes that `mask` picks into the start of `out`, and may change the rest of it.
+    #[inline(always)]
+    fn extract_bytes(self, block: &[u8; BLOCK], mask: u64, out: &mut [u8; BLOCK]) {
+        set_bits(mask).zip(out).for_each(|(position, byte)| *byte = block[position]);
+    }
+
+    /// Spreads `bytes` over the places that `mask` picks, which are as many.
+    #[inline(always)]
+    fn deposit_bytes(self, bytes: &[u8], mask: u64, block: &mut [u8; BLOCK]) {
+        set_bits(mask).zip(bytes).for_each(|(position, byte)| block[position] = *byte);
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -108,7 +126,7 @@ impl Kernel for Portable {
 /// Scratch space for encoding.
 #[derive(Default)]
 pub(super) struct Encoder {
-    words: Vec<u64>,
+    words: Vec<[u8; 8]>,
     escaped: Vec<u8>,
 }
 
@@ -116,7 +134,9 @@ impl Encoder {
     /// Replaces the contents of `out`.
     pub fn encode(&mut self, code: &Code, plane: &[u8], out: &mut Vec<u8>) {
         #[cfg(target_arch = "x86_64")]
-        if let Some(kernel) = avx2::Avx2::detect() {
+        if let Some(kernel) = avx512::Avx512::detect() {
+            return kernel.encode(self, code, plane, out);
+        } else if let Some(kernel) = avx2::Avx2::detect() {
             return kernel.encode(self, code, plane, out);
         }
         self.encode_with(Portable, code, plane, out);
@@ -125,10 +145,11 @@ impl Encoder {
     #[inline(always)]
     fn encode_with(&mut self, kernel: impl Kernel, code: &Code, plane: &[u8], out: &mut Vec<u8>) {
         let (blocks, tail) = plane.as_chunks();
-        let room = blocks.len() + 2;
-        self.words.resize(MAX_STREAMS * room, 0);
-        self.escaped.clear();
-        let lengths = match code.k {
+        // The extra words also keep the streams from competing for the same lines of the processor's cache.
+        let room = blocks.len() + 24;
+        self.words.resize(self.words.len().max(MAX_STREAMS * room), [0; 8]);
+        self.escaped.resize(self.escaped.len().max(plane.len() + BLOCK), 0);
+        let (lengths, escapes) = match code.k {
             1 => self.fill_streams::<1>(kernel, code, blocks, room),
             _ => self.fill_streams::<2>(kernel, code, blocks, room),
         };
@@ -139,13 +160,15 @@ impl Encoder {
         (0..ESCAPE).for_each(|i| out[1 + usize::from(code.ranks[i])] = code.base + i as u8);
         out.extend(lengths.clone().flat_map(|words| (words as u32).to_le_bytes()));
         for (stream, words) in self.words.chunks(room).zip(lengths) {
-            out.extend(stream[..words].iter().flat_map(|word| word.to_le_bytes()));
+            out.extend_from_slice(stream[..words].as_flattened());
         }
-        out.extend_from_slice(&self.escaped);
+        out.extend_from_slice(&self.escaped[..escapes]);
         out.extend_from_slice(tail);
     }
 
-    /// Returns the length of each stream in bits.
+    /// Returns the length of each stream in bits, and the number of escaped bytes.
+    ///
+    /// It packs one stream at a time for a batch of blocks, since all at once would not fit in the registers.
     #[inline(always)]
     fn fill_streams<const K: usize>(
         &mut self,
@@ -153,29 +176,48 @@ impl Encoder {
         code: &Code,
         blocks: &[[u8; BLOCK]],
         room: usize,
-    ) -> [usize; MAX_STREAMS] {
-        let mut lengths = [0; MAX_STREAMS];
-        let words = &mut self.words[..];
-        (0..MAX_STREAMS).for_each(|stream| words[stream * room] = 0);
-        for (number, block) in blocks.iter().enumerate() {
-            let ranks = kernel.rank(code, block);
-            let mut active = u64::MAX;
-            for (stream, length) in lengths[..streams(K)].iter_mut().enumerate() {
-                let bits = if stream < K { ranks[stream] } else { at_least(&ranks[K..], stream + 1 - K) };
-                if stream <= K {
-                    words[stream * room + number] = bits;
-                } else {
-                    let (word, shift, packed) =
-                        (stream * room + *length / 64, *length % 64, kernel.extract(bits, active));
-                    words[word + 1] = packed >> 1 >> (63 - shift);
-                    words[word] |= packed << shift;
+    ) -> ([usize; MAX_STREAMS], usize) {
+        let (mut lengths, mut escapes) = ([0; MAX_STREAMS], 0);
+        let mut unfinished = [0; MAX_STREAMS];
+        let mut bits = [[0; BATCH]; MAX_STREAMS];
+        for batch in blocks.chunks(BATCH) {
+            let mut ranks = [[0; BATCH]; 4];
+            for (number, block) in (0..BATCH).zip(batch) {
+                let own = kernel.rank(code, block);
+                (0..4).for_each(|j| ranks[j][number] = own[j]);
+                let escaped = own[0] & own[1] & own[2] & own[3];
+                if let Some(out) = self.escaped[escapes..].first_chunk_mut() {
+                    kernel.extract_bytes(block, escaped, out);
                 }
-                *length += active.count_ones() as usize;
-                active = if stream < K { active } else { bits };
+                escapes += escaped.count_ones() as usize;
             }
-            set_bits(ranks[0] & ranks[1] & ranks[2] & ranks[3]).for_each(|position| self.escaped.push(block[position]));
+            for number in 0..BATCH {
+                let own = [ranks[0][number], ranks[1][number], ranks[2][number], ranks[3][number]];
+                for (stream, bits) in bits[..streams(K)].iter_mut().enumerate() {
+                    bits[number] = if stream < K { own[stream] } else { at_least(&own[K..], stream + 1 - K) };
+                }
+            }
+            for (stream, words) in self.words.chunks_mut(room).take(streams(K)).enumerate() {
+                let (mut length, mut word) = (lengths[stream], unfinished[stream]);
+                if stream <= K {
+                    let own = &bits[stream][..batch.len()];
+                    words[length / 64..].iter_mut().zip(own).for_each(|(word, bits)| *word = bits.to_le_bytes());
+                    length += 64 * batch.len();
+                } else {
+                    for (&own, &active) in bits[stream].iter().zip(&bits[stream - 1]).take(batch.len()) {
+                        let (packed, shift, count) = (kernel.extract(own, active), length % 64, active.count_ones());
+                        word |= packed << shift;
+                        words[length / 64] = word.to_le_bytes();
+                        let is_full = shift + count as usize >= 64;
+                        word = std::hint::select_unpredictable(is_full, packed >> 1 >> (63 - shift), word);
+                        length += count as usize;
+                    }
+                    words[length / 64] = word.to_le_bytes();
+                }
+                (lengths[stream], unfinished[stream]) = (length, word);
+            }
         }
-        lengths
+        (lengths, escapes)
     }
 }
 
@@ -188,62 +230,120 @@ fn at_least(bits: &[u64], least: usize) -> u64 {
 /// Fills `plane`. Returns `None` unless `stored` is the code of exactly that many bytes.
 pub(super) fn decode(stored: &[u8], plane: &mut [u8]) -> Option<()> {
     #[cfg(target_arch = "x86_64")]
-    if let Some(kernel) = avx2::Avx2::detect() {
+    if let Some(kernel) = avx512::Avx512::detect() {
+        return kernel.decode(stored, plane);
+    } else if let Some(kernel) = avx2::Avx2::detect() {
         return kernel.decode(stored, plane);
     }
     decode_with(Portable, stored, plane)
 }
 
+/// Whether [`decode_and_merge`] is possible for planes of `count` bytes.
+pub(super) fn can_merge(layout: Layout, count: usize) -> bool {
+    is_fast() && matches!(layout.width, 2 | 4) && count.is_multiple_of(BLOCK)
+}
+
+/// Decodes the last plane, and merges it with the `lower` ones into `raw` as it goes.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) fn decode_and_merge(
+    stored: &[u8],
+    layout: Layout,
+    lower: &[&[u8]],
+    raw: &mut [u8],
+    when: Use,
+) -> Option<()> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(kernel) = avx512::Avx512::detect() {
+        return kernel.decode_and_merge(stored, layout, lower, raw, when);
+    } else if let Some(kernel) = avx2::Avx2::detect() {
+        return kernel.decode_and_merge(stored, layout, lower, raw, when);
+    }
+    None
+}
+
+/// Takes the blocks of a plane as they are decoded.
+trait Sink {
+    fn put(&mut self, number: usize, block: &[u8; BLOCK]);
+}
+
+impl Sink for &mut [[u8; BLOCK]] {
+    #[inline(always)]
+    fn put(&mut self, number: usize, block: &[u8; BLOCK]) {
+        self[number] = *block;
+    }
+}
+
 #[inline(always)]
 fn decode_with(kernel: impl Kernel, stored: &[u8], plane: &mut [u8]) -> Option<()> {
+    let (blocks, tail) = plane.as_chunks_mut();
+    let rest = decode_blocks(kernel, stored, blocks.len(), blocks)?;
+    (rest.len() == tail.len()).then(|| tail.copy_from_slice(rest))
+}
+
+/// Returns the stored bytes that follow the blocks.
+#[inline(always)]
+fn decode_blocks(kernel: impl Kernel, stored: &[u8], blocks: usize, sink: impl Sink) -> Option<&[u8]> {
     match stored.split_first()? {
-        (1, rest) => decode_streams::<1>(kernel, rest, plane),
-        (2, rest) => decode_streams::<2>(kernel, rest, plane),
+        (1, rest) => decode_streams::<1>(kernel, rest, blocks, sink),
+        (2, rest) => decode_streams::<2>(kernel, rest, blocks, sink),
         _ => None,
     }
 }
 
 #[inline(always)]
-fn decode_streams<const K: usize>(kernel: impl Kernel, stored: &[u8], plane: &mut [u8]) -> Option<()> {
+fn decode_streams<const K: usize>(
+    kernel: impl Kernel,
+    stored: &[u8],
+    blocks: usize,
+    mut sink: impl Sink,
+) -> Option<&[u8]> {
     let (ranked, rest) = stored.split_first_chunk::<ESCAPE>()?;
     let bytes_by_rank = std::array::from_fn(|rank| ranked[rank % ESCAPE]);
-    let (lengths, mut rest) = rest.split_at_checked(4 * streams(K))?;
-    let mut words: [&[[u8; 8]]; MAX_STREAMS] = [&[]; MAX_STREAMS];
-    for (stream, length) in words.iter_mut().zip(lengths.as_chunks().0) {
-        let bytes;
-        (bytes, rest) = rest.split_at_checked((u32::from_le_bytes(*length) as usize).checked_mul(8)?)?;
-        *stream = bytes.as_chunks().0;
+    let (lengths, body) = rest.split_at_checked(4 * streams(K))?;
+    // In words. Each stream ends where the next begins.
+    let mut starts = [0usize; MAX_STREAMS + 1];
+    for (stream, length) in lengths.as_chunks().0.iter().enumerate() {
+        starts[stream + 1] = starts[stream].checked_add(u32::from_le_bytes(*length) as usize)?;
     }
-    let word = |stream: usize, index: usize| words[stream].get(index).map_or(0, |word| u64::from_le_bytes(*word));
+    let (words, mut escaped) = body.split_at_checked(starts[streams(K)].checked_mul(8)?)?;
+    if (0..=K).any(|stream| starts[stream + 1] - starts[stream] != blocks) {
+        return None;
+    }
+    let whole = |stream: usize| &words.as_chunks().0[starts[stream]..][..blocks];
+    let (first, second, third) = (whole(0), whole(1), whole(K));
 
-    let (blocks, tail) = plane.as_chunks_mut();
-    let (mut positions, mut escaped) = ([0; MAX_STREAMS], rest.iter());
-    for (number, block) in blocks.iter_mut().enumerate() {
-        let (mut ranks, mut active) = ([0; 4], u64::MAX);
-        for (stream, position) in positions[..streams(K)].iter_mut().enumerate() {
-            let (index, shift) = (*position / 64, *position % 64);
-            *position += active.count_ones() as usize;
-            let bits = match stream <= K {
-                true => word(stream, number),
-                false => {
-                    kernel.deposit(word(stream, index) >> shift | word(stream, index + 1) << 1 << (63 - shift), active)
-                }
-            };
-            if stream < K {
-                ranks[stream] = bits;
-            } else {
-                // Counting up to n flips every bit of the count up to the lowest one that is set in n.
-                (0..=(stream + 1 - K).trailing_zeros() as usize).for_each(|j| ranks[K + j] ^= bits);
-                active = bits;
-            }
+    let mut positions: [usize; MAX_STREAMS] = std::array::from_fn(|stream| 64 * starts[stream]);
+    for number in 0..blocks {
+        let mut active = u64::from_le_bytes(third[number]);
+        let mut ranks = [u64::from_le_bytes(first[number]), u64::from_le_bytes(second[number]), 0, 0];
+        ranks[K] = active;
+        for (stream, position) in (K + 1..).zip(&mut positions[K + 1..streams(K)]) {
+            let count = active.count_ones() as usize;
+            active = kernel.deposit(bits_at(words, *position, count), active);
+            *position += count;
+            // Counting up to n flips every bit of the count up to the lowest one that is set in n.
+            (0..=(stream + 1 - K).trailing_zeros() as usize).for_each(|j| ranks[K + j] ^= active);
         }
-        kernel.unrank(&bytes_by_rank, ranks, block);
-        for position in set_bits(ranks[0] & ranks[1] & ranks[2] & ranks[3]) {
-            block[position] = *escaped.next()?;
-        }
+        let (mut block, escapes) = ([0; BLOCK], ranks[0] & ranks[1] & ranks[2] & ranks[3]);
+        kernel.unrank(&bytes_by_rank, ranks, &mut block);
+        kernel.deposit_bytes(escaped.split_off(..escapes.count_ones() as usize)?, escapes, &mut block);
+        sink.put(number, &block);
     }
-    let is_whole = positions.iter().zip(words).all(|(bits, words)| bits.div_ceil(64) == words.len());
-    (is_whole && escaped.len() == tail.len()).then(|| tail.copy_from_slice(escaped.as_slice()))
+    (K + 1..streams(K)).all(|stream| positions[stream].div_ceil(64) == starts[stream + 1]).then_some(escaped)
+}
+
+/// At least `count` bits from `position` on. Those past the end are 0.
+#[inline(always)]
+fn bits_at(bytes: &[u8], position: usize, count: usize) -> u64 {
+    #[cold]
+    fn from_nine_bytes(bytes: &[u8], position: usize) -> u64 {
+        let nine = bytes.iter().skip(position / 8).take(9);
+        (nine.rfold(0, |bits, &byte| bits << 8 | u128::from(byte)) >> (position % 8)) as u64
+    }
+    match bytes.get(position / 8..position / 8 + 8).and_then(<[u8]>::first_chunk) {
+        Some(word) if count <= 57 => u64::from_le_bytes(*word) >> (position % 8),
+        _ => from_nine_bytes(bytes, position),
+    }
 }
 
 #[cfg(test)]
@@ -255,7 +355,7 @@ mod tests {
     fn planes() -> impl Strategy<Value = Vec<u8>> {
         let around = |(centre, spread): (u8, u8)| {
             let likely = (0..=spread, 0..=spread).prop_map(move |(a, b)| centre.wrapping_add(a).wrapping_sub(b));
-            prop::collection::vec(prop_oneof![20 => likely, 1 => any::<u8>()], 0..1500)
+            prop::collection::vec(prop_oneof![20 => likely, 1 => any::<u8>()], 0..5000)
         };
         (any::<u8>(), 0u8..12).prop_flat_map(around)
     }
@@ -268,6 +368,12 @@ mod tests {
         encoder.encode(&code, &[0xff; 2000], &mut fast);
         encoder.encode(&code, plane, &mut fast);
         encoder.encode_with(Portable, &code, plane, &mut portable);
+        #[cfg(target_arch = "x86_64")]
+        if let Some(kernel) = avx2::Avx2::detect() {
+            let (mut stored, mut back) = (Vec::new(), vec![1; plane.len()]);
+            kernel.encode(&mut encoder, &code, plane, &mut stored);
+            assert!(stored == portable && kernel.decode(&stored, &mut back).is_some() && back == plane);
+        }
         (fast, portable, bits)
     }
 
@@ -280,6 +386,35 @@ mod tests {
             let (mut first, mut second) = (vec![7; plane.len()], vec![9; plane.len()]);
             prop_assert!(decode(&fast, &mut first).and(decode_with(Portable, &fast, &mut second)).is_some());
             prop_assert_eq!((&first, &second), (&plane, &plane));
+        }
+
+        #[test]
+        fn a_code_that_fits_badly_is_still_right(plane in planes(), usual: u8, k in 1u8..3) {
+            let mut counts = [0; 256];
+            counts[usize::from(usual)] = 1;
+            let (code, mut stored, mut back) = (Code { k, ..Code::fit(&counts).0 }, Vec::new(), vec![0; plane.len()]);
+            Encoder::default().encode(&code, &plane, &mut stored);
+            prop_assert!(decode(&stored, &mut back).is_some() && back == plane);
+        }
+
+        #[test]
+        fn merging_while_decoding_gives_the_same_elements(
+            plane in planes(),
+            width in prop::sample::select(&[2u8, 4][..]),
+            rotate: bool,
+            skew in 0usize..33,
+        ) {
+            let (layout, plane) = (Layout { width, rotate }, &plane[..plane.len() / BLOCK * BLOCK]);
+            let lower: Vec<Vec<u8>> = (1..width).map(|p| (0..plane.len()).map(|i| i as u8 ^ p << 5).collect()).collect();
+            let planes: Vec<&[u8]> = lower.iter().map(Vec::as_slice).chain([plane]).collect();
+            let mut expected = vec![0; plane.len() * planes.len()];
+            super::super::planes::merge_portable(layout, &planes, &mut expected, 0);
+            if can_merge(layout, plane.len()) {
+                let (mut raw, (stored, ..)) = (vec![0; skew + expected.len()], encode_both_ways(plane));
+                let (lower, raw) = (&planes[..lower.len()], &mut raw[skew..]);
+                prop_assert!(decode_and_merge(&stored, layout, lower, raw, Use::Later).is_some() && raw == expected);
+                prop_assert!(decode_and_merge(&[&stored[..], &[0]].concat(), layout, lower, raw, Use::Later).is_none());
+            }
         }
 
         #[test]

@@ -1,6 +1,5 @@
 //! The memory that holds a copy of the state while a background save writes it.
 
-use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, Weak};
 
@@ -211,7 +210,8 @@ impl Snapshot {
             let copy = |(): &mut (), (offset, bytes): (usize, &[u8])| {
                 // SAFETY: the counter keeps each part within its tensor's place and apart from all others, and `&mut
                 // self` keeps everyone else out of the memory.
-                unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), memory.address().add(offset), bytes.len()) };
+                let place = unsafe { std::slice::from_raw_parts_mut(memory.address().add(offset), bytes.len()) };
+                crate::codec::copy_for_later(bytes, place);
                 Ok(bytes.len() as u64)
             };
             match threads_for(parts.iter().map(|(_, bytes)| bytes.len() as u64).sum(), 4 << 20) {
