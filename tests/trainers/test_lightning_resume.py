@@ -434,6 +434,30 @@ def test_more_steps_go_on_within_the_epoch_that_was_cut_short(pl, store):
     assert same(outcome(longer), outcome(run(lambda trainer, module: trainer.fit(module) or trainer, 11)))
 
 
+def test_a_launched_module_with_a_late_hook_resumes_within_an_epoch(pl, store):
+    class Averaging(net_class(pl)):
+        def on_train_batch_end(self, *_):
+            self.offset += 0.125
+
+    def run(launched, *more):
+        seed()
+        trainer = make_trainer(pl, pl.callbacks.ModelCheckpoint("out", every_n_train_steps=1), *more)
+        return launched(trainer, Averaging())
+
+    assert support.in_child(lambda: run(start(store), dying(pl, 2))) == KILLED
+    resumed = run(start(store))
+    assert resumed.lightning_module.trained[0] in ((0, 1), (0, 2))
+    assert same(outcome(resumed), outcome(run(start(tensorkeep.Store("unbroken")))))
+
+
+def test_a_time_limit_does_not_finish_a_launched_run(pl, store):
+    limit = pl.callbacks.LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", trainer.global_step == 2)
+    )
+    ends = [script(pl, start(store), limit).global_step for _ in range(2)]
+    assert ends == [2, fit(pl).global_step]
+
+
 def test_a_launched_trainer_saves_when_it_has_not_for_long(pl, store, monkeypatch):
     monkeypatch.setattr(_launched._Launched, "_longest_unsaved", 1e-9)
     assert support.in_child(lambda: script(pl, start(store), dying(pl, 3))) == KILLED

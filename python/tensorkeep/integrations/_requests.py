@@ -32,9 +32,9 @@ class Requests:
         self._last_save, self.is_overdue = time.monotonic(), False
         self._answer()
 
-    def poll(self) -> None:
+    def poll(self, is_owed: bool = False) -> None:
         """Several ranks hear the answer one step later, so that none waits for another."""
-        is_overdue = self._seconds is not None and time.monotonic() - self._last_save > self._seconds
+        is_overdue = is_owed or (self._seconds is not None and time.monotonic() - self._last_save > self._seconds)
         if self._group is None:
             self.signal, self.is_overdue = self._heard, is_overdue
             return

@@ -65,6 +65,10 @@ class Files:
         self._saver = saver
         self._unsettled: Save | None = None
 
+    @property
+    def is_saving(self) -> bool:
+        return self._unsettled is not None and not self._unsettled.pending.done()
+
     def begin(self, save: Save) -> None:
         self._unsettled = save
 

@@ -69,6 +69,8 @@ class _Launched(CheckpointIO):
     """It learns its run only within `fit`, since Lightning may not have started the other ranks before."""
 
     _longest_unsaved = LONGEST_UNSAVED
+    _inexact_saves = 0
+    _was_stopping = _is_interrupted = False
 
     def __init__(self, launch: Launch, theirs: Any, is_resuming: bool) -> None:
         self._launch, self.theirs, self._is_resuming = launch, theirs, is_resuming
@@ -132,7 +134,7 @@ class _Launched(CheckpointIO):
             patches.around(trainer.strategy, "setup_environment", choose_run)
             patches.around(trainer._checkpoint_connector, "_restore_modules_and_callbacks", load)
             patches.around(trainer._checkpoint_connector, "restore_training_state", self._check_optimizers)
-            self._loop.at_end = lambda: self._save_own(trainer, "final", finished=True)
+            self._loop.at_end = lambda: self._save_own(trainer, "final", finished=not self._is_interrupted)
             yield source
         self._launch.note_finished(self._saver.run, module, self._saver.own)
 
@@ -187,6 +189,15 @@ class _Launched(CheckpointIO):
     def _falls_back_from(self, ref: str, checkpoint: Checkpoint) -> bool:
         return ref == self._source or super()._falls_back_from(ref, checkpoint)
 
+    def _rest(self, trainer: Any, phase: Phase) -> None:
+        """A stop for a metric ends training for good. One at the end of a batch, as for a time limit, interrupts it."""
+        if trainer.should_stop and not self._was_stopping and phase == "trained":
+            # Lightning's own timer counts the time of all starts.
+            timers = (one.time_remaining() for one in trainer.callbacks if isinstance(one, self._root.callbacks.Timer))
+            self._is_interrupted = all(left is None or left > 0 for left in timers)
+        self._was_stopping = trainer.should_stop
+        super()._rest(trainer, phase)
+
     def _is_due(self, trainer: Any, phase: Phase) -> bool:
         is_unsaved = phase == "ended" and self._saved_step != trainer.global_step and not trainer.fit_loop.done
         return is_unsaved or super()._is_due(trainer, phase)
@@ -200,7 +211,7 @@ class _Launched(CheckpointIO):
     def _more_own(self, trainer: Any, path: Path | None) -> dict[str, Any]:
         before, self._named = self._named, _kept.describe(trainer, self._saver, path)
         self._replaced = [*self._replaced, *_kept.replaced(trainer, self._saver, before, self._named)][-_RECENT:]
-        return {"files": self._named, "replaced": self._replaced}
+        return {"files": self._named, "replaced": self._replaced, "interrupted": self._is_interrupted}
 
     def _to_resume(self, trainer: Any, checkpoint: dict[str, Any], own: dict[str, Any]) -> Resume | None:
         resume = super()._to_resume(trainer, checkpoint, own)
@@ -216,12 +227,17 @@ class _Launched(CheckpointIO):
         _kept.rename(trainer, checkpoint, _ranks.lead(self._saver, trainer, bring_back))
         lengths = [json.loads(one.get("training", "{}")).get("length") for one in (own, self._choice.own)]
         resume.is_finished = self._choice.is_finished and bool(own.get("finished"))
-        resume.should_stop = resume.place["should_stop"] and lengths[0] == lengths[1]
+        resume.should_stop = resume.place["should_stop"] and lengths[0] == lengths[1] and not own.get("interrupted")
+        self._was_stopping = resume.should_stop
         resume.finish_saves = lambda phase: _kept.finish_saves(trainer, resume.place, phase)
         return resume
 
-    def _warn_of_missed_hook(self, place: dict[str, Any]) -> None:
-        """No resume starts from such a checkpoint."""
+    def _note_place(self, place: dict[str, Any]) -> None:
+        self._inexact_saves = self._inexact_saves + 1 if place["missed_hook"] else 0
+
+    def _owes_save(self) -> bool:
+        """No resume starts from a save that missed a hook. Another follows once that costs no wait, or is long due."""
+        return self._inexact_saves > 1 or (self._inexact_saves == 1 and not self._files.is_saving)
 
 
 def _is_exact(reader: Reader) -> bool:

@@ -184,7 +184,7 @@ class CheckpointIO:
         if place:
             last = owner is not None and getattr(trainer.checkpoint_callbacks[owner], "last_model_path", None)
             place["is_last"] = last == str(path)
-            self._warn_of_missed_hook(place)
+            self._note_place(place)
         if place and not place["missed_hook"]:
             self._saved_step = trainer.global_step
             if self._requests:
@@ -201,7 +201,7 @@ class CheckpointIO:
             patches.set(self, "_place", place)
             yield
 
-    def _warn_of_missed_hook(self, place: dict[str, Any]) -> None:
+    def _note_place(self, place: dict[str, Any]) -> None:
         if self._loop:
             self._loop.warn_of_missed_hook(place)
 
@@ -393,13 +393,16 @@ class CheckpointIO:
         if not self._requests:
             return
         if phase == "trained":
-            self._requests.poll()
+            self._requests.poll(self._owes_save())
         else:
             self._requests.settle()
         if not self._signal() and self._is_due(trainer, phase):
             self._save_own(trainer)
         if self._signal():
             self._stop(trainer, self._signal())
+
+    def _owes_save(self) -> bool:
+        return False
 
     def _is_due(self, trainer: Any, phase: Phase) -> bool:
         return bool(self._requests and self._requests.is_overdue)
