@@ -9,20 +9,19 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from .. import arguments, internal
-from ..errors import Conflict, Damaged, Mismatch, NotFound
-from ..records import Checkpoint
+from .. import arguments
+from ..errors import Conflict
 from ..store import Store
 from ..tracking.hook import Call, Hook
 from ..tracking.imports import ImportWatcher
 from ..tracking.installer import Installer
 from . import _fingerprint
-from ._pointer import own_entry
+from ._comparison import DATA, STAGES, Earlier, Training, compare, refusal
 
 log = logging.getLogger("tensorkeep")
 
@@ -31,27 +30,6 @@ VARIABLE = "TENSORKEEP_RESUME"
 
 LONGEST_UNSAVED = 600.0
 """In seconds. After that a trainer saves, whatever its own schedule is."""
-
-_DATA = "the training data"
-_STAGES = "the trainings that the model went through before"
-
-
-@dataclass(frozen=True)
-class Training:
-    """One call of a trainer's `train` or `fit`."""
-
-    settings: Mapping[str, Any]
-    """What must be the same at a resume."""
-    length: Mapping[str, float | None]
-    """The limits on steps and epochs, which may grow. `None` or a negative number is no limit."""
-    place: str
-    """Its output directory."""
-    model: Any
-    """The torch module, or `None` if it has not been made yet."""
-    data: Any
-    """The training set or its loader, or `None` if it is unknown."""
-    may_differ: Callable[[Mapping[str, Any]], Collection[str]] = lambda _: ()
-    """Given the earlier settings, names those that may have changed after all."""
 
 
 @dataclass(frozen=True)
@@ -65,20 +43,6 @@ class Choice:
     """Whether training goes on from the run's newest checkpoint, and not from one that the script names."""
     earlier_runs: list[str]
     """Those that this start has given to other trainings."""
-
-
-@dataclass(frozen=True)
-class _Earlier:
-    """A run's newest checkpoint, compared with the training at hand."""
-
-    changes: dict[str, str]
-    has_grown: bool
-    has_ended: bool
-    has_moved: bool
-
-    @property
-    def lines(self) -> str:
-        return "".join(f"\n  {name} {change}" for name, change in self.changes.items())
 
 
 class Launch:
@@ -173,7 +137,7 @@ class Launch:
     def _claimed(self) -> set[int]:
         return set(filter(self._is_claimed, (int(path.name) for path in self._claims.iterdir() if path.name.isdigit())))
 
-    def _find(self, training: Training, identity: dict[str, Any], is_resuming: bool) -> tuple[int, _Earlier | None]:
+    def _find(self, training: Training, identity: dict[str, Any], is_resuming: bool) -> tuple[int, Earlier | None]:
         """A script may skip the folds that it has finished, so a training is known by what it is, not by its turn."""
         stores = [self.store, *([Store(self.mirror)] if self.mirror else [])]
         pattern = re.compile(rf"{re.escape(self.run)}\.trainer-(\d+)")
@@ -182,7 +146,7 @@ class Launch:
         # The script may have caught an error, and now try the same training again.
         failed = {number for number in claimed if self._name(number) in self._locks}
         free = (numbers | {1, max(numbers | claimed | {1}) + 1}) - claimed
-        found = {number: _compare(stores, self._name(number), training, identity) for number in free | failed}
+        found = {number: compare(stores, self._name(number), training, identity) for number in free | failed}
         same = [(one.has_moved, number) for number, one in found.items() if one and not one.changes]
         # After an error, a training in another directory is a sweep's next trial.
         if same := [(has_moved, number) for has_moved, number in same if not (has_moved and number in failed)]:
@@ -192,10 +156,10 @@ class Launch:
             earlier, is_ahead = found[number], number > max(claimed, default=0)
             if earlier is None or (is_ahead and not is_resuming):
                 return number, earlier
-            may_be_skipped = earlier.has_ended and (earlier.has_moved or list(earlier.changes) == [_DATA])
-            may_be_skipped |= _STAGES in earlier.changes
+            may_be_skipped = earlier.has_ended and (earlier.has_moved or list(earlier.changes) == [DATA])
+            may_be_skipped |= STAGES in earlier.changes
             if is_ahead and not may_be_skipped:
-                raise _refusal(self._name(number), earlier)
+                raise refusal(self._name(number), earlier)
             if is_ahead:
                 changed = ", ".join(earlier.changes)
                 log.warning("run %r differs in %s, so it is passed over", self._name(number), changed)
@@ -218,59 +182,6 @@ def _lock(file: IO[bytes], wait: bool) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-def _newest(stores: list[Store], run: str) -> tuple[Checkpoint, dict[str, Any]] | None:
-    """With its own entry, which is empty if no trainer saved it."""
-    heads = [(found, store) for store in stores if (found := internal.resumable(store, run))]
-    heads.sort(key=lambda head: head[0][0].created, reverse=True)
-    for checkpoint, store in ((checkpoint, store) for found, store in heads for checkpoint in found):
-        with contextlib.suppress(Damaged, NotFound):
-            is_state = checkpoint.kind == "state"
-            return checkpoint, own_entry(internal.reader(store, checkpoint.id)) if is_state else {}
-    # The resume says that all are damaged.
-    return (heads[0][0][0], {}) if heads else None
-
-
-def _compare(stores: list[Store], run: str, training: Training, now: dict[str, Any]) -> _Earlier | None:
-    if (newest := _newest(stores, run)) is None:
-        return None
-    checkpoint, own = newest
-    # A trainer that the script attached has only the run's config, in which secrets are hidden.
-    config = {name: value for name, value in checkpoint.config.items() if "***" not in json.dumps(value)}
-    before = json.loads(own["training"]) if "training" in own else now | {"settings": config}
-    shared = (now["settings"].keys() & before["settings"].keys()) - set(training.may_differ(before["settings"]))
-    changes = {
-        name: f"was {_shown(name, before['settings'][name])}, and is {_shown(name, now['settings'][name])}"
-        for name in sorted(shared)
-        if json.dumps(before["settings"][name], sort_keys=True) != json.dumps(now["settings"][name], sort_keys=True)
-    }
-    lengths = {name: (before["length"].get(name, limit), limit) for name, limit in now["length"].items()}
-    lengths = {name: pair for name, pair in lengths.items() if pair[0] != pair[1]}
-    for name, (old, new) in lengths.items():
-        if new is not None and (old is None or new < old):
-            changes[name] = f"was {'unlimited' if old is None else old}, and is {new}"
-    for part, name in ("model", "the model's parameters"), ("data", _DATA):
-        if None not in (before[part], now[part]) and before[part] != now[part]:
-            changes[name] = "have changed"
-    # A script may skip a stage that it has finished.
-    if any(now["stages"].get(run, length) != length for run, length in before["stages"].items()):
-        changes[_STAGES] = "have grown"
-    has_grown = bool(lengths) or before["length"].keys() != now["length"].keys()
-    return _Earlier(changes, has_grown, bool(own.get("finished")), before["place"] != now["place"])
-
-
-def _shown(name: str, value: object) -> str:
-    return "hidden" if re.search("token$|secret|passw|key$", name.lower()) else arguments.shown(value)
-
-
-def _refusal(run: str, earlier: _Earlier) -> Mismatch:
-    seed = "; if the data are split or made at random, seed that" if _DATA in earlier.changes else ""
-    return Mismatch(
-        f"run {run!r} was trained with other settings, so it is not resumed{earlier.lines}\n"
-        f"hint: give a new experiment another --name, or put the settings back{seed}. To go on with the new ones, "
-        f"have the script name {run!r} as the checkpoint to resume from"
-    )
 
 
 @functools.cache

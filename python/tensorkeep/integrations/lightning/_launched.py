@@ -15,7 +15,8 @@ from ...live import settings
 from ...live.handles import is_a
 from ...records import Checkpoint
 from ...state.nodes import plain
-from .._launch import LONGEST_UNSAVED, Choice, Launch, Training
+from .._comparison import Training
+from .._launch import LONGEST_UNSAVED, Choice, Launch
 from .._pointer import OWN_ENTRY
 from .._saver import Saver, log
 from . import _adapt, _kept, _ranks

@@ -12,7 +12,8 @@ from ... import internal
 from ...errors import Damaged
 from ...live import settings as chosen
 from .. import _fingerprint
-from .._launch import Launch, Training
+from .._comparison import Training
+from .._launch import Launch
 from .._saver import Saver, log
 from . import _support, _trainer
 from ._directories import read_pointer, step_of
