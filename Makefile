@@ -39,9 +39,10 @@ ecosystem: .venv/.ecosystem install oldest
 
 # The trainers' tests again, with the oldest supported libraries ahead of the others on the path.
 # The newer hub library is still installed, and names a pytest plug-in that the older one lacks.
+# Transformers 4 would import TensorFlow, and refuse its Keras.
 oldest: PROFILE = dev
 oldest: .venv/.ecosystem .venv/oldest install
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --numprocesses 2 --dist worksteal -m '' \
+	USE_TF=0 USE_FLAX=0 PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --numprocesses 2 --dist worksteal -m '' \
 		-p no:huggingface_hub $(OLDEST_TESTS)
 
 # Without micromamba this does nothing, and the S3 tests are skipped.
