@@ -35,12 +35,13 @@ impl Method {
             repeated += u64::from(equal);
             constant += if usize::from(equal) + 3 >= run.len() { run.len() as u64 } else { 0 };
         }
+        let equal_pairs: u64 = counts.iter().map(|&count| u64::from(count) * u64::from(count.saturating_sub(1))).sum();
         // Where a few values are common, half of the neighbours are equal by chance.
-        if 4 * repeated > 3 * sampled || (2 * repeated > sampled && 16 * constant > sampled) {
+        let may_be_chance = 16 * constant <= sampled && 8 * equal_pairs > sampled * (sampled - 1);
+        if 4 * repeated > 3 * sampled || (2 * repeated > sampled && !may_be_chance) {
             return Some(Self::Repeats);
         }
         // Two random bytes are equal once in 256 times. Under once in 180, coding would save about 3% at most.
-        let equal_pairs: u64 = counts.iter().map(|&count| u64::from(count) * u64::from(count.saturating_sub(1))).sum();
         if 180 * equal_pairs <= sampled * (sampled - 1) {
             return None;
         }

@@ -224,6 +224,12 @@ mod tests {
     }
 
     #[test]
+    fn short_runs_shrink() {
+        let raw: Vec<u8> = (0..100_000u64).flat_map(|i| (i / 4).to_le_bytes()).collect();
+        assert!(round_trip(Dtype::INT64, &raw) < raw.len() / 100);
+    }
+
+    #[test]
     fn zeros_vanish() {
         assert!(Dtype::all().iter().all(|&dtype| round_trip(dtype, &[0; 1 << 16]) < 300));
     }
