@@ -16,6 +16,14 @@ FLAGS = [
 ]
 
 
+# Keeps what is written on each canvas since it was last cleared, so that a test can read the axes.
+RECORD_TEXTS = """
+const context = CanvasRenderingContext2D.prototype, { fillText, clearRect } = context;
+context.fillText = function (text, ...rest) { this.canvas.texts?.push(text); fillText.call(this, text, ...rest); };
+context.clearRect = function (...box) { this.canvas.texts = []; clearRect.apply(this, box); };
+"""
+
+
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
     """A server of the filled store, which no test changes."""
@@ -43,6 +51,7 @@ def page(browser):
     """Fails the test on a script's error, a breach of the content policy, a dialog, or a request to anywhere else."""
     faults = []
     with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+        context.add_init_script(RECORD_TEXTS)
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))

@@ -1,11 +1,11 @@
 """The pages in headless Chromium, used as a person would."""
 
-import json
 import re
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
-from ui_support import AWKWARD, serving
+from ui_support import AWKWARD, drawn, points, proxying, serving
 
 import tensorkeep
 
@@ -14,7 +14,7 @@ SHOWN = AWKWARD.replace("\u202e", "\\u{202e}")
 
 def test_from_the_runs_to_a_checkpoint_by_keyboard(site, page):
     page.goto(site.link)
-    expect(page.locator("tr", has_text="base")).to_contain_text(re.compile(r"finished60\s*0\.5 loss1 damaged"))
+    expect(page.locator("tr", has_text="base")).to_contain_text(re.compile(r"finished60.*0\.5 loss1 damaged"))
     page.keyboard.press("/")
     page.keyboard.type("SMA")
     expect(page.locator("a.row")).to_have_text(["tuned"])
@@ -26,8 +26,8 @@ def test_from_the_runs_to_a_checkpoint_by_keyboard(site, page):
 
     page.get_by_label("Go to a run").fill("base")
     page.keyboard.press("Enter")
-    expect(page.locator("canvas")).to_be_visible()
-    page.locator("[data-plot]").focus()
+    drawn(page.locator(".plot"))
+    page.locator(".canvas").focus()
     for key in ["Home", "ArrowRight"]:
         page.keyboard.press(key)
     expect(page.locator("output")).to_have_text("0.5 at step 20, best")
@@ -42,21 +42,16 @@ def test_from_the_runs_to_a_checkpoint_by_keyboard(site, page):
 
 def test_a_run_marks_its_checkpoints_in_both_themes(site, page):
     page.goto(site.url("/run", name="base"))
-    plot = json.loads(page.locator("[data-plot]").get_attribute("data-plot"))
-    assert [tuple(point[:3]) for point in plot["points"]] == [
-        (10, 3, "dropped"),
-        (20, 0.5, "best"),
-        (30, 2, "dropped"),
-        (40, None, "dropped"),
-        (50, 1.5, "damaged"),
-        (60, 1, "kept"),
-    ]
+    plot = points(site, "base", "loss")
+    assert {row[0]: row[3] for row in plot["line"]} == {10: 3, 20: 0.5, 30: 2, 40: "NaN", 50: 1.5, 60: 1}
+    assert [mark[:2] for mark in plot["checkpoints"]] == [[60, "kept"], [50, "damaged"], [20, "best"]]
     assert plot["resumes"] == [30]
     expect(page.locator(".attempts tbody td:nth-child(3)")).to_have_text(["from scratch", "resumed from base@30"])
     expect(page.locator("section", has_text="Config")).to_contain_text("optimizer.lr0.25")
 
     def painted():
         """The colours of the legend, if the canvas has them all."""
+        drawn(page.locator(".plot"))
         return page.evaluate("""() => {
             const canvas = document.querySelector("canvas"), seen = new Set();
             const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
@@ -97,7 +92,7 @@ def test_comparing_lineage_models_and_storage(site, page):
 
 
 def test_names_stay_text_on_every_page(site, page):
-    for path in ["/", "/run", "/models", "/lineage", "/compare", "/storage", "/checkpoint"]:
+    for path in ["/", "/curves", "/run", "/models", "/lineage", "/compare", "/storage", "/checkpoint"]:
         page.goto(site.url(path, name=AWKWARD, ref=AWKWARD, a="tuned", b=AWKWARD))
         expect(page.locator("#live")).to_contain_text(SHOWN)
         assert page.locator("main img").count() == 0
@@ -107,6 +102,12 @@ def test_names_stay_text_on_every_page(site, page):
     scope = {"tensorkeep": tensorkeep}
     exec(page.locator(".code pre").inner_text(), scope)
     assert scope["state"]["text"] == AWKWARD
+    page.goto(site.link)
+    page.get_by_label(f"Plot {SHOWN}").check()
+    page.get_by_role("link", name="Plot 1 run").click()
+    drawn(page.locator(".plot"))
+    page.locator(".canvas").press("End")
+    expect(page.locator(".tip .chosen td")).to_have_text([SHOWN, "1"])
     page.goto(site.link)
     page.get_by_role("link", name="..", exact=True).click()
     expect(page.locator("h1")).to_have_text("..")
@@ -122,8 +123,8 @@ def test_it_follows_a_store_from_nothing_to_a_live_run(store, tmp_path, page):
         page.get_by_role("link", name="live").click()
         page.get_by_label("Compare live@1").check()
         store.save(state, "live", step=2, metrics={"loss": 1})
-        expect(page.locator("output")).to_have_text("1.0 at step 2")
-        expect(page.locator("canvas")).to_have_count(1)
+        expect(page.locator("output")).to_have_text("1 at step 2")
+        expect(page.locator(".uplot")).to_have_count(1)
         expect(page.get_by_label("Compare live@1")).to_be_checked()
         expect(page.get_by_label("Compare live@1")).to_be_focused()
 
@@ -136,5 +137,70 @@ def test_it_follows_a_store_from_nothing_to_a_live_run(store, tmp_path, page):
         page.goto(server.url("/run", name="live"))
         expect(page.locator("a.row")).to_have_count(50)
         page.get_by_role("link", name="Next").click()
-        expect(page.locator("tr:has(a.row) td:nth-child(3)")).to_have_text(["2", "1"])
+        expect(page.locator("tr:has(a.row) td:nth-child(2)")).to_have_text(["2", "1"])
     expect(page.get_by_text("not connected")).to_be_visible()
+
+
+@pytest.mark.parametrize("strips", [True, False])
+def test_it_works_under_a_path_prefix(site, page, strips):
+    prefix = "/user/me/proxy/8357"
+    with serving(site.directory / "store", "--token") as server, proxying(server, prefix, strips) as root:
+        failed = []
+        page.on("response", lambda response: response.status >= 400 and failed.append(response.url))
+        page.goto(root + server.link.rpartition("/")[2])
+        assert (page.url, [cookie["path"] for cookie in page.context.cookies()]) == (root, [prefix])
+        page.get_by_label("Go to a run").fill("base")
+        with page.expect_response(f"{root}revision"):
+            page.keyboard.press("Enter")
+        drawn(page.locator(".plot"))
+        page.locator(".canvas").press("End")
+        page.keyboard.press("Enter")
+        expect(page.locator("h1")).to_have_text("base@60")
+        assert not failed
+
+
+def test_every_link_is_relative(site):
+    for path in ["/", "/curves", "/run", "/models", "/lineage", "/compare", "/storage", "/checkpoint", "/nothing"]:
+        text = site.get(path, name="base", ref="tuned", a="base@best", b="tuned").body.decode()
+        assert {link[0] for link in re.findall(r'(?:href|src|action)="([^"]+)', text)}.isdisjoint("/"), path
+
+
+def test_a_phone_can_read_it(store, tmp_path, page):
+    for step in (1, 2):
+        layers = {f"transformer.h.{layer}.attention.weight": np.full((4, 4), step * 0.123 + layer) for layer in range(8)}
+        moments = {number: {"exp_avg": np.full(4, step + 0.5)} for number in range(3)}
+        store.save({"model": layers, "optimizer": {"state": moments}}, "gpt", step=step, metrics={"loss": step})
+    page.set_viewport_size({"width": 390, "height": 800})
+    with serving(tmp_path / "store") as server:
+
+        def open_page(path, **query):
+            page.goto(server.url(path, **query))
+            expect(page.locator("[data-working]")).to_have_count(0)
+            assert page.evaluate("document.documentElement.scrollWidth") == 390, path
+
+        open_page("/checkpoint", ref="gpt")
+        assert page.locator("div.entry .name").first.bounding_box()["height"] < 45
+        open_page("/compare", a="gpt@1", b="gpt@2")
+        cells = page.locator(".heatmap td")
+        assert cells.evaluate_all("cells => cells.map(cell => cell.scrollWidth > cell.clientWidth)") == [False] * 8
+        expect(page.locator(".heatmap th").first).to_have_text("layer")
+        page.get_by_role("link", name="optimizer").click()
+        expect(page.locator(".heatmap th").first).to_have_text("parameter")
+        open_page("/")
+        page.locator("#runs").evaluate("table => table.scrollTo(1000, 0)")
+        expect(page.locator("th", has_text="Updated")).to_be_in_viewport()
+        expect(page.locator("a.row")).to_be_in_viewport(ratio=1)
+        open_page("/curves")
+        open_page("/run", name="gpt")
+
+
+def test_the_runs_and_storage_agree_on_the_largest_run(store, tmp_path, page):
+    store.save({"zeros": np.zeros(100_000, np.uint8)}, "sparse")
+    store.save({"noise": np.random.default_rng(0).integers(0, 256, 50_000, np.uint8)}, "dense")
+    with serving(tmp_path / "store") as server:
+        for link in (server.url("/", sort="size"), server.url("/storage")):
+            page.goto(link)
+            expect(page.locator("th[aria-sort]")).to_have_text("Logical size")
+            expect(page.locator("a.row")).to_have_text(["sparse", "dense"])
+        page.get_by_role("link", name="Stored").click()
+        expect(page.locator("a.row")).to_have_text(["dense", "sparse"])

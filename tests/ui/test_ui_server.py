@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 from ui_support import AWKWARD, command, flip_a_bit, serving
 
-PAGES = ["/", "/models", "/lineage", "/compare", "/storage"]
+PAGES = ["/", "/curves", "/models", "/lineage", "/compare", "/storage"]
 
 
 def test_only_its_own_host_names_are_answered(site):
@@ -29,14 +29,14 @@ def test_a_token_is_needed_everywhere_and_leaves_the_address(site):
     with serving(site.directory / "store", "--token", "--allow-host", "Box.test") as server:
         token = server.link.partition("?token=")[2]
         assert len(token) == 32
-        for path in [*PAGES, "/revision", "/download", "/assets/page.js", "/nothing"]:
+        for path in [*PAGES, "/revision", "/points", "/download", "/assets/page.js", "/nothing"]:
             assert server.get(path, ref="base").status == 401
         assert server.get("/", token=token[:-1]).status == 401
         assert server.get("/", headers={"Cookie": f"tensorkeep-{server.port}="}).status == 401
         assert server.get("/", headers={"Host": "other.test"}, token=token).status == 403
 
         entry = server.get("/run", token=token, name="base")
-        assert (entry.status, entry.headers["Location"]) == (303, "/run?name=base")
+        assert (entry.status, entry.headers["Location"]) == (303, "./run?name=base")
         cookie, *attributes = entry.headers["Set-Cookie"].split("; ")
         assert "HttpOnly" in attributes
         assert server.get("/", headers={"Cookie": f"a=b; {cookie}", "Host": "box.test:80"}).status == 200

@@ -2,12 +2,16 @@
 
 import contextlib
 import http.client
+import http.server
+import json
 import re
 import subprocess
 import sys
-from urllib.parse import urlencode, urlsplit
+import threading
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import numpy as np
+from playwright.sync_api import expect
 
 import tensorkeep
 
@@ -47,6 +51,55 @@ def serving(store, *options):
             yield Server(process)
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def proxying(server, prefix, strips):
+    """Gives the address of a proxy that serves nothing but `server`, under `prefix`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not self.path.startswith(f"{prefix}/"):
+                return self.send_error(404)
+            path, _, query = self.path.removeprefix(prefix if strips else "").partition("?")
+            response = server.get(path, headers=self.headers, **dict(parse_qsl(query)))
+            self.send_response_only(response.status)
+            for name, value in response.getheaders():
+                if name != "transfer-encoding":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(response.body)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}{prefix}/"
+        finally:
+            proxy.shutdown()
+
+
+def checkpointer(store, run, **options):
+    state = {"model": {"weights": np.ones(4)}}
+    return tensorkeep.Checkpointer(store, run, state=state, rng=False, background=False, **options)
+
+
+def points(server, run, metric, **query):
+    return json.loads(server.get("/points", run=run, metric=metric, **query).body)["runs"][0]
+
+
+def drawn(plot):
+    """The texts on its canvas, once it has all its points."""
+    expect(plot.locator(".canvas")).to_have_attribute("aria-busy", "false")
+    return plot.locator(".uplot canvas").evaluate("canvas => canvas.texts")
+
+
+def drag(page, plot, start, end):
+    """From and to a share of its width."""
+    box = plot.locator(".canvas").bounding_box()
+    page.mouse.move(box["x"] + start * box["width"], box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + end * box["width"], box["y"] + 100)
+    page.mouse.up()
 
 
 def flip_a_bit(path, position):

@@ -51,7 +51,14 @@
     cards.forEach((card, at) => Object.assign(card.style, { left: `${boxes[at].left}px`, top: `${boxes[at].top}px` }));
     Object.assign(element.style, { width: `${graph.graph().width}px`, height: `${graph.graph().height}px` });
     element.append(arrows);
-    element.querySelector(".node.current")?.scrollIntoView({ block: "nearest", inline: "center" });
+    // It opens at its subject, or else at the root that most was made from.
+    const isRoot = (at) => graph.predecessors(`${at}`).length === 0;
+    const weight = (at) => [cards[at].matches(".current"), isRoot(at), graph.successors(`${at}`).length];
+    const heavier = (a, b) => weight(b).reduce((order, value, at) => order || value - weight(a)[at], 0);
+    const [first] = [...cards.keys()].sort(heavier);
+    const { x, y } = graph.node(`${first}`);
+    const viewport = element.parentElement;
+    viewport.scrollTo(x - viewport.clientWidth / 2, y - viewport.clientHeight / 2);
   }
 
   document.addEventListener("redraw", () => document.querySelectorAll(".graph:not(.placed)").forEach(layOut));

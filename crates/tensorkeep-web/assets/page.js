@@ -1,44 +1,5 @@
-// What every page does: follow the store, answer keys, and copy code. Pictures draw themselves at "redraw".
+// What every page does: put its controls into the address, answer keys, and copy code.
 "use strict";
-
-const POLL_MS = 2000;
-const live = () => document.getElementById("live");
-const all = (selector) => [...document.querySelectorAll(selector)];
-
-// Puts a newer body in place, and carries over what the reader had opened, ticked and focused.
-async function refresh() {
-  const address = location.href;
-  const response = await fetch(address);
-  const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
-  if (!fresh || address !== location.href) return;
-  const identity = (element) => element.id || element.value || element.dataset.name || element.href || element.textContent;
-  const marked = (selector) => new Set(all(selector).map(identity));
-  const [open, ticked, focused] = ["#live details[open]", "#live :checked", "#live :focus"].map(marked);
-  live().replaceWith(fresh);
-  for (const details of all("#live details[id]")) details.open = open.has(details.id);
-  for (const box of all("#live [type=checkbox]")) box.checked = ticked.has(box.value);
-  document.dispatchEvent(new Event("redraw"));
-  const focusable = all("#live :is(a, input, button, summary, [tabindex])");
-  focusable.find((element) => focused.has(identity(element)))?.focus({ preventScroll: true });
-}
-
-async function follow() {
-  for (;;) {
-    const { revision, working } = live().dataset;
-    if (revision === undefined && working === undefined) return;
-    const offline = document.getElementById("offline");
-    await new Promise((resume) => setTimeout(resume, working === undefined || !offline.hidden ? POLL_MS : 100));
-    // A refresh would undo a selection that is about to be copied.
-    if (working === undefined && (document.hidden || String(getSelection()))) continue;
-    try {
-      const now = await fetch("/revision");
-      if (now.ok && (await now.text()) !== revision) await refresh();
-      offline.hidden = now.ok;
-    } catch {
-      offline.hidden = false;
-    }
-  }
-}
 
 function allowComparing() {
   const button = document.getElementById("compare");
@@ -48,17 +9,50 @@ function allowComparing() {
 document.addEventListener("redraw", allowComparing);
 document.addEventListener("change", allowComparing);
 
-// The search of the runs answers while it is typed.
+function change(edit) {
+  const query = new URLSearchParams(location.search);
+  edit(query);
+  navigate(query);
+}
+
+// A search answers while it is typed.
 document.addEventListener("input", ({ target }) => {
-  if (!target.matches(".heading .filter input")) return;
-  history.replaceState(null, "", `?${new URLSearchParams(new FormData(target.form))}`);
-  refresh().catch(() => {});
+  if (!target.matches("[type=search][data-address]")) return;
+  change((query) => {
+    query.delete("page");
+    if (target.value) query.set(target.name, target.value);
+    else query.delete(target.name);
+  });
 });
 
-document.addEventListener("click", async ({ target }) => {
-  // A tab or a page of a list far down comes back at the same place.
-  const anchor = target.closest(".tabs a[href], .pager a[href]");
-  if (anchor) anchor.hash = anchor.closest("#checkpoints")?.id ?? "";
+// A box's value is in the address while it is ticked, or with "unticked" while it is not. With "all", its whole group is.
+document.addEventListener("change", ({ target }) => {
+  const { name, checked, dataset } = target;
+  if (target.matches("[type=range][data-address]")) change((query) => query.set(name, target.value));
+  if (!target.matches("[type=checkbox][data-address]")) return;
+  change((query) => {
+    if (dataset.address === "all") {
+      const ticked = all(`[name=${name}]:checked`).map((box) => decodeURIComponent(box.value));
+      query.delete(name);
+      for (const value of ticked.length ? ticked : ["none"]) query.append(name, value);
+      return;
+    }
+    query.delete(name, decodeURIComponent(target.value));
+    if (checked !== (dataset.address === "unticked")) query.append(name, decodeURIComponent(target.value));
+    // Without this, unticking the last run would bring back all.
+    if (target.closest(".picker") && name === "run") query.set("only", "1");
+  });
+});
+
+document.addEventListener("click", async (event) => {
+  const { target } = event;
+  for (const menu of all(".menu[open]")) menu.open = menu.contains(target);
+  // A link to the same page changes it in place, which keeps the scrolling and the focus.
+  const anchor = target.closest('#live a[href^="?"]');
+  if (anchor && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
+    event.preventDefault();
+    navigate(anchor.search.slice(1), true);
+  }
   if (!target.matches(".copy")) return;
   const code = target.previousElementSibling;
   try {
@@ -73,17 +67,17 @@ document.addEventListener("click", async ({ target }) => {
 
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("input:not([type=checkbox])")) {
+  if (event.key === "Escape") for (const menu of all(".menu[open]")) menu.open = false;
+  if (event.target.matches("input:not([type=checkbox], [type=range])")) {
     if (event.key === "Escape") event.target.blur();
   } else if (event.key === "/") {
     event.preventDefault();
     (document.querySelector("main [type=search]") ?? document.querySelector("[type=search]")).focus();
   } else if (event.key === "j" || event.key === "k") {
     const rows = all("a.row");
-    const at = rows.indexOf(event.target.closest("tr")?.querySelector("a.row"));
+    const at = rows.indexOf(event.target.closest("tr, li")?.querySelector("a.row"));
     rows[Math.max(0, at + (event.key === "j" ? 1 : -1))]?.focus();
   }
 });
 
 document.dispatchEvent(new Event("redraw"));
-follow();

@@ -1,160 +1,386 @@
-// Draws each [data-plot] with uPlot. A point is [x, y or null, mark, id, y in words].
+// Brings each .plot to life: it keeps its points up to date, and answers the pointer and the keys.
 "use strict";
 
 {
-  const HEIGHT = 200;
-  const MARKS = ["dropped", "kept", "damaged", "best"];
-  const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 5 });
-  // By metric, so that a zoom outlasts a refresh.
-  const zooms = new Map();
-  let drawn = [];
+  const LISTED = 8;
+  const plots = new Map();
+  let runs = [];
+  let colors;
+  // The run whose name is under the pointer.
+  let pointedAt = null;
 
-  // A canvas needs the colours that the theme's variables come to.
-  function palette() {
-    const probe = document.body.appendChild(document.createElement("i"));
-    const resolve = (name) => {
-      probe.style.color = `var(--${name})`;
-      return [name, getComputedStyle(probe).color];
-    };
-    const colors = Object.fromEntries(["accent", "surface", "muted", "line", "best", "bad"].map(resolve));
-    probe.remove();
-    return colors;
+  function element(name, className, ...children) {
+    const made = Object.assign(document.createElement(name), { className });
+    made.append(...children);
+    return made;
   }
 
-  function tick(value) {
-    const size = Math.abs(value);
-    if (size !== 0 && (size < 1e-3 || size >= 1e15)) return Number(value.toPrecision(3)).toExponential();
-    return compact.format(value);
+  // Leaves equal text alone, since it may be selected.
+  function setText(target, text) {
+    if (target.textContent !== text) target.textContent = text;
   }
 
-  function drawMark(context, mark, colors, isCrowded) {
-    if (isCrowded && (mark === "dropped" || mark === "kept")) return;
-    context.beginPath();
-    if (mark === "best") {
-      for (const [x, y] of [[0, -7], [7, 0], [0, 7], [-7, 0]]) context.lineTo(x, y);
-    } else if (mark === "damaged") {
-      for (const [x, y] of [[0, -7], [7, 5], [-7, 5]]) context.lineTo(x, y);
-    } else {
-      context.arc(0, 0, mark === "kept" ? 4.5 : 2.5, 0, 2 * Math.PI);
-    }
-    context.closePath();
-    context.fillStyle = { dropped: colors.surface, kept: colors.accent, best: colors.best, damaged: colors.bad }[mark];
-    context.strokeStyle = mark === "dropped" ? colors.muted : colors.surface;
-    context.lineWidth = 1.25;
-    context.fill();
-    context.stroke();
+  // All plots share one zoom, and it is in the address.
+  function zoom(range) {
+    const query = new URLSearchParams(location.search);
+    ["from", "to"].forEach((name, at) => (range ? query.set(name, range[at]) : query.delete(name)));
+    if (`${query}` !== `${new URLSearchParams(location.search)}`) navigate(query, true);
   }
 
-  function drawMarks(plot, { points, resumes }, colors) {
-    const { ctx: context, bbox: box, scales } = plot;
-    const isInView = (x) => x >= scales.x.min && x <= scales.x.max;
-    context.save();
-    context.strokeStyle = colors.muted;
-    context.lineWidth = uPlot.pxRatio;
-    context.setLineDash([4 * uPlot.pxRatio, 4 * uPlot.pxRatio]);
-    context.beginPath();
-    for (const x of resumes.filter(isInView).map((step) => plot.valToPos(step, "x", true))) {
-      context.moveTo(x, box.top);
-      context.lineTo(x, box.top + box.height);
+  function where({ first, last }, unit) {
+    return first === last ? `${unit} ${axes.number(first)}` : `${unit}s ${axes.number(first)}–${axes.number(last)}`;
+  }
+
+  function differenceText(difference) {
+    const { count, first, before, after } = difference;
+    const [was, is] = axes.number(before) === axes.number(after) ? [before, after] : [before, after].map(axes.number);
+    return `The replay differs at ${axes.number(count)} of ${where(difference, "step")}. Step ${axes.number(first)} gave ${was}, then ${is}.`;
+  }
+
+  class Plot {
+    // By run: its last answer, and what was asked.
+    answers = new Map();
+    series = [];
+    // The point that is read, as a run and a step, so that it outlasts new points.
+    chosen = null;
+    isVisible = false;
+
+    constructor(figure) {
+      this.figure = figure;
+      this.metric = decodeURIComponent(figure.dataset.metric);
+      this.box = figure.querySelector(".canvas");
+      this.overlay = element("canvas", "overlay");
+      this.tip = Object.assign(element("div", "tip"), { hidden: true });
+      this.message = element("p", "state");
+      this.box.append(this.overlay, this.message, this.tip);
+      this.box.onpointerdown = (event) => this.press(event);
+      this.box.onpointermove = (event) => this.move(event);
+      this.box.onpointerup = (event) => this.release(event);
+      this.box.onpointercancel = () => this.endDrag();
+      this.box.onpointerleave = ({ pointerType }) => pointerType === "mouse" && !this.drag && this.choose(null);
+      this.box.onblur = () => this.choose(null);
+      this.box.ondblclick = () => zoom(null);
+      this.box.onkeydown = (event) => this.key(event);
+      this.watchers = [
+        new IntersectionObserver((changes) => ((this.isVisible = changes.at(-1).isIntersecting), this.update()), { rootMargin: "300px" }),
+        new ResizeObserver(() => this.update()),
+      ];
+      for (const watcher of this.watchers) watcher.observe(this.box);
     }
-    context.stroke();
-    context.setLineDash([]);
-    // A value that is not finite has no height. Its mark tops a band.
-    context.fillStyle = colors.bad;
-    context.globalAlpha = 0.16;
-    for (const [x] of points.filter(([x, y]) => y === null && isInView(x))) {
-      context.fillRect(plot.valToPos(x, "x", true) - 3 * uPlot.pxRatio, box.top, 6 * uPlot.pxRatio, box.height);
+
+    destroy() {
+      for (const watcher of this.watchers) watcher.disconnect();
+      this.loading?.controller.abort();
+      this.chart?.destroy();
     }
-    context.globalAlpha = 1;
-    for (const mark of MARKS) {
-      const those = points.filter((point) => point[2] === mark && isInView(point[0]));
-      // So many dots would only hide the line.
-      const isCrowded = those.length > box.width / uPlot.pxRatio / 6;
-      for (const [x, y] of those) {
-        const top = y === null ? box.top : plot.valToPos(y, "y", true);
-        context.setTransform(uPlot.pxRatio, 0, 0, uPlot.pxRatio, plot.valToPos(x, "x", true), top);
-        drawMark(context, mark, colors, isCrowded);
+
+    // Draws what it has at once, and fetches what has changed. A plot that is far out of view does neither.
+    update() {
+      if (!this.isVisible || this.drag || !this.box.clientWidth) return;
+      const view = points.viewOf(this.metric);
+      // In steps, so that not every resize asks again.
+      const buckets = 100 * Math.ceil(this.box.clientWidth / (runs.length > 12 ? 300 : 200));
+      const query = points.queryOf(this.metric, view, buckets);
+      const stale = runs.filter(({ name, version }) => this.answers.get(name)?.asked !== query + version);
+      if (stale.length && this.loading?.query !== query) this.load(query, stale);
+      this.draw(view);
+      this.box.ariaBusy = stale.length > 0;
+    }
+
+    async load(query, stale) {
+      this.loading?.controller.abort();
+      const controller = new AbortController();
+      this.loading = { query, controller };
+      try {
+        const answers = await points.request(query, stale, controller.signal);
+        if (controller.signal.aborted) return;
+        stale.forEach(({ name, version }, at) => this.answers.set(name, { ...answers[at], asked: query + version }));
+        this.loading = null;
+        this.update();
+      } catch (error) {
+        if (controller.signal.aborted) return;
+        this.loading = null;
+        this.drawn = null;
+        setText(this.message, `The points could not be fetched: ${error.message}`);
+        setTimeout(() => this.figure.isConnected && this.update(), 5000);
       }
     }
-    context.restore();
+
+    draw(view) {
+      const known = runs.filter(({ name }) => this.answers.has(name));
+      const size = { width: this.box.clientWidth, height: this.box.clientHeight };
+      const drawn = JSON.stringify([view, size, colors, known.map((run) => [run, this.answers.get(run.name).asked])]);
+      if (drawn === this.drawn || !known.length) return;
+      Object.assign(this, { drawn, view });
+      this.series = known.map((run) => points.seriesOf(run, this.answers.get(run.name), view)).filter(({ line, abandoned }) => line.length || abandoned.length);
+      this.bounds = points.boundsOf(this.series, view);
+      const kind = JSON.stringify([view.axis, colors]);
+      if (kind !== this.kind) {
+        this.chart?.destroy();
+        Object.assign(this, { kind, chart: this.newChart(size) });
+      }
+      this.chart.batch(() => {
+        this.chart.setSize(size);
+        this.chart.setData([this.bounds.x, this.bounds.y]);
+      });
+      this.remark();
+    }
+
+    newChart(size) {
+      const ticks = (most) => {
+        const values = (this.view.isLog ? axes.logTicks : axes.linearTicks)(...this.bounds.y, most);
+        return axes.labels(values).map((label, at) => ({ label, at: this.view.isLog ? Math.log10(values[at]) : values[at] }));
+      };
+      // uPlot is given heights from 0 to 1, since it cannot take every range that a float can.
+      const share = (y) => (y / 2 - this.bounds.y[0] / 2) / (this.bounds.y[1] / 2 - this.bounds.y[0] / 2);
+      const font = `11px ${getComputedStyle(this.box).fontFamily}`;
+      const draw = (chart) => {
+        const [left, top, width, height] = ["left", "top", "width", "height"].map((side) => chart.bbox[side] / uPlot.pxRatio);
+        const [from, to] = this.bounds.x;
+        const x = (value) => left + ((value - from) / (to - from)) * width;
+        // A canvas gives up on a line that leads very far outside it.
+        const y = (value) => top + (1 - Math.max(-1e3, Math.min(share(value), 1e3))) * height;
+        this.frame = { left, top, width, height, x, y, isAlone: runs.length === 1 };
+        new paint.Painter(chart.ctx, this.frame, colors).everything(this.series, this.view);
+        this.show();
+      };
+      const options = {
+        ...size,
+        padding: [14, 14, 0, 0],
+        legend: { show: false },
+        cursor: { show: false },
+        scales: { x: { time: this.view.axis === "time", range: () => this.bounds.x }, y: { range: () => [0, 1] } },
+        axes: axes.options(this.view.axis, colors, font, (most) => ticks(most).map(({ at, label }) => ({ at: share(at), label }))),
+        series: [{}, { paths: () => null, points: { show: false } }],
+        hooks: { draw: [draw] },
+      };
+      return new uPlot(options, [this.bounds.x, this.bounds.y], (chart, ready) => (this.box.prepend(chart.root), ready()));
+    }
+
+    // Says in words what the picture marks or cannot show.
+    remark() {
+      const sum = (amount) => this.series.reduce((total, { line }) => line.reduce((total, bucket) => total + amount(bucket), total), 0);
+      const notFinite = sum((bucket) => bucket.notFinite);
+      const differences = this.series.flatMap(({ run, differences }) => differences.map((one) => `${run.label}: ${differenceText(one)}`));
+      const remarks = [
+        differences.length && ["bad", "replay differs", differences.slice(0, LISTED).join("\n")],
+        notFinite && ["bad", `${axes.number(notFinite)} not finite`, "NaN and infinity are marked with a cross above the plot"],
+        this.view.isLog && sum((bucket) => bucket.min <= 0) && ["faint", "≤ 0 left out", "A log scale cannot show them"],
+      ].filter(Boolean);
+      if (`${remarks}` !== this.remarks) {
+        const badges = remarks.map(([tone, text, title]) => Object.assign(element("span", `badge ${tone}`, text), { title }));
+        this.figure.querySelector(".remarks").replaceChildren(...badges);
+        this.remarks = `${remarks}`;
+      }
+      const [from, to] = this.bounds.x;
+      const hasAny = this.series.some(({ line, abandoned }) => [line, ...abandoned].some((part) => part[0]?.x <= to && part.at(-1).x >= from));
+      setText(this.message, hasAny ? "" : "No points here");
+    }
+
+    // The chosen point as it is now.
+    current() {
+      const series = this.series.find(({ run, line }) => run.name === this.chosen?.run && line.length);
+      if (!series) return null;
+      const { step } = this.chosen;
+      const at = points.search(series.line, (bucket) => bucket.last >= step);
+      return { series, at, bucket: series.line[at], checkpoint: series.checkpoints.find((one) => one.step === step) };
+    }
+
+    choose(series, step) {
+      this.chosen = series && { run: series.run.name, step };
+      this.show();
+    }
+
+    // Draws what lies over the lines, and puts the chosen point into words.
+    show() {
+      if (!this.frame) return;
+      const current = this.current();
+      const front = this.series.find(({ run }) => run.name === pointedAt) ?? current?.series;
+      // An overlay takes as much memory as the plot, so it has a size only while it is used.
+      const scale = front || this.drag ? uPlot.pxRatio : 0;
+      Object.assign(this.overlay, { width: this.box.clientWidth * scale, height: this.box.clientHeight * scale });
+      const painter = new paint.Painter(this.overlay.getContext("2d"), this.frame, colors);
+      if (front && this.series.length > 1) painter.highlight(front, this.view);
+      if (this.drag?.isZoom) painter.selection(this.drag.from, this.drag.to);
+      else if (current) painter.cursor(current.checkpoint ?? current.bucket, colors.runs[current.series.run.color]);
+      this.box.classList.toggle("link", Boolean(current && this.isOnMark));
+
+      const [only] = runs.length === 1 ? this.series : [];
+      const last = only?.line.findLast((bucket) => bucket.x <= this.bounds.x[1]);
+      const [series, bucket] = current ? [current.series, current.bucket] : [only, last];
+      const value = bucket && `${bucket.count > 1 ? "≈ " : ""}${axes.number(bucket.value)} at ${series.unit} ${axes.number(current?.checkpoint?.step ?? bucket.last)}`;
+      setText(this.figure.querySelector("output"), [value, current?.checkpoint?.mark].filter(Boolean).join(", "));
+      this.tip.hidden = !current || Boolean(this.drag?.isZoom);
+      if (!this.tip.hidden) this.explain(current);
+    }
+
+    // Lists the lines that pass nearest to the chosen point.
+    explain({ series, bucket, checkpoint }) {
+      const beside = this.series.flatMap((one) => {
+        if (one === series) return { one, bucket };
+        return one.line[0]?.x <= bucket.x && bucket.x <= one.line.at(-1).x ? { one, bucket: nearest(one.line, bucket.x) } : [];
+      });
+      const distance = (other) => (other.one === series ? -1 : Math.abs(other.bucket.y - bucket.y) || 0);
+      const listed = beside.sort((a, b) => distance(a) - distance(b)).slice(0, LISTED);
+      const isSmoothed = this.view.smoothing > 0;
+      const hasRanges = listed.some((other) => other.bucket.count > 1);
+      const row = (className, cells) => element("tr", className, ...cells.filter((cell) => cell !== false).map((cell) => element("td", "", cell)));
+      const rows = listed.sort((a, b) => b.bucket.y - a.bucket.y).map(({ one, bucket }) => {
+        const name = element("span", `series color${one.run.color}`, element("span", "clipped", one.run.label));
+        const range = hasRanges && (bucket.count > 1 ? `${axes.number(bucket.min)} – ${axes.number(bucket.max)}` : "");
+        return row(one === series ? "chosen" : "", [name, isSmoothed && axes.number(bucket.smoothed), axes.number(bucket.value), range]);
+      });
+      const { started } = this.answers.get(series.run.name);
+      const when = this.view.axis === "elapsed" ? axes.duration(Math.round((bucket.time - started) / 100) / 10) : new Date(bucket.time).toLocaleString();
+      const isNear = (from, to = from) => this.frame.x(from) - 6 <= this.frame.x(bucket.x) && this.frame.x(bucket.x) <= this.frame.x(to) + 6;
+      const notes = [
+        beside.length > LISTED && `and ${beside.length - LISTED} more runs`,
+        bucket.count > 1 && bucket.notFinite > 0 && `${axes.number(bucket.notFinite)} of these points are not finite.`,
+        ...series.resumes.filter(({ x }) => isNear(x)).slice(0, 3).map(({ step }) => `Resumed at step ${axes.number(step)}.`),
+        ...series.differences.filter(({ x, end }) => isNear(x, end)).slice(0, 3).map(differenceText),
+        checkpoint && `Checkpoint at ${series.unit} ${axes.number(checkpoint.step)}, ${checkpoint.mark}.`,
+      ];
+      this.tip.replaceChildren(
+        element("p", "", element("strong", "", where(bucket, series.unit)), ` · ${when}`),
+        element("table", "", row("head", ["", isSmoothed && "smoothed", hasRanges ? "mean" : "value", hasRanges && "range"]), ...rows),
+        ...notes.filter(Boolean).map((note) => element("p", "", note)),
+      );
+      // Below the plot if there is room, so that it hides no line.
+      const { left, top, bottom } = this.box.getBoundingClientRect();
+      const { offsetWidth: width, offsetHeight: height } = this.tip;
+      const x = Math.max(8, Math.min(left + this.frame.x(bucket.x) - width / 2, document.documentElement.clientWidth - width - 8));
+      const y = bottom + height < innerHeight ? bottom : top - 36 > height ? top - 36 - height : innerHeight - height - 8;
+      Object.assign(this.tip.style, { left: `${x - left}px`, top: `${y - top}px` });
+    }
+
+    position({ clientX, clientY }) {
+      const { left, top } = this.box.getBoundingClientRect();
+      return [Math.max(this.frame.left, Math.min(clientX - left, this.frame.left + this.frame.width)), clientY - top];
+    }
+
+    valueAt(left) {
+      const [from, to] = this.bounds.x;
+      return from + ((left - this.frame.left) / this.frame.width) * (to - from);
+    }
+
+    point(left, top) {
+      const { x, y } = this.frame;
+      const distance = (place) => Math.hypot(x(place.x) - left, (Number.isNaN(place.y) ? this.frame.top : y(place.y)) - top);
+      const [from, to] = this.bounds.x;
+      const candidates = this.series.filter(({ line }) => line.length).flatMap((series) => {
+        const bucket = nearest(series.line, this.valueAt(left));
+        // A checkpoint draws the pointer to itself, unless it is one of a crowd that is not drawn.
+        const isDrawn = this.series.length <= paint.FEW || series.run.name === this.chosen?.run;
+        const marks = isDrawn ? paint.marksShown(series, this.frame).filter((mark) => distance(mark) < 8) : [];
+        const onMarks = marks.map((mark) => ({ series, step: mark.step, far: distance(mark) - 100 }));
+        return bucket.x < from || bucket.x > to ? onMarks : [...onMarks, { series, step: bucket.last, far: distance(bucket) }];
+      });
+      const [best] = candidates.sort((a, b) => a.far - b.far);
+      this.isOnMark = best?.far < 0;
+      this.choose(best?.series, best?.step);
+    }
+
+    press(event) {
+      if (event.button !== 0 || !this.frame) return;
+      const [from] = this.position(event);
+      // A finger has no hover, so its first tap only reads.
+      this.drag = { from, to: from, isZoom: false, opens: this.isOnMark && this.current()?.checkpoint?.id };
+      this.box.setPointerCapture(event.pointerId);
+    }
+
+    move(event) {
+      if (!this.frame) return;
+      const [left, top] = this.position(event);
+      if (!this.drag) return this.point(left, top);
+      this.drag.to = left;
+      this.drag.isZoom ||= Math.abs(left - this.drag.from) > 6;
+      this.show();
+    }
+
+    release(event) {
+      if (!this.drag) return;
+      const { from, to, isZoom, opens } = this.drag;
+      const range = [Math.min(from, to), Math.max(from, to)].map((left) => this.valueAt(left));
+      if (!isZoom) this.point(...this.position(event));
+      this.endDrag();
+      if (isZoom && Math.abs(to - from) > 2) this.zoomTo(...range);
+      else if (!isZoom && this.isOnMark && opens === this.current()?.checkpoint?.id) this.open();
+    }
+
+    endDrag() {
+      this.drag = null;
+      this.show();
+      this.update();
+    }
+
+    zoomTo(from, to) {
+      const scale = this.view.axis === "step" ? 1 : 1000;
+      const [low, high] = [Math.floor(from * scale), Math.ceil(to * scale)];
+      zoom([low / scale, Math.max(high, low + 2) / scale]);
+    }
+
+    open() {
+      const checkpoint = this.current()?.checkpoint;
+      if (checkpoint) location.assign(`checkpoint?ref=${checkpoint.id}`);
+    }
+
+    key(event) {
+      const drawn = this.series.filter(({ line }) => line.length);
+      if (event.ctrlKey || event.metaKey || event.altKey || !drawn.length) return;
+      const { series = drawn[0], bucket } = this.current() ?? {};
+      const [from, to] = this.bounds.x;
+      const stops = (event.shiftKey ? series.checkpoints : series.line).filter(({ x }) => x >= from && x <= to);
+      const steps = stops.map((stop) => stop.step ?? stop.last).sort((a, b) => a - b);
+      const go = (step) => step !== undefined && this.choose(series, step);
+      const turn = (by) => this.choose(drawn.at((drawn.indexOf(series) + by) % drawn.length), this.chosen?.step ?? steps.at(-1));
+      const middle = bucket?.x ?? (from + to) / 2;
+      const scale = (by) => this.zoomTo(middle - (middle - from) * by, middle + (to - middle) * by);
+      const action = {
+        ArrowLeft: () => go(steps.findLast((step) => step < (this.chosen?.step ?? Infinity))),
+        ArrowRight: () => go(steps.find((step) => step > (this.chosen?.step ?? -1))),
+        Home: () => go(steps[0]),
+        End: () => go(steps.at(-1)),
+        ArrowUp: () => turn(-1),
+        ArrowDown: () => turn(1),
+        Enter: () => this.open(),
+        "+": () => scale(0.25),
+        "-": () => scale(4),
+        Escape: () => zoom(null),
+      }[event.key];
+      if (!action) return;
+      event.preventDefault();
+      action();
+    }
   }
 
-  function draw(element, colors) {
-    const data = JSON.parse(element.dataset.plot);
-    const { points } = data;
-    const name = element.dataset.name;
-    const output = element.parentElement.querySelector("output");
-    const resting = (output.dataset.resting ??= output.textContent);
-    const [first, last] = [points[0]?.[0] ?? 0, points.at(-1)?.[0] ?? 1];
-    const margin = (last - first) / 50 || 1;
-    let chosen = null;
-    const choose = (index) => {
-      chosen = index;
-      const [x, , mark, , value] = points[index] ?? [];
-      output.textContent = mark ? `${value} at ${data.axis} ${x.toLocaleString("en")}, ${mark}` : resting;
-    };
-    const open = () => points[chosen] && location.assign(`/checkpoint?ref=${points[chosen][3]}`);
-    const axis = {
-      stroke: colors.muted,
-      font: `11px ${getComputedStyle(element).fontFamily}`,
-      ticks: { show: false },
-      grid: { stroke: colors.line, width: 1 },
-      values: (_, splits) => splits.map(tick),
-    };
-    const whole = Array.from({ length: 60 }, (_, at) => [1, 2, 5][at % 3] * 10 ** Math.floor(at / 3));
-    const remember = (plot) => {
-      const { min, max } = plot.scales.x;
-      if (min > first || max < last) zooms.set(name, { min, max });
-      else zooms.delete(name);
-    };
-    const range = (_, min, max) => ((min <= first && max >= last) || first === last ? [first - margin, last + margin] : [min, max]);
-    const zoom = zooms.get(name);
-    const plot = new uPlot(
-      {
-        width: element.clientWidth,
-        height: HEIGHT,
-        padding: [12, 12, 0, 0],
-        legend: { show: false },
-        cursor: { y: false, drag: { dist: 6 }, points: { size: 9 } },
-        scales: { x: { time: false, range } },
-        axes: [{ ...axis, size: 28, space: 64, incrs: whole, grid: { show: false } }, { ...axis, size: 52, space: 28 }],
-        series: [{}, { stroke: colors.accent, width: 1.75, points: { show: false } }],
-        hooks: {
-          draw: [(plot) => drawMarks(plot, data, colors)],
-          setCursor: [(plot) => choose(plot.cursor.idx)],
-          setScale: [(plot, key) => key === "x" && remember(plot)],
-        },
-      },
-      [points.map((point) => point[0]), points.map((point) => point[1])],
-      element,
-    );
-    if (zoom) plot.setScale("x", zoom);
-    // A click may be half of the double click that zooms out.
-    let opening;
-    plot.over.addEventListener("click", (event) => {
-      clearTimeout(opening);
-      if (event.detail === 1) opening = setTimeout(open, zooms.has(name) ? 300 : 0);
-    });
-    element.onkeydown = (event) => {
-      const end = points.length - 1;
-      const to = { ArrowLeft: (chosen ?? end + 1) - 1, ArrowRight: (chosen ?? -1) + 1, Home: 0, End: end }[event.key];
-      if (event.key === "Enter") open();
-      if (!points[to]) return;
-      event.preventDefault();
-      plot.setCursor({ left: plot.valToPos(points[to][0], "x"), top: 0 });
-      choose(to);
-    };
-    return plot;
+  function nearest(line, x) {
+    const at = points.search(line, (bucket) => bucket.x >= x);
+    return at > 0 && x - line[at - 1].x < line[at].x - x ? line[at - 1] : line[at];
   }
 
   function redraw() {
-    for (const plot of drawn) plot.destroy();
-    const colors = palette();
-    drawn = [...document.querySelectorAll("[data-plot]")].map((element) => draw(element, colors));
+    runs = JSON.parse(document.getElementById("plots")?.dataset.runs ?? "[]");
+    colors = paint.palette();
+    const weight = document.getElementById("weight");
+    if (weight) setText(weight, Number(document.getElementById("smooth").value).toFixed(2));
+    for (const [figure, plot] of plots) {
+      if (figure.isConnected) continue;
+      plot.destroy();
+      plots.delete(figure);
+    }
+    for (const figure of all(".plot")) if (!plots.has(figure)) plots.set(figure, new Plot(figure));
+    for (const plot of plots.values()) plot.update();
   }
 
   document.addEventListener("redraw", redraw);
-  addEventListener("resize", () => {
-    for (const plot of drawn) plot.setSize({ width: plot.root.parentElement.clientWidth, height: HEIGHT });
+  document.addEventListener("input", ({ target }) => target.id === "smooth" && redraw());
+
+  // Pointing at a run's name brings its lines to the front.
+  document.addEventListener("pointerover", ({ target }) => {
+    const key = target.closest("[data-run]")?.dataset.run;
+    const name = key === undefined ? null : decodeURIComponent(key);
+    if (name === pointedAt) return;
+    pointedAt = name;
+    for (const plot of plots.values()) if (plot.isVisible) plot.show();
   });
 }

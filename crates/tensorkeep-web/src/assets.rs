@@ -15,14 +15,21 @@ macro_rules! assets {
 const ASSETS: &[(&str, &str, &str)] = assets![
     "base.css": CSS,
     "pictures.css": CSS,
+    "plots.css": CSS,
     "theme.js": SCRIPT,
+    "live.js": SCRIPT,
     "page.js": SCRIPT,
+    "axes.js": SCRIPT,
+    "paint.js": SCRIPT,
+    "points.js": SCRIPT,
     "plot.js": SCRIPT,
     "graph.js": SCRIPT,
     "icon.svg": "image/svg+xml",
     "vendor/uplot.css": CSS,
     "vendor/uplot.js": SCRIPT,
     "vendor/uplot.LICENSE": "text/plain",
+    "vendor/idiomorph.js": SCRIPT,
+    "vendor/idiomorph.LICENSE": "text/plain",
     "vendor/dagre.js": SCRIPT,
     "vendor/dagre.LICENSE": "text/plain",
 ];
@@ -35,7 +42,7 @@ static VERSION: LazyLock<String> = LazyLock::new(|| {
 });
 
 pub fn url(name: &str) -> String {
-    format!("/assets/{name}?v={}", *VERSION)
+    format!("assets/{name}?v={}", *VERSION)
 }
 
 pub async fn serve(uri: Uri) -> Response {

@@ -8,14 +8,14 @@ use tensorkeep::{Error, ErrorKind, Store, display};
 use crate::assets;
 use crate::parts::explanation;
 
-const SECTIONS: [(&str, &str); 5] =
-    [("Runs", "/"), ("Models", "/models"), ("Lineage", "/lineage"), ("Compare", "/compare"), ("Storage", "/storage")];
+const SECTIONS: [(&str, &str); 6] =
+    [("Runs", "./"), ("Curves", "curves"), ("Models", "models"), ("Lineage", "lineage"), ("Compare", "compare"), ("Storage", "storage")];
 
 /// When the script fetches a page again.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Follow {
     Never,
-    /// Whenever a record changes.
+    /// Whenever a record changes, or a run logs points.
     Store,
     /// At once, since slow work is under way.
     Work,
@@ -27,8 +27,10 @@ pub struct Page {
     section: &'static str,
     status: StatusCode,
     follow: Follow,
+    /// Whether it takes the whole width of the window.
+    is_wide: bool,
     scripts: &'static [&'static str],
-    /// Stays as it is when the body is fetched again, so that nobody loses what they are typing.
+    /// Stays as it is when the body is fetched again.
     head: Markup,
     body: Markup,
 }
@@ -36,7 +38,7 @@ pub struct Page {
 impl Page {
     pub fn new(section: &'static str, title: impl Into<String>, body: Markup) -> Self {
         let (status, follow) = (StatusCode::OK, Follow::Store);
-        Self { title: title.into(), section, status, follow, scripts: &[], head: html! {}, body }
+        Self { title: title.into(), section, status, follow, is_wide: false, scripts: &[], head: html! {}, body }
     }
 
     pub fn headed(self, head: Markup) -> Self {
@@ -45,6 +47,10 @@ impl Page {
 
     pub fn following(self, follow: Follow) -> Self {
         Self { follow, ..self }
+    }
+
+    pub fn wide(self) -> Self {
+        Self { is_wide: true, ..self }
     }
 
     pub fn with_scripts(self, scripts: &'static [&'static str]) -> Self {
@@ -63,18 +69,12 @@ impl Page {
     }
 
     pub fn of_error(error: &Error) -> Self {
-        let (status, title) = match error.kind() {
-            ErrorKind::NotFound => (StatusCode::NOT_FOUND, "Not found"),
-            ErrorKind::Invalid | ErrorKind::Conflict => (StatusCode::BAD_REQUEST, "That does not work"),
-            ErrorKind::Unsupported => (StatusCode::UNPROCESSABLE_ENTITY, "Not supported"),
-            ErrorKind::Damaged => (StatusCode::INTERNAL_SERVER_ERROR, "Damaged"),
-            _ => (StatusCode::INTERNAL_SERVER_ERROR, "Something failed"),
-        };
+        let (status, title) = status_of(error);
         let body = html! {
             .empty role="alert" {
                 h2 { (title) }
                 (explanation(error))
-                a.button href="/" { "All runs" }
+                a.button href="./" { "All runs" }
             }
         };
         Self { status, ..Self::new("", title, body).following(Follow::Never) }
@@ -90,16 +90,18 @@ impl Page {
                     meta name="viewport" content="width=device-width, initial-scale=1";
                     title { (self.title) " · tensorkeep" }
                     link rel="icon" href=(assets::url("icon.svg"));
-                    @for style in ["vendor/uplot.css", "base.css", "pictures.css"] {
+                    @for style in ["vendor/uplot.css", "base.css", "pictures.css", "plots.css"] {
                         link rel="stylesheet" href=(assets::url(style));
                     }
                     script src=(assets::url("theme.js")) {}
-                    @for script in self.scripts.iter().chain(&["page.js"]) { script defer src=(assets::url(script)) {} }
+                    @for script in ["vendor/idiomorph.js", "live.js"].iter().chain(self.scripts).chain(&["page.js"]) {
+                        script defer src=(assets::url(script)) {}
+                    }
                 }
                 body {
                     a.skip href="#main" { "Skip to the content" }
                     (top_bar(self.section, &location))
-                    main id="main" {
+                    main.wide[self.is_wide] id="main" {
                         (self.head)
                         div id="live"
                             data-revision=[revision.filter(|_| self.follow == Follow::Store)]
@@ -114,6 +116,17 @@ impl Page {
     }
 }
 
+/// With a title.
+pub fn status_of(error: &Error) -> (StatusCode, &'static str) {
+    match error.kind() {
+            ErrorKind::NotFound => (StatusCode::NOT_FOUND, "Not found"),
+            ErrorKind::Invalid | ErrorKind::Conflict => (StatusCode::BAD_REQUEST, "That does not work"),
+            ErrorKind::Unsupported => (StatusCode::UNPROCESSABLE_ENTITY, "Not supported"),
+            ErrorKind::Damaged => (StatusCode::INTERNAL_SERVER_ERROR, "Damaged"),
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, "Something failed"),
+        }
+}
+
 pub fn failure(store: &Store, error: &Error) -> Response {
     Page::of_error(error).respond(store, None)
 }
@@ -121,13 +134,16 @@ pub fn failure(store: &Store, error: &Error) -> Response {
 fn top_bar(current: &str, location: &str) -> Markup {
     html! {
         header.top {
-            a.brand href="/" { img src=(assets::url("icon.svg")) alt="" width="20" height="20"; "tensorkeep" }
+            a.brand href="./" { img src=(assets::url("icon.svg")) alt="" width="20" height="20"; "tensorkeep" }
             span.store title=(location) { (location.rsplit('/').find(|part| !part.is_empty()).unwrap_or(location)) }
             nav aria-label="Sections" {
                 @for (name, path) in SECTIONS { a href=(path) aria-current=[(name == current).then_some("page")] { (name) } }
             }
-            span.badge.bad id="offline" role="status" hidden { "not connected" }
-            form action="/find" role="search" {
+            .notices role="status" {
+                span.badge.bad id="offline" hidden { "not connected" }
+                span.badge.warm id="paused" hidden { "not updated where text is selected" }
+            }
+            form action="find" role="search" {
                 input type="search" name="q" placeholder="Go to a run, model or ref" aria-label="Go to a run, model or ref"
                     autocomplete="off" required;
             }

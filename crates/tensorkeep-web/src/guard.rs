@@ -66,7 +66,8 @@ impl Guard {
         // Servers on different ports of one host share their cookies.
         let cookie = format!("tensorkeep-{}=", self.address.port());
         if Query::of(request.uri()).get("token").is_some_and(is_right) {
-            let set = [(header::SET_COOKIE, format!("{cookie}{token}; Path=/; HttpOnly; SameSite=Lax"))];
+            // With no path, a browser keeps it to the prefix that it sees, and so from a proxy's other users.
+            let set = [(header::SET_COOKIE, format!("{cookie}{token}; HttpOnly; SameSite=Lax"))];
             return Some((set, Redirect::to(&without_token(request.uri()))).into_response());
         }
         let cookies = values(headers, header::COOKIE).flat_map(|line| line.split(';'));
@@ -97,9 +98,9 @@ fn values(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok())
 }
 
-/// So that a link copied from the address bar does not give the token away. Two slashes would lead to another host.
+/// So that a link copied from the address bar does not give the token away.
 fn without_token(uri: &Uri) -> String {
-    format!("/{}{}", uri.path().trim_start_matches(['/', '\\']), Query::of(uri).without("token").spelled())
+    format!("./{}{}", uri.path().rsplit('/').next().unwrap_or_default(), Query::of(uri).without("token").spelled())
 }
 
 pub fn restrict(headers: &mut HeaderMap) {

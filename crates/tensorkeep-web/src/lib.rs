@@ -9,8 +9,10 @@ mod frame;
 mod guard;
 mod pages;
 mod parts;
+mod points;
 mod query;
 mod routes;
+mod search;
 mod server;
 mod slow;
 

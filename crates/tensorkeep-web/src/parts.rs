@@ -1,10 +1,12 @@
 //! What several pages are made of.
 
+use std::cmp::Ordering;
 use std::ffi::OsStr;
 use std::fmt::Write;
 
 use jiff::Timestamp;
 use maud::{Markup, Render, html};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tensorkeep::display::{self, Tone};
 use tensorkeep::{Checkpoint, Config, Error, RetentionStatus};
 
@@ -116,7 +118,7 @@ pub fn settings(config: &Config) -> Markup {
             }
         }
     }
-    html! { dl.fields.scrolls { (rows("", config)) } }
+    html! { dl.fields.scrolls id="config" tabindex="0" { (rows("", config)) } }
 }
 
 /// Links that each set `name` to one value. The first stands for none.
@@ -130,6 +132,42 @@ pub fn tabs(query: &Query, name: &'static str, choices: &[(&str, String)]) -> Ma
             }
         }
     }
+}
+
+/// The column that a table is sorted by, and which way.
+pub struct Sorting<'a> {
+    query: &'a Query,
+    /// Empty for the table's own order.
+    pub by: &'a str,
+    pub is_descending: bool,
+}
+
+impl<'a> Sorting<'a> {
+    pub fn of(query: &'a Query) -> Self {
+        let by = query.get("sort").unwrap_or_default();
+        Self { query, by, is_descending: Self::starts_descending(by) != query.get("reverse").is_some() }
+    }
+
+    /// Of sizes, counts and times, the greatest matter most.
+    fn starts_descending(by: &str) -> bool {
+        ["", "step", "checkpoints", "size", "stored", "shared"].contains(&by)
+    }
+
+    /// A column's heading, which sorts by it, and then the other way.
+    pub fn heading(&self, label: impl Render, by: &str, class: &str) -> Markup {
+        let order = (self.by == by).then_some(if self.is_descending { "descending" } else { "ascending" });
+        let reverse = if order.is_some() && self.query.get("reverse").is_none() { "1" } else { "" };
+        html! { th class=(class) aria-sort=[order] { a href=(self.query.set("sort", by).with("reverse", reverse)) { (label) } } }
+    }
+
+    pub fn direct(&self, ascending: Ordering) -> Ordering {
+        if self.is_descending { ascending.reverse() } else { ascending }
+    }
+}
+
+/// A name for an attribute that a script reads, or for an id. The page shows hidden characters, and this keeps them.
+pub fn encoded(name: &str) -> String {
+    utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()
 }
 
 /// The rows of the page that is asked for, and the links to the others.

@@ -1,4 +1,6 @@
 //! The part of an address after `?`. Names go there and never into the path, since a run may be called `..`.
+//!
+//! So every page is at the top level, and links are relative, which lets a proxy serve them under any prefix.
 
 use axum::http::Uri;
 use tensorkeep::{Error, ErrorKind, Id, Result};
@@ -31,12 +33,34 @@ impl Query {
         Self(self.0.iter().filter(|(key, _)| key != name).cloned().collect())
     }
 
-    /// A link to the same page with one thing changed, and so to the start of its list. Empty text removes it.
-    pub fn with(&self, name: &str, value: &str) -> String {
-        let mut changed = self.without(name).without("page");
+    pub fn only(&self, names: &[&str]) -> Self {
+        Self(self.0.iter().filter(|(key, _)| names.contains(&key.as_str())).cloned().collect())
+    }
+
+    /// Empty text removes it.
+    pub fn set(&self, name: &str, value: &str) -> Self {
+        let mut changed = self.without(name);
         changed.0.extend((!value.is_empty()).then(|| (name.into(), value.into())));
+        changed
+    }
+
+    /// A link to the same page with one thing changed, and so to the start of its list.
+    pub fn with(&self, name: &str, value: &str) -> String {
+        self.without("page").set(name, value).here()
+    }
+
+    /// A link to the same page that adds `value` to those of `name`, or takes it away if it is there.
+    pub fn toggling(&self, name: &str, value: &str) -> String {
+        let (mut changed, pair) = (self.clone(), (name.to_owned(), value.to_owned()));
+        changed.0.retain(|other| *other != pair);
+        changed.0.extend((changed.0.len() == self.0.len()).then_some(pair));
+        changed.here()
+    }
+
+    /// A link to the same page.
+    pub fn here(&self) -> String {
         // An empty link would keep the present query.
-        if changed.0.is_empty() { "?".into() } else { changed.spelled() }
+        if self.0.is_empty() { "?".into() } else { self.spelled() }
     }
 
     /// With its `?`, unless it is empty.
@@ -51,22 +75,26 @@ pub fn link(path: &str, pairs: &[(&str, &str)]) -> String {
 }
 
 pub fn to_run(name: &str) -> String {
-    link("/run", &[("name", name)])
+    link("run", &[("name", name)])
 }
 
 pub fn to_checkpoint(id: Id) -> String {
-    format!("/checkpoint?ref={id}")
+    format!("checkpoint?ref={id}")
 }
 
 pub fn to_lineage(id: Id) -> String {
-    format!("/lineage?ref={id}")
+    format!("lineage?ref={id}")
+}
+
+pub fn to_lineage_of_run(name: &str) -> String {
+    link("lineage", &[("run", name)])
 }
 
 pub fn to_comparison(a: Id, b: Id) -> String {
-    format!("/compare?a={a}&b={b}")
+    format!("compare?a={a}&b={b}")
 }
 
 /// The model of a version such as `chat:3`.
 pub fn to_model(version: &str) -> String {
-    link("/models", &[("model", version.split_once(':').map_or(version, |(model, _)| model))])
+    link("models", &[("model", version.split_once(':').map_or(version, |(model, _)| model))])
 }

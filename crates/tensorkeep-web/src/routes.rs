@@ -8,13 +8,13 @@ use axum::http::Uri;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{MethodRouter, get};
-use tensorkeep::{Diff, Error, ErrorKind, Id, Result, Store, catch_panic, display};
+use tensorkeep::{Diff, Error, ErrorKind, Id, Result, Status, Store, catch_panic, display};
 
 use crate::frame::{self, Page};
 use crate::guard::{self, Guard};
 use crate::query::{self, Query};
 use crate::slow::Slow;
-use crate::{assets, download, pages};
+use crate::{assets, download, pages, points};
 
 /// What all requests share.
 pub struct App {
@@ -26,21 +26,35 @@ pub struct App {
 
 pub fn router(store: Store, guard: Guard) -> Router {
     let app = Arc::new(App { store, guard, comparisons: Slow::default(), space: Slow::default() });
-    Router::new()
+    let routes = Router::new()
         .route("/", page(pages::runs::page))
         .route("/run", page(pages::run::page))
+        .route("/curves", page(pages::curves::page))
         .route("/checkpoint", page(pages::checkpoint::page))
         .route("/compare", page(pages::compare::page))
         .route("/lineage", page(pages::lineage::page))
         .route("/models", page(pages::models::page))
         .route("/storage", page(pages::storage::page))
+        .route("/points", blocking(Arc::new(points::serve)))
         .route("/find", blocking(Arc::new(find)))
         .route("/revision", blocking(Arc::new(|app, _| Ok(revision(app)?.into_response()))))
         .route("/download", get(download::serve))
         .route("/assets/{*name}", get(assets::serve))
         .fallback(page(|_, _| Err(Error::new(ErrorKind::NotFound, "there is no such page"))))
         .layer(middleware::from_fn_with_state(app.clone(), guarded))
-        .with_state(app)
+        .with_state(app);
+    // The layers of a router run after it has routed, so this one needs a router of its own.
+    Router::new().fallback_service(routes).layer(middleware::map_request(without_prefix))
+}
+
+/// Some proxies take their prefix off the path, and some leave it on.
+async fn without_prefix(mut request: Request) -> Request {
+    let (directory, name) = request.uri().path().rsplit_once('/').unwrap_or_default();
+    let directory = if directory.ends_with("/assets/vendor") { "/assets/vendor" } else if directory.ends_with("/assets") && !name.is_empty() { "/assets" } else { "" };
+    if let Ok(uri) = format!("{directory}/{name}?{}", request.uri().query().unwrap_or_default()).parse() {
+        *request.uri_mut() = uri;
+    }
+    request
 }
 
 async fn guarded(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
@@ -73,9 +87,12 @@ fn blocking(answer: Answer) -> MethodRouter<Arc<App>> {
 }
 
 fn revision(app: &App) -> Result<String> {
-    // A run that dies changes no record.
-    let alive = Some(app.store.count_alive()?).filter(|count| *count > 0).map(|count| format!("-{count}"));
-    Ok(display::optional(app.store.revision()?) + &display::optional(alive))
+    // Neither a run that dies nor one that logs a point changes a record.
+    let (revision, mut runs) = (app.store.revision()?, app.store.overview()?);
+    runs.retain(|run| run.status == Status::Running);
+    let alive = runs.iter().filter(|run| run.alive).count();
+    let history = app.store.history_revision(&Vec::from_iter(runs.iter().map(|run| &run.name)))?;
+    Ok(format!("{}-{alive}-{history:x}", display::optional(revision)))
 }
 
 /// Leads to the run, checkpoint or model that was typed, or else to a search of the runs.
@@ -86,6 +103,6 @@ fn find(app: &App, query: &Query) -> Result<Response> {
         .or_else(|_| store.get(typed).map(|checkpoint| query::to_checkpoint(checkpoint.id)));
     match found {
         Err(error) if typed.contains(['@', '/', ':']) => Err(error),
-        found => Ok(Redirect::to(&found.unwrap_or_else(|_| query::link("/", &[("q", typed)]))).into_response()),
+        found => Ok(Redirect::to(&found.unwrap_or_else(|_| query::link("./", &[("q", typed)]))).into_response()),
     }
 }

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use maud::{Markup, html};
 use tensorkeep::{AttemptRecord, Checkpoint, Run, Status};
 
-use super::plot::{Mark, Point};
+use super::marks::{Mark, Point};
 use crate::parts::{self, number, percent};
 
 /// How many of the newest are listed.
@@ -18,7 +18,7 @@ const PLACES: u128 = 120;
 pub struct Start<'a> {
     attempt: &'a AttemptRecord,
     /// The checkpoint of its own run that it went on from.
-    pub resumed: Option<&'a Checkpoint>,
+    resumed: Option<&'a Checkpoint>,
     /// Else the one from elsewhere that it began with.
     borrowed: Option<&'a Checkpoint>,
     has_saved: bool,
@@ -57,7 +57,7 @@ pub fn section(starts: &[Start], is_alive: bool, axis: &str, points: &[Point]) -
                 h2 { "Attempts" }
                 @if starts.len() > LISTED { span.muted { "the last " (LISTED) " of " (number(starts.len() as u64)) } }
             }
-            .card.scrolls { table.attempts {
+            .card.scrolls id="attempts" { table.attempts {
                 thead { tr {
                     th.number { "#" } th { "Status" } th { "Began" }
                     th.lane { "Checkpoints" @if !points.is_empty() { ", from " (axis) " 0 to " (number(end)) } }
@@ -65,7 +65,7 @@ pub fn section(starts: &[Start], is_alive: bool, axis: &str, points: &[Point]) -
                 } }
                 tbody { @for (position, start) in starts.iter().enumerate().skip(starts.len().saturating_sub(LISTED)) {
                     @let attempt = start.attempt;
-                    tr {
+                    tr id={ "row-" (attempt.id) } {
                         td.number.muted { (position + 1) }
                         td {
                             @if attempt.status == Status::Running && (position + 1 < starts.len() || !is_alive) {
@@ -119,11 +119,17 @@ fn environment(attempt: &AttemptRecord) -> Markup {
     let environment = &attempt.environment;
     html! {
         details id={ "attempt-" (attempt.id) } {
-            summary.muted { (parts::time(attempt.started)) }
+            summary.muted {
+                (parts::time(attempt.started))
+                @if attempt.git_dirty == Some(true) { span.badge.warm { "uncommitted changes" } }
+            }
             dl.fields {
                 dt { "host" } dd { (environment.host) }
                 dt { "command" } dd { code { (environment.command.join(" ")) } }
-                @if let Some(commit) = &environment.git_commit { dt { "commit" } dd { code { (commit) } } }
+                @if let Some(commit) = &environment.git_commit { dt { "commit" } dd {
+                    code { (commit) }
+                    @if let Some(is_dirty) = attempt.git_dirty { @if is_dirty { ", with uncommitted changes" } @else { ", with no changes" } }
+                } }
                 @for (library, version) in &environment.versions { dt { (library) } dd { (version) } }
             }
         }

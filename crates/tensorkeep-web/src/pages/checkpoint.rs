@@ -21,12 +21,12 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
     let (standing, files) = (standings.get(&checkpoint.id), opened.files());
     let name = parts::name_of(checkpoint);
     let body = html! {
-        nav.crumbs aria-label="Where this is" { a href="/" { "Runs" } a href=(query::to_run(&checkpoint.run)) { (checkpoint.run) } }
+        nav.crumbs aria-label="Where this is" { a href="./" { "Runs" } a href=(query::to_run(&checkpoint.run)) { (checkpoint.run) } }
         .heading {
             h1 { (name) }
             span { (parts::badges(checkpoint, standing)) }
             .actions {
-                @if checkpoint.held { a.button href={ "/compare?b=" (checkpoint.id) } { "Compare with…" } }
+                @if checkpoint.held { a.button href={ "compare?b=" (checkpoint.id) } { "Compare with…" } }
                 a.button href=(query::to_lineage(checkpoint.id)) { "Lineage" }
             }
         }
@@ -34,7 +34,7 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
             @if let Some(step) = checkpoint.step { (figure("Step", number(step), parts::time(checkpoint.created))) }
             @else { (figure("Saved", parts::time(checkpoint.created), "")) }
             @for (metric, value) in checkpoint.metrics.iter().take(3) { (figure(metric, display::rounded(*value), "")) }
-            (figure("Size", display::size(checkpoint.size), format!("added {} to the store", display::size(checkpoint.added))))
+            (figure("Logical size", display::size(checkpoint.size), format!("added {} to the store", display::size(checkpoint.added))))
         }
         .split {
             div {
@@ -74,7 +74,7 @@ fn taking(store: &Store, checkpoint: &Checkpoint, reader: Option<&Reader>, files
         }
     };
     let button = |label: &str, pairs: &[(&str, &str)], is_main: bool| {
-        html! { a.button.primary[is_main] href=(query::link("/download", &[&[("ref", &*id)], pairs].concat())) { (label) } }
+        html! { a.button.primary[is_main] href=(query::link("download", &[&[("ref", &*id)], pairs].concat())) { (label) } }
     };
     let tree = reader.map(|reader| &reader.state().tree).filter(|tree| !tree.tensors().is_empty());
     let mut branches = tree.map(|tree| tree.children()).unwrap_or_default();
@@ -104,7 +104,7 @@ fn file_list(query: &Query, checkpoint: &Checkpoint, files: &Files) -> Markup {
         section {
             .toolbar { h2 { "Files" } span.muted { (count(files.entries().len(), "file")) } }
             .card.scrolls { table { tbody { @for entry in entries {
-                @let link = query::link("/download", &[("ref", &checkpoint.id.to_string()), ("file", &entry.path)]);
+                @let link = query::link("download", &[("ref", &checkpoint.id.to_string()), ("file", &entry.path)]);
                 tr { td.wraps { a.row href=(link) { code { (entry.path) } } } td.number { (display::size(entry.size)) } }
             } } } }
             (pager)

@@ -4,13 +4,21 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use maud::{Markup, html};
 use serde_json::json;
-use tensorkeep::{Checkpoint, Id};
+use tensorkeep::{Checkpoint, Id, ModelVersion};
 
 use crate::parts::{self, count, number};
-use crate::query::{to_checkpoint, to_lineage, to_run};
+use crate::query::{to_checkpoint, to_lineage, to_model, to_run};
 
 const CARDS: usize = 120;
 const ROWS: usize = 8;
+
+/// What a graph is about, and so stands out in it.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Store,
+    Run(&'a str),
+    Checkpoints(&'a [Checkpoint]),
+}
 
 /// What a card stands for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -54,6 +62,10 @@ impl<'a> Graph<'a> {
         graph
     }
 
+    pub fn add_run(&mut self, run: &'a str) {
+        self.card(Owner::Run(run));
+    }
+
     pub fn add_load(&mut self, checkpoint: Id, run: &'a str) {
         let card = self.card(Owner::Run(run));
         self.edges.extend((self.homes.get(&checkpoint) != Some(&card)).then_some((checkpoint, card)));
@@ -77,14 +89,19 @@ impl<'a> Graph<'a> {
         })
     }
 
-    pub fn draw(&self, subjects: &[Checkpoint]) -> Markup {
+    pub fn draw(&self, subject: Subject, versions: &[ModelVersion]) -> Markup {
+        let mut aliases: HashMap<Id, Vec<String>> = HashMap::new();
+        for version in versions {
+            let names = version.aliases.iter().map(|alias| format!("{}:{alias}", version.model));
+            aliases.entry(version.checkpoint.id).or_default().extend(names);
+        }
         let edges = self.edges.iter().filter_map(|&(parent, to)| Some((parent, *self.homes.get(&parent)?, to)));
         let edges: Vec<_> = edges.filter(|&(_, from, to)| from.max(to) < CARDS).collect();
         let sources: HashSet<_> = edges.iter().map(|(parent, ..)| *parent).collect();
         html! {
-            .card.viewport {
+            .card.viewport tabindex="0" {
                 .graph data-edges=(json!(edges)) {
-                    @for card in self.cards.iter().take(CARDS) { (card.draw(subjects, &sources)) }
+                    @for card in self.cards.iter().take(CARDS) { (card.draw(subject, &sources, &aliases)) }
                 }
             }
             @if self.cards.len() > CARDS {
@@ -95,8 +112,9 @@ impl<'a> Graph<'a> {
 }
 
 impl Card<'_> {
-    fn draw(&self, subjects: &[Checkpoint], sources: &HashSet<Id>) -> Markup {
-        let is_subject = |checkpoint: &Checkpoint| subjects.iter().any(|subject| subject.id == checkpoint.id);
+    fn draw(&self, subject: Subject, sources: &HashSet<Id>, aliases: &HashMap<Id, Vec<String>>) -> Markup {
+        let is_subject = |checkpoint: &Checkpoint| matches!(subject, Subject::Checkpoints(all) if all.iter().any(|one| one.id == checkpoint.id));
+        let is_subject_run = matches!(subject, Subject::Run(run) if self.owner == Owner::Run(run));
         let newest = self.checkpoints.iter().max_by_key(|checkpoint| checkpoint.created).map(|newest| newest.id);
         let rank = |checkpoint: &Checkpoint| {
             let is_marked = checkpoint.pinned || !checkpoint.versions.is_empty();
@@ -107,7 +125,7 @@ impl Card<'_> {
         rows.truncate(ROWS);
         rows.sort_by_key(|checkpoint| checkpoint.created);
         html! {
-            .node.outside[matches!(self.owner, Owner::Outside(_))].current[rows.iter().any(|row| is_subject(row))] {
+            .node.outside[matches!(self.owner, Owner::Outside(_))].current[is_subject_run || rows.iter().any(|row| is_subject(row))] {
                 @match self.owner {
                     Owner::Run(run) => a.title href=(to_run(run)) title=(run) { (run) },
                     Owner::Outside(id) if rows.is_empty() => span.title { (id.short()) ": not in this store" },
@@ -117,6 +135,9 @@ impl Card<'_> {
                     .member.current[is_subject(checkpoint)] data-id=(checkpoint.id) {
                         a href=(to_checkpoint(checkpoint.id)) title=[&checkpoint.path] { (within_run(checkpoint)) }
                         (parts::badges(checkpoint, None))
+                        @for alias in aliases.get(&checkpoint.id).into_iter().flatten() {
+                            a.badge.version.alias href=(to_model(alias)) { (alias) }
+                        }
                         a.focus href=(to_lineage(checkpoint.id)) title="Its own lineage"
                             aria-label={ "Lineage of " (checkpoint.label()) } { "◎" }
                     }

@@ -76,6 +76,20 @@ fn place(path: &str) -> (String, Option<u64>) {
     (kind, layer)
 }
 
+/// An optimizer's `state` is keyed by the position of each parameter, which is no layer.
+fn numbered(tensors: &[&TensorDiff]) -> &'static str {
+    let is_parameter = |tensor: &&TensorDiff| {
+        let words = || tensor.path.split(['.', '/']);
+        let position = words().position(|word| word.parse::<u64>().is_ok())?;
+        Some(words().take(position).last() == Some("state"))
+    };
+    match [true, false].map(|wanted| tensors.iter().any(|tensor| is_parameter(tensor) == Some(wanted))) {
+        [true, true] => "layer or parameter",
+        [true, false] => "parameter",
+        _ => "layer",
+    }
+}
+
 pub fn picture(tensors: &[&TensorDiff], scale: &Scale) -> Markup {
     let mut rows: Vec<(String, BTreeMap<Option<u64>, &TensorDiff>)> = Vec::new();
     let (mut positions, mut layers) = (HashMap::new(), BTreeSet::new());
@@ -109,15 +123,15 @@ pub fn picture(tensors: &[&TensorDiff], scale: &Scale) -> Markup {
     ];
     html! {
         figure.card.padded {
-            .scrolls { table.heatmap {
+            .scrolls { table.heatmap.labelled[layers.len() <= 12].dense[layers.len() > 64] {
                 @if !layers.is_empty() { thead { tr {
-                    th { "layer" }
+                    th.stays { (numbered(tensors)) }
                     @for (position, layer) in layers.iter().enumerate() {
-                        th scope="col" { @if position % layers.len().div_ceil(32) == 0 { (layer) } }
+                        th scope="col" { @if position % layers.len().div_ceil(32) == 0 { span { (layer) } } }
                     }
                 } } }
                 tbody { @for (kind, cells) in rows.iter().take(ROWS) { tr {
-                    th scope="row" title=(kind) { code { (kind) } }
+                    th.stays scope="row" title=(kind) { code { (kind) } }
                     @if let Some(tensor) = cells.get(&None) { (cell(tensor, layers.len())) }
                     @else { @for layer in &layers { @if let Some(tensor) = cells.get(&Some(*layer)) { (cell(tensor, 1)) } @else { td {} } } }
                 } } }

@@ -2,10 +2,13 @@
 
 mod attempts;
 pub mod checkpoint;
+mod columns;
 pub mod compare;
+pub mod curves;
 mod graph;
 mod heatmap;
 pub mod lineage;
+pub mod marks;
 pub mod models;
 mod plot;
 pub mod run;

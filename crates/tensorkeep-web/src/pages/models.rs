@@ -10,7 +10,8 @@ use crate::routes::App;
 
 pub fn page(app: &App, query: &Query) -> Result<Page> {
     let model = query.get("model");
-    let versions = app.store.versions(model, query.get("show") == Some("all"))?;
+    let mut versions = app.store.versions(model, query.get("show") == Some("all"))?;
+    versions.sort_by(|a, b| display::natural_order(&a.model, &b.model));
     let (shown, pager) = parts::paged(query, &versions);
     let advice = "A version gives a checkpoint a lasting name, such as `chat:3` or `chat:prod`, and keeps it for good.";
     let body = html! {
@@ -30,11 +31,11 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
 fn table(versions: &[ModelVersion]) -> Markup {
     let model = &versions[0].model;
     html! {
-        section {
+        section id={ "model-" (parts::encoded(model)) } {
             .toolbar { h2 { a.plain href=(query::to_model(model)) { (model) } } }
             .card.scrolls { table.versions {
                 thead { tr {
-                    th { "Version" } th { "Status" } th { "Checkpoint" } th { "Metrics" }
+                    th.stays { "Version" } th { "Status" } th { "Checkpoint" } th { "Metrics" }
                     th.number { "Size" } th.number { "Registered" } th { span.unseen { "Links" } }
                 } }
                 tbody { @for (position, version) in versions.iter().enumerate() { (row(version, versions.get(position + 1))) } }
@@ -46,8 +47,8 @@ fn table(versions: &[ModelVersion]) -> Markup {
 fn row(version: &ModelVersion, before: Option<&ModelVersion>) -> Markup {
     let checkpoint = &version.checkpoint;
     html! {
-        tr.gone[version.status == VersionStatus::Archived] {
-            td.wraps {
+        tr.gone[version.status == VersionStatus::Archived] id={ "version-" (parts::encoded(&version.label())) } {
+            td.stays.wraps {
                 a.row href=(query::to_checkpoint(checkpoint.id)) { (version.label()) }
                 @for alias in &version.aliases { span.badge.version { (alias) } }
             }

@@ -1,146 +1,139 @@
-//! A run's metrics over its steps. This picks the points, and `plot.js` draws them.
+//! The plots of some runs, empty, and their controls. `plot.js` fetches the points and draws them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use maud::{Markup, html};
 use serde_json::json;
-use tensorkeep::{Checkpoint, Id, RetentionStatus, display};
+use tensorkeep::{MetricSummary, RunOverview, display};
 
-use crate::parts::{self, count, number};
+use crate::parts::{self, number};
 use crate::query::Query;
 
-/// A long plot is cut into this many stretches, each of which keeps a few points.
-const STRETCHES: usize = 200;
+pub const SCRIPTS: &[&str] = &["vendor/uplot.js", "axes.js", "points.js", "paint.js", "plot.js"];
+
+pub const EXAMPLE: &str = "ckpt.tick(step, {\"loss\": loss})";
 
 /// How many metrics are plotted until all are asked for.
-const FIRST_PLOTS: usize = 12;
+const FIRST_PLOTS: usize = 48;
 
-/// A later one is drawn over an earlier one.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mark {
-    Dropped,
-    Kept,
-    Damaged,
-    Best,
+/// One run's part in the plots.
+pub struct Curves<'a> {
+    name: &'a str,
+    color: usize,
+    pub metrics: BTreeSet<&'a str>,
+    /// Changes when what is plotted of it does, so that only such runs are fetched again.
+    version: u64,
 }
 
-impl Mark {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Dropped => "dropped",
-            Self::Kept => "kept",
-            Self::Damaged => "damaged",
-            Self::Best => "best",
+impl<'a> Curves<'a> {
+    pub fn of(run: &'a RunOverview, metrics: &'a BTreeMap<String, MetricSummary>, color: usize) -> Self {
+        let mut hasher = DefaultHasher::new();
+        let ends = [&run.latest, &run.best].map(|checkpoint| checkpoint.as_ref().map(|checkpoint| checkpoint.id));
+        (run.updated, run.checkpoints, run.damaged, ends).hash(&mut hasher);
+        for (name, metric) in metrics {
+            (name, metric.count, metric.last_step, [metric.last, metric.min, metric.max].map(f64::to_bits)).hash(&mut hasher);
         }
+        Self { name: &run.name, color, metrics: metrics.keys().map(String::as_str).collect(), version: hasher.finish() }
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Point<'a> {
-    pub x: u64,
-    pub mark: Mark,
-    pub checkpoint: &'a Checkpoint,
-}
-
-impl<'a> Point<'a> {
-    /// What `x` counts, and the points in its order. A run without steps counts its saves.
-    pub fn of(newest_first: &'a [Checkpoint], standings: &HashMap<Id, RetentionStatus>) -> (&'static str, Vec<Self>) {
-        let has_steps = newest_first.iter().any(|checkpoint| checkpoint.step.is_some());
-        let point = |(checkpoint, save): (&'a Checkpoint, u64)| {
-            let mark = match standings.get(&checkpoint.id) {
-                None => Mark::Dropped,
-                Some(_) if checkpoint.damaged => Mark::Damaged,
-                Some(standing) if standing.best => Mark::Best,
-                Some(_) => Mark::Kept,
-            };
-            Some(Self { x: if has_steps { checkpoint.step? } else { save }, mark, checkpoint })
-        };
-        let saves =
-            newest_first.iter().rev().filter(|checkpoint| checkpoint.is_copied() || !checkpoint.metrics.is_empty());
-        let mut points: Vec<_> = saves.zip(1..).filter_map(point).collect();
-        points.sort_by_key(|point| point.x);
-        (if has_steps { "step" } else { "save" }, points)
-    }
-}
-
-pub fn section(query: &Query, metrics: &[&str], axis: &str, points: &[Point], resumes: &[u64]) -> Markup {
+/// The metric that is `leading` comes first, and `legend` holds list items that name the runs.
+pub fn section(query: &Query, runs: &[Curves], leading: Option<&str>, legend: Markup) -> Markup {
+    let all: BTreeSet<&str> = runs.iter().flat_map(|run| run.metrics.iter().copied()).collect();
+    let words = query.get("metrics").unwrap_or_default().to_lowercase();
+    let is_found = |name: &&str| words.trim().is_empty() || words.split_whitespace().any(|word| name.to_lowercase().contains(word));
+    let mut metrics: Vec<_> = all.iter().copied().filter(is_found).collect();
+    metrics.sort_by(|a, b| {
+        let first = |name| Some(name) != leading;
+        let by_group = display::natural_order(group_of(a), group_of(b));
+        by_group.then(first(*a).cmp(&first(*b))).then(display::natural_order(a, b))
+    });
     let shown = if query.get("plots").is_some() { metrics.len() } else { metrics.len().min(FIRST_PLOTS) };
+    let data = runs.iter().map(|run| {
+        json!({"name": run.name, "label": display::escape(run.name), "color": run.color, "version": format!("{:x}", run.version)})
+    });
     html! {
-        section {
-            .toolbar {
-                h2 { "Metrics" }
-                @if shown < metrics.len() { a href=(query.with("plots", "all")) { "Show all " (metrics.len()) } }
-                ul.legend.actions {
-                    @for word in ["kept", "dropped", "best", "damaged", "resumed"] { li { i.key.(word) {} (word) } }
+        section id="plots" data-runs=(display::escape_json(&json!(Vec::from_iter(data)).to_string())) {
+            @if all.is_empty() {
+                .toolbar { h2 { "Metrics" } }
+                (parts::empty("No metrics", "What a training loop logs is plotted here.", EXAMPLE))
+            } @else {
+                (controls(query))
+                .legends {
+                    ul.legend { (legend) }
+                    ul.legend.keys { @for (class, meaning) in KEYS { li { i.key.(class) {} (meaning) } } }
+                }
+                @if metrics.is_empty() { (parts::empty("No metric matches", "A metric is plotted if its name holds one of the words.", "")) }
+            }
+            @for group in metrics[..shown].chunk_by(|one, next| group_of(one) == group_of(next)) {
+                @let title = group_of(group[0]);
+                div id={ "group-" (parts::encoded(title)) } {
+                    @if !title.is_empty() { h2.group { (title) } }
+                    .plots { @for metric in group { (plot(query, metric)) } }
                 }
             }
-            @if metrics.is_empty() {
-                (parts::empty("No metrics", "What is given with a save is plotted here.", "ckpt.tick(step, {\"val_loss\": loss})"))
-            }
-            .plots { @for metric in &metrics[..shown] { (plot(metric, axis, points, resumes)) } }
+            @if shown < metrics.len() { p.pager { a.button href=(query.with("plots", "all")) { "Show all " (number(metrics.len() as u64)) " metrics" } } }
         }
     }
 }
 
-fn plot(metric: &str, axis: &str, points: &[Point], resumes: &[u64]) -> Markup {
-    let values: Vec<_> =
-        points.iter().filter_map(|point| Some((*point, *point.checkpoint.metrics.get(metric)?))).collect();
-    let shown = thin(&values, |(point, value)| (point.mark, *value));
-    // A number that is not finite becomes null.
-    let rows = shown.iter().map(|(point, value)| {
-        json!([point.x, value, point.mark.word(), point.checkpoint.id, display::rounded(*value)])
-    });
-    let data = json!({"axis": axis, "resumes": resumes, "points": Vec::from_iter(rows)});
-    let not_finite = values.iter().filter(|(_, value)| !value.is_finite()).count();
+const KEYS: [(&str, &str); 5] =
+    [("kept", "checkpoint"), ("best", "best"), ("damaged", "damaged"), ("resumed", "resumed"), ("inexact", "replay differs")];
+
+/// Such as `train` of `train/loss`.
+fn group_of(metric: &str) -> &str {
+    metric.split_once('/').map_or("", |(group, _)| group)
+}
+
+fn controls(query: &Query) -> Markup {
+    let whole = query.without("from").without("to");
+    let switch = |name: &'static str, value: &str, label: &str, meaning: &str| {
+        html! { label title=(meaning) {
+            input type="checkbox" name=(name) value=(value) checked[query.get(name).is_some()] data-address; (label)
+        } }
+    };
+    let smoothing = query.get("smooth").and_then(|text| text.parse().ok()).filter(|weight| (0.0..1.0).contains(weight));
     html! {
-        figure.card.plot {
-            figcaption {
-                strong { (metric) }
-                @if not_finite > 0 { span.badge.bad { (number(not_finite as u64)) " not finite" } }
-                @if shown.len() < values.len() { span.badge.faint title="Peaks and marks are kept" { "thinned" } }
-                output { @if let Some((point, value)) = values.last() {
-                    (display::rounded(*value)) " at " (axis) " " (number(point.x))
-                } }
+        .toolbar.controls id="controls" {
+            input type="search" id="metrics" name="metrics" value=[query.get("metrics")] data-address placeholder="Search metrics"
+                aria-label="Search metrics" autocomplete="off" autocapitalize="off" spellcheck="false";
+            (parts::tabs(&whole, "x", &[("", "step".into()), ("elapsed", "elapsed".into()), ("time", "clock".into())]))
+            label {
+                "Smoothing"
+                input type="range" id="smooth" name="smooth" min="0" max="0.99" step="0.01" value=(smoothing.unwrap_or(0.0f64)) data-address;
+                span id="weight" data-drawn aria-hidden="true" {}
             }
-            .canvas data-plot=(data) data-name=(metric) tabindex="0" role="group"
-                aria-label={ (metric) ", " (count(values.len(), "point")) ". Arrow keys move, and Enter opens." } {}
+            (switch("outliers", "clip", "Clip outliers", "Fit the vertical axis to the bulk of each line"))
+            (switch("abandoned", "1", "Abandoned", "Also draw what was logged beyond the step that a run went back to"))
+            @let is_zoomed = query.get("from").or(query.get("to")).is_some();
+            a.button id="zoom-out" href=[is_zoomed.then(|| whole.here())] title="Drag across a plot to zoom in" { "Zoom out" }
         }
     }
 }
 
-/// Of each stretch: the lowest, the highest, and one of each mark, so that no spike and no damage is lost.
-fn thin<T>(points: &[T], look: impl Fn(&T) -> (Mark, f64)) -> Vec<&T> {
-    if points.len() <= 3 * STRETCHES {
-        return points.iter().collect();
-    }
-    let length = points.len().div_ceil(STRETCHES);
-    let mut chosen = vec![0, points.len() - 1];
-    for start in (0..points.len()).step_by(length) {
-        let stretch = || (start..points.len().min(start + length)).map(|at| (at, look(&points[at])));
-        let finite = || stretch().map(|(at, (_, value))| (at, value)).filter(|(_, value)| value.is_finite());
-        let extremes = [finite().min_by(|a, b| a.1.total_cmp(&b.1)), finite().max_by(|a, b| a.1.total_cmp(&b.1))];
-        chosen.extend(extremes.into_iter().flatten().map(|(at, _)| at));
-        chosen.extend(stretch().find(|(_, (_, value))| !value.is_finite()).map(|(at, _)| at));
-        for wanted in [Mark::Kept, Mark::Damaged, Mark::Best] {
-            chosen.extend(stretch().find(|(_, (mark, _))| *mark == wanted).map(|(at, _)| at));
+fn plot(query: &Query, metric: &str) -> Markup {
+    let key = parts::encoded(metric);
+    let is = |name| query.all(name).any(|named| named == metric);
+    let toggle = |name: &'static str, meaning: &str, label: Markup| {
+        html! { a.toggle href=(query.toggling(name, metric)) aria-current=[is(name).then_some("true")] title=(meaning)
+            aria-label={ (meaning) " for " (metric) } { (label) } }
+    };
+    html! {
+        figure.card.plot.large[is("large")] id={ "plot-" (key) } data-metric=(key) {
+            figcaption {
+                strong title=(metric) { (metric) }
+                span.remarks data-drawn {}
+                output data-drawn {}
+                (toggle("log", "Log scale", html! { "log" }))
+                (toggle("large", "Large plot", html! {
+                    svg viewBox="0 0 12 12" width="12" height="12" aria-hidden="true" {
+                        path d="M7 1h4v4M5 11H1V7M11 1 7 5M1 11l4-4" fill="none" stroke="currentColor" stroke-width="1.3" {}
+                    }
+                }))
+            }
+            .canvas id={ "canvas-" (key) } data-drawn tabindex="0" role="group"
+                aria-label={ (metric) ". Arrow keys move, plus and minus zoom, and Enter opens a checkpoint." } {}
         }
-    }
-    chosen.sort_unstable();
-    chosen.dedup();
-    chosen.into_iter().map(|at| &points[at]).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn thinning_keeps_ends_spikes_and_marks() {
-        let mut points: Vec<_> = (0..100_000).map(|at| (at, Mark::Dropped, f64::from(at % 7))).collect();
-        (points[12_345].2, points[12_346].2, points[12_347].2) = (1e9, -1e9, f64::NAN);
-        (points[70_001].1, points[70_002].1, points[70_003].1) = (Mark::Kept, Mark::Damaged, Mark::Best);
-        let left: Vec<_> = thin(&points, |point| (point.1, point.2)).iter().map(|point| point.0).collect();
-        assert!(left.len() < 3 * STRETCHES && left.is_sorted());
-        assert!([0, 12_345, 12_346, 12_347, 70_001, 70_002, 70_003, 99_999].iter().all(|at| left.contains(at)));
     }
 }

@@ -5,7 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use maud::{Markup, html};
 use tensorkeep::{Checkpoint, Filter, Id, Mode, Result, RetentionStatus, Run, RunOverview, display};
 
-use super::plot::{self, Point};
+use super::marks::Point;
+use super::plot::{self, Curves};
 use super::{attempts, runs};
 use crate::frame::Page;
 use crate::parts::{self, count, figure, number};
@@ -26,29 +27,34 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
     let checkpoints = store.checkpoints(&Filter { run: Some(name.into()), dropped: true, ..Filter::default() })?;
     let (axis, points) = Point::of(&checkpoints, &standings);
     let starts = attempts::starts(&run, &checkpoints);
-    let resumes: Vec<_> = starts.iter().filter_map(|start| start.resumed?.step).collect();
+    let logged = store.metrics(name)?;
 
     let leading = overview.keep.as_ref().and_then(|keep| keep.best.as_ref()).map(|best| best.by.as_str());
     let mut metrics = BTreeSet::new();
     checkpoints.iter().for_each(|checkpoint| metrics.extend(checkpoint.metrics.keys().map(String::as_str)));
     let mut metrics = Vec::from_iter(metrics);
     metrics.sort_by_key(|metric| Some(*metric) != leading);
+    let mut curves = Curves::of(&overview, &logged, 0);
+    if axis == "save" {
+        curves.metrics.extend(&metrics);
+    }
 
     let body = html! {
         .heading {
             h1 { (name) }
             (parts::status(&overview.shown_status()))
-            span { @for tag in &run.tags { a.tag href=(query::link("/", &[("tag", tag)])) { (tag) } } }
+            span { @for tag in &run.tags { a.tag href=(query::link("./", &[("tag", tag)])) { (tag) } } }
             .actions { @if let Some(latest) = &overview.latest {
                 @if let Some(best) = overview.best.as_ref().filter(|best| best.id != latest.id) {
                     a.button href=(query::to_comparison(best.id, latest.id)) { "Compare best with latest" }
                 }
-                a.button href=(query::to_lineage(latest.id)) { "Lineage" }
-            } }
+            }
+            a.button href=(query::link("curves", &[("run", name)])) { "Compare with other runs" }
+            a.button href=(query::to_lineage_of_run(name)) { "Lineage" } }
         }
         @if let Some(note) = &run.note { p.wraps { (note) } }
-        (figures(&overview, &checkpoints))
-        (plot::section(query, &metrics, axis, &points, &resumes))
+        (figures(&overview, runs::reached(&overview, &logged), &checkpoints))
+        (plot::section(query, &[curves], leading, html! {}))
         (attempts::section(&starts, run.alive, axis, &points))
         .columns {
             section.card.padded {
@@ -60,14 +66,14 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
         }
         (listing(query, &checkpoints, &standings, &metrics[..metrics.len().min(COLUMNS)], &overview))
     };
-    Ok(Page::new("Runs", name, body).with_scripts(&["vendor/uplot.js", "plot.js"]))
+    Ok(Page::new("Runs", name, body).with_scripts(plot::SCRIPTS))
 }
 
-fn figures(run: &RunOverview, checkpoints: &[Checkpoint]) -> Markup {
+fn figures(run: &RunOverview, step: Option<u64>, checkpoints: &[Checkpoint]) -> Markup {
     let dropped = checkpoints.iter().filter(|checkpoint| !checkpoint.held && checkpoint.is_copied()).count();
     html! {
         dl.figures {
-            (figure("Latest step", runs::latest_step(run), html! { "updated " (parts::time(run.updated)) }))
+            (figure("Step", step.map_or("–".into(), number), html! { "updated " (parts::time(run.updated)) }))
             @if let Some((metric, value, best)) = runs::best_of(run) {
                 (figure(&format!("Best {metric}"), value, parts::checkpoint_link(best)))
             }
@@ -75,7 +81,7 @@ fn figures(run: &RunOverview, checkpoints: &[Checkpoint]) -> Markup {
                 (number(dropped as u64)) " dropped"
                 @if run.damaged > 0 { span.badge.bad { (number(run.damaged)) " damaged" } }
             }))
-            (figure("Size", display::size(run.size), "before deduplication and compression"))
+            (figure("Logical size", display::size(run.size), "before deduplication and compression"))
         }
     }
 }
@@ -119,7 +125,7 @@ fn listing(query: &Query, all: &[Checkpoint], standings: &Standings, metrics: &[
     let shown: Vec<_> = all.iter().filter(|checkpoint| passes(show, checkpoint)).collect();
     let (rows, pager) = parts::paged(query, &shown);
     html! {
-        form action="/compare" id="checkpoints" {
+        form action="compare" id="checkpoints" {
             .toolbar {
                 h2 { "Checkpoints" }
                 (parts::tabs(query, "show", &Vec::from_iter(choices)))
@@ -129,9 +135,9 @@ fn listing(query: &Query, all: &[Checkpoint], standings: &Standings, metrics: &[
             @if rows.is_empty() {
                 (parts::empty("None to show", &format!("The run has a record of {}.", count(all.len(), "checkpoint")), ""))
             } @else {
-                .card.scrolls { table {
+                .card.scrolls id="listing" { table {
                     thead { tr {
-                        th.tick { span.unseen { "Compare" } } th { "Checkpoint" } th.number { "Step" }
+                        th.stays { "Checkpoint" } th.number { "Step" }
                         @for metric in metrics { th.number { (metric) } }
                         th { "Why it is kept" } th.number { "Size" } th.number { "Added" } th.number { "Saved" }
                     } }
@@ -145,16 +151,18 @@ fn listing(query: &Query, all: &[Checkpoint], standings: &Standings, metrics: &[
 
 fn row(checkpoint: &Checkpoint, standing: Option<&RetentionStatus>, metrics: &[&str]) -> Markup {
     html! {
-        tr.gone[!checkpoint.held] {
-            td.tick { @if checkpoint.held {
-                input type="checkbox" name="pick" value=(checkpoint.id) aria-label={ "Compare " (checkpoint.label()) };
-            } }
-            td {
-                a.row href=(to_checkpoint(checkpoint.id)) {
-                    @if let Some(name) = &checkpoint.name { (display::brief(name)) } @else { code { (checkpoint.id.short()) } }
+        tr.gone[!checkpoint.held] id={ "row-" (checkpoint.id) } {
+            td.stays { .ticked {
+                @if checkpoint.held {
+                    input type="checkbox" name="pick" value=(checkpoint.id) aria-label={ "Compare " (checkpoint.label()) };
                 }
-                (parts::badges(checkpoint, standing))
-            }
+                div {
+                    a.row href=(to_checkpoint(checkpoint.id)) {
+                        @if let Some(name) = &checkpoint.name { (display::brief(name)) } @else { code { (checkpoint.id.short()) } }
+                    }
+                    (parts::badges(checkpoint, standing))
+                }
+            } }
             td.number { (display::optional(checkpoint.step.map(number))) }
             @for metric in metrics { td.number { (display::optional(checkpoint.metrics.get(*metric).copied().map(display::rounded))) } }
             td.muted.wraps { (display::kept(checkpoint, standing)) }

@@ -1,12 +1,10 @@
 //! Where the space goes, and what was saved.
 
-use std::cmp::Reverse;
-
 use maud::{Markup, html};
 use tensorkeep::{Id, Result, Savings, Store, Usage, display};
 
 use crate::frame::{Follow, Page};
-use crate::parts::{self, count, figure, number, percent};
+use crate::parts::{self, Sorting, count, figure, number, percent};
 use crate::query::{Query, to_run};
 use crate::routes::App;
 use crate::slow::Outcome;
@@ -25,11 +23,7 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
         let body = parts::empty("Nothing is stored yet", "The first save makes the store.", "");
         return Ok(Page::new("Storage", "Storage", body).headed(head));
     }
-    let measure = move |store: &Store| {
-        let mut usage = store.usage()?;
-        usage.runs.sort_by_key(|run| Reverse(run.stored));
-        Ok(Space { revision, usage, savings: store.savings()? })
-    };
+    let measure = move |store: &Store| Ok(Space { revision, usage: store.usage()?, savings: store.savings()? });
     let page = match app.space.get((), &app.store, |space| space.revision == revision, measure)? {
         Outcome::Working(done) => Page::working("Storage", "Measuring the store", done),
         Outcome::Done(space) => {
@@ -86,7 +80,17 @@ fn totals(Space { usage, savings, .. }: &Space) -> Markup {
 }
 
 fn by_run(query: &Query, usage: &Usage) -> Markup {
-    let (runs, pager) = parts::paged(query, &usage.runs);
+    let (sorting, mut runs) = (Sorting::of(query), Vec::from_iter(&usage.runs));
+    runs.sort_by(|a, b| {
+        sorting.direct(match sorting.by {
+            "name" => display::natural_order(&a.run, &b.run),
+            "checkpoints" => a.checkpoints.cmp(&b.checkpoints),
+            "stored" => a.stored.cmp(&b.stored),
+            "shared" => a.shared.cmp(&b.shared),
+            _ => a.size.cmp(&b.size),
+        })
+    });
+    let (runs, pager) = parts::paged(query, &runs);
     let widest = usage.runs.iter().map(|run| run.size.max(run.stored)).max().unwrap_or(0) as f64;
     html! { @if !runs.is_empty() {
         section {
@@ -96,11 +100,14 @@ fn by_run(query: &Query, usage: &Usage) -> Markup {
             }
             .card.scrolls { table {
                 thead { tr {
-                    th { "Run" } th.number { "Checkpoints" } th.number { "Logical" }
-                    th.number { "Stored" } th.number { "Shared" } th.lane {}
+                    (sorting.heading("Run", "name", "stays"))
+                    @for (label, by) in [("Checkpoints", "checkpoints"), ("Logical size", ""), ("Stored", "stored"), ("Shared", "shared")] {
+                        (sorting.heading(label, by, "number"))
+                    }
+                    th.lane {}
                 } }
                 tbody { @for run in runs { tr {
-                    td.wraps { a.row href=(to_run(&run.run)) { (run.run) } }
+                    td.stays.wraps { a.row href=(to_run(&run.run)) { (run.run) } }
                     td.number { (number(run.checkpoints)) }
                     @for bytes in [run.size, run.stored, run.shared] { td.number { (display::size(bytes)) } }
                     td.lane { svg width="100%" height="14" aria-hidden="true" {
