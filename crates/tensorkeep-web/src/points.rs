@@ -1,4 +1,4 @@
-//! The points of one metric of some runs, as JSON, reduced to what a plot can show. `docs/ui.md` has the format.
+//! The points of one metric of some runs, as JSON, reduced to what a plot can show. `points.js` reads them.
 
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
