@@ -99,6 +99,8 @@ class Attempt:
     host: str
     git_commit: str | None
     versions: dict[str, str]
+    git_dirty: bool | None = None
+    """Whether files that git tracks had uncommitted changes, if that is known."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ impl Catalog {
     ///
     /// An attempt that is known only gains library versions, which its processes learn as they import libraries.
     pub(super) fn copy_attempt(&mut self, CopiedAttempt { start, status, ended }: CopiedAttempt) {
-        let Start { id, run: name, started, environment, keep, config, labels, tags, process, .. } = start;
+        let Start { id, run: name, started, environment, keep, config, labels, tags, process, git_dirty, .. } = start;
         let run = self.runs.entry(name.clone()).or_default();
         if let Some(known) = run.position(id) {
             run.attempts[known].environment.versions.extend(environment.versions);
@@ -94,6 +94,7 @@ impl Catalog {
             tags,
             foreign: true,
             process,
+            git_dirty,
         };
         run.attempts.insert(position, attempt);
         run.extend_times(started);
@@ -169,6 +170,7 @@ impl AttemptState {
             labels: Some((*self.labels).clone()),
             tags: self.tags.clone(),
             process: self.process,
+            git_dirty: self.git_dirty,
         }
     }
 }

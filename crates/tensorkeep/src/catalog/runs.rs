@@ -66,6 +66,8 @@ pub(crate) struct AttemptState {
     pub foreign: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<ProcessId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub git_dirty: Option<bool>,
 }
 
 impl RunState {
@@ -88,6 +90,7 @@ impl RunState {
             tags,
             foreign: false,
             process: start.process,
+            git_dirty: start.git_dirty,
         };
         if start.restart {
             (self.first_sequence, self.owner) = (self.next_sequence, Some(self.attempts.len()));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::retention::Reason;
 use super::{Catalog, CheckpointEntry, RunState};
-use crate::schema::record::{Config, Environment, Kind, Labels, Metrics, Status, label};
+use crate::schema::record::{Config, Environment, Kind, Labels, Metrics, Status, label, number_as_json};
 use crate::util::error::Result;
 use crate::util::id::{Digest, Id};
 
@@ -83,13 +83,7 @@ fn non_finite_as_text<S: Serializer>(metrics: &Metrics, serializer: S) -> Result
     if !serializer.is_human_readable() {
         return metrics.serialize(serializer);
     }
-    let to_json = |&number: &f64| match number {
-        f64::INFINITY => "Infinity".into(),
-        f64::NEG_INFINITY => "-Infinity".into(),
-        _ if number.is_nan() => "NaN".into(),
-        _ => serde_json::Value::from(number),
-    };
-    serializer.collect_map(metrics.iter().map(|(name, number)| (name, to_json(number))))
+    serializer.collect_map(metrics.iter().map(|(name, number)| (name, number_as_json(*number))))
 }
 
 /// Why a held checkpoint is kept, and whether it is its run's latest or best.
@@ -149,6 +143,8 @@ pub struct AttemptRecord {
     /// Where and how it started.
     #[serde(flatten)]
     pub environment: Environment,
+    /// Whether files that git tracks had uncommitted changes, if that is known.
+    pub git_dirty: Option<bool>,
 }
 
 /// Which checkpoints to list.
@@ -260,6 +256,7 @@ impl Catalog {
             started: attempt.started,
             ended: attempt.ended,
             environment: attempt.environment.clone(),
+            git_dirty: attempt.git_dirty,
         });
         Run {
             name: name.into(),

@@ -9,6 +9,7 @@ use super::index::ChunkIndex;
 use super::pack_cache::PackCache;
 use crate::catalog::Catalog;
 use crate::catalog::cache::{CatalogCache, Decide, trusted_summary};
+use crate::schema::history::Segment;
 use crate::schema::layout;
 use crate::schema::log::{self, Audit, Change};
 use crate::storage::{self, Storage};
@@ -19,11 +20,15 @@ use crate::util::process::{PerProcess, lock};
 use crate::util::waiting;
 use crate::util::watch::{Unwatched, Watcher};
 
+/// The segments that each run had when it was last read.
+type SegmentCache = Mutex<HashMap<String, Vec<Arc<Segment>>>>;
+
 #[derive(Default)]
 struct Caches {
     catalog: Mutex<CatalogCache>,
     index: Mutex<ChunkIndex>,
     packs: PackCache,
+    segments: SegmentCache,
     warned_of: Mutex<HashSet<String>>,
 }
 
@@ -179,6 +184,10 @@ impl Context {
 
     pub fn packs(&self) -> &PackCache {
         &self.caches.get().packs
+    }
+
+    pub fn segments(&self) -> &SegmentCache {
+        &self.caches.get().segments
     }
 
     pub fn index(&self) -> MutexGuard<'_, ChunkIndex> {

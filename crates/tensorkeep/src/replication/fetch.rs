@@ -8,6 +8,7 @@ use super::transfer::Transfer;
 use super::update::RunMetadata;
 use crate::catalog::{Catalog, Checkpoint};
 use crate::chunks::Context;
+use crate::curves::copy::copy_or_warn;
 use crate::schema::layout;
 use crate::schema::log::Change;
 use crate::util::error::{ErrorKind, Result};
@@ -136,7 +137,10 @@ impl<'a> Fetch<'a> {
         if pulled.as_ref().is_err_and(|error| error.is_damage()) {
             mark_damaged(&self.mirror, id);
         }
-        pulled.map(drop)
+        pulled?;
+        // A fork shows the points that lead to the checkpoint that it began from.
+        let other_run = self.mirror.peek(|catalog| Some(catalog.checkpoints.get(&id)?.record.run.clone()));
+        other_run.filter(|run| run != self.run).map_or(Ok(()), |run| copy_or_warn(&self.mirror, self.local, &run))
     }
 }
 

@@ -22,6 +22,7 @@ use transfer::Transfer;
 
 use crate::catalog::{Catalog, Checkpoint};
 use crate::chunks::Context;
+use crate::curves::{self, copy::warn_of_failure};
 use crate::util::error::Result;
 
 /// What a push or a pull did.
@@ -30,7 +31,7 @@ use crate::util::error::Result;
 pub struct Transferred {
     /// The checkpoint, as the destination has it.
     pub checkpoint: Checkpoint,
-    /// The bytes that the destination gained: 0 if it held the checkpoint already.
+    /// The bytes that the destination gained: 0 if it had the checkpoint and its run's points already.
     pub sent: u64,
 }
 
@@ -49,6 +50,7 @@ pub(crate) fn copy(from: &Context, to: &Context, reference: &str) -> Result<Tran
         Ok(source.placement_in(&RunHistory::of(catalog, &run), id))
     };
     let sent = Transfer { from, to, id, named: named.as_ref() }.run(&arrange)?;
+    let points = curves::copy::copy(from, to, &run).or_else(|error| warn_of_failure(from, &run, error).map(|()| 0))?;
 
     let (checkpoint, after) =
         to.read(|catalog| Ok((catalog.view(catalog.resolve(&id.to_string())?), RunHistory::of(catalog, &run))))?;
@@ -71,5 +73,5 @@ pub(crate) fn copy(from: &Context, to: &Context, reference: &str) -> Result<Tran
             to.storage.location()
         ));
     }
-    Ok(Transferred { checkpoint, sent })
+    Ok(Transferred { checkpoint, sent: sent + points })
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::keep::Retention;
 use crate::storage::{ProcessId, this_machine};
@@ -184,6 +184,31 @@ pub(crate) struct Start {
     /// The process that started it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<ProcessId>,
+    /// Whether its git tree had uncommitted changes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub git_dirty: Option<bool>,
+}
+
+impl Start {
+    /// An attempt of which nothing more is known.
+    pub fn bare(id: Id, run: &str, started: Timestamp) -> Self {
+        let (environment, restart, keep, config, labels, tags, process, git_dirty) = Default::default();
+        Self { id, run: run.into(), started, environment, restart, keep, config, labels, tags, process, git_dirty }
+    }
+}
+
+/// JSON has no numbers that are not finite, so those become text.
+pub(crate) fn number_as_json(number: f64) -> serde_json::Value {
+    match number {
+        f64::INFINITY => "Infinity".into(),
+        f64::NEG_INFINITY => "-Infinity".into(),
+        _ if number.is_nan() => "NaN".into(),
+        _ => number.into(),
+    }
+}
+
+pub(crate) fn serialize_number<S: Serializer>(number: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+    number_as_json(*number).serialize(serializer)
 }
 
 /// The status of an attempt, and so of its run.

@@ -1,22 +1,32 @@
 //! Cleaning up, compacting, checking and repairing.
 
 use super::Store;
+use crate::curves::removal;
 use crate::maintenance::compact::{self, Compacted};
 use crate::maintenance::full_disk;
 use crate::maintenance::gc::{self, Collected};
 use crate::maintenance::repair::{self, Repaired};
 use crate::maintenance::verify::{self, Report};
-use crate::util::error::Result;
+use crate::util::error::{ErrorKind, Result};
 
 impl Store {
     /// Frees the space that no checkpoint needs. It is safe while others save and load.
     pub fn gc(&self) -> Result<Collected> {
-        full_disk::collect(&self.context)
+        self.with_points(full_disk::collect(&self.context)?, false)
     }
 
     /// Estimates what [`gc`](Self::gc) would free, apart from temporary files. Writes and deletes nothing.
     pub fn gc_dry_run(&self) -> Result<Collected> {
-        gc::estimate(&self.context)
+        self.with_points(gc::estimate(&self.context)?, true)
+    }
+
+    fn with_points(&self, mut collected: Collected, dry_run: bool) -> Result<Collected> {
+        match removal::collect(&self.context, dry_run) {
+            Ok(freed) => collected.freed += freed,
+            Err(error) if *error.kind() == ErrorKind::Interrupted => return Err(error),
+            Err(error) => self.context.watcher.warning(&error.context("old points stay for now").to_string()),
+        }
+        Ok(collected)
     }
 
     /// Reads and checks everything, and records which checkpoints are damaged.

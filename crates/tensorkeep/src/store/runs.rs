@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::Store;
 use super::annotate::{check_retagging, retagged};
 use crate::catalog::{AttemptState, Catalog, Checkpoint, Run, RunState, did_you_mean};
+use crate::curves::removal::attempts_of_points;
 use crate::schema::heartbeat;
 use crate::schema::keep::Retention;
 use crate::schema::log::Change;
@@ -79,7 +80,7 @@ impl Store {
         })
     }
 
-    /// Drops all checkpoints of these runs, takes the runs out of the listings, and returns what it dropped.
+    /// Drops all checkpoints and points of these runs, takes the runs out of the listings, and returns what it dropped.
     ///
     /// It changes nothing if one of the runs is alive, or has a pinned or registered checkpoint.
     pub fn remove_runs(&self, runs: &[impl AsRef<str>], dry_run: bool) -> Result<Vec<Checkpoint>> {
@@ -91,6 +92,7 @@ impl Store {
         };
         let attempts = self.context.read(count_attempts)?;
         let alive = self.alive(|run| runs.contains(&run))?;
+        let of_points = runs.iter().map(|run| attempts_of_points(&self.context, run)).collect::<Result<Vec<_>>>()?;
         self.context.transact(|catalog| {
             catalog.check_complete().map_err(|error| error.context("cannot remove a run"))?;
             let mut checkpoints = Vec::new();
@@ -109,6 +111,11 @@ impl Store {
             }
             let dropped = as_dropped(catalog, &checkpoints);
             let mut changes = dropping(checkpoints);
+            for (run, attempts) in runs.iter().zip(&of_points) {
+                let known = catalog.run(run)?;
+                changes
+                    .extend(attempts.iter().filter(|(id, _)| known.position(*id).is_none()).map(|(_, it)| it.clone()));
+            }
             changes.extend(runs.iter().map(|run| Change::RemoveRun { run: (*run).into() }));
             Ok((if dry_run { Vec::new() } else { changes }, dropped))
         })

@@ -7,7 +7,7 @@ use crate::util::error::Result;
 impl Store {
     /// Copies a checkpoint to another store, with its id, its position in its run and the records of its ancestors.
     ///
-    /// Its pin, its versions and its newer annotations arrive with it. An alias that exists there moves only if the ref
+    /// Its run's history, its pin, its versions and its newer annotations arrive with it. An alias that exists there moves only if the ref
     /// names it. A ref that names a version fails if another checkpoint has that number there.
     ///
     /// Only chunks that are missing or damaged there are sent, and an interrupted push continues where it stopped.

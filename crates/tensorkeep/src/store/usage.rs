@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::chunks::Context;
 use crate::schema::layout::{GITIGNORE, LOG, MANIFESTS, PACKS, SUMMARIES};
-use crate::schema::log;
+use crate::schema::{history, log};
 use crate::util::error::Result;
 use crate::util::id::Id;
 
@@ -22,6 +22,8 @@ pub struct Usage {
     pub unused: u64,
     /// The log and its summaries.
     pub log: u64,
+    /// The points that runs have logged.
+    pub history: u64,
     /// What storing equal chunks once has saved, if the chunks were looked at.
     pub deduplicated: Option<u64>,
     /// What compression has saved, if the chunks were looked at.
@@ -78,6 +80,9 @@ pub(crate) fn usage(context: &Context) -> Result<Usage> {
             }
         }
     }
+    let of_runs = context.each(&history::directories(storage)?, |directory| storage.sizes(directory))?;
+    total.history = of_runs.iter().flatten().map(|(_, size)| size).sum();
+    total.stored += total.history;
     for (run, (usage, objects)) in runs {
         let size_of = |object: &Id| sizes.get(object).copied().unwrap_or(0);
         let stored = objects.iter().map(size_of).sum();

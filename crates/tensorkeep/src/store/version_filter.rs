@@ -9,7 +9,7 @@ use crate::schema::record::Metrics;
 use crate::util::error::{Error, Result};
 
 /// Longer ones come first, so that `<=` is not read as `<`.
-const OPERATORS: [(&str, &[Ordering]); 9] = [
+pub(super) const OPERATORS: [(&str, &[Ordering]); 9] = [
     ("<=", &[Less, Equal]),
     (">=", &[Greater, Equal]),
     ("==", &[Equal]),
@@ -20,6 +20,10 @@ const OPERATORS: [(&str, &[Ordering]); 9] = [
     (">", &[Greater]),
     ("=", &[Equal]),
 ];
+
+pub(super) fn parse_number(text: &str) -> Option<f64> {
+    text.trim().replace('\u{2212}', "-").parse().ok().filter(|number: &f64| !number.is_nan())
+}
 
 /// A test of one metric, written like `accuracy>=0.9`. A name alone asks only that the metric is there.
 #[derive(Debug, Clone, PartialEq)]
@@ -40,11 +44,7 @@ impl FromStr for Condition {
         let (head, number) = text.split_at(text.trim_end_matches(|c| !"<>=≤≥".contains(c)).len());
         let operator = OPERATORS.iter().find_map(|(sign, allowed)| Some((head.strip_suffix(sign)?, *allowed)));
         let (name, comparison) = match operator {
-            Some((name, allowed)) => {
-                let number =
-                    number.trim().replace('\u{2212}', "-").parse().ok().filter(|number: &f64| !number.is_nan());
-                (name.trim(), Some((allowed, number.ok_or_else(refusal)?)))
-            }
+            Some((name, allowed)) => (name.trim(), Some((allowed, parse_number(number).ok_or_else(refusal)?))),
             None => (text.trim(), None),
         };
         if name.is_empty() || name.ends_with('=') || name.contains(['<', '>']) {

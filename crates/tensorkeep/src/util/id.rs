@@ -22,6 +22,11 @@ impl Id {
         Ok(Self(bytes))
     }
 
+    /// An id that stands for what was hashed.
+    pub(crate) fn derived(digest: Digest) -> Self {
+        Self(std::array::from_fn(|byte| digest.0[byte]))
+    }
+
     /// Reads exactly 32 lowercase hexadecimal digits.
     pub fn parse(text: &str) -> Option<Self> {
         let mut bytes = [0; 16];

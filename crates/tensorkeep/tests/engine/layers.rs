@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each folder, lowest first, with the folders that it may use besides `util`.
-const LAYERS: [(&str, &str); 14] = [
+const LAYERS: [(&str, &str); 15] = [
     ("util", ""),
     ("tree", ""),
     ("codec", "tree"),
@@ -14,12 +14,13 @@ const LAYERS: [(&str, &str); 14] = [
     ("schema", "tree codec storage"),
     ("catalog", "storage schema"),
     ("chunks", "tree codec storage schema catalog"),
-    ("maintenance", "tree codec storage schema catalog chunks"),
+    ("curves", "schema catalog chunks"),
+    ("maintenance", "tree codec storage schema catalog chunks curves"),
     ("checkpoint", "tree codec storage schema catalog chunks maintenance"),
     ("interop", "tree formats storage schema catalog chunks checkpoint"),
-    ("replication", "codec schema catalog chunks checkpoint"),
-    ("store", "tree formats storage schema catalog chunks maintenance checkpoint interop replication"),
-    ("training", "tree schema catalog chunks maintenance checkpoint interop replication store"),
+    ("replication", "codec schema catalog chunks curves checkpoint"),
+    ("store", "tree formats storage schema catalog chunks curves maintenance checkpoint interop replication"),
+    ("training", "tree schema catalog chunks curves maintenance checkpoint interop replication store"),
 ];
 
 fn source() -> PathBuf {

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::catalog::Checkpoint;
 use crate::chunks::{Context, Uploads};
+use crate::curves::check;
 use crate::schema::layout::{self, MARKER, PACKS, Presence, SUMMARIES};
 use crate::schema::log::Overwritten;
 use crate::util::error::{Error, Result};
@@ -33,7 +34,7 @@ pub(crate) fn is_recovered_run(name: &str) -> bool {
 pub struct Repaired {
     /// Whether every held checkpoint can be read afterwards.
     pub ok: bool,
-    /// What was fixed in the marker and the log without loss, one line for each.
+    /// What was fixed in the marker, the log and the history without loss, one line for each.
     pub fixed: Vec<String>,
     /// What is gone, one line for each.
     pub lost: Vec<String>,
@@ -71,6 +72,10 @@ pub(crate) fn repair(context: &Context, mirror: Option<&Context>, dry_run: bool)
                 if !dry_run {
                     entry.write_off(&*context.storage)?;
                 }
+            }
+            for fault in check::faults(context)? {
+                let is_whole = fault.mend(context, mirror, dry_run)?;
+                if is_whole { &mut repaired.fixed } else { &mut repaired.lost }.push(fault.message);
             }
             return Ok(repaired);
         }

@@ -10,6 +10,7 @@ use serde::de::IgnoredAny;
 
 use crate::catalog::{Checkpoint, Content};
 use crate::chunks::Context;
+use crate::curves::check;
 use crate::schema::layout::{self, Presence};
 use crate::schema::log::{self, Change};
 use crate::schema::manifest::Manifest;
@@ -21,7 +22,7 @@ use crate::util::id::Id;
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// Whether every held checkpoint can be read, and the log is whole.
+    /// Whether every held checkpoint can be read, and the log and the history are whole.
     pub ok: bool,
     /// How many checkpoints were checked.
     pub checked: u64,
@@ -79,6 +80,7 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
     })?;
     // A failure to record the marks is ignored, so that a read-only store can be verified.
     let _ = context.transact(|_| Ok((marks.clone(), ())));
+    report.problems.extend(check::faults(context)?.into_iter().map(|fault| fault.message));
     report.ok = report.problems.is_empty();
     Ok(report)
 }

@@ -52,6 +52,17 @@ pub fn brief(text: &str) -> String {
     }
 }
 
+/// Orders names as people do, so that `sweep-2` comes before `sweep-10`.
+pub fn natural_order(one: &str, other: &str) -> std::cmp::Ordering {
+    fn parts(text: &str) -> impl Iterator<Item = (bool, usize, &[u8])> {
+        text.as_bytes().chunk_by(|one, next| one.is_ascii_digit() == next.is_ascii_digit()).map(|part| {
+            let digits = &part[part.iter().take_while(|&&byte| byte == b'0').count()..];
+            if part[0].is_ascii_digit() { (false, digits.len(), digits) } else { (true, 0, part) }
+        })
+    }
+    parts(one).cmp(parts(other)).then_with(|| one.cmp(other))
+}
+
 /// Such as "loss=0.1235 lr=3e-7".
 pub fn metrics(metrics: &Metrics) -> String {
     metrics.iter().map(|(name, &value)| format!("{name}={}", rounded(value))).collect::<Vec<_>>().join(" ")
@@ -68,6 +79,15 @@ pub fn rounded(value: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn numbers_in_names_sort_by_their_value() {
+        let sorted = ["", "7", "a", "a-02", "a-2", "a-2b", "a-10", "a-99999999999999999999999", "b"];
+        let mut names = sorted;
+        names.reverse();
+        names.sort_by(|one, other| natural_order(one, other));
+        assert_eq!(names, sorted);
+    }
 
     #[test]
     fn metrics_are_rounded_without_hiding_their_scale() {

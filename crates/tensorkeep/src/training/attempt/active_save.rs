@@ -106,6 +106,7 @@ impl ActiveSave {
         let (context, start) = (&self.context, &self.writer.start);
         self.writer.begin_unless_known(context)?;
         self.writer.look_for_purged(context);
+        self.writer.recorder.flush_in(context)?;
         Ok(match ranks::commit_parts(context, &start.run, Some(&*self.writer), &results, self.details.clone())? {
             Some((committed, state)) => CommitOutcome::Committed(self.writer.after_save(context, &state, committed).id),
             None => CommitOutcome::WriteAgain,

@@ -20,6 +20,10 @@ impl BestScores {
         &self.rule
     }
 
+    pub fn is_reported(&self) -> bool {
+        self.reported
+    }
+
     /// Returns a warning if one of the names looks like a misspelling of the metric.
     pub fn observe(&mut self, metrics: &Metrics) -> Option<String> {
         self.reported |= metrics.contains_key(&self.rule.by);

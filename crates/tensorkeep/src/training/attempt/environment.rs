@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
@@ -12,12 +13,31 @@ const SECRETS: &[&str] =
     &["token", "secret", "password", "passwd", "apikey", "credentials", "auth", "authorization", "cookie"];
 const HIDDEN: &str = "***";
 
+/// Looking at every file of a large tree on a network file system must not hold up training.
+const GIT_TIMEOUT: Duration = Duration::from_secs(2);
+
 impl Environment {
     /// Describes this machine and the git commit of `directory`. What looks like a secret in `command` is hidden.
     pub fn describe(command: &[String], directory: &Path, mut versions: BTreeMap<String, String>) -> Self {
         versions.insert("tensorkeep".into(), env!("CARGO_PKG_VERSION").into());
         let host = crate::util::system::host_name();
         Self { command: without_secrets(command), host, git_commit: git_commit(directory), versions }
+    }
+
+    /// Whether files that git tracks in the tree of `directory` have uncommitted changes, if git says so in time.
+    pub fn is_git_dirty(directory: &Path) -> Option<bool> {
+        let mut git = Command::new("git");
+        git.args(["--no-optional-locks", "diff", "--quiet", "--no-ext-diff", "HEAD", "--"]).current_dir(directory);
+        let mut git = git.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok()?;
+        let started = Instant::now();
+        while started.elapsed() < GIT_TIMEOUT {
+            if let Some(status) = git.try_wait().ok()? {
+                return status.code().filter(|code| *code <= 1).map(|code| code == 1);
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let _ = git.kill().and_then(|()| git.wait());
+        None
     }
 }
 

@@ -6,6 +6,7 @@ use super::Attempt;
 use crate::catalog::{Catalog, Checkpoint};
 use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
+use crate::curves;
 use crate::interop::reader::Reader;
 use crate::interop::source::SourceName;
 use crate::replication::{Fetch, holds};
@@ -36,6 +37,7 @@ impl Attempt {
             false => error,
         })?;
         if let Some(mirror_worker) = &self.mirror_worker {
+            curves::copy::copy_or_warn(&mirror.open(&self.context)?, &self.context, self.run())?;
             if !self.writer.has_begun() {
                 // The rules apply in the mirror too, which may hold far more than a new machine does.
                 self.writer.warn_of_stricter_rules(&[&mirror.open(&self.context)?, &self.context])?;

@@ -6,6 +6,7 @@ mod distributed_restore;
 mod environment;
 mod heartbeat;
 mod late_metrics;
+mod logging;
 mod loop_state;
 mod mirrored;
 mod pending;
@@ -121,14 +122,20 @@ impl Attempt {
         waited
     }
 
+    fn check_open(&self, state: &LoopState) -> Result<()> {
+        if state.closed {
+            return Err(
+                Error::conflict(format!("the checkpointer of run {:?} is closed", self.run())).hint("open a new one")
+            );
+        }
+        Ok(())
+    }
+
     /// Runs before a tick or save. It checks that the attempt may write, records its start, and passes on warnings.
     fn prepare(&self, metrics: &Metrics) -> Result<()> {
         let (may_write, has_worked) = {
             let state = self.state()?;
-            if state.closed {
-                return Err(Error::conflict(format!("the checkpointer of run {:?} is closed", self.run()))
-                    .hint("open a new one"));
-            }
+            self.check_open(&state)?;
             (state.may_write, state.has_worked)
         };
         if !may_write
@@ -157,6 +164,10 @@ impl Attempt {
                 self.context.watcher.warning(&warning);
             }
         }
+        if !has_worked {
+            self.writer.recorder.enter_loop(self.branch_id(), self.next_sequence());
+        }
+        self.writer.recorder.pass_on_warnings();
         self.look_up_scores()?;
         let mut state = self.state()?;
         (state.may_write, state.has_worked) = (true, true);
@@ -229,6 +240,7 @@ impl Attempt {
         ];
         drop(state);
         warnings.iter().flatten().for_each(|warning| self.context.watcher.warning(warning));
+        let closed = self.close_history();
         if self.writer.has_begun()
             && let Err(error) =
                 self.writer.end(&self.context.for_run(self.run()), if waited.is_ok() { status } else { Status::Failed })
@@ -236,6 +248,8 @@ impl Attempt {
             let error = error.context(format!("run {:?} stays marked as running", self.run()));
             self.context.watcher.warning(&error.to_string());
         }
-        waited.and(self.mirror_worker.as_ref().map_or(Ok(()), |worker| worker.close(&*self.context.watcher)))
+        waited
+            .and(closed)
+            .and(self.mirror_worker.as_ref().map_or(Ok(()), |worker| worker.close(&*self.context.watcher)))
     }
 }

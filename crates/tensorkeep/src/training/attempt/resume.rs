@@ -155,10 +155,11 @@ impl Attempt {
 
     /// `own` is the checkpoint of `step`, if that is one of this run.
     fn begin_from(&self, step: Option<u64>, parents: Vec<Id>, own: Option<Id>) -> Result<()> {
+        let origin = parents.first().copied();
         self.state()?.begin_from(step, parents);
         self.writer.begin_branch();
         self.writer.late_metrics.direct_to(own);
-        Ok(())
+        self.log_from(origin, step)
     }
 
     fn newest_but(&self, context: &Context, skipped: &[Checkpoint]) -> Result<Option<Checkpoint>> {

@@ -28,8 +28,9 @@ impl Attempt {
         details.check()?;
         self.wait_at(details.step, &details.metrics)?;
         self.prepare(&details.metrics)?;
+        let step = *details.step.get_or_insert(self.step()?);
+        self.record(step, &details.metrics)?;
         let mut state = self.state()?;
-        let step = *details.step.get_or_insert(state.step.unwrap_or(0));
         if let Some(ticked) = state.unsaved.as_ref().filter(|_| state.step == Some(step)) {
             details.metrics = ticked.clone().into_iter().chain(details.metrics).collect();
         }
@@ -166,15 +167,16 @@ impl Attempt {
             best_scores.insert(&details.metrics);
         }
         state.move_to(details.step);
+        details.step.into_iter().for_each(|step| self.writer.recorder.note_save(step));
         state.saves_begun += 1;
         self.writer.late_metrics.begin_save();
         state.in_flight = Some((pending.clone(), details.clone()));
         Ok(ActiveSave { context: self.context.clone(), writer: self.writer.clone(), details, pending })
     }
 
-    /// Returns once no save is in flight. Fails if the last one did, unless that was reported before.
+    /// Returns once no save is in flight, and all points are written. Fails if the last save did, unless that was reported before.
     pub fn wait(&self) -> Result<()> {
-        self.with_all_ranks_if_stopping(self.wait_for_save())
+        self.with_all_ranks_if_stopping(self.wait_for_save().and_then(|()| self.flush_history()))
     }
 
     /// After a signal, each rank also waits for the others, since a launcher kills them all once one exits.

@@ -7,7 +7,9 @@ use super::environment::config_without_secrets;
 use super::{Attempt, AttemptWriter, Every, LoopState};
 use crate::catalog::Catalog;
 use crate::checkpoint::ranks::different_stores;
+use crate::curves::Recorder;
 use crate::replication::Mirror;
+use crate::schema::history::BranchId;
 use crate::schema::keep::{Keep, Retention};
 use crate::schema::record::{self, Config, Environment, Labels, Start, Status};
 use crate::store::Store;
@@ -76,6 +78,8 @@ pub struct StartOptions {
     pub unscored: Option<u64>,
     /// The settings that a trainer reports of itself. They join `config` without their secrets, and may change at a resume.
     pub reported_config: Config,
+    /// See [`Environment::is_git_dirty`].
+    pub git_dirty: Option<bool>,
 }
 
 impl Attempt {
@@ -113,10 +117,25 @@ impl Attempt {
         keep.as_ref().map_or(Ok(()), Retention::check)?;
         let loop_state = LoopState::new(restart || read_only);
         let (id, started) = (Id::random()?, record::now());
-        let process = Some(record::this_process());
-        let start = Start { id, run: run.into(), started, environment, restart, keep, config, labels, tags, process };
+        let (process, git_dirty) = (Some(record::this_process()), more.git_dirty);
+        let start = Start {
+            id,
+            run: run.into(),
+            started,
+            environment,
+            restart,
+            keep,
+            config,
+            labels,
+            tags,
+            process,
+            git_dirty,
+        };
         let reported_config = config_without_secrets(more.reported_config.clone());
-        let writer = Arc::new(AttemptWriter::with(start, more.keep_is_default, reported_config));
+        // Without a restart, it is yet to be seen where on the run's line this attempt is.
+        let branch = BranchId { attempt: Some(id), number: restart.then_some(1) };
+        let recorder = Recorder::new(&store.context, run, branch, Some(0), !read_only);
+        let writer = Arc::new(AttemptWriter::with(start, recorder, more.keep_is_default, reported_config));
         // With a mirror, the start is recorded later, once a restore has pulled the run's earlier attempts.
         if !read_only && (restart || mirror.is_none()) {
             let warned = writer.warn_of_stricter_rules(&[&store.context]);

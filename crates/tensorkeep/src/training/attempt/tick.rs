@@ -1,6 +1,6 @@
 //! A loop's report that a step is finished, and the answer: go on, save, or stop.
 
-use super::{Attempt, Every, LoopState, Pending};
+use super::{Attempt, BestScores, Every, LoopState, Pending};
 use crate::schema::record::{self, Metrics};
 use crate::training::mirroring::MirrorWorker;
 use crate::training::ranks::Decision;
@@ -18,7 +18,7 @@ pub struct Due {
 }
 
 impl Attempt {
-    /// Notes that `step` is finished, and returns whether to save now. All ranks get the same answer.
+    /// Notes that `step` is finished, records the `metrics` as its points, and returns whether to save now. All ranks get the same answer.
     ///
     /// If that step has been saved already, its checkpoint gets the `metrics`, even if the loop has gone on since.
     /// Fails if an earlier save did. Before a stop, or a save on several ranks, the next wait or save fails instead.
@@ -26,7 +26,7 @@ impl Attempt {
         record::check_metrics(&metrics)?;
         let before = self.step()?;
         if step < before && self.ranks.ask_leader(|| self.annotate_earlier(step, &metrics))? {
-            return Ok(false);
+            return self.record(step, &metrics).map(|()| false);
         }
         let metric = self.ranks.metric().filter(|metric| metrics.contains_key(metric));
         let due = self.due_at(step, metrics)?;
@@ -49,17 +49,34 @@ impl Attempt {
 
     /// [`tick`](Self::tick) without metrics, if that can be done without waiting, reading or warning.
     pub fn quick_tick(&self, step: u64) -> Option<bool> {
+        self.quick_tick_with(step, &[])
+    }
+
+    /// Like [`quick_tick`](Self::quick_tick), with metrics.
+    pub fn quick_tick_with(&self, step: u64, metrics: &[(&str, f64)]) -> Option<bool> {
         let mut state = self.state().ok()?;
+        let needs_no_ranking =
+            |best: &BestScores| best.is_reported() && metrics.iter().all(|(name, _)| *name != best.rule().by);
+        let are_only_points = state.step < Some(step) && state.best_scores.as_ref().is_none_or(needs_no_ranking);
         let has_warnings = self.mirror_worker.as_ref().is_some_and(MirrorWorker::has_warnings)
             || state.in_flight.as_ref().map(|(pending, _)| pending).is_some_and(Pending::has_warnings);
         let is_quiet = self.ranks.is_alone() && state.has_worked && !state.closed && !state.has_result();
-        (is_quiet && !has_warnings).then(|| self.note_tick(&mut state, step, Metrics::new(), false) != Due::default())
+        let recorder = &self.writer.recorder;
+        let is_recorded = || match metrics {
+            [] => !recorder.has_warnings(),
+            _ => are_only_points && recorder.quick_log(metrics, Some(step)),
+        };
+        (is_quiet && !has_warnings && is_recorded()).then(|| {
+            let metrics = metrics.iter().map(|&(name, value)| (name.into(), value)).collect();
+            self.note_tick(&mut state, step, metrics, false) != Due::default()
+        })
     }
 
     /// This rank's part of a tick.
     pub(crate) fn due_at(&self, step: u64, metrics: Metrics) -> Result<Due> {
         record::check_metrics(&metrics)?;
         self.prepare(&metrics)?;
+        self.record(step, &metrics)?;
         let is_annotated = self.annotate_saved(step, &metrics)?;
         let mut state = self.state()?;
         let is_best = !is_annotated && state.best_scores.as_ref().is_some_and(|best| best.rank(&metrics).is_some());
@@ -67,6 +84,7 @@ impl Attempt {
     }
 
     pub(super) fn note_tick(&self, state: &mut LoopState, step: u64, metrics: Metrics, by_metric: bool) -> Due {
+        self.writer.recorder.note_tick(step);
         let scheduled = self.every.filter(|every| self.enabled && every.is_due(step, state.step, state.last_save));
         if !state.note_tick(step, metrics, by_metric || scheduled.is_some()) {
             return Due::default();

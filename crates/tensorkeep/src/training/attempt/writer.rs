@@ -13,6 +13,7 @@ use crate::catalog::retention::Candidate;
 use crate::catalog::{Catalog, Checkpoint};
 use crate::checkpoint::save::{Committed, Save, SavingAttempt, TensorSource};
 use crate::chunks::Context;
+use crate::curves::Recorder;
 use crate::maintenance::gc::{self, Reach};
 use crate::schema::keep::Retention;
 use crate::schema::log::Change;
@@ -29,6 +30,7 @@ const LEFTOVERS_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(crate) struct AttemptWriter {
     pub start: Start,
+    pub recorder: Recorder,
     /// Whether the user left `keep` out.
     pub(super) keep_is_default: bool,
     settled_keep: OnceLock<Retention>,
@@ -48,11 +50,12 @@ pub(crate) struct AttemptWriter {
 }
 
 impl AttemptWriter {
-    pub fn new(start: Start) -> Self {
+    pub fn new(start: Start, recorder: Recorder) -> Self {
         let (settled_keep, late_metrics, started, saved_nan, leftovers_cleared, mirror_worker, protected) =
             Default::default();
         Self {
             start,
+            recorder,
             keep_is_default: false,
             settled_keep,
             reported_config: Config::new(),
@@ -69,8 +72,8 @@ impl AttemptWriter {
         }
     }
 
-    pub(super) fn with(start: Start, keep_is_default: bool, reported_config: Config) -> Self {
-        Self { keep_is_default, reported_config, ..Self::new(start) }
+    pub(super) fn with(start: Start, recorder: Recorder, keep_is_default: bool, reported_config: Config) -> Self {
+        Self { keep_is_default, reported_config, ..Self::new(start, recorder) }
     }
 
     /// Makes each save wake this mirror worker.
@@ -225,6 +228,7 @@ impl AttemptWriter {
     ) -> Result<Checkpoint> {
         self.begin_unless_known(context)?;
         self.look_for_purged(context);
+        self.recorder.flush_in(context)?;
         let save = Save { context, run: &self.start.run, attempt: Some(self), state, details };
         let committed = match save.run(source) {
             // What a killed attempt left behind may be just what fills the disk.

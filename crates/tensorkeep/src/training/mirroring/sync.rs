@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::catalog::{Catalog, CheckpointEntry};
 use crate::chunks::Context;
+use crate::curves;
 use crate::replication::Mirror;
 use crate::replication::fetch::{holds, mark_damaged};
 use crate::replication::history::{HistoryEntry, Placement, RunHistory};
@@ -17,6 +19,9 @@ use crate::schema::record::Start;
 use crate::training::attempt::AttemptWriter;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::id::Id;
+
+/// How often points are sent between two saves.
+pub(super) const POINTS_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Chooses the tracked files to drop from the mirror. It is also given those that the local store has dropped.
 pub(crate) type TrackedRules = Box<dyn Fn(&Catalog, &HashSet<Id>) -> Vec<Id> + Send + Sync>;
@@ -37,6 +42,8 @@ pub(crate) struct MirrorSync {
     settled_at: Option<u64>,
     /// The length of the local log when the mirror was last updated between rounds.
     updated_at: Option<u64>,
+    /// When points were last sent, and how many flushes there had been by then.
+    points_sent: (Instant, u64),
 }
 
 /// How a round ended.
@@ -55,7 +62,20 @@ impl MirrorSync {
         tracked_rules: Option<TrackedRules>,
     ) -> Self {
         let (remote, seen, damaged, sent_the_newest, settled_at, updated_at) = Default::default();
-        Self { local, mirror, writer, tracked_rules, remote, seen, damaged, sent_the_newest, settled_at, updated_at }
+        let points_sent = (Instant::now(), 0);
+        Self {
+            local,
+            mirror,
+            writer,
+            tracked_rules,
+            remote,
+            seen,
+            damaged,
+            sent_the_newest,
+            settled_at,
+            updated_at,
+            points_sent,
+        }
     }
 
     fn run(&self) -> &str {
@@ -88,6 +108,7 @@ impl MirrorSync {
 
     /// Passes on what other processes have pinned, registered or annotated, without waiting for the next save.
     pub(super) fn update_while_idle(&mut self) -> Result<()> {
+        self.send_new_points(POINTS_INTERVAL)?;
         // Polling a bucket every few seconds would cost money.
         if self.settled_at.is_none() || self.local.storage.is_remote() {
             return Ok(());
@@ -99,6 +120,23 @@ impl MirrorSync {
             self.updated_at = entries;
         }
         Ok(())
+    }
+
+    /// Sends the points that this process has written, unless it has done so within `interval`.
+    pub(super) fn send_new_points(&mut self, interval: Duration) -> Result<()> {
+        let (when, flushes) = self.points_sent;
+        if self.remote.is_none() || when.elapsed() < interval || flushes == self.writer.recorder.flushes() {
+            return Ok(());
+        }
+        self.send_points(&self.mirror.open(&self.local)?)
+    }
+
+    /// A failure is only a warning, so that it keeps no checkpoint from the mirror.
+    fn send_points(&mut self, mirror: &Context) -> Result<()> {
+        let flushes = self.writer.recorder.flushes();
+        let sent = curves::copy::copy(&self.local, mirror, self.run());
+        self.points_sent = (Instant::now(), if sent.is_ok() { flushes } else { self.points_sent.1 });
+        sent.map(drop).or_else(|error| curves::copy::warn_of_failure(&self.local, self.run(), error))
     }
 
     /// Forces a full round if the mirror has lost a checkpoint. An unreachable mirror does not count as a loss.
@@ -138,13 +176,15 @@ impl MirrorSync {
 
         let mirror = self.mirror.open(&self.local)?;
         let has_start = |catalog: &Catalog| catalog.runs.get(&start.run).is_some_and(|run| run.position(id).is_some());
-        let remote = self.remote.get_or_insert_with(|| AttemptWriter::new(start.clone()));
+        let recorder = self.writer.recorder.clone();
+        let remote = self.remote.get_or_insert_with(|| AttemptWriter::new(start.clone(), recorder));
         if !mirror.read_or_empty(|catalog| Ok(has_start(catalog)))? {
             self.mirror.ensure(&self.local)?;
             remote.begin(&mirror)?;
         }
         // Pins and metrics go first, since retention depends on them. They are sent even after a takeover.
         RunMetadata::of(self.run(), &self.local, &mirror).send_to_mirror(&mirror)?;
+        self.send_points(&mirror)?;
         if self.reconcile(&mirror, ours, leads)? {
             self.send_records(&mirror)?;
             let next = self.next_to_send(&mirror);

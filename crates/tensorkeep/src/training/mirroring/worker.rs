@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::sync::{MirrorSync, SyncOutcome, TrackedRules};
+use super::sync::{MirrorSync, POINTS_INTERVAL, SyncOutcome, TrackedRules};
 use crate::chunks::Context;
 use crate::replication::Mirror;
 use crate::training::attempt::AttemptWriter;
@@ -117,7 +117,8 @@ impl WorkerState {
                 if was_requested {
                     sync.look_for_losses();
                 }
-                sync.sync_once()
+                let outcome = sync.sync_once()?;
+                sync.send_new_points(if was_requested { Duration::ZERO } else { POINTS_INTERVAL }).map(|()| outcome)
             });
 
             let mut state = lock(&self.state);
@@ -166,6 +167,8 @@ impl MirrorWorker {
         let thread = new_thread("tensorkeep-mirror")?;
         thread.spawn(move || state.work(sync, &location)).map_err(no_thread)?;
         writer.set_mirror_worker(shared.clone());
+        let (local, late) = (local.clone(), mirror.clone());
+        writer.recorder.set_mirror(move || late.open(&local));
         Ok(Self { mirror, shared })
     }
 

@@ -103,6 +103,7 @@ impl EventWriter {
     fn save(&self, files: &Files, details: Details, tags: Vec<String>, replaces: Vec<Id>) -> Result<()> {
         self.begin()?;
         files.check_whole()?;
+        self.writer.recorder.flush_in(&self.store.context)?;
         let tracked = Tracked { tracker: self.tracker, attempt: self.writer.start.id, tags, replaces };
         match self.without_content {
             true => files::record_files(&self.store.context, self.run(), files, details, &tracked).map(drop),

@@ -27,9 +27,11 @@ use scope::Directories;
 use super::attempt::AttemptWriter;
 use super::mirroring::MirrorWorker;
 use crate::catalog::{Checkpoint, CheckpointEntry};
+use crate::curves::Recorder;
 use crate::interop::download::Url;
 use crate::interop::files::Files;
 use crate::replication::Mirror;
+use crate::schema::history::BranchId;
 use crate::schema::keep::{Keep, Retention};
 use crate::schema::record::{self, Config, Details, Environment, Labels, Start, Status};
 use crate::store::Store;
@@ -85,6 +87,8 @@ pub struct TrackStartOptions {
     pub exclude: Globs,
     /// When the process that this one joins began to track. Files that are older are not the script's.
     pub since: Option<SystemTime>,
+    /// See [`Environment::is_git_dirty`].
+    pub git_dirty: Option<bool>,
 }
 
 /// A file or directory that has just been saved or loaded.
@@ -151,10 +155,12 @@ impl Tracker {
             labels,
             tags,
             process,
+            git_dirty: more.git_dirty,
         };
+        let recorder = Recorder::new(&store.context, run, BranchId { attempt: Some(id), number: None }, None, true);
         let events = EventWriter {
             store: quiet,
-            writer: Arc::new(AttemptWriter::new(start)),
+            writer: Arc::new(AttemptWriter::new(start, recorder)),
             has_joined: join.is_some(),
             tracker: Id::random()?,
             without_content,
@@ -183,6 +189,11 @@ impl Tracker {
     /// The attempt, for other processes to join.
     pub fn attempt(&self) -> Id {
         self.events.writer.start.id
+    }
+
+    /// What takes the points that this process logs.
+    pub fn recorder(&self) -> &Recorder {
+        &self.events.writer.recorder
     }
 
     /// Call before a save to `path` begins.
@@ -339,9 +350,9 @@ impl Tracker {
         })
     }
 
-    /// Returns once every save and load so far has been recorded, or has failed with a warning.
+    /// Returns once every save, load and point so far has been recorded, or has failed with a warning.
     pub fn wait(&self) -> Result<()> {
-        self.wait_on(Occasion::Rest)
+        self.wait_on(Occasion::Rest).and_then(|()| self.recorder().flush())
     }
 
     fn wait_on(&self, occasion: Occasion) -> Result<()> {
@@ -365,6 +376,7 @@ impl Tracker {
         // A script that was broken off may have written the first files of a version whose weights never came.
         let waited = self.wait_on(if status == Status::Finished { Occasion::Rest } else { Occasion::Flush });
         self.queue.close();
+        let waited = waited.and(self.recorder().close());
         if self.events.writer.has_begun()
             && !waited.as_ref().is_err_and(|error| *error.kind() == ErrorKind::Interrupted)
         {

@@ -1,0 +1,237 @@
+//! The branches of runs, from their segments and the records of their checkpoints.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use crate::catalog::{Catalog, CheckpointEntry, Field, RunState};
+use crate::chunks::Context;
+use crate::schema::history::{self, BranchId, Listing, Origin, Point, Segment, SegmentName};
+use crate::schema::record::Record;
+use crate::util::error::{Error, Result, split_damage};
+use crate::util::id::Id;
+use crate::util::process::lock;
+
+/// For more runs than this, it pays to ask first which have points at all.
+const FEW_RUNS: usize = 4;
+
+/// Orders branches by their attempts in the log, by time where that lacks them, and then by number.
+type Rank = (usize, i64, Option<u32>);
+
+pub(super) struct Branch {
+    pub id: BranchId,
+    pub origin: Option<Origin>,
+    pub rank: Rank,
+    pub started: i64,
+    sequence: u64,
+    pub has_trained: bool,
+    /// Whether its run was removed after it had begun.
+    pub is_removed: bool,
+    /// A later one wins at a step that two have.
+    pub segments: Vec<Arc<Segment>>,
+    pub checkpoints: Vec<(u64, Id)>,
+    /// The metrics of those checkpoints. The flag marks a value that was added after the save.
+    pub scores: BTreeMap<String, Vec<(Point, bool)>>,
+}
+
+#[derive(Default)]
+pub(super) struct Run {
+    /// Oldest first. Those outside a training loop come before all others.
+    pub branches: Vec<Branch>,
+    positions: HashMap<BranchId, usize>,
+    /// The branch that leads to the run's present state, and the step at which a rewind has cut it.
+    pub head: Option<(BranchId, Option<u64>)>,
+    /// The branches of its held checkpoints.
+    pub held: HashSet<BranchId>,
+}
+
+impl Run {
+    pub fn branch(&self, id: BranchId) -> Option<&Branch> {
+        self.branches.get(*self.positions.get(&id)?)
+    }
+}
+
+/// Some runs, and all that they were forked from.
+#[derive(Default)]
+pub(super) struct Runs(pub HashMap<String, Run>);
+
+impl Runs {
+    /// Segments are listed before the log is read, so a new attempt is never taken for one of a removed run.
+    pub fn load(context: &Context, names: &[&str]) -> Result<Self> {
+        let (mut runs, mut wanted) = (Self::default(), BTreeSet::from_iter(names.iter().map(|&name| name.to_owned())));
+        while !wanted.is_empty() {
+            let names = Vec::from_iter(std::mem::take(&mut wanted));
+            let segments = segments_of(context, &names)?;
+            let loaded = context.read_or_empty(|catalog| {
+                let mut records: HashMap<&str, Vec<_>> = names.iter().map(|name| (&**name, Vec::new())).collect();
+                for saved in catalog.checkpoints.values() {
+                    records.get_mut(&*saved.record.run).into_iter().for_each(|of_run| of_run.push(saved));
+                }
+                let gather = |(name, segments): (&String, _)| {
+                    (name.clone(), gather(catalog, name, segments, records.remove(&**name).unwrap_or_default()))
+                };
+                Ok(Vec::from_iter(names.iter().zip(segments).map(gather)))
+            })?;
+            let origins = loaded.iter().flat_map(|(_, run)| &run.branches).filter_map(|branch| branch.origin.as_ref());
+            wanted.extend(origins.map(|origin| origin.run.clone()));
+            runs.0.extend(loaded);
+            wanted.retain(|name| !runs.0.contains_key(name));
+        }
+        Ok(runs)
+    }
+}
+
+/// The listing of each run.
+pub(super) fn listings(context: &Context, runs: &[impl AsRef<str> + Sync]) -> Result<Vec<Listing>> {
+    let storage = &*context.storage;
+    let known = (runs.len() > FEW_RUNS).then(|| history::directories(storage).map(BTreeSet::from_iter)).transpose()?;
+    context.each(runs, |run| {
+        let directory = history::directory_of(run.as_ref());
+        let may_exist = known.as_ref().is_none_or(|known| known.contains(&directory));
+        if may_exist { Listing::take(storage, &directory) } else { Ok(Listing::default()) }
+    })
+}
+
+/// Opens the segments that this process has not opened before.
+fn segments_of(context: &Context, runs: &[String]) -> Result<Vec<Vec<Arc<Segment>>>> {
+    let listings = listings(context, runs)?;
+    let mut wanted = Vec::new();
+    for (position, (run, listing)) in runs.iter().zip(&listings).enumerate() {
+        let known: HashMap<SegmentName, Arc<Segment>> =
+            lock(context.segments()).get(run).into_iter().flatten().map(|one| (one.name, one.clone())).collect();
+        wanted.extend(listing.current.iter().map(|&(name, size)| (position, name, size, known.get(&name).cloned())));
+        for name in &listing.missing {
+            warn_of_damage(context, &missing(&history::directory_of(run), *name));
+        }
+    }
+    let new: Vec<_> = wanted.iter().filter(|(.., known)| known.is_none()).collect();
+    let opened = context.each(&new, |&&(position, name, size, _)| {
+        split_damage(Segment::open(&*context.storage, &history::directory_of(&runs[position]), name, size))
+    })?;
+    let (mut opened, mut segments) = (opened.into_iter(), vec![Vec::new(); runs.len()]);
+    for (position, .., known) in wanted {
+        match known.map(Ok).or_else(|| Some(opened.next()?.map(Arc::new))) {
+            Some(Ok(segment)) => segments[position].push(segment),
+            Some(Err(damage)) => warn_of_damage(context, &damage),
+            None => {}
+        }
+    }
+    lock(context.segments()).extend(runs.iter().cloned().zip(segments.iter().cloned()));
+    Ok(segments)
+}
+
+pub(super) fn missing(directory: &str, name: SegmentName) -> Error {
+    Error::damaged(format!("{} is missing", name.key(directory)))
+}
+
+pub(super) fn warn_of_damage(context: &Context, damage: &Error) {
+    if context.is_first_time(damage.message().into()) {
+        context.watcher.warning(&format!(
+            "some points are left out: {}\nhint: `tensorkeep repair --from MIRROR` gets them back from another store",
+            damage.message()
+        ));
+    }
+}
+
+fn branch_of(record: &Record) -> BranchId {
+    let is_of_loop = record.attempt.is_some() && record.tracker.is_none();
+    BranchId { attempt: record.attempt, number: is_of_loop.then_some(record.branch) }
+}
+
+pub(crate) fn origin_of(record: &Record, step: u64) -> Origin {
+    Origin { run: record.run.clone(), branch: branch_of(record), step }
+}
+
+/// `records` are all those of the run.
+fn gather(catalog: &Catalog, name: &str, segments: Vec<Arc<Segment>>, mut records: Vec<&CheckpointEntry>) -> Run {
+    let unknown = RunState::default();
+    let state = catalog.runs.get(name).unwrap_or(&unknown);
+    let positions: HashMap<Id, usize> = state.attempts.iter().enumerate().map(|(at, one)| (one.id, at)).collect();
+    let rank_at =
+        |time: i64| (2 * state.attempts.partition_point(|one| one.started.as_microsecond() <= time), time, None);
+    let new = |id: BranchId, started: i64| {
+        let position = id.attempt.and_then(|attempt| positions.get(&attempt));
+        let (slot, time, _): Rank = position.map_or_else(|| rank_at(started), |position| (2 * position + 1, 0, None));
+        Branch {
+            id,
+            origin: None,
+            rank: (slot, time, id.number),
+            started,
+            sequence: 0,
+            has_trained: false,
+            is_removed: state.is_removed || position.is_some_and(|&position| position < state.first_attempt),
+            segments: Vec::new(),
+            checkpoints: Vec::new(),
+            scores: BTreeMap::new(),
+        }
+    };
+
+    let mut branches: HashMap<BranchId, Branch> = HashMap::new();
+    for segment in segments {
+        let Some(said) = segment.index.branch.clone() else { continue };
+        let branch = branches.entry(said.id).or_insert_with(|| new(said.id, said.started));
+        branch.has_trained |= said.has_trained || said.origin.is_none();
+        (branch.origin, branch.sequence, branch.started) =
+            (said.origin, said.sequence, branch.started.min(said.started));
+        branch.segments.push(segment);
+    }
+    // What was saved outside any attempt before the run's removal is known only by its age.
+    let is_of_this_run = |record: &Record| state.created.is_some_and(|created| created <= record.created);
+    records.retain(|saved| !saved.unlisted && (saved.record.attempt.is_some() || is_of_this_run(&saved.record)));
+    records.sort_by_key(|saved| (saved.record.created, saved.record.sequence));
+    for CheckpointEntry { record, edited, .. } in records {
+        let Some(step) = record.details.step else { continue };
+        let branch = branches.entry(branch_of(record)).or_insert_with(|| {
+            let started = record.attempt.map_or(i64::MIN, |_| record.created.as_microsecond());
+            Branch { origin: resumed_from(catalog, record), ..new(branch_of(record), started) }
+        });
+        branch.has_trained = true;
+        branch.checkpoints.push((step, record.id));
+        for (name, &value) in &record.details.metrics {
+            let point = Point { step, value, time: record.created.as_millisecond() };
+            let is_late = !edited.is_empty() && edited.contains_key(&Field::Metric(name).key());
+            branch.scores.entry(name.clone()).or_default().push((point, is_late));
+        }
+    }
+
+    let mut branches = Vec::from_iter(branches.into_values());
+    branches.sort_by_key(|branch| (branch.id.number.map(|_| branch.rank), branch.started, branch.id));
+    for branch in &mut branches {
+        branch.segments.sort_by_key(|one| (one.index.branch.as_ref().map(|said| said.started), one.name));
+    }
+    let restart = state.restarted.map(|time| match state.attempts.iter().rposition(|one| one.started == time) {
+        Some(position) => (2 * position + 1, 0, None),
+        None => rank_at(time.as_microsecond()),
+    });
+    let held = state.held.iter().filter_map(|(_, id)| catalog.checkpoints.get(id));
+    let mut run = Run {
+        positions: branches.iter().enumerate().map(|(position, branch)| (branch.id, position)).collect(),
+        held: held.map(|saved| branch_of(&saved.record)).collect(),
+        head: None,
+        branches,
+    };
+    run.head = head(&run, catalog.resumable(name).next_back(), restart);
+    run
+}
+
+/// The origin of a branch without segments. A fork always has one, so only a parent in the same run counts here.
+fn resumed_from(catalog: &Catalog, record: &Record) -> Option<Origin> {
+    let parent = catalog.checkpoints.get(record.details.parents.first()?)?;
+    let is_resumed = branch_of(record).number.is_some() && !parent.is_foreign_to(&record.run);
+    let step = parent.record.details.step.filter(|step| is_resumed && Some(*step) <= record.details.step)?;
+    Some(origin_of(&parent.record, step))
+}
+
+fn head(run: &Run, latest: Option<&CheckpointEntry>, restart: Option<Rank>) -> Option<(BranchId, Option<u64>)> {
+    let is_present =
+        |branch: &&Branch| branch.id.number.is_some() && !branch.is_removed && Some(branch.rank) >= restart;
+    let newest = run.branches.iter().filter(is_present).rfind(|branch| branch.has_trained);
+    let of_latest = latest.map(|saved| branch_of(&saved.record)).filter(|id| id.number.is_some());
+    if let Some(CheckpointEntry { record, rewound: Some(_), .. }) = latest
+        && newest.is_none_or(|newest| newest.sequence <= record.sequence)
+    {
+        return of_latest.map(|id| (id, record.details.step));
+    }
+    // A fork that has not trained yet shows its parent's line.
+    let chosen = newest.map(|branch| branch.id).or(of_latest);
+    chosen.or_else(|| Some(run.branches.iter().rfind(is_present)?.id)).map(|id| (id, None))
+}

@@ -1,0 +1,134 @@
+//! The points that have been logged and not yet written, and the step that the next one gets by default.
+
+use std::collections::HashMap;
+
+use crate::schema::history::{Branch, Contents, Point, SaveMark};
+use crate::schema::record;
+use crate::util::error::Result;
+
+/// While the storage fails, at most this many points wait in memory. They take 24 bytes each.
+const MAX_WAITING: usize = 8 << 20;
+
+#[derive(Default)]
+struct Metric {
+    points: Vec<Point>,
+    /// The steps of its first and its latest point in this branch.
+    steps: Option<(u64, u64)>,
+    /// The step at which it was last named. Its value may come later.
+    named_at: Option<u64>,
+}
+
+pub(super) struct Buffer {
+    pub branch: Branch,
+    metrics: HashMap<String, Metric>,
+    saves: Vec<SaveMark>,
+    /// Whether the branch is to be written even without points.
+    pub must_be_written: bool,
+    pub waiting: usize,
+    tick: Option<u64>,
+    /// The default step until the first tick. It is `None` while it is yet to be looked up.
+    pub count: Option<u64>,
+    has_counted: bool,
+    pub warnings: Vec<String>,
+    has_gone_back: bool,
+}
+
+impl Buffer {
+    pub fn new(branch: Branch, count: Option<u64>) -> Self {
+        let (metrics, saves, must_be_written, waiting, tick, has_counted, warnings, has_gone_back) = Default::default();
+        Self { branch, metrics, saves, must_be_written, waiting, tick, count, has_counted, warnings, has_gone_back }
+    }
+
+    /// Checks the names, and returns their step: the given one, the last tick's, or else the count.
+    ///
+    /// The count moves on when a name comes again, so that several calls can describe one step.
+    pub fn step_for<'a>(
+        &mut self,
+        names: impl Iterator<Item = &'a str> + Clone,
+        step: Option<u64>,
+    ) -> Result<Option<u64>> {
+        let mut is_repeated = false;
+        for name in names.clone() {
+            match self.metrics.get(name) {
+                Some(metric) => is_repeated |= metric.named_at == self.count,
+                None => {
+                    record::check_text("metric name", name)?;
+                    self.metrics.insert(name.into(), Metric::default());
+                }
+            }
+        }
+        if self.tick.is_some() {
+            return Ok(step.or(self.tick));
+        }
+        let Some(counted) = step.or(self.count.map(|count| count.saturating_add(is_repeated.into()))) else {
+            return Ok(None);
+        };
+        (self.count, self.has_counted) = (Some(counted), self.has_counted || step.is_none());
+        for name in names {
+            self.metrics.get_mut(name).into_iter().for_each(|metric| metric.named_at = Some(counted));
+        }
+        Ok(Some(counted))
+    }
+
+    pub fn add(&mut self, name: &str, point: Point) {
+        let metric = match self.metrics.get_mut(name) {
+            Some(metric) => metric,
+            None => self.metrics.entry(name.into()).or_default(),
+        };
+        let (first, last) = metric.steps.unwrap_or((point.step, point.step));
+        metric.steps = Some((first, point.step));
+        if point.step == first && first < last && !std::mem::replace(&mut self.has_gone_back, true) {
+            self.warnings.push(format!(
+                "{name:?} is logged at step {first} again, after step {last}, and a step keeps only its last value\n\
+                 hint: count steps over the whole run, or give each pass a name of its own"
+            ));
+        }
+        self.waiting += 1;
+        if self.waiting <= MAX_WAITING && metric.points.try_reserve(1).is_ok() {
+            metric.points.push(point);
+        } else if self.warnings.is_empty() && self.waiting <= MAX_WAITING + 1 {
+            self.warnings.push("points are dropped until those before can be written\nhint: check the store".into());
+        }
+    }
+
+    pub fn note_tick(&mut self, step: u64) {
+        self.tick = Some(step);
+        self.note_training(step);
+    }
+
+    fn note_training(&mut self, step: u64) {
+        self.branch.has_trained |= self.branch.origin.as_ref().is_none_or(|origin| step > origin.step);
+    }
+
+    pub fn note_save(&mut self, step: u64) {
+        self.note_training(step);
+        if self.has_counted && self.tick.is_none() {
+            self.count = self.count.map(|count| count.saturating_add(1).max(step));
+        }
+        let last_steps = self.metrics.iter().filter_map(|(name, metric)| Some((name, metric.steps?.1)));
+        let ahead = last_steps.filter(|(_, last)| *last > step).map(|(name, last)| (name.clone(), last)).collect();
+        let count = self.count.filter(|count| *count > step && self.has_counted && self.tick.is_none());
+        let mark = SaveMark { step, ahead, count };
+        if !mark.ahead.is_empty() || count.is_some() {
+            self.saves.push(mark);
+        }
+    }
+
+    /// Goes on in another branch with the same steps. Call [`take`](Self::take) first.
+    pub fn carry_on_in(&mut self, branch: Branch) {
+        self.branch = branch;
+    }
+
+    /// What is to be written, if anything.
+    pub fn take(&mut self) -> Option<Contents> {
+        let is_due = std::mem::take(&mut self.waiting) > 0 || !self.saves.is_empty();
+        (std::mem::take(&mut self.must_be_written) || is_due).then(|| {
+            let logged = self.metrics.iter_mut().filter(|(_, metric)| !metric.points.is_empty());
+            Contents {
+                points: logged.map(|(name, metric)| (name.clone(), std::mem::take(&mut metric.points))).collect(),
+                branch: Some(self.branch.clone()),
+                saves: std::mem::take(&mut self.saves),
+            }
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! The history of a run: its points, in segments that lie outside the log.
+
+mod block;
+mod name;
+mod segment;
+
+use std::collections::BTreeMap;
+
+pub(crate) use block::{BlockReader, Point, Row};
+pub(crate) use name::{Listing, SegmentName};
+pub(crate) use segment::{Contents, Segment, Series};
+use serde::{Deserialize, Serialize};
+
+use super::layout::GITIGNORE;
+use crate::storage::{Creation, Storage};
+use crate::util::error::Result;
+use crate::util::id::{Digest, Id};
+
+pub(crate) const HISTORY: &str = "history";
+
+/// A run's name may be no name for a file, so its hash is used.
+pub(crate) fn directory_of(run: &str) -> String {
+    format!("{HISTORY}/{}", Id::derived(Digest::of(run.as_bytes())))
+}
+
+/// The directories of all runs that have had points.
+pub(crate) fn directories(storage: &dyn Storage) -> Result<Vec<String>> {
+    let ours = storage.list(HISTORY)?.into_iter().filter(|name| Id::parse(name).is_some());
+    Ok(ours.map(|name| format!("{HISTORY}/{name}")).collect())
+}
+
+/// A name stands for its content, so one that is taken is as good as written.
+pub(crate) fn create(storage: &dyn Storage, key: &str, bytes: &[u8]) -> Result<()> {
+    // The store's own `.gitignore` may be from before there was history.
+    let gitignore = format!("{HISTORY}/{GITIGNORE}");
+    if !storage.is_remote() && storage.stat(&gitignore)?.is_none() {
+        storage.create(&gitignore, b"*\n")?;
+    }
+    match storage.create(key, bytes)? {
+        Creation::Unknown(error) => Err(error),
+        Creation::Created | Creation::Taken => Ok(()),
+    }
+}
+
+/// Names the points and checkpoints of one attempt between two of its restores.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct BranchId {
+    pub attempt: Option<Id>,
+    /// As in a record. It is `None` outside a training loop, where nobody knows from which step training went on.
+    pub number: Option<u32>,
+}
+
+/// What each segment says of its branch.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Branch {
+    pub id: BranchId,
+    /// In microseconds.
+    pub started: i64,
+    pub origin: Option<Origin>,
+    /// The run's next sequence number when it began, which tells whether a rewind came before or after.
+    #[serde(rename = "place")]
+    pub sequence: u64,
+    /// Whether it has gone past its origin. One that has only scored a checkpoint abandons nothing.
+    pub has_trained: bool,
+}
+
+/// The checkpoint that a branch resumed from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub run: String,
+    pub branch: BranchId,
+    pub step: u64,
+}
+
+/// What had been logged past `step` when that was saved. A resume from there does not log it again.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SaveMark {
+    pub step: u64,
+    /// The last step of each metric that counts in other units, such as tokens.
+    pub ahead: BTreeMap<String, u64>,
+    /// The next step of a loop that gives none.
+    pub count: Option<u64>,
+}
