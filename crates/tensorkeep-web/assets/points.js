@@ -34,10 +34,10 @@ const points = (() => {
   // One answer for each run, in their order.
   async function request(query, runs, signal) {
     const batches = [];
-    for (const { name } of runs) {
+    for (const { name, isBySave } of runs) {
       const last = batches.at(-1);
       if (!last || last.length === RUNS_PER_REQUEST || last.join("").length > LONGEST_QUERY) batches.push([]);
-      batches.at(-1).push(`&run=${encodeURIComponent(name)}`);
+      batches.at(-1).push(`&run=${encodeURIComponent(name)}${isBySave ? "&by=save" : ""}`);
     }
     const answers = batches.map(async (batch) => {
       const answer = await (await fetch(`points?${query}${batch.join("")}`, { signal })).json();

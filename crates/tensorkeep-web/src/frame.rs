@@ -8,8 +8,14 @@ use tensorkeep::{Error, ErrorKind, Store, display};
 use crate::assets;
 use crate::parts::explanation;
 
-const SECTIONS: [(&str, &str); 6] =
-    [("Runs", "./"), ("Curves", "curves"), ("Models", "models"), ("Lineage", "lineage"), ("Compare", "compare"), ("Storage", "storage")];
+const SECTIONS: [(&str, &str); 6] = [
+    ("Runs", "./"),
+    ("Curves", "curves"),
+    ("Models", "models"),
+    ("Lineage", "lineage"),
+    ("Compare", "compare"),
+    ("Storage", "storage"),
+];
 
 /// When the script fetches a page again.
 #[derive(Clone, Copy, PartialEq)]
@@ -119,12 +125,12 @@ impl Page {
 /// With a title.
 pub fn status_of(error: &Error) -> (StatusCode, &'static str) {
     match error.kind() {
-            ErrorKind::NotFound => (StatusCode::NOT_FOUND, "Not found"),
-            ErrorKind::Invalid | ErrorKind::Conflict => (StatusCode::BAD_REQUEST, "That does not work"),
-            ErrorKind::Unsupported => (StatusCode::UNPROCESSABLE_ENTITY, "Not supported"),
-            ErrorKind::Damaged => (StatusCode::INTERNAL_SERVER_ERROR, "Damaged"),
-            _ => (StatusCode::INTERNAL_SERVER_ERROR, "Something failed"),
-        }
+        ErrorKind::NotFound => (StatusCode::NOT_FOUND, "Not found"),
+        ErrorKind::Invalid | ErrorKind::Conflict => (StatusCode::BAD_REQUEST, "That does not work"),
+        ErrorKind::Unsupported => (StatusCode::UNPROCESSABLE_ENTITY, "Not supported"),
+        ErrorKind::Damaged => (StatusCode::INTERNAL_SERVER_ERROR, "Damaged"),
+        _ => (StatusCode::INTERNAL_SERVER_ERROR, "Something failed"),
+    }
 }
 
 pub fn failure(store: &Store, error: &Error) -> Response {

@@ -7,7 +7,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::{Serialize, Serializer};
 use serde_json::json;
-use tensorkeep::{Bucket, Error, ErrorKind, Filter, Id, LineCheckpoint, Plot, PlotOptions, Result, Store, display};
+use tensorkeep::{Bucket, Error, ErrorKind, Filter, Id, Plot, PlotOptions, Result, Store, display};
 
 use crate::frame;
 use crate::pages::marks::{Mark, Point};
@@ -24,7 +24,7 @@ struct Answer {
     runs: Vec<Points>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Points {
     /// What the steps count: `step`, or `save` in a run that has no steps.
     unit: &'static str,
@@ -47,7 +47,16 @@ impl Row {
         // Half the digits are enough for a bucket that is far higher than their rounding.
         let is_short = bucket.max - bucket.min > 1e-3 * bucket.mean.abs();
         let [mean, min, max] = [bucket.mean, bucket.min, bucket.max].map(|value| Number { value, is_short });
-        Self(bucket.first_step, bucket.last_step, bucket.time.as_millisecond(), mean, min, max, bucket.count, bucket.not_finite)
+        Self(
+            bucket.first_step,
+            bucket.last_step,
+            bucket.time.as_millisecond(),
+            mean,
+            min,
+            max,
+            bucket.count,
+            bucket.not_finite,
+        )
     }
 }
 
@@ -100,9 +109,27 @@ pub fn serve(app: &App, query: &Query) -> Result<Response> {
 
 fn answer(store: &Store, query: &Query) -> Result<Answer> {
     let (request, runs) = (Request::of(query)?, Vec::from_iter(query.all("run")));
-    let plots = store.plots(&runs, request.metric, &request.options)?;
-    let runs = runs.iter().zip(plots).map(|(run, whole)| request.points(store, run, whole));
-    Ok(Answer { runs: runs.collect::<Result<_>>()? })
+    let mut plots = store.plots(&runs, request.metric, &request.options)?;
+    match (&request.zoom, request.axis) {
+        (None, _) => {}
+        (Some(zoom), Axis::Step) => {
+            let steps = zoom.start().floor() as u64..=zoom.end().max(*zoom.start()).ceil() as u64;
+            request.refine(store, &runs, &mut plots, steps)?;
+        }
+        (Some(zoom), _) => {
+            for (run, plot) in runs.iter().zip(&mut plots) {
+                for _ in 0..ROUNDS {
+                    let Some(steps) = request.steps_within(zoom, plot) else { break };
+                    request.refine(store, &[run], std::slice::from_mut(plot), steps)?;
+                }
+            }
+        }
+    }
+    let points = |(run, plot): (&&str, Plot)| match query.get("by") {
+        Some("save") if plot.line.is_empty() => Points::by_save(store, run, request.metric),
+        _ => Ok(Points::of(plot)),
+    };
+    Ok(Answer { runs: runs.iter().zip(plots).map(points).collect::<Result<_>>()? })
 }
 
 impl<'a> Request<'a> {
@@ -120,41 +147,15 @@ impl<'a> Request<'a> {
             _ => Axis::Step,
         };
         let (from, to, mut options) = (number("from")?, number("to")?, PlotOptions::default());
-        options.buckets = number("buckets")?.map_or(options.buckets, |buckets| (buckets as usize).clamp(8, MOST_BUCKETS));
+        options.buckets =
+            number("buckets")?.map_or(options.buckets, |buckets| (buckets as usize).clamp(8, MOST_BUCKETS));
         options.abandoned = query.get("abandoned").is_some();
         let zoom = from.or(to).map(|_| from.unwrap_or(f64::MIN)..=to.unwrap_or(f64::MAX));
         Ok(Self { metric: query.need("metric")?, axis, zoom, options })
     }
 
-    fn points(&self, store: &Store, run: &str, mut plot: Plot) -> Result<Points> {
-        if plot.line.is_empty() && let Some(points) = self.by_save(store, run)? {
-            return Ok(points);
-        }
-        if let Some(zoom) = &self.zoom {
-            for _ in 0..if self.axis == Axis::Step { 1 } else { ROUNDS } {
-                let Some(steps) = self.steps_within(zoom, &plot) else { break };
-                plot = self.detail(store, run, plot, steps)?;
-            }
-        }
-        let rows = |buckets: &[Bucket]| Vec::from_iter(buckets.iter().map(Row::of));
-        let differences = plot.differences.iter().map(|one| (one.first_step, one.last_step, one.count, Number::exact(one.before), Number::exact(one.after)));
-        let line = rows(&plot.line);
-        Ok(Points {
-            unit: "step",
-            started: plot.started.map(|time| time.as_millisecond()),
-            abandoned: plot.abandoned.iter().map(|part| rows(part)).collect(),
-            differences: differences.collect(),
-            resumes: plot.resumes,
-            checkpoints: marks(store.line_checkpoints(run)?, &line),
-            line,
-        })
-    }
-
-    /// The steps to fetch in more detail, if there is more.
+    /// The steps of a stretch of time, if they have more detail to give.
     fn steps_within(&self, zoom: &RangeInclusive<f64>, plot: &Plot) -> Option<RangeInclusive<u64>> {
-        if self.axis == Axis::Step {
-            return Some(zoom.start().floor() as u64..=zoom.end().max(*zoom.start()).ceil() as u64);
-        }
         let origin = plot.started.filter(|_| self.axis == Axis::Elapsed).map_or(0, |time| time.as_millisecond());
         let seconds = |bucket: &Bucket| (bucket.time.as_millisecond() - origin) as f64 / 1000.0;
         // A bucket has the time of its last point, so the one after the end may begin before it.
@@ -165,45 +166,77 @@ impl<'a> Request<'a> {
         is_coarse.then_some(within.first()?.first_step..=within.last()?.last_step)
     }
 
-    /// It keeps a bucket of `coarse` on either side, so that the line runs on to the edges of the plot.
-    fn detail(&self, store: &Store, run: &str, coarse: Plot, steps: RangeInclusive<u64>) -> Result<Plot> {
-        let before = coarse.line.iter().rfind(|bucket| bucket.last_step < *steps.start()).copied();
-        let after = coarse.line.iter().find(|bucket| bucket.first_step > *steps.end()).copied();
+    /// Each plot keeps one of its coarse buckets on either side, so that its line runs on to the edges.
+    fn refine(&self, store: &Store, runs: &[&str], plots: &mut [Plot], steps: RangeInclusive<u64>) -> Result<()> {
         let mut options = self.options.clone();
-        options.steps = Some(steps);
-        let mut plot = store.plots(&[run], self.metric, &options)?.pop().unwrap_or(coarse);
-        plot.line = before.into_iter().chain(plot.line).chain(after).collect();
-        Ok(plot)
-    }
-
-    /// Checkpoints without a step give no history, so their metrics are plotted by the number of the save.
-    fn by_save(&self, store: &Store, run: &str) -> Result<Option<Points>> {
-        if store.overview_of(run)?.latest.is_some_and(|latest| latest.step.is_some()) || !store.metrics(run)?.is_empty() {
-            return Ok(None);
+        options.steps = Some(steps.clone());
+        for (plot, fine) in plots.iter_mut().zip(store.plots(runs, self.metric, &options)?) {
+            let before = plot.line.iter().rfind(|bucket| bucket.last_step < *steps.start()).copied();
+            let after = plot.line.iter().find(|bucket| bucket.first_step > *steps.end()).copied();
+            *plot = fine;
+            plot.line.splice(..0, before);
+            plot.line.extend(after);
         }
-        let checkpoints = store.checkpoints(&Filter { run: Some(run.into()), dropped: true, ..Filter::default() })?;
-        let (unit, saves) = Point::of(&checkpoints, &store.standings(run)?);
-        let row = |save: &Point| {
-            let value = *save.checkpoint.metrics.get(self.metric)?;
-            let [mean, min, max] = [value; 3].map(Number::exact);
-            Some(Row(save.x, save.x, save.checkpoint.created.as_millisecond(), mean, min, max, 1, u64::from(!value.is_finite())))
-        };
-        let line: Vec<_> = saves.iter().filter_map(row).collect();
-        let held = saves.iter().filter(|save| save.mark != Mark::Dropped).map(|save| (save.x, save.mark.word(), save.checkpoint.id));
-        let (started, checkpoints) = (line.first().map(|row| row.2), held.collect());
-        Ok(Some(Points { unit, started, line, abandoned: Vec::new(), resumes: Vec::new(), differences: Vec::new(), checkpoints }))
+        Ok(())
     }
 }
 
-/// The checkpoints along `line`. Of those in one bucket, one of each mark is enough.
-fn marks(by_step: Vec<LineCheckpoint>, line: &[Row]) -> Vec<(u64, &'static str, Id)> {
+impl Points {
+    fn of(plot: Plot) -> Self {
+        let rows = |buckets: &Vec<Bucket>| Vec::from_iter(buckets.iter().map(Row::of));
+        let differences = plot
+            .differences
+            .iter()
+            .map(|one| (one.first_step, one.last_step, one.count, Number::exact(one.before), Number::exact(one.after)));
+        let held = plot.checkpoints.iter().map(|one| (one.step, Mark::of_held(one.damaged, one.best), one.id));
+        let line = rows(&plot.line);
+        Self {
+            unit: "step",
+            started: plot.started.map(|time| time.as_millisecond()),
+            abandoned: plot.abandoned.iter().map(rows).collect(),
+            differences: differences.collect(),
+            checkpoints: marks(held, &line),
+            resumes: plot.resumes,
+            line,
+        }
+    }
+
+    /// Checkpoints without a step give no history, so their metrics are plotted by the number of the save.
+    fn by_save(store: &Store, run: &str, metric: &str) -> Result<Self> {
+        let checkpoints = store.checkpoints(&Filter { run: Some(run.into()), dropped: true, ..Filter::default() })?;
+        let (unit, saves) = Point::of(&checkpoints, &store.standings(run)?);
+        let row = |save: &Point| {
+            let value = *save.checkpoint.metrics.get(metric)?;
+            let [mean, min, max] = [value; 3].map(Number::exact);
+            Some(Row(
+                save.x,
+                save.x,
+                save.checkpoint.created.as_millisecond(),
+                mean,
+                min,
+                max,
+                1,
+                u64::from(!value.is_finite()),
+            ))
+        };
+        let line: Vec<_> = saves.iter().filter_map(row).collect();
+        let held =
+            saves.iter().filter(|save| save.mark != Mark::Dropped).map(|save| (save.x, save.mark, save.checkpoint.id));
+        Ok(Self {
+            unit,
+            started: line.first().map(|row| row.2),
+            checkpoints: marks(held, &line),
+            line,
+            ..Self::default()
+        })
+    }
+}
+
+/// The checkpoints along `line`, newest first. Of those in one bucket, the newest of each mark is enough.
+fn marks(by_step: impl DoubleEndedIterator<Item = (u64, Mark, Id)>, line: &[Row]) -> Vec<(u64, &'static str, Id)> {
     let (Some(first), Some(last)) = (line.first(), line.last()) else { return Vec::new() };
     let mut seen = HashSet::new();
-    let mark = |checkpoint: LineCheckpoint| {
-        let mark = Mark::of_held(checkpoint.damaged, checkpoint.best).word();
-        let bucket = line.partition_point(|row| row.1 < checkpoint.step);
-        seen.insert((bucket, mark)).then_some((checkpoint.step, mark, checkpoint.id))
-    };
-    // Newest first, so that the latest is always there.
-    by_step.into_iter().rev().filter(|checkpoint| (first.0..=last.1).contains(&checkpoint.step)).filter_map(mark).collect()
+    let along = by_step.rev().filter(|(step, ..)| (first.0..=last.1).contains(step));
+    let marked = along.map(|(step, mark, id)| (step, mark.word(), id));
+    marked.filter(|&(step, mark, _)| seen.insert((line.partition_point(|row| row.1 < step), mark))).collect()
 }

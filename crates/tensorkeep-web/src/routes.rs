@@ -50,7 +50,13 @@ pub fn router(store: Store, guard: Guard) -> Router {
 /// Some proxies take their prefix off the path, and some leave it on.
 async fn without_prefix(mut request: Request) -> Request {
     let (directory, name) = request.uri().path().rsplit_once('/').unwrap_or_default();
-    let directory = if directory.ends_with("/assets/vendor") { "/assets/vendor" } else if directory.ends_with("/assets") && !name.is_empty() { "/assets" } else { "" };
+    let directory = if directory.ends_with("/assets/vendor") {
+        "/assets/vendor"
+    } else if directory.ends_with("/assets") && !name.is_empty() {
+        "/assets"
+    } else {
+        ""
+    };
     if let Ok(uri) = format!("{directory}/{name}?{}", request.uri().query().unwrap_or_default()).parse() {
         *request.uri_mut() = uri;
     }

@@ -78,7 +78,9 @@ fn terms(typed: &str) -> Vec<String> {
             None if letter.is_whitespace() || is_separator => words.push(std::mem::take(&mut word)),
             None => {
                 let pairs = [('"', '"'), ('\'', '\''), ('“', '”'), ('[', ']')];
-                closing = pairs.into_iter().find_map(|(start, end)| (starts_text && start == letter && rest.contains(end)).then_some(end));
+                closing = pairs
+                    .into_iter()
+                    .find_map(|(start, end)| (starts_text && start == letter && rest.contains(end)).then_some(end));
                 word.extend(closing.is_none_or(|end| end == ']').then_some(letter));
             }
         }
@@ -101,10 +103,15 @@ mod tests {
 
     #[test]
     fn conditions_are_found_however_they_are_spaced() {
-        for typed in ["lr<1e-3 depth>=12", " lr < 1e-3,depth >=12 ", "lr< 1e-3 and depth\u{a0}>= 12", "lr<1e-3, depth>=12,"] {
+        for typed in
+            ["lr<1e-3 depth>=12", " lr < 1e-3,depth >=12 ", "lr< 1e-3 and depth\u{a0}>= 12", "lr<1e-3, depth>=12,"]
+        {
             assert_eq!(terms(typed), ["lr<1e-3", "depth>=12"], "{typed}");
         }
-        assert_eq!(terms(r#""val loss"<1 model='a, b' betas=[0.9, 0.99]"#), ["val loss<1", "model=a, b", "betas=[0.9, 0.99]"]);
+        assert_eq!(
+            terms(r#""val loss"<1 model='a, b' betas=[0.9, 0.99]"#),
+            ["val loss<1", "model=a, b", "betas=[0.9, 0.99]"]
+        );
         assert_eq!(terms("ann's \"sweep and steps"), ["ann's", "\"sweep", "and", "steps"]);
         assert_eq!(terms("steps>1,000"), ["steps>1,000"]);
     }

@@ -45,7 +45,7 @@ pub use catalog::{AttemptRecord, Checkpoint, Filter, ModelVersion, RetentionStat
 pub use checkpoint::ranks::{Communicator, PER_RANK, RankWriter, Sharding, WritePlan, WriteResult, from_leader};
 pub use checkpoint::save::{Piece, TensorSource};
 pub use curves::Recorder;
-pub use curves::query::{Bucket, Difference, MetricHistory, MetricSummary, Plot, PlotOptions};
+pub use curves::query::{Bucket, Difference, MetricHistory, MetricSummary, Plot, PlotOptions, PlottedCheckpoint};
 pub use deprecated::*;
 pub use interop::diff::{Diff, Distance, TensorDiff, ValueDiff, Verdict};
 pub use interop::export::{ExportOptions, Exported, Folder};

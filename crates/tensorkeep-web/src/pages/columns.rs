@@ -75,7 +75,11 @@ fn metrics(runs: &[&RunRow]) -> Vec<Spread> {
     spreads(METRIC, runs.len(), values)
 }
 
-fn spreads<'a, T: Eq + std::hash::Hash>(kind: &str, runs: usize, values: impl Iterator<Item = (&'a String, T)>) -> Vec<Spread> {
+fn spreads<'a, T: Eq + std::hash::Hash>(
+    kind: &str,
+    runs: usize,
+    values: impl Iterator<Item = (&'a String, T)>,
+) -> Vec<Spread> {
     let mut seen: BTreeMap<_, (usize, HashSet<T>)> = BTreeMap::new();
     for (name, value) in values {
         let (present, distinct) = seen.entry(name).or_default();

@@ -33,7 +33,7 @@ struct Entry<'a> {
 
 pub fn page(app: &App, query: &Query) -> Result<Page> {
     let mut all = app.store.find_runs(&RunFilter::default())?;
-    all.sort_by_key(|run| run.overview.created);
+    all.sort_by_key(|run| run.created);
     let search = Search::of(query, &all);
     let (ticked, hidden): (HashSet<_>, HashSet<_>) = (query.all("run").collect(), query.all("hide").collect());
     // Otherwise every run that matches is plotted, also one that starts later.
@@ -53,7 +53,8 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
     entries.sort_by(|a, b| display::natural_order(a.name, b.name));
 
     let plotted: Vec<_> = entries.iter().filter(|entry| entry.is_plotted).collect();
-    let curves: Vec<_> = plotted.iter().map(|entry| Curves::of(&entry.run.overview, &entry.run.metrics, entry.color)).collect();
+    let curves: Vec<_> =
+        plotted.iter().map(|entry| Curves::of(&entry.run.overview, &entry.run.metrics, entry.color)).collect();
     let is_known = |name: &&str| all.iter().any(|run| run.overview.name == *name);
     let unknown: Vec<_> = query.all("run").filter(|name| !is_known(name)).collect();
     let body = html! {
@@ -137,7 +138,8 @@ fn config_diff(query: &Query, plotted: &[&Entry]) -> Markup {
     let mut settings = columns::settings(&Vec::from_iter(shown.iter().map(|entry| entry.run)));
     let (all, differing) = (settings.len(), settings.iter().filter(|spread| spread.differs).count());
     settings.retain(|spread| spread.differs || query.get("config").is_some());
-    let choices = [("", format!("{} that differ", number(differing as u64))), ("all", format!("all {}", number(all as u64)))];
+    let choices =
+        [("", format!("{} that differ", number(differing as u64))), ("all", format!("all {}", number(all as u64)))];
     html! { @if all > 0 {
         section id="config-diff" {
             .toolbar {

@@ -47,7 +47,8 @@ fn of_run(store: &Store, name: &str) -> Result<Markup> {
     let links = || runs.iter().flat_map(|run| run.inputs.iter().map(|input| (&*input.run, &*run.name)));
     let (ancestors, descendants) = (reach(name, links().map(|(from, to)| (to, from))), reach(name, links()));
     let by_name: HashMap<_, _> = runs.iter().map(|run| (&*run.name, run)).collect();
-    let related = [&name].into_iter().chain(&ancestors).chain(&descendants).filter_map(|name| by_name.get(name).copied());
+    let related =
+        [&name].into_iter().chain(&ancestors).chain(&descendants).filter_map(|name| by_name.get(name).copied());
     let mut graph = graph_of(&Vec::from_iter(related));
     graph.add_run(name);
     Ok(html! {

@@ -21,7 +21,8 @@ const FIRST_PLOTS: usize = 48;
 pub struct Curves<'a> {
     name: &'a str,
     color: usize,
-    pub metrics: BTreeSet<&'a str>,
+    metrics: BTreeSet<&'a str>,
+    is_by_save: bool,
     /// Changes when what is plotted of it does, so that only such runs are fetched again.
     version: u64,
 }
@@ -32,9 +33,22 @@ impl<'a> Curves<'a> {
         let ends = [&run.latest, &run.best].map(|checkpoint| checkpoint.as_ref().map(|checkpoint| checkpoint.id));
         (run.updated, run.checkpoints, run.damaged, ends).hash(&mut hasher);
         for (name, metric) in metrics {
-            (name, metric.count, metric.last_step, [metric.last, metric.min, metric.max].map(f64::to_bits)).hash(&mut hasher);
+            (name, metric.count, metric.last_step, [metric.last, metric.min, metric.max].map(f64::to_bits))
+                .hash(&mut hasher);
         }
-        Self { name: &run.name, color, metrics: metrics.keys().map(String::as_str).collect(), version: hasher.finish() }
+        Self {
+            name: &run.name,
+            color,
+            metrics: metrics.keys().map(String::as_str).collect(),
+            is_by_save: false,
+            version: hasher.finish(),
+        }
+    }
+
+    /// Adds the metrics of checkpoints that have no steps.
+    pub fn add_by_save(&mut self, metrics: &[&'a str]) {
+        self.metrics.extend(metrics);
+        self.is_by_save = true;
     }
 }
 
@@ -42,7 +56,9 @@ impl<'a> Curves<'a> {
 pub fn section(query: &Query, runs: &[Curves], leading: Option<&str>, legend: Markup) -> Markup {
     let all: BTreeSet<&str> = runs.iter().flat_map(|run| run.metrics.iter().copied()).collect();
     let words = query.get("metrics").unwrap_or_default().to_lowercase();
-    let is_found = |name: &&str| words.trim().is_empty() || words.split_whitespace().any(|word| name.to_lowercase().contains(word));
+    let is_found = |name: &&str| {
+        words.trim().is_empty() || words.split_whitespace().any(|word| name.to_lowercase().contains(word))
+    };
     let mut metrics: Vec<_> = all.iter().copied().filter(is_found).collect();
     metrics.sort_by(|a, b| {
         let first = |name| Some(name) != leading;
@@ -51,7 +67,7 @@ pub fn section(query: &Query, runs: &[Curves], leading: Option<&str>, legend: Ma
     });
     let shown = if query.get("plots").is_some() { metrics.len() } else { metrics.len().min(FIRST_PLOTS) };
     let data = runs.iter().map(|run| {
-        json!({"name": run.name, "label": display::escape(run.name), "color": run.color, "version": format!("{:x}", run.version)})
+        json!({"name": run.name, "label": display::escape(run.name), "color": run.color, "isBySave": run.is_by_save, "version": format!("{:x}", run.version)})
     });
     html! {
         section id="plots" data-runs=(display::escape_json(&json!(Vec::from_iter(data)).to_string())) {
@@ -78,8 +94,13 @@ pub fn section(query: &Query, runs: &[Curves], leading: Option<&str>, legend: Ma
     }
 }
 
-const KEYS: [(&str, &str); 5] =
-    [("kept", "checkpoint"), ("best", "best"), ("damaged", "damaged"), ("resumed", "resumed"), ("inexact", "replay differs")];
+const KEYS: [(&str, &str); 5] = [
+    ("kept", "checkpoint"),
+    ("best", "best"),
+    ("damaged", "damaged"),
+    ("resumed", "resumed"),
+    ("inexact", "replay differs"),
+];
 
 /// Such as `train` of `train/loss`.
 fn group_of(metric: &str) -> &str {
@@ -117,7 +138,7 @@ fn plot(query: &Query, metric: &str) -> Markup {
     let is = |name| query.all(name).any(|named| named == metric);
     let toggle = |name: &'static str, meaning: &str, label: Markup| {
         html! { a.toggle href=(query.toggling(name, metric)) aria-current=[is(name).then_some("true")] title=(meaning)
-            aria-label={ (meaning) " for " (metric) } { (label) } }
+        aria-label={ (meaning) " for " (metric) } { (label) } }
     };
     html! {
         figure.card.plot.large[is("large")] id={ "plot-" (key) } data-metric=(key) {

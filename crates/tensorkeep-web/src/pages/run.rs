@@ -36,7 +36,7 @@ pub fn page(app: &App, query: &Query) -> Result<Page> {
     metrics.sort_by_key(|metric| Some(*metric) != leading);
     let mut curves = Curves::of(&overview, &logged, 0);
     if axis == "save" {
-        curves.metrics.extend(&metrics);
+        curves.add_by_save(&metrics);
     }
 
     let body = html! {

@@ -78,7 +78,8 @@ pub fn has_status(query: &Query, run: &RunRow) -> bool {
 
 fn order(by: &str, a: &RunRow, b: &RunRow) -> Ordering {
     // Runs that are alive would trade places at every save.
-    let recency = |run: &RunOverview| (run.alive, if run.alive { run.created } else { run.updated });
+    let recency =
+        |run: &RunRow| (run.overview.alive, if run.overview.alive { run.created } else { run.overview.updated });
     let (one, other) = (&a.overview, &b.overview);
     match by {
         "name" => display::natural_order(&one.name, &other.name),
@@ -86,7 +87,7 @@ fn order(by: &str, a: &RunRow, b: &RunRow) -> Ordering {
         "step" => step_of(a).cmp(&step_of(b)),
         "checkpoints" => one.checkpoints.cmp(&other.checkpoints),
         "size" => one.size.cmp(&other.size),
-        _ => recency(one).cmp(&recency(other)),
+        _ => recency(a).cmp(&recency(b)),
     }
 }
 

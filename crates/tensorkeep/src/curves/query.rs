@@ -88,6 +88,22 @@ pub struct Plot {
     pub differences: Vec<Difference>,
     /// When the line's first point was logged.
     pub started: Option<Timestamp>,
+    /// The held checkpoints on the line, by step. A fork has its parent's too.
+    pub checkpoints: Vec<PlottedCheckpoint>,
+}
+
+/// What a plot marks of a checkpoint.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct PlottedCheckpoint {
+    /// Its step.
+    pub step: u64,
+    /// Its id.
+    pub id: Id,
+    /// Whether it is the plotted run's best.
+    pub best: bool,
+    /// Whether the last restore or check that read it found damage.
+    pub damaged: bool,
 }
 
 /// Points that follow each other.
@@ -211,7 +227,7 @@ pub(crate) fn revision(context: &Context, runs: &[&str]) -> Result<u64> {
 }
 
 pub(crate) fn plots(context: &Context, runs: &[&str], name: &str, options: &PlotOptions) -> Result<Vec<Plot>> {
-    for_each_line(context, runs, |_, line, reader| {
+    for_each_line(context, runs, |run, line, reader| {
         let Some(name) = line.names(true).get(name).copied() else {
             return Ok(Plot { resumes: line.resumes(), ..Plot::default() });
         };
@@ -229,8 +245,26 @@ pub(crate) fn plots(context: &Context, runs: &[&str], name: &str, options: &Plot
             }
         }
         plot.differences.sort_by_key(|difference| difference.resumed_at);
-        Ok(plot)
+        Ok(Plot { checkpoints: held_on(context, run, line), ..plot })
     })
+}
+
+fn held_on(context: &Context, run: &str, line: &Line) -> Vec<PlottedCheckpoint> {
+    let mut held = context.peek(|catalog| {
+        let best = catalog.best(run).map(|saved| saved.record.id);
+        let plotted = |id| {
+            let saved = catalog.checkpoints.get(&id).filter(|saved| saved.held)?;
+            Some(PlottedCheckpoint {
+                step: saved.record.details.step?,
+                id,
+                best: best == Some(id),
+                damaged: saved.damaged,
+            })
+        };
+        Vec::from_iter(line.checkpoints().into_iter().filter_map(plotted))
+    });
+    held.sort_unstable_by_key(|checkpoint| (checkpoint.step, checkpoint.id));
+    held
 }
 
 fn buckets(curve: &Curve, reader: &mut CurveReader, options: &PlotOptions) -> Result<Vec<Bucket>> {

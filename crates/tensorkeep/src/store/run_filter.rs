@@ -146,7 +146,7 @@ impl RunCondition {
     }
 
     /// A run without a value fails every comparison, and so does NaN.
-    fn holds_for(&self, row: &RunRow) -> bool {
+    pub fn holds_for(&self, row: &RunRow) -> bool {
         let Some(cell) = row.value(&self.column) else { return false };
         let Some((allowed, wanted)) = &self.comparison else { return true };
         if let Some((value, bound)) = cell.number().zip(parse_number(wanted)) {
