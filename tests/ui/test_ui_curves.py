@@ -31,7 +31,7 @@ def lab(tmp_path_factory):
         with checkpointer(store, name, config=config, every=20) as ckpt:
             ckpt.restore(fork_from="base@best")
             for step in range(21, 41):
-                ckpt.tick(step, {"loss": 10 ** (-number * (step - 20) / 80), "tokens": step})
+                ckpt.tick(step, {"loss": 10 ** (-number * (step - 20) / 80), "tokens": step, "lr": 0})
 
     git = ["git", "-C", directory, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     (directory / "train.py").write_text("first")
@@ -64,7 +64,7 @@ def address(page):
 
 def test_the_table_shows_what_differs_and_keeps_its_state_in_the_address(lab, page):
     page.goto(lab.url("/", q="sweep", sort="name"))
-    names, headings = page.locator("a.row"), page.locator("#runs th")
+    names, headings = page.locator("a.row"), page.locator("#runs tr:not(.kinds) th")
     expect(names).to_have_text(SWEEP)
     expect(headings).to_have_text(
         ["Run", "Status", "Step", "lr", "optimizer.name", "loss", "Checkpoints", "Logical size", "Updated"]

@@ -58,21 +58,27 @@ const paint = (() => {
 
     // What the line leaves out: the range of each bucket, or the points before smoothing.
     spread(line, color, alpha, isSmoothed) {
-      if (line.every((bucket) => bucket.count === 1)) return isSmoothed && this.stroke(line, "high", color, 1, alpha * 1.5);
-      const { context } = this;
+      if (line.some((bucket) => bucket.count > 1)) this.ranges(line, color, alpha, () => true);
+      else if (isSmoothed) this.stroke(line, "high", color, 1, Math.min(1, alpha * 1.5));
+    }
+
+    // A spike is one bucket wide, and would be missed if it were as faint as the rest.
+    spikes(line, color) {
+      const extent = (bucket) => (bucket?.count > 1 ? bucket.high - bucket.low : 0);
+      const isSpike = (bucket, at) => extent(bucket) > 3 * Math.max(extent(line[at - 2]), extent(line[at + 2]));
+      this.ranges(line, color, 0.7, (bucket, at) => isSpike(bucket, at) && this.y(bucket.low) - this.y(bucket.high) > 8);
+    }
+
+    ranges(line, color, alpha, isWanted) {
       const snap = (pixels) => Math.round(pixels * uPlot.pxRatio) / uPlot.pxRatio;
-      context.fillStyle = color;
-      line.forEach(({ x, low, high }, at) => {
-        if (Number.isNaN(high)) return;
-        const middle = this.x(x);
+      Object.assign(this.context, { fillStyle: color, globalAlpha: alpha });
+      line.forEach((bucket, at) => {
+        if (Number.isNaN(bucket.high) || !isWanted(bucket, at)) return;
+        const middle = this.x(bucket.x);
         const reach = (other) => (other ? Math.min(Math.abs(this.x(other.x) - middle) / 2, 4) : 1);
-        const left = snap(middle - reach(line[at - 1]));
-        const [top, bottom] = [snap(this.y(high)), Number.isNaN(low) ? this.top + this.height : snap(this.y(low))];
-        // A spike is one bucket wide, and would be missed if it were as faint as the rest.
-        const around = Math.max(...[line[at - 2], line[at + 2]].map((other) => (other ? other.high - other.low : 0)));
-        const isSpike = bottom - top > 8 && high - low > 3 * around;
-        context.globalAlpha = isSpike ? 0.7 : alpha;
-        context.fillRect(left, top, Math.max(1, snap(middle + reach(line[at + 1])) - left), Math.max(1, bottom - top));
+        const [left, right] = [snap(middle - reach(line[at - 1])), snap(middle + reach(line[at + 1]))];
+        const [top, bottom] = [snap(this.y(bucket.high)), Number.isNaN(bucket.low) ? this.top + this.height : snap(this.y(bucket.low))];
+        this.context.fillRect(left, top, Math.max(1, right - left), Math.max(1, bottom - top));
       });
     }
 
@@ -140,17 +146,28 @@ const paint = (() => {
       }
     }
 
-    everything(series, view) {
+    // They are faded together, or many would add up to a dark mass.
+    spreads(series, view) {
+      this.within(0, (context) => {
+        for (const { run, line, abandoned } of series) {
+          const color = this.colors.runs[run.color];
+          for (const part of abandoned) this.spread(part, this.isAlone ? this.colors.muted : color, 0.4, false);
+          this.spread(line, color, this.isAlone ? 1 : 0.6, view.smoothing > 0);
+        }
+        Object.assign(context, { globalCompositeOperation: "destination-out", globalAlpha: 0.74 });
+        context.fillRect(this.left, this.top, this.width, this.height);
+      });
+    }
+
+    lines(series) {
       const { colors } = this;
       const colorOf = ({ run }) => colors.runs[run.color];
       const isFew = series.length <= FEW;
       this.within(0, (context) => {
-        const alpha = this.isAlone ? 0.22 : isFew ? 0.13 : 0.05;
-        for (const one of series) this.spread(one.line, colorOf(one), alpha, view.smoothing > 0);
         for (const one of series) {
+          this.spikes(one.line, colorOf(one));
           for (const part of one.abandoned) {
             const color = this.isAlone ? colors.muted : colorOf(one);
-            this.spread(part, color, alpha / 2, false);
             context.setLineDash([3, 2]);
             this.stroke(part, "y", color, 1, 0.8);
             context.setLineDash([]);
@@ -160,7 +177,7 @@ const paint = (() => {
         }
         for (const one of series) {
           // A hairline is painted many times faster than any other.
-          this.stroke(one.line, "y", colorOf(one), isFew ? 1.5 : 1 / uPlot.pxRatio, isFew ? 1 : 0.9);
+          this.stroke(one.line, "y", colorOf(one), series.length <= 2 * FEW ? 1.5 : 1 / uPlot.pxRatio);
           this.dots(one.line, colorOf(one), isFew && one.line.length < this.width / 12);
         }
       });
@@ -177,6 +194,7 @@ const paint = (() => {
         Object.assign(context, { fillStyle: this.colors.surface, globalAlpha: 0.55 });
         context.fillRect(this.left, this.top, this.width, this.height);
         this.spread(one.line, color, 0.2, view.smoothing > 0);
+        this.spikes(one.line, color);
         for (const { x } of one.resumes) this.rule(x, color, [4, 4]);
         this.stroke(one.line, "y", color, 2);
       });

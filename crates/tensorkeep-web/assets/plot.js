@@ -31,6 +31,11 @@
     return first === last ? `${unit} ${axes.number(first)}` : `${unit}s ${axes.number(first)}–${axes.number(last)}`;
   }
 
+  function reading({ series, bucket, checkpoint }) {
+    const value = `${bucket.count > 1 ? "≈ " : ""}${axes.number(bucket.value)}`;
+    return `${value} at ${series.unit} ${axes.number(checkpoint?.step ?? bucket.last)}${checkpoint ? `, ${checkpoint.mark}` : ""}`;
+  }
+
   function differenceText(difference) {
     const { count, first, before, after } = difference;
     const [was, is] = axes.number(before) === axes.number(after) ? [before, after] : [before, after].map(axes.number);
@@ -84,6 +89,7 @@
       const stale = runs.filter(({ name, version }) => this.answers.get(name)?.asked !== query + version);
       if (stale.length && this.loading?.query !== query) this.load(query, stale);
       this.draw(view);
+      this.caption();
       this.box.ariaBusy = stale.length > 0;
     }
 
@@ -134,14 +140,17 @@
       // uPlot is given heights from 0 to 1, since it cannot take every range that a float can.
       const share = (y) => (y / 2 - this.bounds.y[0] / 2) / (this.bounds.y[1] / 2 - this.bounds.y[0] / 2);
       const font = `11px ${getComputedStyle(this.box).fontFamily}`;
-      const draw = (chart) => {
+      const drawBelow = (chart) => {
         const [left, top, width, height] = ["left", "top", "width", "height"].map((side) => chart.bbox[side] / uPlot.pxRatio);
         const [from, to] = this.bounds.x;
         const x = (value) => left + ((value - from) / (to - from)) * width;
         // A canvas gives up on a line that leads very far outside it.
         const y = (value) => top + (1 - Math.max(-1e3, Math.min(share(value), 1e3))) * height;
         this.frame = { left, top, width, height, x, y, isAlone: runs.length === 1 };
-        new paint.Painter(chart.ctx, this.frame, colors).everything(this.series, this.view);
+        new paint.Painter(chart.ctx, this.frame, colors).spreads(this.series, this.view);
+      };
+      const drawAbove = (chart) => {
+        new paint.Painter(chart.ctx, this.frame, colors).lines(this.series);
         this.show();
       };
       const options = {
@@ -152,7 +161,7 @@
         scales: { x: { time: this.view.axis === "time", range: () => this.bounds.x }, y: { range: () => [0, 1] } },
         axes: axes.options(this.view.axis, colors, font, (most) => ticks(most).map(({ at, label }) => ({ at: share(at), label }))),
         series: [{}, { paths: () => null, points: { show: false } }],
-        hooks: { draw: [draw] },
+        hooks: { drawClear: [drawBelow], draw: [drawAbove] },
       };
       return new uPlot(options, [this.bounds.x, this.bounds.y], (chart, ready) => (this.box.prepend(chart.root), ready()));
     }
@@ -205,13 +214,22 @@
       else if (current) painter.cursor(current.checkpoint ?? current.bucket, colors.runs[current.series.run.color]);
       this.box.classList.toggle("link", Boolean(current && this.isOnMark));
 
-      const [only] = runs.length === 1 ? this.series : [];
-      const last = only?.line.findLast((bucket) => bucket.x <= this.bounds.x[1]);
-      const [series, bucket] = current ? [current.series, current.bucket] : [only, last];
-      const value = bucket && `${bucket.count > 1 ? "≈ " : ""}${axes.number(bucket.value)} at ${series.unit} ${axes.number(current?.checkpoint?.step ?? bucket.last)}`;
-      setText(this.figure.querySelector("output"), [value, current?.checkpoint?.mark].filter(Boolean).join(", "));
+      this.caption();
       this.tip.hidden = !current || Boolean(this.drag?.isZoom);
       if (!this.tip.hidden) this.explain(current);
+    }
+
+    caption() {
+      const current = this.current();
+      setText(this.figure.querySelector("output"), current ? reading(current) : this.resting());
+    }
+
+    // The last point of a run that is plotted alone. Its last bucket would give only a mean.
+    resting() {
+      const [step, value] = this.figure.dataset.last?.split(" ").map(Number) ?? [];
+      if (step !== undefined) return `${axes.number(value)} at step ${axes.number(step)}`;
+      const [series] = this.series;
+      return series?.unit === "save" ? reading({ series, bucket: series.line.at(-1) }) : "";
     }
 
     // Lists the lines that pass nearest to the chosen point.

@@ -22,6 +22,7 @@ pub struct Curves<'a> {
     name: &'a str,
     color: usize,
     metrics: BTreeSet<&'a str>,
+    summaries: &'a BTreeMap<String, MetricSummary>,
     is_by_save: bool,
     /// Changes when what is plotted of it does, so that only such runs are fetched again.
     version: u64,
@@ -40,6 +41,7 @@ impl<'a> Curves<'a> {
             name: &run.name,
             color,
             metrics: metrics.keys().map(String::as_str).collect(),
+            summaries: metrics,
             is_by_save: false,
             version: hasher.finish(),
         }
@@ -86,7 +88,7 @@ pub fn section(query: &Query, runs: &[Curves], leading: Option<&str>, legend: Ma
                 @let title = group_of(group[0]);
                 div id={ "group-" (parts::encoded(title)) } {
                     @if !title.is_empty() { h2.group { (title) } }
-                    .plots { @for metric in group { (plot(query, metric)) } }
+                    .plots { @for metric in group { (plot(query, metric, runs)) } }
                 }
             }
             @if shown < metrics.len() { p.pager { a.button href=(query.with("plots", "all")) { "Show all " (number(metrics.len() as u64)) " metrics" } } }
@@ -133,7 +135,9 @@ fn controls(query: &Query) -> Markup {
     }
 }
 
-fn plot(query: &Query, metric: &str) -> Markup {
+fn plot(query: &Query, metric: &str, runs: &[Curves]) -> Markup {
+    let summary = runs.first().filter(|_| runs.len() == 1).and_then(|run| run.summaries.get(metric));
+    let last = summary.map(|summary| format!("{} {:e}", summary.last_step, summary.last).replace("inf", "Infinity"));
     let key = parts::encoded(metric);
     let is = |name| query.all(name).any(|named| named == metric);
     let toggle = |name: &'static str, meaning: &str, label: Markup| {
@@ -141,7 +145,7 @@ fn plot(query: &Query, metric: &str) -> Markup {
         aria-label={ (meaning) " for " (metric) } { (label) } }
     };
     html! {
-        figure.card.plot.large[is("large")] id={ "plot-" (key) } data-metric=(key) {
+        figure.card.plot.large[is("large")] id={ "plot-" (key) } data-metric=(key) data-last=[last] {
             figcaption {
                 strong title=(metric) { (metric) }
                 span.remarks data-drawn {}

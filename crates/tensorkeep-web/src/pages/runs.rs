@@ -103,7 +103,13 @@ fn table(query: &Query, sorting: &Sorting, columns: &[Column], runs: &[&RunRow])
     let (runs, pager) = parts::paged(query, runs);
     html! {
         .card.scrolls id="runs" { table.runs {
-            thead { tr {
+            thead { @if !columns.is_empty() { tr.kinds {
+                th.stays {} th colspan="2" {}
+                @for group in columns.chunk_by(|one, next| one.0.is_setting() == next.0.is_setting()) {
+                    th.group colspan=(group.len()) { @if group[0].0.is_setting() { "Config" } @else { "Metrics" } }
+                }
+                th.group colspan=(3 + usize::from(has_best)) {}
+            } } tr {
                 (sorting.heading("Run", "name", "stays")) (sorting.heading("Status", "status", ""))
                 (sorting.heading("Step", "step", "number"))
                 @for (column, class) in &columns { (sorting.heading(column.label(), &column.0, class)) }

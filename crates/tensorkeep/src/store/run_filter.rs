@@ -19,7 +19,8 @@ use crate::util::error::{Error, Result};
 
 /// Which runs to list, and in which order.
 ///
-/// A *column* is a metric, for its last value, or else a key of the config, with `.` between nested keys.
+/// A *column* is a metric, for its last value, or a key of the config, with `.` between nested keys. A name that is
+/// both means the setting if that is a number.
 /// `metrics.NAME` and `config.NAME` choose one of the two, and `min:NAME` and `max:NAME` are a metric's extremes.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
@@ -105,7 +106,9 @@ impl RunRow {
             .or_else(|| metric(column.strip_prefix("metrics.")?, |it| it.last))
             .or_else(|| metric(column.strip_prefix("min:")?, |it| it.min))
             .or_else(|| metric(column.strip_prefix("max:")?, |it| it.max));
-        chosen.or_else(|| metric(column, |it| it.last)).or_else(|| setting(column))
+        // A logged `lr` decays towards zero, and a `loss` in the config names a function.
+        let numeric = || setting(column).filter(|cell| cell.number().is_some());
+        chosen.or_else(numeric).or_else(|| metric(column, |it| it.last)).or_else(|| setting(column))
     }
 }
 
