@@ -17,6 +17,7 @@ from .errors import Invalid, Preempted, TensorkeepError, Unsupported
 from .keep import Keep, rules_of
 from .live.registered import Registry
 from .live.restore import Loader
+from .points import Points
 from .records import Pending, Restored, Status, checkpoint_from
 from .signals import Signals
 from .state.staging import Lender, Stager
@@ -101,9 +102,11 @@ class Checkpointer:
         """Marks work for which other ranks must wait, however long it takes."""
         self._disconnect: Callable[[], None] = lambda: None
         self._attempt = self._start(options | process.describe(), group)
+        self._points = Points(self._attempt.recorder())
+        self._quick_log, self._unread = self._points.recorder.quick_log, self._points.unread
         self._errors_at_tick = process.errors()
         self._signals.install(self._attempt.request_stop)
-        process.close_when_forgotten(self, self._attempt, self._signals)
+        process.close_when_forgotten(self, self._attempt, self._points, self._signals)
 
     def __repr__(self) -> str:
         return f"Checkpointer({self.store.location!r}, {self._run!r})"
@@ -155,14 +158,19 @@ class Checkpointer:
     def tick(self, step: int, metrics: Metrics | None = None) -> Pending | None:
         """Notes that `step` steps are finished. Saves if that is due, or if the metric of `keep` is among the best.
 
-        If the step is saved already, its checkpoint gets the `metrics`.
+        The `metrics` join the run's history. If the step is saved already, its checkpoint gets them too.
         """
         # This is `process.errors()`, spelled out because a call would add a fifth to an idle tick.
         self._errors_at_tick = sys.exception(), sys.__dict__.get("last_value")
-        is_due = self._attempt.quick_tick(step) if metrics is None else None
+        is_due = None if self._unread else self._attempt.quick_tick(step, metrics)
         if is_due is None:
             is_due = self._full_tick(step, metrics)
         return self.save() if is_due else None
+
+    def log(self, metrics: Metrics, step: int | None = None) -> None:
+        """Adds `metrics` to the run's history, without a tick. The step defaults to the last tick, or counts up."""
+        if self._unread or not self._quick_log(metrics, step):
+            self._points.log(metrics, step)
 
     def save(
         self,
@@ -179,6 +187,7 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Returns once every save so far is durable, in the mirror too, or raises why one is not."""
+        self._points.catch_up(wait=True)
         with self._working():
             self._attempt.wait()
             self._attempt.wait_for_mirror()
@@ -227,6 +236,7 @@ class Checkpointer:
         names: list[str] | None,
         strict: bool,
     ) -> tuple[str, Loader] | None:
+        self._points.of_tick(self.step)
         self._registry.begin_restore()
         attempt = self._attempt
         loader = functools.partial(Loader, self._registry, attempt.check_other_ranks)
@@ -251,7 +261,8 @@ class Checkpointer:
     ) -> _engine.Pending | None:
         attempt, registry = self._attempt, self._registry
         step, name = arguments.optional_count("step", step), arguments.optional_text("name", name)
-        planned = attempt.plan_save((step, name, arguments.metrics(metrics), [], None))
+        numbers = self._points.of_tick(self.step if step is None else step) | arguments.metrics(metrics)
+        planned = attempt.plan_save((step, name, numbers, [], None))
         if planned is None:
             return None
         log.info("saving %s@%d", self._run, planned[0])
@@ -272,7 +283,17 @@ class Checkpointer:
         return attempt.save_in_background(snapshot, details, plan)
 
     def _full_tick(self, step: int, metrics: Metrics | None) -> bool:
-        is_due, must_stop = self._attempt.tick(arguments.count("step", step), arguments.metrics(metrics))
+        attempt, step = self._attempt, arguments.count("step", step)
+        if self._unread:
+            self._points.catch_up()
+        # The checkpoint of a step that is saved already gets its metrics now.
+        is_unsaved = metrics is not None and (step > self.step or (step == self.step and attempt.has_unsaved()))
+        numbers = (
+            self._points.split_tick(step, metrics, attempt.ranking_metric())
+            if is_unsaved
+            else arguments.metrics(metrics)
+        )
+        is_due, must_stop = attempt.tick(step, numbers)
         if must_stop:
             self._save_unsaved()
             self.wait()
@@ -324,6 +345,7 @@ class Checkpointer:
 
     def _end(self, status: Status) -> None:
         try:
+            self._points.catch_up(wait=True)
             with self._working():
                 self._attempt.close(status)
         finally:

@@ -10,6 +10,7 @@ from ._engine import Reader
 from .checkpointer import Checkpointer
 from .keep import Keep
 from .live.restore import Loader
+from .points import Points
 from .records import Checkpoint, checkpoint_from
 from .state import libraries
 from .store import Store
@@ -48,6 +49,10 @@ def checkpointer(store: Store, run: str, reported: object, parents: list[str], *
     Checkpointer.__init__(made, store, run, **options)
     made._more_parents = parents
     return made
+
+
+def points(checkpointer: Checkpointer) -> Points:
+    return checkpointer._points
 
 
 def resumable(store: Store, run: str) -> list[Checkpoint]:

@@ -1,7 +1,7 @@
 """Lets stores and checkpointers share their lineage with tracking, without importing it."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .arguments import Source
@@ -27,6 +27,11 @@ def note_load(store: "Store", checkpoint: str, obj: object = None) -> None:
 def note_file(path: str, framework: str | None, obj: object) -> None:
     if tracked:
         tracked._note_file(path, framework, obj)
+
+
+def note_logged(values: Mapping[str, Any], step: int) -> None:
+    if tracked:
+        tracked._note_logged(values, step)
 
 
 def overridden(store: "Store", source: "Source") -> "Source":

@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _engine, arguments
 from .errors import TensorkeepError
+from .points import Points
 from .signals import Signals
 
 _LIBRARIES = (
@@ -51,19 +52,20 @@ def error_since(before: Errors) -> BaseException | None:
     return None
 
 
-def close_when_forgotten(owner: object, attempt: _engine.Attempt, signals: Signals) -> None:
+def close_when_forgotten(owner: object, attempt: _engine.Attempt, points: Points, signals: Signals) -> None:
     """Waits for the save in flight when `owner` is collected or the process exits, and logs a failure."""
-    finalizer = weakref.finalize(owner, _close, attempt, signals, getattr(sys, "last_value", None))
+    finalizer = weakref.finalize(owner, _close, attempt, points, signals, getattr(sys, "last_value", None))
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process():
         # Its forked children leave without running the usual exit handlers.
         sys.modules["multiprocessing.util"].Finalize(None, finalizer, exitpriority=0)
 
 
-def _close(attempt: _engine.Attempt, signals: Signals, error_before: object) -> None:
+def _close(attempt: _engine.Attempt, points: Points, signals: Signals, error_before: object) -> None:
     signals.uninstall()
     crashed = getattr(sys, "last_value", None) is not error_before
     try:
+        points.catch_up(wait=True)
         attempt.close("preempted" if attempt.was_asked_to_stop() else "failed" if crashed else "finished")
     except (TensorkeepError, MemoryError) as error:
         logging.getLogger("tensorkeep").error("a background save failed: %s", error)

@@ -101,6 +101,7 @@ class Store:
         """Copies in a file, a model directory, a URL or a directory of checkpoints. Oldest first.
 
         What the run already holds is returned, and not added again. Stray and damaged files are logged and skipped.
+        The scalars in TensorBoard event files become the run's history.
         """
         run, name = arguments.text("the run's name", run), arguments.optional_text("name", name)
         found = self._engine.import_path(arguments.source(source), run, name, arguments.optional_count("step", step))
@@ -161,6 +162,30 @@ class Store:
     def run(self, name: str) -> Run:
         """One run."""
         return run_from(json.loads(self._engine.run(arguments.text("the run's name", name))))
+
+    def history(
+        self,
+        runs: str | Run | Iterable[str | Run],
+        names: str | Iterable[str] | None = None,
+        *,
+        abandoned: bool = False,
+    ) -> dict[str, list[Any]]:
+        """The points that runs have logged, as the columns `run`, `name`, `step`, `value` and `time`, in that order.
+
+        They are those of the line that leads to each run's present state. `abandoned` adds what a resume, a rewind
+        or a restart has left behind. A `time` is in seconds since 1970. `pandas.DataFrame` takes the result.
+        """
+        given = runs if isinstance(runs, Iterable) and not isinstance(runs, str) else [runs]
+        wanted = arguments.texts("runs", [run.name if isinstance(run, Run) else run for run in given])
+        found = self._engine.history(
+            wanted, None if names is None else arguments.texts("names", names), bool(abandoned)
+        )
+        columns: dict[str, list[Any]] = {"run": [], "name": [], "step": [], "value": [], "time": []}
+        for run, name, steps, values, times in found:
+            parts: tuple[list[Any], ...] = [run] * len(steps), [name] * len(steps), steps, values, times
+            for column, part in zip(columns.values(), parts, strict=True):
+                column.extend(part)
+        return columns
 
     def watch(self, run: str, *, timeout: float | str | timedelta | None = None) -> Iterator[Checkpoint]:
         """Yields each held checkpoint once, oldest first, and then new ones, until the run has finished or failed.

@@ -4,6 +4,9 @@
 const EXAMPLES: &[&str] = &[
     "ls",
     "ls gpt2 --dropped",
+    "ls --where 'lr<1e-3' --sort val_loss --column optimizer",
+    "history gpt2 > curves.csv",
+    "history sweep-1 sweep-2 --name val_loss",
     "show gpt2@best",
     "show ./model.safetensors",
     "diff gpt2@1000 gpt2@2000",
@@ -14,6 +17,7 @@ const EXAMPLES: &[&str] = &[
     "ui --port 8000",
     "import hf://distilbert/distilgpt2 --run base",
     "import ./old-checkpoints --run gpt2",
+    "import ./runs/Dec29_10-15 --run gpt2",
     "export gpt2@best weights.safetensors --key model",
     "export chat:prod served --weights-only --overwrite",
     "path chat:prod",

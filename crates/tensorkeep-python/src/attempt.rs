@@ -17,6 +17,7 @@ use crate::group::Group;
 use crate::memory::Lender;
 use crate::ranks::WritePlan;
 use crate::reader::Reader;
+use crate::recorder::{Recorder, plain_step, with_plain};
 use crate::source::SourceArgument;
 use crate::store::Store;
 use crate::tree::{DetailParts, StateParts};
@@ -81,6 +82,10 @@ impl StartParts {
     pub fn environment(&self) -> Environment {
         Environment::describe(&self.command, &self.directory, self.versions.clone())
     }
+
+    pub fn git_dirty(&self, environment: &Environment) -> Option<bool> {
+        environment.git_commit.as_ref().and_then(|_| Environment::is_git_dirty(&self.directory))
+    }
 }
 
 /// The checkpoint and the skipped ones as JSON, and what the loading function returned.
@@ -119,7 +124,10 @@ impl Attempt {
                 Some(EveryArgument::Period(period)) => Some(Every::Period(period.parse()?)),
                 None => None,
             };
-            let (environment, tags) = (start.environment(), start.tags);
+            let environment = start.environment();
+            let is_recorded = !read_only && more.group.as_ref().is_none_or(|group| group.saves().rank() == 0);
+            more.git_dirty = is_recorded.then(|| start.git_dirty(&environment)).flatten();
+            let tags = start.tags;
             let mirror = mirror.map(Mirror::at).transpose()?;
             let options = Options { every, keep, restart, read_only, mirror, config, labels, tags, environment };
             tensorkeep::Attempt::start_with(&store.0, run, options, more).map(Self)
@@ -131,8 +139,26 @@ impl Attempt {
     }
 
     /// Most ticks keep the GIL, since getting it back can take milliseconds. `None` calls for a full [`tick`](Self::tick).
-    fn quick_tick(&self, step: &Bound<PyAny>) -> Option<bool> {
-        self.0.quick_tick(step.extract().ok().filter(|_| self.0.stop_signal().is_none())?)
+    fn quick_tick(&self, step: &Bound<PyAny>, metrics: &Bound<PyAny>) -> Option<bool> {
+        if self.0.stop_signal().is_some() {
+            return None;
+        }
+        if metrics.is_none() {
+            return self.0.quick_tick(step.extract().ok()?);
+        }
+        with_plain(metrics, |metrics| self.0.quick_tick_with(plain_step(step)?, metrics))
+    }
+
+    fn recorder(&self) -> Recorder {
+        Recorder(self.0.recorder().clone())
+    }
+
+    fn ranking_metric(&self) -> Option<String> {
+        self.0.ranking_metric()
+    }
+
+    fn has_unsaved(&self) -> bool {
+        self.0.has_unsaved()
     }
 
     /// Whether to save, and whether to stop.

@@ -7,6 +7,7 @@ mod group;
 mod memory;
 mod ranks;
 mod reader;
+mod recorder;
 mod source;
 mod store;
 mod tracker;
@@ -29,6 +30,8 @@ mod _engine {
     use crate::ranks::{RankWriter, WritePlan, commit_parts};
     #[pymodule_export]
     use crate::reader::Reader;
+    #[pymodule_export]
+    use crate::recorder::Recorder;
     #[pymodule_export]
     use crate::store::Store;
     #[pymodule_export]

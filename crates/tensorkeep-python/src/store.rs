@@ -29,6 +29,9 @@ impl From<ExportParts> for ExportOptions {
     }
 }
 
+/// The run, the name, and the steps, values and times.
+type Curve = (String, String, Vec<u64>, Vec<f64>, Vec<f64>);
+
 #[pyclass(frozen, module = "tensorkeep._engine")]
 pub struct Store(pub tensorkeep::Store);
 
@@ -102,6 +105,17 @@ impl Store {
 
     fn watch(&self, run: String, timeout: Option<Timeout>) -> PyResult<Watch> {
         Watch::new(&self.0, run, timeout)
+    }
+
+    fn history(
+        &self,
+        py: Python,
+        runs: Vec<String>,
+        names: Option<Vec<String>>,
+        abandoned: bool,
+    ) -> PyResult<Vec<Curve>> {
+        let found = call(py, || self.0.history(&runs, names.as_deref(), abandoned))?;
+        Ok(found.into_iter().map(|one| (one.run, one.name, one.steps, one.values, one.times)).collect())
     }
 
     fn prune(&self, py: Python, run: &str, keep: &Keep, dry_run: bool) -> PyResult<String> {

@@ -9,6 +9,7 @@ use tensorkeep::{Error, Id, Mirror, PathKeep, TrackOptions, TrackStartOptions, U
 
 use crate::attempt::{Keep, StartParts};
 use crate::call::{call, call_for_json, exception, from_json};
+use crate::recorder::Recorder;
 use crate::store::Store;
 use crate::tree::DetailParts;
 
@@ -81,6 +82,7 @@ impl Tracker {
         let (without_content, blocking) = (!own.copy, own.blocking);
         call(py, || {
             let environment = if join.is_some() { Default::default() } else { start.environment() };
+            more.git_dirty = start.git_dirty(&environment);
             let options = TrackOptions {
                 without_content,
                 keep,
@@ -99,6 +101,10 @@ impl Tracker {
 
     fn attempt(&self) -> String {
         self.0.attempt().to_string()
+    }
+
+    fn recorder(&self) -> Recorder {
+        Recorder(self.0.recorder().clone())
     }
 
     fn will_save(&self, py: Python, path: PathBuf) -> PyResult<()> {

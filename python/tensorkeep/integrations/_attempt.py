@@ -11,6 +11,7 @@ from .._engine import Reader
 from ..checkpointer import Checkpointer
 from ..records import Checkpoint, Pending
 from ..store import Store
+from ._logs import Logs
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class Attempt:
         self.sharded: dict[str, object] | None = None
         """The objects that all ranks save together. With `None`, rank 0 is on its own."""
         self.parents: list[str] = []
+        self.logs = Logs(run)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checkpointer": None, "_followers": None, "sharded": None}
@@ -86,6 +88,9 @@ class Attempt:
                 self._store, self._run, settings, self.parents, **self._options | own
             )
 
+    def take_logs(self) -> None:
+        self.logs.open(internal.points(self._opened))
+
     def resume(self, load: Callable[[Reader], T] | None = None) -> tuple[Checkpoint, T] | None:
         self._on_all_ranks("resume")
         return internal.resume(self._opened, functools.partial(self._load, load))
@@ -132,6 +137,7 @@ class Attempt:
 
     def close(self, error: BaseException | None) -> None:
         checkpointer, self._checkpointer = self._checkpointer, None
+        self.logs.close()
         if checkpointer:
             self._on_all_ranks("close", error and SystemExit(1))
             checkpointer.__exit__(None, error, None)

@@ -67,6 +67,7 @@ class Saver:
         self._attempt = Attempt(self.store, run, self.options)
         self.parents = self._attempt.parents
         """The ids of the models that training began from."""
+        self.logs = self._attempt.logs
         self._removals: Removals | None = None
         self._origin: Checkpoint | None = None
         self._has_dropped = False
@@ -164,6 +165,7 @@ class Saver:
         is_in_run = store is self.store and checkpoint in self.checkpoints()
         if to_train and is_in_run:
             loaded = self._open(anew=False).restore(checkpoint.id, load)
+            self._attempt.take_logs()
         else:
             loaded = read(store, checkpoint, load)
             if to_train:
@@ -180,6 +182,7 @@ class Saver:
 
     def resume_latest(self, load: Callable[[Reader], T]) -> T | None:
         outcome = self._open(anew=False).resume(load)
+        self._attempt.take_logs()
         if outcome is None:
             return None
         self._origin, self.fallback = outcome[0], "run"
@@ -216,10 +219,15 @@ class Saver:
             f"hint: put the files of {store.location} back from a backup, or train without resuming"
         )
 
-    def reserve(self, modules: Iterable[Any], optimizers: Iterable[Any]) -> None:
-        """Gets memory ready, so that the first save pauses no longer than the rest."""
+    def reserve(self, modules: Iterable[Any], optimizers: Iterable[Any], will_save: bool) -> None:
+        """Begins to record the trainer's logs, and gets memory ready, so that the first save pauses no longer."""
         # Beginning anew hides the run's checkpoints from a resume, so that waits until there is something to save.
-        if self.options.get("background", True) and (self._attempt.is_open or not self.checkpoints()):
+        if not self._attempt.is_open and self.checkpoints():
+            return
+        if not (will_save and self.options.get("background", True)):
+            if not self._mirror():
+                self._open_to_save()
+        else:
             tensors = [tensor for one in optimizers for tensor in _state_of(one)]
             tensors += [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
             self._open_to_save().reserve(sum(getattr(tensor, "nbytes", 0) for tensor in tensors))
@@ -303,6 +311,7 @@ class Saver:
         attempt, self.must_restart = self._open(anew), False
         if self._origin and self.store.get(self._origin).held:
             attempt.continue_from(self._origin.id)
+        attempt.take_logs()
         return attempt
 
 

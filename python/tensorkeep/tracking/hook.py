@@ -1,8 +1,11 @@
 """What a hook is: a library's function, and how to tell from a call of it which file it saved or loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
+
+Logged: TypeAlias = tuple[Mapping[str, Any], int | None]
+"""Values by name, and their step. Only the numbers among them are recorded."""
 
 
 class Call:
@@ -53,7 +56,7 @@ class Use:
 class Hook:
     function: str
     """As `module:name` or `module:Class.method`. The module is never imported for this."""
-    kind: Literal["save", "load", "copy", "quiet", "note"]
+    kind: Literal["save", "load", "copy", "quiet", "note", "log"]
     """Hooked calls within another are never recorded, which is all that a quiet hook is for. A note is the
     exception: it only shows the call to `note`, for the sake of a hook within. A copy is a save if `obj` names
     the path of one."""
@@ -70,5 +73,7 @@ class Hook:
     suffix: str = ""
     """That of the format which a load reads whatever its file is called. `inputs` writes state in it."""
     note: Callable[[Call], None] | None = None
+    logged: Callable[[Call], Logged | None] | None = None
+    """For a log: finds what it records, before the call."""
     optional: bool = False
     """Whether only some versions of the library have the function."""

@@ -5,10 +5,11 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import Unsupported
+from ..points import numbers_in
 from . import targets
 from .hook import Call, Hook, Use
 from .overrides import Overrides
@@ -54,6 +55,12 @@ class Observer:
         may_be_replaced = hook.kind == "load" and self._overrides.checkpoints
         if (thread.in_hook and not may_be_replaced) or thread.in_tensorkeep or not self.is_open:
             return original(*call.args, **call.kwargs)
+        if hook.logged:
+            logged = self.guard(hook.logged, call)
+            self._call(original, call)
+            if logged:
+                self.log(*logged)
+            return call.result
         target = call[hook.path] if isinstance(hook.path, str) else hook.path and self.guard(hook.path, call)
         if may_be_replaced and (path := self.guard(targets.path_of, target)):
             # The one failure that must reach the script: it asked for this model, and must not get another.
@@ -75,6 +82,9 @@ class Observer:
         if hook.kind != "quiet":
             self.guard(self._record, hook, call, target)
         return call.result
+
+    def log(self, values: Mapping[str, Any], step: int | None) -> None:
+        self.guard(lambda: self.recorder.log(numbers_in(values), step))
 
     def _call(self, original: Callable[..., Any], call: Call) -> None:
         self._thread.in_hook = True

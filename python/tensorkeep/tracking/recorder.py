@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .. import _engine, arguments, lineage_link, process
+from ..points import Points
 from ..records import Checkpoint, checkpoint_from
 from . import models, origins, targets
 from .hook import Use
@@ -70,7 +71,9 @@ class _Unfinished:
 
 class Recorder:
     def __init__(self, tracker: _engine.Tracker, filters: Filters, on_save: Listener | None, on_load: Listener | None):
-        self.tracker = tracker
+        self.tracker, self.points = tracker, Points(tracker.recorder())
+        self.has_joined = False
+        """Whether another process has started the attempt."""
         self._filters, self._on_save, self._on_load = filters, on_save, on_load
         self._unfinished: list[_Unfinished] = []
         # A file that the filters refuse under its temporary name may pass under its final one.
@@ -82,6 +85,14 @@ class Recorder:
 
     def after_fork(self, tracker: _engine.Tracker) -> None:
         self.tracker, self._lock, self._unfinished, self._renamed = tracker, threading.RLock(), [], []
+        self.points = Points(tracker.recorder())
+
+    def log(self, metrics: arguments.Metrics, step: int | None) -> None:
+        """The ranks of a launched job share one attempt, and would overwrite each other's values."""
+        if self.has_joined and os.environ.get("RANK", "0") != "0":
+            return
+        if self.points.unread or not self.points.recorder.quick_log(metrics, step):
+            self.points.log(metrics, step)
 
     def loaded(self, use: Use) -> None:
         path = targets.path_of(use.target)
@@ -106,6 +117,7 @@ class Recorder:
                     type(use.target).__name__,
                 )
         elif (parts := self._describe(use, path, self._on_save)) is not None:
+            self.points.catch_up(wait=True)
             descriptor = targets.descriptor_of(use.target)
             self.note_versions()
             if use.copy_of:

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, Literal, Self
 
 from .. import _engine, arguments, lineage_link, process
-from ..arguments import Ref, Source
+from ..arguments import Metrics, Ref, Source
 from ..errors import Invalid, Preempted, StorageError, Unsupported
 from ..keep import Keep, rules_of
 from ..records import Checkpoint, Status, checkpoint_from
@@ -71,6 +71,7 @@ class TrackedRun:
             settings.get("frameworks"),
         )
         self._observer = Observer(Recorder(tracker, filters, *listeners), self._overrides)
+        self._observer.recorder.has_joined = self._options["attempt"] is not None
         self._installer = Installer(self._observer.observe)
         self._installer.add([*hooks.ALL, *_added_hooks])
         if _is_worker():
@@ -108,8 +109,15 @@ class TrackedRun:
         found = self._observer and self._observer.guard(ask, self._observer.recorder.tracker)
         return [checkpoint_from(fields) for fields in json.loads(found or "[]")]
 
+    def log(self, metrics: Metrics, step: int | None = None) -> None:
+        """Adds `metrics` to the run's history. The step defaults to a count, which moves on when a name comes again."""
+        if observer := self._observer:
+            observer.recorder.log(metrics, step)
+            if not observer.is_open:
+                observer.recorder.points.catch_up(wait=True)
+
     def wait(self) -> None:
-        """Returns once all saves and loads so far are on record and mirrored, or a warning has said why not."""
+        """Returns once all saves, loads and points so far are on record and mirrored, or a warning has said why not."""
         self._wait_for_records()
         if self._observer:
             self._observer.guard(self._observer.recorder.tracker.wait_for_mirror)
@@ -117,6 +125,7 @@ class TrackedRun:
     def _wait_for_records(self) -> None:
         if self._observer:
             self._observer.guard(self._observer.recorder.catch_up)
+            self._observer.guard(self._observer.recorder.points.catch_up, True)
             self._observer.guard(self._observer.recorder.tracker.wait)
 
     def close(self) -> None:
@@ -147,6 +156,7 @@ class TrackedRun:
         # A helper that imports no library need not open the store for this.
         if len(process.versions()) > 1 and not _is_worker() and self._pid == os.getpid():
             observer.guard(observer.recorder.note_versions)
+        observer.guard(observer.recorder.points.catch_up, True)
         observer.guard(observer.recorder.tracker.close, status)
         self._overrides.close()
         if self._options["attempt"] is None and (unused := self._overrides.checkpoints.keys() - self._overrides.used):
@@ -161,6 +171,10 @@ class TrackedRun:
             ticket = observer.guard(observer.recorder.tracker.loaded_checkpoint, store._engine, checkpoint)
             if ticket is not None:
                 observer.guard(observer.recorder.note_origin, obj, ticket)
+
+    def _note_logged(self, values: Mapping[str, Any], step: int) -> None:
+        if self._observer:
+            self._observer.log(values, step)
 
     def _note_file(self, path: str, framework: str | None, obj: object) -> None:
         if self._observer and os.path.exists(path):

@@ -36,6 +36,9 @@ pub fn run(_: Args, global: &Global) -> Result<()> {
         let [deduplicated, compressed] =
             [usage.deduplicated, usage.compressed].map(|saved| display::size(saved.unwrap_or(0)));
         page.line(format!("Deduplication saved {deduplicated}, and compression {compressed}."));
+        if usage.history > 0 {
+            page.line(format!("The runs' points take {} of the store.", display::size(usage.history)));
+        }
         if usage.unused > 0 {
             page.line(format!("No checkpoint uses {unused} of that: `tensorkeep gc` frees it."));
         }

@@ -6,7 +6,7 @@ use crate::args::{Global, source};
 use crate::draw::Column::{Left, Right};
 use crate::draw::{Table, display};
 
-/// Copy a file, a model directory, a URL or a directory of checkpoints into a run
+/// Copy a file, a model directory, a URL, a directory of checkpoints or TensorBoard logs into a run
 #[derive(clap::Args)]
 pub struct Args {
     /// A path, or an http(s) URL, which may end in #sha256=HASH
@@ -34,7 +34,13 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         let known = imported.checkpoints.len() as u64 - imported.new;
         let remarks = [(known, "already there"), (imported.skipped.len() as u64, "skipped")];
         let remarks = remarks.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("; {count} {what}"));
-        let new = display::count(imported.new, "checkpoint");
+        let (checkpoints, points) =
+            (display::count(imported.new, "checkpoint"), display::count(imported.points, "point"));
+        let new = match imported.points {
+            _ if imported.checkpoints.is_empty() => points,
+            0 => checkpoints,
+            _ => format!("{checkpoints} and {points}"),
+        };
         page.line(format!("Imported {new} into {}{}.", args.run, remarks.collect::<String>()));
         Ok(())
     })

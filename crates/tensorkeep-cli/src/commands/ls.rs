@@ -1,15 +1,20 @@
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
-use tensorkeep::{Checkpoint, Filter, Result, RetentionStatus, Store};
+use tensorkeep::{
+    Checkpoint, Filter, MetricSummary, Result, RetentionStatus, Run, RunCondition, RunFilter, RunRow, Store,
+};
 
 use crate::args::Global;
 use crate::draw::Column::{Left, Right};
 use crate::draw::{self, Page, Table, display};
+use crate::terminal;
 
 /// List the runs, or checkpoints by run, tag and framework
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("query").args(["run", "tags", "framework"]).multiple(true))]
+#[command(after_help = "A metric's NAME stands for its last value, and min:NAME and max:NAME for its extremes.\n\
+                        Nested settings are joined by dots. config.NAME is the setting even if a metric has its name.")]
 pub struct Args {
     /// List this run's checkpoints, newest first
     run: Option<String>,
@@ -22,6 +27,18 @@ pub struct Args {
     /// Only the checkpoints of this framework, such as torch
     #[arg(long)]
     framework: Option<String>,
+    /// Only the runs whose metric or setting meets this, such as 'lr<1e-3' or optimizer=adam; repeat it for several
+    #[arg(long = "where", value_name = "CONDITION", conflicts_with = "query")]
+    conditions: Vec<String>,
+    /// Sort the runs by this metric or setting, least first
+    #[arg(long, value_name = "NAME", conflicts_with = "query")]
+    sort: Option<String>,
+    /// Sort the other way round
+    #[arg(long, conflicts_with = "query")]
+    descending: bool,
+    /// Show this metric or setting of each run; repeat it for several
+    #[arg(long = "column", value_name = "NAME", conflicts_with = "query")]
+    columns: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -35,7 +52,7 @@ struct Listed {
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let store = global.store()?;
     if args.run.is_none() && args.tags.is_empty() && args.framework.is_none() {
-        return global.print(&store.runs()?, |page| draw_runs(page, &store));
+        return list_runs(args, global, &store);
     }
     let filter = Filter { run: args.run, tags: args.tags, framework: args.framework, dropped: args.dropped };
     let checkpoints = store.checkpoints(&filter)?;
@@ -54,36 +71,63 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     })
 }
 
-fn draw_runs(page: &mut Page, store: &Store) -> Result<()> {
-    let runs = store.overview()?;
-    if runs.is_empty() {
-        page.line("No runs.");
-        return Ok(());
+#[derive(Serialize)]
+struct ListedRun<'a> {
+    #[serde(flatten)]
+    run: Run,
+    metrics: &'a BTreeMap<String, MetricSummary>,
+}
+
+fn list_runs(args: Args, global: &Global, store: &Store) -> Result<()> {
+    let mut filter = RunFilter::default();
+    filter.conditions = args.conditions.iter().map(|condition| condition.parse()).collect::<Result<_>>()?;
+    (filter.sort, filter.descending) = (args.sort, args.descending);
+    let rows = store.find_runs_showing(&filter, &args.columns)?;
+    if global.json {
+        let mut runs: HashMap<String, Run> = store.runs()?.into_iter().map(|run| (run.name.clone(), run)).collect();
+        let listed = rows
+            .iter()
+            .filter_map(|row| Some(ListedRun { run: runs.remove(&row.overview.name)?, metrics: &row.metrics }));
+        return terminal::print_json(&Vec::from_iter(listed));
     }
-    let mut table = Table::new([
-        Left("RUN"),
-        Left("STATUS"),
-        Right("CHECKPOINTS"),
-        Right("LATEST STEP"),
-        Right("SIZE"),
-        Left("UPDATED"),
-        Left("TAGS"),
-        Left("NOTE"),
-    ]);
-    for run in runs {
-        table.row([
-            run.name.as_str().into(),
-            run.shown_status().into(),
-            run.checkpoints.to_string().into(),
-            display::optional(run.latest.and_then(|latest| latest.step)).into(),
-            display::size(run.size).into(),
-            display::time(run.updated).into(),
-            run.tags.join(", ").into(),
-            display::optional(run.note.as_deref().map(display::brief)).into(),
-        ]);
+    let tested = filter.conditions.iter().map(RunCondition::column);
+    let mut columns: Vec<&str> = args.columns.iter().chain(&filter.sort).map(String::as_str).chain(tested).collect();
+    let mut seen = BTreeSet::new();
+    columns.retain(|column| seen.insert(*column));
+    global.print(&(), |page| {
+        draw_runs(page, &rows, &columns, !filter.conditions.is_empty());
+        Ok(())
+    })
+}
+
+fn draw_runs(page: &mut Page, rows: &[RunRow], columns: &[&str], is_filtered: bool) {
+    if rows.is_empty() {
+        return page.line(if is_filtered { "No run matches." } else { "No runs." });
+    }
+    let first =
+        [Left("RUN"), Left("STATUS"), Right("CHECKPOINTS"), Right("LATEST STEP"), Right("SIZE"), Left("UPDATED")];
+    let last = [Left("METRICS"), Left("TAGS"), Left("NOTE")];
+    let mut table =
+        Table::new([&first[..], &Vec::from_iter(columns.iter().map(|column| Right(column))), &last].concat());
+    for row @ RunRow { overview: run, metrics, .. } in rows {
+        let first = [
+            run.name.clone(),
+            run.shown_status(),
+            run.checkpoints.to_string(),
+            display::optional(run.latest.as_ref().and_then(|latest| latest.step)),
+            display::size(run.size),
+            display::time(run.updated),
+        ];
+        let chosen = columns.iter().map(|column| display::brief(&display::optional(row.value(column))));
+        let latest = metrics.iter().filter(|_| columns.is_empty()).map(|(name, metric)| (name.clone(), metric.last));
+        let last = [
+            display::brief(&display::metrics(&latest.collect())),
+            run.tags.join(", "),
+            display::optional(run.note.as_deref().map(display::brief)),
+        ];
+        table.row(Vec::from_iter(first.into_iter().chain(chosen).chain(last).map(Into::into)));
     }
     table.draw(page);
-    Ok(())
 }
 
 fn draw_checkpoints(page: &mut Page, listed: &[Listed], across_runs: bool) {

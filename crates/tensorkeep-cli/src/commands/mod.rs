@@ -8,6 +8,7 @@ mod drill;
 mod du;
 mod export;
 mod gc;
+mod history;
 mod import;
 mod lineage;
 mod ls;
@@ -35,6 +36,7 @@ use crate::args::Global;
 pub enum Command {
     Ls(ls::Args),
     Show(show::Args),
+    History(history::Args),
     Diff(diff::Args),
     Lineage(lineage::Args),
     Du(du::Args),
@@ -66,6 +68,7 @@ impl Command {
         let done = match self {
             Self::Ls(args) => ls::run(args, global),
             Self::Show(args) => show::run(args, global),
+            Self::History(args) => history::run(args, global),
             Self::Diff(args) => diff::run(args, global),
             Self::Lineage(args) => lineage::run(args, global),
             Self::Du(args) => du::run(args, global),

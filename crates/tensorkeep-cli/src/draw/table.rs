@@ -4,19 +4,19 @@ use super::{Page, Text, style};
 
 /// A heading, which may be empty, and the side that the cells under it keep to.
 #[derive(Clone, Copy)]
-pub enum Column {
-    Left(&'static str),
-    Right(&'static str),
+pub enum Column<'a> {
+    Left(&'a str),
+    Right(&'a str),
 }
 
 /// A column with nothing in it is left out. The last cell of a short row runs on over the columns that follow.
-pub struct Table {
-    columns: Vec<Column>,
+pub struct Table<'a> {
+    columns: Vec<Column<'a>>,
     rows: Vec<Vec<Text>>,
 }
 
-impl Table {
-    pub fn new(columns: impl Into<Vec<Column>>) -> Self {
+impl<'a> Table<'a> {
+    pub fn new(columns: impl Into<Vec<Column<'a>>>) -> Self {
         Self { columns: columns.into(), rows: Vec::new() }
     }
 

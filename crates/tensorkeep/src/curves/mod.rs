@@ -7,6 +7,7 @@ mod buffer;
 pub(crate) mod check;
 pub(crate) mod copy;
 mod curve;
+pub(crate) mod import;
 mod line;
 mod merge;
 pub(crate) mod query;

@@ -6,6 +6,7 @@ mod blobs;
 mod bytes;
 mod contents;
 pub(crate) mod dcp;
+pub(crate) mod events;
 mod explain;
 mod gather;
 mod limits;

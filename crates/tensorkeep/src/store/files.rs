@@ -30,6 +30,8 @@ impl Store {
 
     /// Copies a file, a model directory, a URL or a directory of checkpoints into `run`. What the run holds is not added again.
     ///
+    /// The scalars in TensorBoard event files become the run's history.
+    ///
     /// `name` and `step` replace those that the files suggest, and so suit only one checkpoint.
     pub fn import(
         &self,

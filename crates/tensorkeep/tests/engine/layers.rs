@@ -17,7 +17,7 @@ const LAYERS: [(&str, &str); 15] = [
     ("curves", "schema catalog chunks"),
     ("maintenance", "tree codec storage schema catalog chunks curves"),
     ("checkpoint", "tree codec storage schema catalog chunks maintenance"),
-    ("interop", "tree formats storage schema catalog chunks checkpoint"),
+    ("interop", "tree formats storage schema catalog chunks curves checkpoint"),
     ("replication", "codec schema catalog chunks curves checkpoint"),
     ("store", "tree formats storage schema catalog chunks curves maintenance checkpoint interop replication"),
     ("training", "tree schema catalog chunks curves maintenance checkpoint interop replication store"),

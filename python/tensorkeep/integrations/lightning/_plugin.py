@@ -22,7 +22,7 @@ from ...store import Location, Store
 from .._pointer import OWN_ENTRY, Pointer
 from .._requests import Requests
 from .._saver import EVERYTHING, Saver, exactly, log
-from . import _adapt, _callback, _kept, _ranks, _signals
+from . import _adapt, _callback, _kept, _logs, _ranks, _signals
 from ._files import TO_RESUME, Files, Save, is_pointer, read_pointer
 from ._load import as_lightning_saved, decode, device_for, states_to_json
 from ._loop import Loop, Phase, Resume
@@ -185,6 +185,7 @@ class CheckpointIO:
             last = owner is not None and getattr(trainer.checkpoint_callbacks[owner], "last_model_path", None)
             place["is_last"] = last == str(path)
             self._warn_of_missed_hook(place)
+            _logs.add_before_save(trainer, self._saver.logs, place["phase"])
         if place and not place["missed_hook"]:
             self._saved_step = trainer.global_step
             if self._requests:
@@ -209,10 +210,10 @@ class CheckpointIO:
         return _ranks.lead(self._saver, trainer, work)
 
     def _reserve(self, trainer: Any) -> None:
-        if trainer.checkpoint_callbacks or self._longest_unsaved:
-            if _ranks.is_sharded(trainer.strategy):
-                self._saver.span(_ranks.sharded_state(trainer))
-            self._lead(trainer, lambda: self._saver.reserve([trainer.lightning_module], trainer.optimizers))
+        will_save = bool(trainer.checkpoint_callbacks or self._longest_unsaved)
+        if _ranks.is_sharded(trainer.strategy):
+            self._saver.span(_ranks.sharded_state(trainer))
+        self._lead(trainer, lambda: self._saver.reserve([trainer.lightning_module], trainer.optimizers, will_save))
 
     def _save_own(self, trainer: Any, name: str = TO_RESUME, **own: Any) -> None:
         """A save that Lightning has not asked for, and that has no file."""
@@ -342,6 +343,8 @@ class CheckpointIO:
         if source and "://" not in str(source):
             self._fetch(source)
         with Patches() as patches:
+            _logs.listen(trainer, self._saver.logs, patches)
+            patches.push(lambda kind, *_: self._saver.logs.end_training(is_finished=kind is None))
             if _ranks.is_sharded(trainer.strategy):
                 patches.around(trainer.strategy, "load_checkpoint", self._load_sharded)
                 # Not all of these strategies tear their plugin down.

@@ -140,10 +140,14 @@ class Session:
         self._reserve(trainer)
 
     def _reserve(self, trainer: Any) -> None:
-        if not self._has_reserved and (trainer.args.save_strategy != "no" or self._launched):
-            self._has_reserved = True
+        if not self._has_reserved:
+            self._has_reserved, will_save = True, bool(trainer.args.save_strategy != "no" or self._launched)
             modules = [] if hasattr(trainer.model, "peft_config") else [trainer.model]
-            self._lead(trainer, lambda: self._saver.reserve(modules, [trainer.optimizer]))
+            self._lead(trainer, lambda: self._saver.reserve(modules, [trainer.optimizer], will_save))
+
+    def logged(self, trainer: Any, logs: dict[str, Any]) -> None:
+        if trainer.args.process_index == 0:
+            self._saver.logs.add(logs, trainer.state.global_step, is_training=self._schedule is not None)
 
     def epoch_ended(self) -> None:
         if self._schedule:
@@ -349,6 +353,7 @@ class Session:
         self._schedule = self._resumed_files = self._resumed_step = None
         if trainer.args.process_index == 0:
             self._directories(trainer).clear_scratch()
+        self._saver.logs.end_training(is_finished=error is None)
         self._saver.close(error)
 
     def _prepare(self, trainer: Any, source: Any) -> str | None:

@@ -48,6 +48,10 @@ def class_for(own: type, library: Any) -> type:
             with self._tensorkeep.saving(self, copy=may_change_tensors):
                 super()._save_checkpoint(*args, **kwargs)
 
+        def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            super().log(logs, *args, **kwargs)
+            self._tensorkeep.logged(self, logs)
+
     class Outer(*([] if own is library.Trainer else [own]), Inner):  # type: ignore[misc]
         _is_tensorkeeps = True
 

@@ -18,10 +18,12 @@ from . import (
     pickle,
     safetensors,
     sentence_transformers,
+    tensorboard,
     tensorflow,
     torch,
     transformers,
     transformers_trainer,
+    wandb,
     xgboost,
 )
 
@@ -41,10 +43,12 @@ _LIBRARIES = (
     pickle,
     safetensors,
     sentence_transformers,
+    tensorboard,
     tensorflow,
     torch,
     transformers,
     transformers_trainer,
+    wandb,
     xgboost,
 )
 

@@ -4,7 +4,7 @@ import collections
 import functools
 from typing import Any
 
-from ..hook import Call, Hook, Use
+from ..hook import Call, Hook, Logged, Use
 from .paths import refuse_remote
 from .torch import note_download
 
@@ -32,10 +32,20 @@ def _loaded(call: Call, use: Use) -> None:
     refuse_remote(call, use)
 
 
+def _logged(call: Call) -> Logged | None:
+    """A trainer with tensorkeep's plugin records its own logs."""
+    trainer = call["self"].trainer
+    if not call["metrics"] or not trainer.is_global_zero or hasattr(trainer.strategy._checkpoint_io, "_saver"):
+        return None
+    return {"epoch": trainer.current_epoch, **call["metrics"]}, trainer.global_step
+
+
 def _hooks(trainer: str, fabric: str) -> list[Hook]:
     hook = functools.partial(Hook, framework="lightning", is_model=True)
     io = f"{fabric}.plugins.io.torch_io:TorchCheckpointIO"
+    connector = f"{trainer}.trainer.connectors.logger_connector.logger_connector:_LoggerConnector"
     return [
+        Hook(f"{connector}.log_metrics", "log", logged=_logged),
         Hook(f"{trainer}.trainer.trainer:Trainer.save_checkpoint", "note", note=_note_metrics),
         hook(f"{io}.save_checkpoint", "save", "path", obj="checkpoint", refine=_saved),
         hook(f"{io}.load_checkpoint", "load", "path", refine=_loaded),

@@ -4,6 +4,7 @@ import functools
 import os
 from typing import Any
 
+from ... import lineage_link
 from ..hook import Call, Hook, Use
 
 
@@ -38,6 +39,13 @@ def _loaded(call: Call, use: Use) -> None:
     use.obj = call["self"].model
 
 
+def _note_logs(call: Call) -> None:
+    """An attached trainer records its own logs."""
+    trainer = call["self"]
+    if trainer.is_world_process_zero() and not hasattr(trainer, "_tensorkeep"):
+        lineage_link.note_logged({**call["logs"], "epoch": trainer.state.epoch}, trainer.state.global_step)
+
+
 _TRAINER = "transformers.trainer:Trainer"
 _hook = functools.partial(Hook, framework="transformers", is_model=True)
 
@@ -50,4 +58,10 @@ HOOKS = [
         f"{_TRAINER}._load_best_model", "load", lambda call: call["self"].state.best_model_checkpoint, refine=_loaded
     ),
     *(Hook(f"{_TRAINER}._load_{part}", "quiet") for part in ("optimizer_and_scheduler", "scaler", "rng_state")),
+    Hook(f"{_TRAINER}.log", "note", note=_note_logs),
+    # These pass the same logs on under other names.
+    *(
+        Hook(f"transformers.integrations.integration_utils:{callback}.on_log", "quiet", optional=True)
+        for callback in ("TensorBoardCallback", "WandbCallback")
+    ),
 ]

@@ -1,10 +1,11 @@
 //! Brings files into a store: one checkpoint, or a whole directory of them.
 
+mod events;
 mod pointer;
 mod series;
 mod validation;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 pub(crate) use series::Series;
@@ -28,6 +29,9 @@ pub struct Imported {
     pub checkpoints: Vec<Checkpoint>,
     /// How many of them are new.
     pub new: u64,
+    /// How many new points it took from TensorBoard event files.
+    #[serde(skip_serializing_if = "record::is_default")]
+    pub points: u64,
     /// What was left out.
     pub skipped: Vec<Skipped>,
 }
@@ -52,12 +56,36 @@ pub(crate) fn import(
     record::check_run_name(run)?;
     let given = Details { name: name.map(Into::into), step, ..Details::default() };
     given.check()?;
-    let watcher = &context.watcher;
-    let files = match source.outside()? {
+    let source = source.outside()?;
+    let External::Path(path) = &source else { return import_checkpoints(context, source, run, given, &[]) };
+    let logs = events::Logs::find(path, &*context.watcher)?;
+    if logs.files.is_empty() || logs.has_weights {
+        let imported = import_checkpoints(context, source, run, given, &logs.files)?;
+        return logs.import(context, run, imported);
+    }
+    if given != Details::default() {
+        let message = format!("{} holds TensorBoard logs and no checkpoint to take a name or step", path.display());
+        return Err(Error::invalid(message).hint("leave those out"));
+    }
+    logs.import(context, run, Imported::default())
+}
+
+fn import_checkpoints(
+    context: &Context,
+    source: External,
+    run: &str,
+    given: Details,
+    logs: &[PathBuf],
+) -> Result<Imported> {
+    let (watcher, step) = (&context.watcher, given.step);
+    let files = match source {
         External::Url(url) => download::fetch(&url, watcher)?,
         External::Hub(model) => model.fetch(watcher)?,
         External::Path(path) => match Series::recognise(&path, watcher)? {
-            Some(series) => return import_series(context, &series, run, &given),
+            Some(mut series) => {
+                series.strays.retain(|stray| !logs.iter().any(|log| log.starts_with(stray)));
+                return import_series(context, &series, run, &given);
+            }
             None => Files::at(&path, &**watcher)?,
         },
     };

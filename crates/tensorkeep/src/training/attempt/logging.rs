@@ -15,7 +15,6 @@ impl Attempt {
     ///
     /// Only those of rank 0 are kept. Trouble with the storage is a warning.
     pub fn log(&self, metrics: Metrics, step: Option<u64>) -> Result<()> {
-        self.check_open(&*self.state()?)?;
         self.writer.recorder.log(&pairs(&metrics), step)
     }
 

@@ -122,20 +122,14 @@ impl Attempt {
         waited
     }
 
-    fn check_open(&self, state: &LoopState) -> Result<()> {
-        if state.closed {
-            return Err(
-                Error::conflict(format!("the checkpointer of run {:?} is closed", self.run())).hint("open a new one")
-            );
-        }
-        Ok(())
-    }
-
     /// Runs before a tick or save. It checks that the attempt may write, records its start, and passes on warnings.
     fn prepare(&self, metrics: &Metrics) -> Result<()> {
         let (may_write, has_worked) = {
             let state = self.state()?;
-            self.check_open(&state)?;
+            if state.closed {
+                return Err(Error::conflict(format!("the checkpointer of run {:?} is closed", self.run()))
+                    .hint("open a new one"));
+            }
             (state.may_write, state.has_worked)
         };
         if !may_write

@@ -1,0 +1,59 @@
+"""What a trainer logs. Its attempt may not have begun by then, or may have ended."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from .. import arguments
+from ..points import Points, numbers_in
+
+log = logging.getLogger("tensorkeep")
+
+
+class Logs:
+    def __init__(self, run: str) -> None:
+        self._run = run
+        self._points: Points | None = None
+        self._is_open = self._has_failed = False
+        self._waiting: list[tuple[dict[str, float], int, float, bool]] = []
+
+    def __reduce__(self) -> tuple[type["Logs"], tuple[str]]:
+        return Logs, (self._run,)
+
+    def add(self, logged: Mapping[str, Any], step: int, is_training: bool) -> None:
+        """An evaluation after the end of training joins that training's points."""
+        try:
+            if self._points and (self._is_open or not is_training):
+                if is_training:
+                    self._points.recorder.note_tick(step)
+                self._points.log(numbers_in(logged), step)
+                self._points.catch_up(wait=not self._is_open)
+            else:
+                self._waiting.append((arguments.metrics(numbers_in(logged)), step, time.time(), is_training))
+        except Exception as error:
+            if not self._has_failed:
+                log.warning("what the trainer logged at step %d is not recorded: %s", step, error)
+            self._has_failed = True
+
+    def open(self, points: Points) -> None:
+        """Call once the attempt knows where it goes on from."""
+        self._points, self._is_open = points, True
+        waiting, self._waiting = self._waiting, []
+        for numbers, step, when, is_training in waiting:
+            if is_training:
+                points.recorder.note_tick(step)
+            points.recorder.log_at(numbers, step, when)
+
+    def close(self) -> None:
+        self._is_open = False
+
+    def end_training(self, is_finished: bool) -> None:
+        if any(is_training for *_, is_training in self._waiting):
+            self._waiting.clear()
+            if is_finished:
+                log.warning(
+                    "what the trainer logged is not recorded: it saved nothing, and did not resume run %r\n"
+                    "hint: resume the run, or give this training a run of its own",
+                    self._run,
+                )

@@ -1,0 +1,46 @@
+"""Records what Lightning hands to its loggers, at the trainer's `global_step`, which checkpoints have too."""
+
+from typing import Any
+
+from .._logs import Logs
+from ._patches import Patches
+
+
+def listen(trainer: Any, logs: Logs, patches: Patches) -> None:
+    is_within = False
+
+    def from_trainer(stock: Any, metrics: Any, step: int | None = None) -> None:
+        nonlocal is_within
+        # Only the batches of an evaluation come with a step. After `fit`, each would have to be written by itself.
+        if step is None or trainer.state.fn == "fit":
+            _add(trainer, logs, metrics)
+        is_within = True
+        try:
+            stock(metrics, step)
+        finally:
+            is_within = False
+
+    def from_others(stock: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
+        """Callbacks such as `LearningRateMonitor` call each logger themselves."""
+        if not is_within:
+            _add(trainer, logs, metrics)
+        return stock(metrics, *args, **kwargs)
+
+    patches.around(trainer._logger_connector, "log_metrics", from_trainer)
+    for logger in trainer.loggers[:1]:
+        patches.around(logger, "log_metrics", from_others)
+
+
+def add_before_save(trainer: Any, logs: Logs, phase: str) -> None:
+    """Lightning saves before it logs a batch or an epoch, and a resume comes after that. Every rank calls this."""
+    connector = trainer._logger_connector
+    is_accumulating = trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization
+    if phase == "epoch_end" or (phase == "batch_end" and connector.should_update_logs and not is_accumulating):
+        _add(trainer, logs, connector.metrics["log"])
+
+
+def _add(trainer: Any, logs: Logs, metrics: Any) -> None:
+    # A tuner puts a logger of this name in place while it tries the loop.
+    is_tuning = type(trainer.logger).__name__ == "DummyLogger" and not trainer.fast_dev_run
+    if metrics and trainer.is_global_zero and not trainer.sanity_checking and not is_tuning:
+        logs.add({"epoch": trainer.current_epoch, **metrics}, trainer.global_step, trainer.state.fn == "fit")
