@@ -112,16 +112,16 @@ def test_runs_share_a_plot_and_the_address_holds_how_it_is_shown(lab, page):
     expect(plot.locator(".tip tr:not(.head)")).to_have_text(["sweep-110.0017783", "sweep-120.001"])
 
     page.get_by_label("Log scale for loss").click()
-    page.get_by_label("Smoothing").fill("0.5")
+    page.get_by_label("Smoothing").fill("0.9")
     page.get_by_label("Plot sweep-11").uncheck()
     expect(page.locator(".legends .series")).to_have_text(["sweep-12"])
-    assert address(page) == {"q": ["lr>=0.0011"], "log": ["loss"], "smooth": ["0.5"], "hide": ["sweep-11"]}
+    assert address(page) == {"q": ["lr>=0.0011"], "log": ["loss"], "smooth": ["0.9"], "hide": ["sweep-11"]}
     page.reload()
     assert {"0.001", "0.01", "0.1", "1", "10"} <= set(drawn(plot))
     plot.locator(".canvas").press("Home")
     page.keyboard.press("ArrowRight")
-    # (20 / 4 + 19 / 2) / (3 / 4)
-    expect(plot.locator(".tip .chosen td")).to_have_text(["sweep-12", "19.333", "19"])
+    decay = 0.9 ** (300 / 39)
+    expect(plot.locator(".tip .chosen td")).to_have_text(["sweep-12", f"{(20 * decay + 19) / (decay + 1):.3f}", "19"])
 
     page.get_by_role("link", name="elapsed").click()
     expect(page.get_by_role("link", name="elapsed")).to_have_attribute("aria-current", "true")

@@ -87,7 +87,7 @@ const axes = (() => {
       {
         ...shared,
         grid: { stroke: colors.line, width: 1 },
-        splits: (plot) => (ticks = vertical(Math.max(3, Math.floor((plot.height - 40) / 28)))).map((tick) => tick.at),
+        splits: (plot) => (ticks = vertical(Math.min(10, Math.floor((plot.height - 40) / 28)))).map((tick) => tick.at),
         values: () => ticks.map((tick) => tick.label),
         size: (_, texts) => Math.max(44, 12 + width(texts ?? [])),
       },

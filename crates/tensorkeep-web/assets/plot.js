@@ -39,7 +39,7 @@
   function differenceText(difference) {
     const { count, first, before, after } = difference;
     const [was, is] = axes.number(before) === axes.number(after) ? [before, after] : [before, after].map(axes.number);
-    return `The replay differs at ${axes.number(count)} of ${where(difference, "step")}. Step ${axes.number(first)} gave ${was}, then ${is}.`;
+    return `The replay gave ${count === 1 ? "another value" : `${axes.number(count)} other values`} in ${where(difference, "step")}. Step ${axes.number(first)} gave ${was}, then ${is}.`;
   }
 
   class Plot {
@@ -118,7 +118,7 @@
       const drawn = JSON.stringify([view, size, colors, known.map((run) => [run, this.answers.get(run.name).asked])]);
       if (drawn === this.drawn || !known.length) return;
       Object.assign(this, { drawn, view });
-      this.series = known.map((run) => points.seriesOf(run, this.answers.get(run.name), view)).filter(({ line, abandoned }) => line.length || abandoned.length);
+      this.series = points.seriesOf(known.map((run) => ({ run, answer: this.answers.get(run.name) })), view);
       this.bounds = points.boundsOf(this.series, view);
       const kind = JSON.stringify([view.axis, colors]);
       if (kind !== this.kind) {

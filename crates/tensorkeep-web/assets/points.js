@@ -5,6 +5,8 @@ const points = (() => {
   // A proxy may refuse a long address, and the server answers several requests at once.
   const RUNS_PER_REQUEST = 25;
   const LONGEST_QUERY = 3000;
+  // Smoothing applies its weight so many times across a plot, however many points a line has.
+  const SMOOTHINGS = 300;
 
   // How the address and the slider say that `metric` is to be shown.
   function viewOf(metric) {
@@ -48,14 +50,16 @@ const points = (() => {
   }
 
   // A bucket's `x` and `y` are where it is drawn. `y` is NaN where there is nothing to draw.
-  function buckets(rows, started, { axis, isLog, smoothing }) {
+  function buckets(rows, started, { axis, isLog, smoothing }, span) {
     const height = isLog ? (value) => (value > 0 ? Math.log10(value) : NaN) : (value) => value;
     let [sum, weight] = [0, 0];
-    return rows.map(([first, last, time, mean, min, max, count, notFinite]) => {
+    return rows.map(([first, last, time, mean, min, max, count, notFinite], at) => {
       const value = Number(mean);
       const isFinite = Number.isFinite(value);
       // A moving average, divided by its weight so that it does not start from zero.
-      if (isFinite) [sum, weight] = [sum * smoothing + value * (1 - smoothing), weight * smoothing + 1 - smoothing];
+      const gap = Math.abs(last - (rows[at - 1] ?? rows[1] ?? [0, 0])[1]) || 1;
+      const decay = smoothing ** ((gap * SMOOTHINGS) / span);
+      if (isFinite) [sum, weight] = [sum * decay + value * (1 - decay), weight * decay + 1 - decay];
       const smoothed = isFinite ? sum / weight : NaN;
       const x = axis === "step" ? (first + last) / 2 : (time - (axis === "elapsed" ? started : 0)) / 1000;
       [min, max] = isFinite ? [min, max] : [NaN, NaN];
@@ -83,15 +87,23 @@ const points = (() => {
     return { x: axis === "step" ? step : between("x"), y: between("y") };
   }
 
-  function seriesOf(run, answer, view) {
-    const line = buckets(answer.line, answer.started, view);
+  function seriesOf(answers, view) {
+    // The ends of a zoomed line lie outside the plot.
+    const ends = view.from === null && view.to === null ? 0 : 1;
+    const span = Math.max(1, ...answers.map(({ answer: { line } }) => line.at(-1 - ends)?.[1] - line[ends]?.[0] || 0));
+    const hasPoints = ({ line, abandoned }) => line.length || abandoned.length;
+    return answers.map(({ run, answer }) => ofRun(run, answer, view, span)).filter(hasPoints);
+  }
+
+  function ofRun(run, answer, view, span) {
+    const line = buckets(answer.line, answer.started, view, span);
     const place = (step) => locate(line, step, view.axis);
     const marks = line.length ? answer : { checkpoints: [], resumes: [], differences: [] };
     return {
       run,
       line,
       unit: answer.unit,
-      abandoned: view.hasAbandoned ? answer.abandoned.map((rows) => buckets(rows, answer.started, view)) : [],
+      abandoned: view.hasAbandoned ? answer.abandoned.map((rows) => buckets(rows, answer.started, view, span)) : [],
       checkpoints: marks.checkpoints.map(([step, mark, id]) => ({ ...place(step), step, mark, id })),
       resumes: marks.resumes.map((step) => ({ ...place(step), step })),
       differences: marks.differences.map(([first, last, count, before, after]) => {

@@ -83,6 +83,11 @@ pub fn sentence(text: &str) -> Markup {
     html! { @for (position, part) in text.split('`').enumerate() { @if position % 2 == 1 { code { (part) } } @else { (part) } } }
 }
 
+/// A tensor's path, which breaks between its parts where it is too long for a line.
+pub fn path(path: &str) -> Markup {
+    html! { code { @for part in path.split_inclusive(['.', '/']) { (part) wbr; } } }
+}
+
 pub fn explanation(error: &Error) -> Markup {
     html! {
         p.message { (error.message()) }

@@ -112,7 +112,7 @@ fn table(query: &Query, mut tensors: Vec<&TensorDiff>, scale: &Scale) -> Markup 
                 thead { tr { th { "Tensor" } th { "Type" } th.number { "Max abs" } th.number { "Relative" } th.lane {} } }
                 tbody { @for tensor in rows { tr {
                     td.wraps {
-                        code { (tensor.path) }
+                        (parts::path(&tensor.path))
                         @if tensor.verdict != Verdict::Changed { span.badge.warm { (tensor.verdict) } }
                         @if let Some(distance) = tensor.distance.as_ref().filter(|distance| distance.non_finite > 0) {
                             span.badge.bad { (number(distance.non_finite)) " NaN or infinite" }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use maud::{Markup, html};
 use tensorkeep::{TensorDiff, Verdict, display};
 
-use crate::parts::number;
+use crate::parts::{self, number};
 
 /// As many as the style sheet has colours.
 const LEVELS: u8 = 8;
@@ -131,7 +131,7 @@ pub fn picture(tensors: &[&TensorDiff], scale: &Scale) -> Markup {
                     }
                 } } }
                 tbody { @for (kind, cells) in rows.iter().take(ROWS) { tr {
-                    th.stays scope="row" title=(kind) { code { (kind) } }
+                    th.stays scope="row" title=(kind) { (parts::path(kind)) }
                     @if let Some(tensor) = cells.get(&None) { (cell(tensor, layers.len())) }
                     @else { @for layer in &layers { @if let Some(tensor) = cells.get(&Some(*layer)) { (cell(tensor, 1)) } @else { td {} } } }
                 } } }

@@ -69,7 +69,7 @@ fn totals(Space { usage, savings, .. }: &Space) -> Markup {
                 (stage("Logical", "every kept checkpoint in full", "logical", 0, savings.size, ""))
                 (stage("Deduplication", "equal chunks are stored once", "deduplicated", savings.distinct, deduplicated, "− "))
                 (stage("Compression", "without loss", "compressed", savings.compressed, compressed, "− "))
-                (stage("Everything else", "records, indexes, and what awaits clean-up", "other", savings.compressed, rest, "+ "))
+                (stage("Everything else", "curves, records, indexes, and what awaits clean-up", "other", savings.compressed, rest, "+ "))
                 (stage("Stored", "all files of the store", "stored", 0, usage.stored, ""))
             } } }
             @if usage.unused > 0 {
@@ -82,13 +82,15 @@ fn totals(Space { usage, savings, .. }: &Space) -> Markup {
 fn by_run(query: &Query, usage: &Usage) -> Markup {
     let (sorting, mut runs) = (Sorting::of(query), Vec::from_iter(&usage.runs));
     runs.sort_by(|a, b| {
-        sorting.direct(match sorting.by {
-            "name" => display::natural_order(&a.run, &b.run),
+        let by_name = display::natural_order(&a.run, &b.run);
+        let order = match sorting.by {
+            "name" => by_name,
             "checkpoints" => a.checkpoints.cmp(&b.checkpoints),
             "stored" => a.stored.cmp(&b.stored),
             "shared" => a.shared.cmp(&b.shared),
             _ => a.size.cmp(&b.size),
-        })
+        };
+        sorting.direct(order).then(by_name)
     });
     let (runs, pager) = parts::paged(query, &runs);
     let widest = usage.runs.iter().map(|run| run.size.max(run.stored)).max().unwrap_or(0) as f64;
