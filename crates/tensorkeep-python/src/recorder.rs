@@ -29,6 +29,10 @@ impl Recorder {
         call(py, || self.0.log_at(&Vec::from_iter(metrics.iter().map(|(name, value)| (&**name, *value))), step, time))
     }
 
+    fn go_on_from(&self, step: u64) {
+        self.0.go_on_from(step);
+    }
+
     fn note_tick(&self, step: u64) {
         self.0.note_tick(step);
     }

@@ -16,6 +16,8 @@ class Logs:
         self._run = run
         self._points: Points | None = None
         self._is_open = self._has_failed = False
+        self._trained_to: int | None = None
+        """The last step that training has logged, unless a checkpoint has been loaded to train on since."""
         self._waiting: list[tuple[dict[str, float], int, float, bool]] = []
 
     def __reduce__(self) -> tuple[type["Logs"], tuple[str]]:
@@ -27,6 +29,7 @@ class Logs:
             if self._points and (self._is_open or not is_training):
                 if is_training:
                     self._points.recorder.note_tick(step)
+                    self._trained_to = step
                 self._points.log(numbers_in(logged), step)
                 self._points.catch_up(wait=not self._is_open)
             else:
@@ -36,13 +39,21 @@ class Logs:
                 log.warning("what the trainer logged at step %d is not recorded: %s", step, error)
             self._has_failed = True
 
+    def forget_training(self) -> None:
+        self._trained_to = None
+
     def open(self, points: Points) -> None:
         """Call once the attempt knows where it goes on from."""
+        if self._trained_to is not None:
+            # A second training goes on from where the first has stopped, or counts its steps anew.
+            first = [max(step - 1, 0) for _, step, _, is_training in self._waiting if is_training]
+            points.recorder.go_on_from(min([self._trained_to, *first]))
         self._points, self._is_open = points, True
         waiting, self._waiting = self._waiting, []
         for numbers, step, when, is_training in waiting:
             if is_training:
                 points.recorder.note_tick(step)
+                self._trained_to = step
             points.recorder.log_at(numbers, step, when)
 
     def close(self) -> None:

@@ -163,6 +163,8 @@ class Saver:
     def read(self, store: Store, checkpoint: Checkpoint, load: Callable[[Reader], T], *, to_train: bool = False) -> T:
         """`to_train` is for the process that saves. What it then saves descends from `checkpoint`."""
         is_in_run = store is self.store and checkpoint in self.checkpoints()
+        if to_train:
+            self.logs.forget_training()
         if to_train and is_in_run:
             loaded = self._open(anew=False).restore(checkpoint.id, load)
             self._attempt.take_logs()
@@ -182,6 +184,7 @@ class Saver:
 
     def resume_latest(self, load: Callable[[Reader], T]) -> T | None:
         outcome = self._open(anew=False).resume(load)
+        self.logs.forget_training()
         self._attempt.take_logs()
         if outcome is None:
             return None

@@ -81,8 +81,8 @@ struct ListedRun<'a> {
 fn list_runs(args: Args, global: &Global, store: &Store) -> Result<()> {
     let mut filter = RunFilter::default();
     filter.conditions = args.conditions.iter().map(|condition| condition.parse()).collect::<Result<_>>()?;
-    (filter.sort, filter.descending) = (args.sort, args.descending);
-    let rows = store.find_runs_showing(&filter, &args.columns)?;
+    (filter.sort, filter.descending, filter.columns) = (args.sort, args.descending, args.columns);
+    let rows = store.find_runs(&filter)?;
     if global.json {
         let mut runs: HashMap<String, Run> = store.runs()?.into_iter().map(|run| (run.name.clone(), run)).collect();
         let listed = rows
@@ -91,7 +91,7 @@ fn list_runs(args: Args, global: &Global, store: &Store) -> Result<()> {
         return terminal::print_json(&Vec::from_iter(listed));
     }
     let tested = filter.conditions.iter().map(RunCondition::column);
-    let mut columns: Vec<&str> = args.columns.iter().chain(&filter.sort).map(String::as_str).chain(tested).collect();
+    let mut columns: Vec<&str> = filter.columns.iter().chain(&filter.sort).map(String::as_str).chain(tested).collect();
     let mut seen = BTreeSet::new();
     columns.retain(|column| seen.insert(*column));
     global.print(&(), |page| {

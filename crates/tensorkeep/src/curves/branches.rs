@@ -91,14 +91,20 @@ pub(super) fn listings(context: &Context, runs: &[impl AsRef<str> + Sync]) -> Re
     })
 }
 
-/// Opens the segments that this process has not opened before.
+/// Opens the segments that this process has not opened before. Another size shows damage, or its repair.
 fn segments_of(context: &Context, runs: &[String]) -> Result<Vec<Vec<Arc<Segment>>>> {
     let listings = listings(context, runs)?;
     let mut wanted = Vec::new();
     for (position, (run, listing)) in runs.iter().zip(&listings).enumerate() {
-        let known: HashMap<SegmentName, Arc<Segment>> =
-            lock(context.segments()).get(run).into_iter().flatten().map(|one| (one.name, one.clone())).collect();
-        wanted.extend(listing.current.iter().map(|&(name, size)| (position, name, size, known.get(&name).cloned())));
+        let known: HashMap<(SegmentName, u64), Arc<Segment>> = lock(context.segments())
+            .get(run)
+            .into_iter()
+            .flatten()
+            .map(|one| ((one.name, one.size), one.clone()))
+            .collect();
+        wanted.extend(
+            listing.current.iter().map(|&(name, size)| (position, name, size, known.get(&(name, size)).cloned())),
+        );
         for name in &listing.missing {
             warn_of_damage(context, &missing(&history::directory_of(run), *name));
         }

@@ -114,11 +114,6 @@ impl Buffer {
         }
     }
 
-    /// Goes on in another branch with the same steps. Call [`take`](Self::take) first.
-    pub fn carry_on_in(&mut self, branch: Branch) {
-        self.branch = branch;
-    }
-
     /// What is to be written, if anything.
     pub fn take(&mut self) -> Option<Contents> {
         let is_due = std::mem::take(&mut self.waiting) > 0 || !self.saves.is_empty();

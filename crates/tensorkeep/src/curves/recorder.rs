@@ -186,6 +186,14 @@ impl Recorder {
         }
     }
 
+    /// For a trainer that goes on without a load: its state is that of `step`, and not of the checkpoint before.
+    #[doc(hidden)]
+    pub fn go_on_from(&self, step: u64) {
+        if let Some(origin) = self.input().ok().as_deref_mut().and_then(|input| input.buffer.branch.origin.as_mut()) {
+            origin.step = step;
+        }
+    }
+
     pub(crate) fn note_save(&self, step: u64) {
         if let Ok(mut input) = self.input() {
             input.buffer.note_save(step);
@@ -196,7 +204,7 @@ impl Recorder {
     pub(crate) fn enter_loop(&self, id: BranchId, sequence: u64) {
         if let Some(input) = self.input().ok().as_deref_mut().filter(|input| input.buffer.branch.id.number.is_none()) {
             input.ended.extend(input.buffer.take());
-            input.buffer.carry_on_in(branch(id, None, sequence));
+            input.buffer.branch = branch(id, None, sequence);
         }
     }
 

@@ -30,6 +30,8 @@ pub struct RunFilter {
     pub sort: Option<String>,
     /// Whether the greatest comes first.
     pub descending: bool,
+    /// More columns that the caller will show. They only get the same check of their names.
+    pub columns: Vec<String>,
 }
 
 /// A test of one column, written like `lr<1e-3` or `optimizer=adam`. A name alone asks only for a value.
@@ -162,11 +164,6 @@ impl RunCondition {
 impl Store {
     /// The runs that pass `filter`. A column that no run has gets a warning.
     pub fn find_runs(&self, filter: &RunFilter) -> Result<Vec<RunRow>> {
-        self.find_runs_showing(filter, &[])
-    }
-
-    /// Like [`find_runs`](Self::find_runs), and also warns of those of `columns` that no run has.
-    pub fn find_runs_showing(&self, filter: &RunFilter, columns: &[String]) -> Result<Vec<RunRow>> {
         let overviews = self.overview()?;
         let metrics = query::summaries(&self.context, &Vec::from_iter(overviews.iter().map(|run| &*run.name)))?;
         let mut rows: Vec<RunRow> = self.context.peek(|catalog| {
@@ -179,7 +176,7 @@ impl Store {
             };
             overviews.into_iter().zip(metrics).map(row).collect()
         });
-        for column in filter.conditions.iter().map(|it| &it.column).chain(&filter.sort).chain(columns) {
+        for column in filter.conditions.iter().map(|it| &it.column).chain(&filter.sort).chain(&filter.columns) {
             self.warn_if_unknown(&rows, column);
         }
         rows.retain(|row| filter.conditions.iter().all(|condition| condition.holds_for(row)));

@@ -76,7 +76,8 @@ impl Logs {
                 refusal.is_none()
             });
             curves::import::ensure_run(context, run)?;
-            imported.points += curves::import::add(context, run, &lossy_name(path), points)?;
+            let source = format!("{}/{}", path.parent().map(lossy_name).unwrap_or_default(), lossy_name(path));
+            imported.points += curves::import::add(context, run, &source, points)?;
         }
         Ok(imported)
     }

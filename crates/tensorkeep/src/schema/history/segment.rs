@@ -144,7 +144,7 @@ pub(crate) struct Segment {
     pub name: SegmentName,
     pub key: String,
     pub index: Index,
-    size: u64,
+    pub size: u64,
     blocks_from: u64,
     /// The first bytes of the file, or all.
     head: Vec<u8>,
