@@ -1,9 +1,9 @@
 """The table of runs and the plots, in headless Chromium."""
 
-import contextlib
 import math
 import re
 import subprocess
+import sys
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
@@ -37,7 +37,8 @@ def lab(tmp_path_factory):
     (directory / "train.py").write_text("first")
     for command in (["init", "-q"], ["add", "train.py"], ["commit", "-q", "--no-gpg-sign", "-m", "Start"]):
         subprocess.run([*git, *command], check=True)
-    with contextlib.chdir(directory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys.modules["__main__"], "__file__", str(directory / "train.py"), raising=False)
         with checkpointer(store, "rewound", every=10, keep="all") as ckpt:
             for step in range(1, 51):
                 ckpt.tick(step, {"loss": 100 - step, "lr": 0.5})
@@ -99,7 +100,7 @@ def test_the_table_shows_what_differs_and_keeps_its_state_in_the_address(lab, pa
 
 
 def test_runs_share_a_plot_and_the_address_holds_how_it_is_shown(lab, page):
-    page.goto(lab.url("/", q="lr>=0.0011"))
+    page.goto(lab.url("/", q="sweep lr>=0.0011"))
     page.get_by_role("link", name="Plot 2 runs").click()
     expect(page.locator("#config-table tbody tr")).to_have_text(["lr0.00110.0012", "optimizer.nameadamsgd"])
     plot = page.locator("#plot-loss")
@@ -115,7 +116,7 @@ def test_runs_share_a_plot_and_the_address_holds_how_it_is_shown(lab, page):
     page.get_by_label("Smoothing").fill("0.9")
     page.get_by_label("Plot sweep-11").uncheck()
     expect(page.locator(".legends .series")).to_have_text(["sweep-12"])
-    assert address(page) == {"q": ["lr>=0.0011"], "log": ["loss"], "smooth": ["0.9"], "hide": ["sweep-11"]}
+    assert address(page) == {"q": ["sweep lr>=0.0011"], "log": ["loss"], "smooth": ["0.9"], "hide": ["sweep-11"]}
     page.reload()
     assert {"0.001", "0.01", "0.1", "1", "10"} <= set(drawn(plot))
     plot.locator(".canvas").press("Home")

@@ -1,7 +1,7 @@
 //! Serves a store as a read-only web page. `docs/ui.md` describes its use.
 //!
-//! Pages are made whole on the server, by templates that escape what they are given. Scripts only draw the plots and
-//! the graph, and fetch a page again when the store changes.
+//! Pages are made whole on the server, by templates that escape what they are given. Scripts draw the plots and the
+//! graph, and merge in a newer page when the store or the address changes.
 
 mod assets;
 mod download;

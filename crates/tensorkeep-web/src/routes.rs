@@ -1,6 +1,6 @@
 //! Which address leads where. Only GET is routed, and no handler calls anything that writes.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::extract::{Request, State};
@@ -13,7 +13,7 @@ use tensorkeep::{Diff, Error, ErrorKind, Id, Result, Status, Store, catch_panic,
 use crate::frame::{self, Page};
 use crate::guard::{self, Guard};
 use crate::query::{self, Query};
-use crate::slow::Slow;
+use crate::slow::{Slow, lock};
 use crate::{assets, download, pages, points};
 
 /// What all requests share.
@@ -21,11 +21,19 @@ pub struct App {
     pub store: Store,
     pub comparisons: Slow<(Id, Id), Diff>,
     pub space: Slow<(), pages::storage::Space>,
+    /// The runs that had no end at a revision. Only they can log points.
+    unfinished: Mutex<(Option<Id>, Vec<String>)>,
     guard: Guard,
 }
 
 pub fn router(store: Store, guard: Guard) -> Router {
-    let app = Arc::new(App { store, guard, comparisons: Slow::default(), space: Slow::default() });
+    let app = Arc::new(App {
+        store,
+        guard,
+        comparisons: Slow::default(),
+        space: Slow::default(),
+        unfinished: Mutex::default(),
+    });
     let routes = Router::new()
         .route("/", page(pages::runs::page))
         .route("/run", page(pages::run::page))
@@ -94,10 +102,14 @@ fn blocking(answer: Answer) -> MethodRouter<Arc<App>> {
 
 fn revision(app: &App) -> Result<String> {
     // Neither a run that dies nor one that logs a point changes a record.
-    let (revision, mut runs) = (app.store.revision()?, app.store.overview()?);
-    runs.retain(|run| run.status == Status::Running);
-    let alive = runs.iter().filter(|run| run.alive).count();
-    let history = app.store.history_revision(&Vec::from_iter(runs.iter().map(|run| &run.name)))?;
+    let (revision, alive) = (app.store.revision()?, app.store.count_alive()?);
+    let mut known = lock(&app.unfinished).clone();
+    if known.0 != revision {
+        let runs = app.store.overview()?.into_iter().filter(|run| run.status == Status::Running);
+        known = (revision, runs.map(|run| run.name).collect());
+        *lock(&app.unfinished) = known.clone();
+    }
+    let history = app.store.history_revision(&known.1)?;
     Ok(format!("{}-{alive}-{history:x}", display::optional(revision)))
 }
 

@@ -11,20 +11,21 @@ const SIGNS: [char; 6] = ['<', '>', '=', '!', '≤', '≥'];
 pub struct Search<'a> {
     /// In lower case.
     words: Vec<String>,
-    conditions: Vec<RunCondition>,
+    /// Each as it was typed, too.
+    conditions: Vec<(RunCondition, String)>,
     tag: Option<&'a str>,
     /// Why a term that looks like a condition is none.
     doubt: Option<String>,
 }
 
 impl<'a> Search<'a> {
-    /// A run may be called `lr=0.1`, so a term is a condition only if one of `runs` has its column.
+    /// A term is a condition only if one of `runs` has its column.
     pub fn of(query: &'a Query, runs: &[RunRow]) -> Self {
         let mut search = Self { words: Vec::new(), conditions: Vec::new(), tag: query.get("tag"), doubt: None };
         for term in terms(query.get("q").unwrap_or_default()) {
             match term.contains(SIGNS).then(|| term.parse::<RunCondition>()) {
                 Some(Ok(condition)) if runs.iter().any(|run| run.value(condition.column()).is_some()) => {
-                    search.conditions.push(condition);
+                    search.conditions.push((condition, term));
                     continue;
                 }
                 Some(Ok(condition)) => {
@@ -40,8 +41,12 @@ impl<'a> Search<'a> {
 
     pub fn finds(&self, run: &RunRow) -> bool {
         let (name, tags) = (&run.overview.name, &run.overview.tags);
-        self.words.iter().all(|word| [name].into_iter().chain(tags).any(|text| text.to_lowercase().contains(word)))
-            && self.conditions.iter().all(|condition| condition.holds_for(run))
+        let texts = || [name].into_iter().chain(tags);
+        self.words.iter().all(|word| texts().any(|text| text.to_lowercase().contains(word)))
+            && self
+                .conditions
+                .iter()
+                .all(|(condition, term)| condition.holds_for(run) || texts().any(|text| spells(text, term)))
             && self.tag.is_none_or(|wanted| tags.iter().any(|tag| tag == wanted))
     }
 
@@ -52,6 +57,13 @@ impl<'a> Search<'a> {
             p { (parts::sentence("Every word must be in a run's name or tags, and every condition, such as `lr<1e-3`, must hold.")) }
         }
     }
+}
+
+/// A run may be called `lr=0.1,seed=3` and have no config. It is not found by `lr=0`.
+fn spells(text: &str, term: &str) -> bool {
+    let is_within = |letter: char| letter.is_alphanumeric() || letter == '.';
+    text.match_indices(term)
+        .any(|(at, _)| !text[..at].ends_with(is_within) && !text[at + term.len()..].starts_with(is_within))
 }
 
 pub fn input(query: &Query) -> Markup {
