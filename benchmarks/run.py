@@ -24,6 +24,7 @@ PARTS = [
     "s3",
     "scale",
     "ui",
+    "curves",
     "gpu",
 ]
 

@@ -219,3 +219,41 @@ def test_a_checkpoint_whose_chunks_were_moved(tmp_path):
     reader = Reader(tmp_path)
     np.testing.assert_equal(reader.load("run"), [frozen, new])
     assert (len(reader.held), reader.moves_met) == (1, 1)
+
+
+def decode_block(data, count, columns):
+    """`columns` has an `i` for each column of integers, and an `f` for each of floats."""
+    for kind in columns:
+        first, data = (int.from_bytes(data[:8], "little"), data[8:]) if kind == "i" else (0, data)
+        width, codec, length = struct.unpack_from("<BBI", data)
+        raw, data = CODECS[codec](data[6 : 6 + length], count * width), data[6 + length :]
+        if kind == "f":
+            yield np.frombuffer(raw, f"<f{width}")
+        else:
+            zigzag = np.frombuffer(raw, f"<u{width}").astype("uint64")
+            yield np.uint64(first) + ((zigzag >> 1) ^ -(zigzag & 1)).cumsum()
+
+
+def test_a_segment_gives_its_points_and_their_sums(tmp_path):
+    steps, values = np.arange(5000) ** 2, np.random.default_rng(0).normal(size=5000).astype("float32")
+    with tensorkeep.Checkpointer(tmp_path, "run") as ckpt:
+        for step, value in zip(steps.tolist(), values.tolist(), strict=True):
+            ckpt.log({"loss": value}, step)
+    [path] = (tmp_path / "history" / blake3(b"run").hexdigest()[:32]).iterdir()
+    data = path.read_bytes()
+    end = 4 + int.from_bytes(data[:4], "little")
+    series = open_envelope(data[4:end], b"TKEEPHIS")["series"]["loss"]
+
+    def columns_of(level, kinds):
+        blocks = []
+        for _, _, count, offset, length, expected in series["levels"][level]:
+            assert checksum(block := data[end + offset : end + offset + length]) == expected
+            blocks.append(decode_block(block, count, kinds))
+        return [np.concatenate(column).tolist() for column in zip(*blocks, strict=True)]
+
+    found_steps, times, found_values = columns_of(0, "iif")
+    assert (found_steps, found_values) == (steps.tolist(), values.tolist()) and series["last"] == values[-1]
+    assert [time / 1000 for time in times] == tensorkeep.Store(tmp_path).history("run")["time"]
+    first_steps, _, counts, _, _, _, greatest, _ = columns_of(2, "iiiiifff")
+    assert (first_steps, counts) == (steps[::1024].tolist(), [1024] * 4 + [904]) and len(series["levels"]) == 3
+    assert greatest == [values[first : first + 1024].max() for first in range(0, 5000, 1024)]

@@ -64,6 +64,8 @@ def test_records_and_values_are_as_they_were(kept, tmp_path, has_summaries):
         summary.unlink()
     assert within(write_store.listings(store.location), expected["listings"]) == expected["listings"]
     assert_whole(store)
+    assert store.history("loop")["value"] == [1, 0, 1, 2, 3]
+    assert "histories" not in expected or write_store.histories(store) == expected["histories"]
     assert store.export("tracked", tmp_path / "out.pt").read_bytes() == (tmp_path / "copy-True.pt").read_bytes()
     for file in store.export("files", tmp_path / "out").iterdir():
         assert file.read_bytes() == (tmp_path / "model" / file.name).read_bytes()
@@ -102,4 +104,5 @@ def test_the_newest_has_every_kind_of_change_codec_and_summary():
         data[-4 - int.from_bytes(data[-4:], "little") : -4] for place, data in objects if place == "packs" and data
     ]
     assert {row["codec"] for index in indexes for row in body(index)["chunks"]} == {0, 1, 2, 3}
+    assert b"TKEEPHIS" in {data[4:12] for place, data in objects if place == "history"}
     assert {b"TKEEPCAT", b"TKEEPRUN", b"TKEEPCHK"} <= {data[:8] for place, data in objects if place == "summaries"}

@@ -112,6 +112,27 @@ def with_run_edits(store):
         Path("folder/config.json").write_text("{}")
 
 
+def with_history(store):
+    """Merged segments with coarse levels, a resume, a fork, a tracked run, an import, and the rest of a damaged one."""
+    for run, fork_from, until in [("curves", None, 1500), ("curves", None, 1200), ("curves-fork", "curves@1000", 1003)]:
+        with Checkpointer(store, run, every=1000, keep="all", rng=False) as ckpt:
+            ckpt.restore(None if fork_from or until == 1500 else 1000, fork_from=fork_from)
+            for step in range(ckpt.step + 1, until + 1):
+                ckpt.log({"by tokens": until / step}, step << 30) if step % 250 == 0 else None
+                ckpt.tick(step, {"loss": np.float32(until / step) if step % 700 else float("nan")})
+    store.import_path(Path(__file__).parents[1] / "curves/events/resumed", "curves-imported")
+    before = set(Path("store/history").glob("*/*"))
+    with tensorkeep.track("curves-tracked", store=store) as tracked:
+        tracked.log({"kept": 1, "lost": 2})
+    [segment] = set(Path("store/history").glob("*/*")) - before
+    segment.write_bytes(segment.read_bytes()[:-1])
+
+
+def histories(store):
+    runs = [run.name for run in store.runs() if run.name.startswith("curves")]
+    return [repr(store.history(runs, abandoned=abandoned)) for abandoned in (False, True)]
+
+
 def with_upkeep(store):
     for step in range(4):
         store.save(values.snapshot(step), "history", step=step, name=f"n{step}", parents=["values"])
@@ -158,11 +179,12 @@ def main(archive):
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         pool.map(save_from_rank, range(2), 1)
     resumed = train(store)
-    for add in (with_files, with_copies, with_run_edits, with_upkeep):
+    for add in (with_files, with_copies, with_run_edits, with_history, with_upkeep):
         add(store)
     shutil.copytree("model", "kept/model")
     shutil.copy("copy-True.pt", "kept")
-    Path("kept/expected.json").write_text(json.dumps({"listings": listings("store"), "resumed": resumed}))
+    expected = {"listings": listings("store"), "resumed": resumed, "histories": histories(store)}
+    Path("kept/expected.json").write_text(json.dumps(expected))
     shutil.move("store", "kept")
     shutil.make_archive(archive.with_suffix(""), "zip", "kept")
 

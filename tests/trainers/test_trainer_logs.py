@@ -111,7 +111,7 @@ def test_lightning_killed_right_after_a_save_loses_no_point(pl, store, logs_each
 
     fit("whole", pl.callbacks.ModelCheckpoint)
     assert support.in_child(lambda: fit("run", Dying)) == KILLED
-    trainer = fit("run", pl.callbacks.ModelCheckpoint, "run")
+    trainer = fit("run", pl.callbacks.ModelCheckpoint, "run@latest")
     assert curves(store) == curves(store, "whole") and len(curves(store)["step_loss"]) == 12
     [scores] = trainer.validate(trainer.lightning_module, verbose=False)
     assert curves(store)["score"][-1] == (12, scores["score"])

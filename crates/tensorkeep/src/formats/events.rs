@@ -156,7 +156,7 @@ mod tests {
             let length = (event.len() as u64).to_le_bytes();
             let file = [&length[..], &masked_crc(&length), &event, &masked_crc(&event)].concat();
             only_element(&event);
-            prop_assert!(read_scalars(&file[..], |_| {}).unwrap());
+            prop_assert!(read_scalars(&file[..], |_| ()).unwrap());
         }
     }
 }

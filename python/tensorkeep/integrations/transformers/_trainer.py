@@ -48,9 +48,11 @@ def class_for(own: type, library: Any) -> type:
             with self._tensorkeep.saving(self, copy=may_change_tensors):
                 super()._save_checkpoint(*args, **kwargs)
 
-        def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-            super().log(logs, *args, **kwargs)
-            self._tensorkeep.logged(self, logs)
+        def log(self, *args: Any, **kwargs: Any) -> None:
+            known = len(self.state.log_history)
+            super().log(*args, **kwargs)
+            for entry in self.state.log_history[known : known + 1]:
+                self._tensorkeep.logged(self, {name: value for name, value in entry.items() if name != "step"})
 
     class Outer(*([] if own is library.Trainer else [own]), Inner):  # type: ignore[misc]
         _is_tensorkeeps = True
