@@ -247,7 +247,8 @@ def test_a_segment_gives_its_points_and_their_sums(tmp_path):
     def columns_of(level, kinds):
         blocks = []
         for _, _, count, offset, length, expected in series["levels"][level]:
-            assert checksum(block := data[end + offset : end + offset + length]) == expected
+            block = data[end + offset : end + offset + length]
+            assert checksum(block) == expected
             blocks.append(decode_block(block, count, kinds))
         return [np.concatenate(column).tolist() for column in zip(*blocks, strict=True)]
 

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -161,6 +163,15 @@ def test_a_missing_segment_is_noticed(store, tmp_path):
     assert left.repair(store).fixed and left.verify().ok and points(left) == line((3, 0))
 
 
-def test_git_does_not_see_the_points(store):
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_git_sees_a_users_files_beside_the_points_and_nothing_else(store):
     train(store, 1)
-    assert Path(store.location, "history/.gitignore").read_text() == "*\n"
+    Path(store.location, "history/notes.txt").touch()
+    script = "git init --quiet && git status --porcelain --untracked-files=all"
+    assert subprocess.check_output(script, shell=True, cwd=store.location) == b"?? history/notes.txt\n"
+
+
+def test_the_points_of_a_launched_script_reach_the_mirror(store, tmp_path):
+    script = "from tensorkeep import lineage_link; lineage_link.tracked.log({'loss': 1})"
+    command(store, "run", "--name", "run", "--mirror", tmp_path / "mirror", "--", sys.executable, "-c", script)
+    assert points(Store(tmp_path / "mirror")) == [(0, 1)]

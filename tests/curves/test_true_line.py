@@ -73,6 +73,15 @@ def test_scoring_an_earlier_checkpoint_abandons_nothing(store):
     assert [points(store, name) for name in ("test", "bleu", "after")] == [[(10, 1), (30, 2)], [(20, 3)], [(30, 5)]]
 
 
+def test_a_loop_without_ticks_replaces_what_it_logs_again(store):
+    train(store, 27)
+    with loop(store) as ckpt:
+        ckpt.restore()
+        for step in (21, 22):
+            ckpt.log({"loss": step + 0.5}, step)
+    assert points(store) == line((20, 0), (22, 0.5)) and len(points(store, abandoned=True)) == 29
+
+
 def test_a_metric_in_other_units_is_cut_where_the_save_was(store):
     for until in (15, 12):
         with contextlib.suppress(Stopped), loop(store, every=10) as ckpt:

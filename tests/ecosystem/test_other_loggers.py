@@ -49,7 +49,8 @@ def test_numbers_given_to_wandb(python, store, tmp_path):
         import tensorkeep, torch, wandb
 
         tensorkeep.track("run", store="store")
-        run = wandb.init(settings=wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True))
+        quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
+        run = wandb.init(settings=quiet)
         wandb.log({"loss": 1, "note": "text", "weights": wandb.Histogram([1, 2])})
         wandb.log({"val": {"loss": torch.tensor(2.0)}}, commit=False)
         run.log({"loss": 3})

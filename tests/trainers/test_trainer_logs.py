@@ -37,8 +37,10 @@ def test_all_that_transformers_logs_is_recorded(hf, store, settings):
     trainer = transformers.make_trainer(hf, store, logging_steps=1, save_steps=5, **settings)
     trainer.compute_metrics = None
     trainer.evaluate()
+    before = trainer.state.log_history
     trainer.train()
     trainer.evaluate()
+    trainer.state.log_history[:0] = before
     assert curves(store) == logged_by(trainer) and [step for step, _ in curves(store)["eval_loss"]] == [0, 8]
 
 

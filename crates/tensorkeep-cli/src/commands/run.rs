@@ -6,7 +6,10 @@ use std::time::Duration;
 use std::{io, thread};
 
 use serde::Serialize;
-use tensorkeep::{Checkpoint, Environment, Error, ErrorKind, Id, Mirror, Result, Status, Store, TrackOptions, Tracker};
+use tensorkeep::{
+    Checkpoint, Environment, Error, ErrorKind, Id, Mirror, Result, Status, Store, TrackOptions, TrackStartOptions,
+    Tracker,
+};
 
 use crate::args::{Global, REFS};
 use crate::draw::Column::{Left, Right};
@@ -109,7 +112,10 @@ impl Tracking {
         let directory = Path::new(".").join(script.and_then(Path::parent).unwrap_or(Path::new("")));
         let environment = Environment::describe(&words, &directory, BTreeMap::new());
         let mirror = args.mirror.as_ref().map(Mirror::at).transpose()?;
-        let tracker = Tracker::start(&store, &run, TrackOptions { environment, mirror, ..TrackOptions::default() })?;
+        let mut more = TrackStartOptions::default();
+        more.git_dirty = environment.git_commit.as_ref().and_then(|_| Environment::is_git_dirty(&directory));
+        let tracker =
+            Tracker::start_with(&store, &run, TrackOptions { environment, mirror, ..TrackOptions::default() }, more)?;
         let joined = Joined { store: location, run: run.clone(), attempt: tracker.attempt().to_string() };
         let bootstrap = Bootstrap::attach(command, &joined, &inputs).map_err(|cause| {
             let _ = tracker.close(Status::Failed);

@@ -135,8 +135,19 @@ impl<'a> Line<'a> {
             kept.push(curve);
             first
         };
-        let firsts = self.resumed.iter().rev().filter_map(|part| split(part, Some(part.last_step(name)), part.end));
-        let mut first_so_far = firsts.min();
+        let (mut first_so_far, mut replayed) = (None, None::<(u64, u64)>);
+        for part in self.resumed.iter().rev() {
+            let last = part.last_step(name).min(replayed.map_or(u64::MAX, |(_, first)| first - 1));
+            let first = split(part, Some(last), part.end.or(replayed.map(|(origin, _)| origin)));
+            first_so_far = first_so_far.into_iter().chain(first).min();
+            // A loop without ticks shows that it trains only by logging the name past its origin.
+            let origin = part.branch.origin.as_ref().filter(|_| !part.branch.has_trained && part.end.is_none());
+            replayed = origin
+                .map(|origin| origin.step)
+                .zip(first_so_far)
+                .filter(|(origin, first)| origin < first)
+                .or(replayed);
+        }
         // Nothing says where these were resumed, so each ends where a later one begins to log the name.
         for part in self.loose.iter().rev() {
             let before_later = first_so_far.map_or(Some(u64::MAX), |first| first.checked_sub(1));

@@ -220,8 +220,14 @@ impl Recorder {
         (input.buffer.must_be_written, input.buffer.warnings) = (is_fork && self.shared.is_enabled, warnings);
     }
 
+    /// The caller has checked that this is the attempt's process. A second check would double the cost of a tick.
+    pub(crate) fn note_own_tick(&self, step: u64) {
+        lock(&self.shared.input).buffer.note_tick(step);
+    }
+
+    /// The caller has checked that this is the attempt's process.
     pub(crate) fn has_warnings(&self) -> bool {
-        self.input().is_ok_and(|input| !input.buffer.warnings.is_empty())
+        !lock(&self.shared.input).buffer.warnings.is_empty()
     }
 
     pub(crate) fn pass_on_warnings(&self) {

@@ -31,10 +31,10 @@ pub(crate) fn directories(storage: &dyn Storage) -> Result<Vec<String>> {
 
 /// A name stands for its content, so one that is taken is as good as written.
 pub(crate) fn create(storage: &dyn Storage, key: &str, bytes: &[u8]) -> Result<()> {
-    // The store's own `.gitignore` may be from before there was history.
+    // The store's own `.gitignore` may be from before there was history, and the directory may be a user's too.
     let gitignore = format!("{HISTORY}/{GITIGNORE}");
     if !storage.is_remote() && storage.stat(&gitignore)?.is_none() {
-        storage.create(&gitignore, b"*\n")?;
+        storage.create(&gitignore, format!("/{GITIGNORE}\n/{}/\n", "[0-9a-f]".repeat(32)).as_bytes())?;
     }
     match storage.create(key, bytes)? {
         Creation::Unknown(error) => Err(error),

@@ -84,7 +84,7 @@ impl Attempt {
     }
 
     pub(super) fn note_tick(&self, state: &mut LoopState, step: u64, metrics: Metrics, by_metric: bool) -> Due {
-        self.writer.recorder.note_tick(step);
+        self.writer.recorder.note_own_tick(step);
         let scheduled = self.every.filter(|every| self.enabled && every.is_due(step, state.step, state.last_save));
         if !state.note_tick(step, metrics, by_metric || scheduled.is_some()) {
             return Due::default();

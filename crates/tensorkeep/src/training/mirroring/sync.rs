@@ -122,10 +122,12 @@ impl MirrorSync {
         Ok(())
     }
 
-    /// Sends the points that this process has written, unless it has done so within `interval`.
+    /// Sends the points that have been written, unless it has done so within `interval`.
     pub(super) fn send_new_points(&mut self, interval: Duration) -> Result<()> {
         let (when, flushes) = self.points_sent;
-        if self.remote.is_none() || when.elapsed() < interval || flushes == self.writer.recorder.flushes() {
+        // Other processes may have joined a tracked attempt.
+        let may_have_new = self.is_tracking() || flushes != self.writer.recorder.flushes();
+        if self.remote.is_none() || when.elapsed() < interval || !may_have_new {
             return Ok(());
         }
         self.send_points(&self.mirror.open(&self.local)?)
