@@ -37,8 +37,10 @@ def test_all_that_transformers_logs_is_recorded(hf, store, settings):
     trainer = transformers.make_trainer(hf, store, logging_steps=1, save_steps=5, **settings)
     trainer.compute_metrics = None
     trainer.evaluate()
+    before = trainer.state.log_history
     trainer.train()
     trainer.evaluate()
+    trainer.state.log_history[:0] = before
     assert curves(store) == logged_by(trainer) and [step for step, _ in curves(store)["eval_loss"]] == [0, 8]
 
 
@@ -111,7 +113,7 @@ def test_lightning_killed_right_after_a_save_loses_no_point(pl, store, logs_each
 
     fit("whole", pl.callbacks.ModelCheckpoint)
     assert support.in_child(lambda: fit("run", Dying)) == KILLED
-    trainer = fit("run", pl.callbacks.ModelCheckpoint, "run")
+    trainer = fit("run", pl.callbacks.ModelCheckpoint, "run@latest")
     assert curves(store) == curves(store, "whole") and len(curves(store)["step_loss"]) == 12
     [scores] = trainer.validate(trainer.lightning_module, verbose=False)
     assert curves(store)["score"][-1] == (12, scores["score"])
