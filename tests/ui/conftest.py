@@ -41,7 +41,7 @@ def browser():
         (pytest.fail if os.environ.get("TENSORKEEP_REQUIRE_ALL") == "1" else pytest.skip)("chromium is not on PATH")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=int(os.environ.get("T", 60_000)))
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 

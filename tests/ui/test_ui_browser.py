@@ -167,7 +167,9 @@ def test_every_link_is_relative(site):
 
 def test_a_phone_can_read_it(store, tmp_path, page):
     for step in (1, 2):
-        layers = {f"transformer.h.{layer}.attention.weight": np.full((4, 4), step * 0.123 + layer) for layer in range(8)}
+        layers = {
+            f"transformer.h.{layer}.attention.weight": np.full((4, 4), step * 0.123 + layer) for layer in range(8)
+        }
         moments = {number: {"exp_avg": np.full(4, step + 0.5)} for number in range(3)}
         store.save({"model": layers, "optimizer": {"state": moments}}, "gpt", step=step, metrics={"loss": step})
     page.set_viewport_size({"width": 390, "height": 800})
