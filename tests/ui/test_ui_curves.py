@@ -134,6 +134,13 @@ def test_zooming_fetches_the_detail_and_loses_no_spike(lab, page):
     plot = page.locator("#plot-loss")
     assert {"50", "×"} <= set(drawn(plot))  # noqa: RUF001
     expect(plot.locator(".remarks")).to_have_text("1 not finite")
+    box = plot.locator(".canvas").bounding_box()
+    for share in np.arange(0.41, 0.45, 0.004):
+        page.mouse.move(box["x"] + share * box["width"], box["y"] + 60)
+        if plot.locator(".tip .chosen").inner_text().endswith(" 50"):
+            break
+    else:
+        pytest.fail("the spike cannot be pointed at")
     drag(page, plot, 0.38, 0.48)
     low, high = (int(address(page)[end][0]) for end in ("from", "to"))
     assert 5000 < low < SPIKE < high < NAN

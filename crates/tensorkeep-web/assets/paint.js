@@ -65,7 +65,8 @@ const paint = (() => {
     // A spike is one bucket wide, and would be missed if it were as faint as the rest.
     spikes(line, color) {
       const extent = (bucket) => (bucket?.count > 1 ? bucket.high - bucket.low : 0);
-      const isSpike = (bucket, at) => extent(bucket) > 3 * Math.max(extent(line[at - 2]), extent(line[at + 2]));
+      const usual = line.reduce((sum, bucket) => sum + (extent(bucket) || 0), 0) / line.length;
+      const isSpike = (bucket, at) => extent(bucket) > 3 * Math.max(1.5 * usual, extent(line[at - 2]), extent(line[at + 2]));
       this.ranges(line, color, 0.7, (bucket, at) => isSpike(bucket, at) && this.y(bucket.low) - this.y(bucket.high) > 8);
     }
 

@@ -2,44 +2,18 @@
 "use strict";
 
 {
-  const LISTED = 8;
+  const { element, setText } = words;
   const plots = new Map();
   let runs = [];
   let colors;
   // The run whose name is under the pointer.
   let pointedAt = null;
 
-  function element(name, className, ...children) {
-    const made = Object.assign(document.createElement(name), { className });
-    made.append(...children);
-    return made;
-  }
-
-  // Leaves equal text alone, since it may be selected.
-  function setText(target, text) {
-    if (target.textContent !== text) target.textContent = text;
-  }
-
   // All plots share one zoom, and it is in the address.
   function zoom(range) {
     const query = new URLSearchParams(location.search);
     ["from", "to"].forEach((name, at) => (range ? query.set(name, range[at]) : query.delete(name)));
     if (`${query}` !== `${new URLSearchParams(location.search)}`) navigate(query, true);
-  }
-
-  function where({ first, last }, unit) {
-    return first === last ? `${unit} ${axes.number(first)}` : `${unit}s ${axes.number(first)}–${axes.number(last)}`;
-  }
-
-  function reading({ series, bucket, checkpoint }) {
-    const value = `${bucket.count > 1 ? "≈ " : ""}${axes.number(bucket.value)}`;
-    return `${value} at ${series.unit} ${axes.number(checkpoint?.step ?? bucket.last)}${checkpoint ? `, ${checkpoint.mark}` : ""}`;
-  }
-
-  function differenceText(difference) {
-    const { count, first, before, after } = difference;
-    const [was, is] = axes.number(before) === axes.number(after) ? [before, after] : [before, after].map(axes.number);
-    return `The replay gave ${count === 1 ? "another value" : `${axes.number(count)} other values`} in ${where(difference, "step")}. Step ${axes.number(first)} gave ${was}, then ${is}.`;
   }
 
   class Plot {
@@ -89,7 +63,7 @@
       const stale = runs.filter(({ name, version }) => this.answers.get(name)?.asked !== query + version);
       if (stale.length && this.loading?.query !== query) this.load(query, stale);
       this.draw(view);
-      this.caption();
+      words.caption(this);
       this.box.ariaBusy = stale.length > 0;
     }
 
@@ -129,7 +103,7 @@
         this.chart.setSize(size);
         this.chart.setData([this.bounds.x, this.bounds.y]);
       });
-      this.remark();
+      words.remark(this);
     }
 
     newChart(size) {
@@ -166,33 +140,15 @@
       return new uPlot(options, [this.bounds.x, this.bounds.y], (chart, ready) => (this.box.prepend(chart.root), ready()));
     }
 
-    // Says in words what the picture marks or cannot show.
-    remark() {
-      const sum = (amount) => this.series.reduce((total, { line }) => line.reduce((total, bucket) => total + amount(bucket), total), 0);
-      const notFinite = sum((bucket) => bucket.notFinite);
-      const differences = this.series.flatMap(({ run, differences }) => differences.map((one) => `${run.label}: ${differenceText(one)}`));
-      const remarks = [
-        differences.length && ["bad", "replay differs", differences.slice(0, LISTED).join("\n")],
-        notFinite && ["bad", `${axes.number(notFinite)} not finite`, "NaN and infinity are marked with a cross above the plot"],
-        this.view.isLog && sum((bucket) => bucket.min <= 0) && ["faint", "≤ 0 left out", "A log scale cannot show them"],
-      ].filter(Boolean);
-      if (`${remarks}` !== this.remarks) {
-        const badges = remarks.map(([tone, text, title]) => Object.assign(element("span", `badge ${tone}`, text), { title }));
-        this.figure.querySelector(".remarks").replaceChildren(...badges);
-        this.remarks = `${remarks}`;
-      }
-      const [from, to] = this.bounds.x;
-      const hasAny = this.series.some(({ line, abandoned }) => [line, ...abandoned].some((part) => part[0]?.x <= to && part.at(-1).x >= from));
-      setText(this.message, hasAny ? "" : "No points here");
-    }
-
     // The chosen point as it is now.
     current() {
       const series = this.series.find(({ run, line }) => run.name === this.chosen?.run && line.length);
       if (!series) return null;
       const { step } = this.chosen;
       const at = points.search(series.line, (bucket) => bucket.last >= step);
-      return { series, at, bucket: series.line[at], checkpoint: series.checkpoints.find((one) => one.step === step) };
+      const [bucket, checkpoint] = [series.line[at], series.checkpoints.find((one) => one.step === step)];
+      const { x } = checkpoint ?? bucket;
+      return x >= this.bounds.x[0] && x <= this.bounds.x[1] ? { series, bucket, checkpoint } : null;
     }
 
     choose(series, step) {
@@ -214,61 +170,9 @@
       else if (current) painter.cursor(current.checkpoint ?? current.bucket, colors.runs[current.series.run.color]);
       this.box.classList.toggle("link", Boolean(current && this.isOnMark));
 
-      this.caption();
+      words.caption(this);
       this.tip.hidden = !current || Boolean(this.drag?.isZoom);
-      if (!this.tip.hidden) this.explain(current);
-    }
-
-    caption() {
-      const current = this.current();
-      setText(this.figure.querySelector("output"), current ? reading(current) : this.resting());
-    }
-
-    // The last point of a run that is plotted alone. Its last bucket would give only a mean.
-    resting() {
-      const [step, value] = this.figure.dataset.last?.split(" ").map(Number) ?? [];
-      if (step !== undefined) return `${axes.number(value)} at step ${axes.number(step)}`;
-      const [series] = this.series;
-      return series?.unit === "save" ? reading({ series, bucket: series.line.at(-1) }) : "";
-    }
-
-    // Lists the lines that pass nearest to the chosen point.
-    explain({ series, bucket, checkpoint }) {
-      const beside = this.series.flatMap((one) => {
-        if (one === series) return { one, bucket };
-        return one.line[0]?.x <= bucket.x && bucket.x <= one.line.at(-1).x ? { one, bucket: nearest(one.line, bucket.x) } : [];
-      });
-      const distance = (other) => (other.one === series ? -1 : Math.abs(other.bucket.y - bucket.y) || 0);
-      const listed = beside.sort((a, b) => distance(a) - distance(b)).slice(0, LISTED);
-      const isSmoothed = this.view.smoothing > 0;
-      const hasRanges = listed.some((other) => other.bucket.count > 1);
-      const row = (className, cells) => element("tr", className, ...cells.filter((cell) => cell !== false).map((cell) => element("td", "", cell)));
-      const rows = listed.sort((a, b) => b.bucket.y - a.bucket.y).map(({ one, bucket }) => {
-        const name = element("span", `series color${one.run.color}`, element("span", "clipped", one.run.label));
-        const range = hasRanges && (bucket.count > 1 ? `${axes.number(bucket.min)} – ${axes.number(bucket.max)}` : "");
-        return row(one === series ? "chosen" : "", [name, isSmoothed && axes.number(bucket.smoothed), axes.number(bucket.value), range]);
-      });
-      const { started } = this.answers.get(series.run.name);
-      const when = this.view.axis === "elapsed" ? axes.duration(Math.round((bucket.time - started) / 100) / 10) : new Date(bucket.time).toLocaleString();
-      const isNear = (from, to = from) => this.frame.x(from) - 6 <= this.frame.x(bucket.x) && this.frame.x(bucket.x) <= this.frame.x(to) + 6;
-      const notes = [
-        beside.length > LISTED && `and ${beside.length - LISTED} more runs`,
-        bucket.count > 1 && bucket.notFinite > 0 && `${axes.number(bucket.notFinite)} of these points are not finite.`,
-        ...series.resumes.filter(({ x }) => isNear(x)).slice(0, 3).map(({ step }) => `Resumed at step ${axes.number(step)}.`),
-        ...series.differences.filter(({ x, end }) => isNear(x, end)).slice(0, 3).map(differenceText),
-        checkpoint && `Checkpoint at ${series.unit} ${axes.number(checkpoint.step)}, ${checkpoint.mark}.`,
-      ];
-      this.tip.replaceChildren(
-        element("p", "", element("strong", "", where(bucket, series.unit)), ` · ${when}`),
-        element("table", "", row("head", ["", isSmoothed && "smoothed", hasRanges ? "mean" : "value", hasRanges && "range"]), ...rows),
-        ...notes.filter(Boolean).map((note) => element("p", "", note)),
-      );
-      // Below the plot if there is room, so that it hides no line.
-      const { left, top, bottom } = this.box.getBoundingClientRect();
-      const { offsetWidth: width, offsetHeight: height } = this.tip;
-      const x = Math.max(8, Math.min(left + this.frame.x(bucket.x) - width / 2, document.documentElement.clientWidth - width - 8));
-      const y = bottom + height < innerHeight ? bottom : top - 36 > height ? top - 36 - height : innerHeight - height - 8;
-      Object.assign(this.tip.style, { left: `${x - left}px`, top: `${y - top}px` });
+      if (!this.tip.hidden) words.explain(this, current);
     }
 
     position({ clientX, clientY }) {
@@ -284,14 +188,17 @@
     point(left, top) {
       const { x, y } = this.frame;
       const distance = (place) => Math.hypot(x(place.x) - left, (Number.isNaN(place.y) ? this.frame.top : y(place.y)) - top);
+      // A spike can be pointed at too, but a line that is near wins.
+      const toRange = (bucket) => 8 + Math.hypot(x(bucket.x) - left, Math.max(0, y(bucket.high) - top, top - y(bucket.low))) || Infinity;
       const [from, to] = this.bounds.x;
       const candidates = this.series.filter(({ line }) => line.length).flatMap((series) => {
-        const bucket = nearest(series.line, this.valueAt(left));
+        const buckets = [-4, 0, 4].map((shift) => points.nearest(series.line, this.valueAt(left + shift)));
         // A checkpoint draws the pointer to itself, unless it is one of a crowd that is not drawn.
         const isDrawn = this.series.length <= paint.FEW || series.run.name === this.chosen?.run;
         const marks = isDrawn ? paint.marksShown(series, this.frame).filter((mark) => distance(mark) < 8) : [];
         const onMarks = marks.map((mark) => ({ series, step: mark.step, far: distance(mark) - 100 }));
-        return bucket.x < from || bucket.x > to ? onMarks : [...onMarks, { series, step: bucket.last, far: distance(bucket) }];
+        const inView = buckets.filter((bucket) => bucket.x >= from && bucket.x <= to);
+        return [...onMarks, ...inView.map((bucket) => ({ series, step: bucket.last, far: Math.min(distance(bucket), toRange(bucket)) }))];
       });
       const [best] = candidates.sort((a, b) => a.far - b.far);
       this.isOnMark = best?.far < 0;
@@ -369,11 +276,6 @@
       event.preventDefault();
       action();
     }
-  }
-
-  function nearest(line, x) {
-    const at = points.search(line, (bucket) => bucket.x >= x);
-    return at > 0 && x - line[at - 1].x < line[at].x - x ? line[at - 1] : line[at];
   }
 
   function redraw() {

@@ -78,6 +78,11 @@ const points = (() => {
     return low;
   }
 
+  function nearest(line, x) {
+    const at = search(line, (bucket) => bucket.x >= x);
+    return at > 0 && x - line[at - 1].x < line[at].x - x ? line[at - 1] : line[at];
+  }
+
   // Where a step is on a line.
   function locate(line, step, axis) {
     const at = search(line, (bucket) => bucket.last >= step);
@@ -128,7 +133,10 @@ const points = (() => {
     for (const line of lines) {
       let inView = line.filter((bucket) => bucket.x >= x[0] && bucket.x <= x[1]);
       // A line may cross the plot between two of its points.
-      if (inView.length < 2 && line[0].x <= x[1] && line.at(-1).x >= x[0]) inView = line;
+      if (inView.length < 2 && line[0].x <= x[1] && line.at(-1).x >= x[0]) {
+        const first = search(line, (bucket) => bucket.x >= x[0]);
+        inView = line.slice(Math.max(0, first - 1), first + inView.length + 1);
+      }
       const heights = [];
       for (const { y, low, high } of inView) {
         for (const height of view.isClipped ? [y] : [y, low, high]) if (Number.isFinite(height)) heights.push(height);
@@ -146,5 +154,5 @@ const points = (() => {
     return sorted.filter((height) => height >= low - (high - low) / 4 && height <= high + (high - low) / 4);
   }
 
-  return { viewOf, queryOf, request, search, seriesOf, boundsOf };
+  return { viewOf, queryOf, request, search, nearest, seriesOf, boundsOf };
 })();

@@ -22,6 +22,7 @@ const ASSETS: &[(&str, &str, &str)] = assets![
     "axes.js": SCRIPT,
     "paint.js": SCRIPT,
     "points.js": SCRIPT,
+    "words.js": SCRIPT,
     "plot.js": SCRIPT,
     "graph.js": SCRIPT,
     "icon.svg": "image/svg+xml",

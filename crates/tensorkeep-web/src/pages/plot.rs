@@ -10,7 +10,7 @@ use tensorkeep::{MetricSummary, RunOverview, display};
 use crate::parts::{self, number};
 use crate::query::Query;
 
-pub const SCRIPTS: &[&str] = &["vendor/uplot.js", "axes.js", "points.js", "paint.js", "plot.js"];
+pub const SCRIPTS: &[&str] = &["vendor/uplot.js", "axes.js", "points.js", "paint.js", "words.js", "plot.js"];
 
 pub const EXAMPLE: &str = "ckpt.tick(step, {\"loss\": loss})";
 

@@ -1,6 +1,6 @@
 //! What readers ask of curves: their points, their last and extreme values, and plots.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 
@@ -214,10 +214,6 @@ pub(crate) fn summaries(context: &Context, runs: &[&str]) -> Result<Vec<BTreeMap
         }
         Ok(summaries)
     })
-}
-
-pub(crate) fn checkpoints_on_line(context: &Context, run: &str) -> Result<HashSet<Id>> {
-    Ok(for_each_line(context, &[run], |_, line, _| Ok(line.checkpoints()))?.pop().unwrap_or_default())
 }
 
 pub(crate) fn revision(context: &Context, runs: &[&str]) -> Result<u64> {

@@ -1,11 +1,10 @@
 //! Reading the points that runs have logged.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use super::Store;
 use crate::curves::query::{self, MetricHistory, MetricSummary, Plot, PlotOptions};
 use crate::util::error::Result;
-use crate::util::id::Id;
 
 impl Store {
     /// The points on the line that leads to each run's present state, by run and then by name.
@@ -31,11 +30,6 @@ impl Store {
     /// One plot for each run, at a cost that hardly grows with its length. No spike is lost.
     pub fn plots(&self, runs: &[impl AsRef<str>], name: &str, options: &PlotOptions) -> Result<Vec<Plot>> {
         query::plots(&self.context, &self.known_runs(runs)?, name, options)
-    }
-
-    /// The checkpoints with a step that lie on the run's line, held or dropped. A fork has its parent's too.
-    pub fn checkpoints_on_line(&self, run: &str) -> Result<HashSet<Id>> {
-        self.known_runs(&[run]).and_then(|_| query::checkpoints_on_line(&self.context, run))
     }
 
     /// A number that changes when points of these runs are written, as [`revision`](Self::revision) does not.

@@ -95,7 +95,7 @@ fn a_replay_that_gives_other_values_is_marked_and_an_exact_one_is_not() {
     assert_eq!((found.before, found.after, &plot.resumes[..]), (0.0, 1.0, &[10, 20][..]));
     assert_eq!(Vec::from_iter(plot.abandoned.iter().map(Vec::len)), [5, 6, 3]);
     assert_eq!(plot.started, Some(plot.line[0].time));
-    assert_eq!(store.checkpoints_on_line("run").unwrap().len(), 2);
+    assert_eq!(Vec::from_iter(plot.checkpoints.iter().map(|checkpoint| checkpoint.step)), [10, 20]);
 }
 
 #[test]
