@@ -20,8 +20,8 @@ RUNS = [f"run-{number}" for number in range(100)]
 LOGGED = 20_000
 SHORT, LONG = 10_000, 1_000_000
 
-# A million points for each run would take trackio 15 GB.
-OF_PEERS = 100_000
+# The peers get shorter runs than ours, since a million points for each would take them gigabytes and many minutes.
+OF_TENSORBOARD, OF_TRACKIO = 100_000, 10_000
 
 # A browser sends so many requests to one server at once.
 CONNECTIONS = 6
@@ -111,8 +111,8 @@ def logging(work, rounds):
 def bytes_for_a_point(work):
     """Steps of a real training take uneven times, which cost more to store than those of a bare loop."""
     with tensorkeep.Checkpointer(work / "size", "run", rng=False) as ckpt:
-        times = time.time() + np.random.default_rng(0).normal(0.25, 0.02, OF_PEERS).cumsum()
-        for step, (value, when) in enumerate(zip(losses(OF_PEERS), times, strict=True)):
+        times = time.time() + np.random.default_rng(0).normal(0.25, 0.02, 100_000).cumsum()
+        for step, (value, when) in enumerate(zip(losses(len(times)), times, strict=True)):
             ckpt._points.recorder.log_at({"loss": value}, step, when)
     return sum(file.stat().st_size for file in work.glob("size/history/*/*")) / OF_PEERS
 
@@ -124,13 +124,13 @@ def write_runs(work):
         values = losses(count)
         for run in RUNS:
             log_with_tensorkeep(work / f"store-{count}", values, run)
-    log_with_tensorboard(work / "events" / RUNS[0], values := losses(OF_PEERS))
+    log_with_tensorboard(work / "events" / RUNS[0], losses(OF_TENSORBOARD))
     [events] = (work / "events" / RUNS[0]).iterdir()
     for run in RUNS[1:]:
         (work / "events" / run).mkdir()
         (work / "events" / run / events.name).hardlink_to(events)
     for run in RUNS:
-        SQLiteStorage.bulk_log("runs", run, [{"loss": value} for value in values], range(OF_PEERS))
+        SQLiteStorage.bulk_log("runs", run, [{"loss": value} for value in losses(OF_TRACKIO)], range(OF_TRACKIO))
 
 
 def fetch(url, body=None):
@@ -199,8 +199,8 @@ def drawing(work, rounds):
     servers = {
         "tensorkeep, short": ours(SHORT),
         "tensorkeep": ours(LONG),
-        "TensorBoard": (["-c", tensorboard, *options], ask_tensorboard, OF_PEERS),
-        "trackio": (["-c", trackio], ask_trackio, OF_PEERS),
+        "TensorBoard": (["-c", tensorboard, *options], ask_tensorboard, OF_TENSORBOARD),
+        "trackio": (["-c", trackio], ask_trackio, OF_TRACKIO),
     }
     measured = [{name: serve(*server) for name, server in servers.items()} for _ in range(rounds)]
     times = {name: np.median([one[name] for one in measured], axis=0) for name in servers}
@@ -208,7 +208,7 @@ def drawing(work, rounds):
     print_table(["100 runs", "Points in each", "From the launch, s", "Again, s"], rows)
     for case, when in enumerate(["from the launch", "again"]):
         long, faster = times["tensorkeep"][case], min(times["TensorBoard"][case], times["trackio"][case])
-        yield f"curves {when}: a million points / the faster peer's {OF_PEERS:,}", long / faster, 0.1
+        yield f"curves {when}: a million points / the faster peer", long / faster, 0.1
         yield f"curves {when}: a million points / our {SHORT:,}", long / times["tensorkeep, short"][case], 2
 
 

@@ -20,7 +20,7 @@ const LAYERS: [(&str, &str); 15] = [
     ("interop", "tree formats storage schema catalog chunks curves checkpoint"),
     ("replication", "codec schema catalog chunks curves checkpoint"),
     ("store", "tree formats storage schema catalog chunks curves maintenance checkpoint interop replication"),
-    ("training", "tree schema catalog chunks curves maintenance checkpoint interop replication store"),
+    ("training", "tree codec schema catalog chunks curves maintenance checkpoint interop replication store"),
 ];
 
 fn source() -> PathBuf {
