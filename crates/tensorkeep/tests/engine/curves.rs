@@ -53,7 +53,7 @@ fn every_bucket_sums_up_exactly_its_points() {
         attempt.close(Status::Failed).unwrap();
     }
     let summary = store.metrics("run").unwrap()["loss"];
-    assert_eq!((summary.count, summary.min, summary.max), (expected.len() as u64, -5.0, 1e300));
+    assert_eq!((summary.count, summary.min, summary.max), (expected.len() as u64, -5.0, 2e300));
     assert_eq!(Some((&summary.last_step, &summary.last)), expected.last_key_value());
 
     let ranges = (prop_oneof![0..25_000u64, Just(0)], prop_oneof![0..300u64, 0..300_000u64], 0..600usize);
