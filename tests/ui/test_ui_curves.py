@@ -4,7 +4,7 @@ import math
 import re
 import subprocess
 import sys
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs
 
 import numpy as np
 import pytest
@@ -60,7 +60,7 @@ def lab(tmp_path_factory):
 
 
 def address(page):
-    return parse_qs(urlsplit(page.url).query)
+    return parse_qs(page.evaluate("location.search")[1:])
 
 
 def test_the_table_shows_what_differs_and_keeps_its_state_in_the_address(lab, page):

@@ -78,7 +78,7 @@ def test_a_refresh_disturbs_nothing(store, tmp_path, page):
             save()
         page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 100)
         page.mouse.up()
-        assert page.url.endswith("from=2&to=4")
+        expect(page).to_have_url(server.url("/run", name="live", **{"from": 2, "to": 4}))
         expect(page.locator("#listing a.row")).to_have_count(6)
 
 
