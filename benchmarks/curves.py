@@ -114,7 +114,7 @@ def bytes_for_a_point(work):
         times = time.time() + np.random.default_rng(0).normal(0.25, 0.02, 100_000).cumsum()
         for step, (value, when) in enumerate(zip(losses(len(times)), times, strict=True)):
             ckpt._points.recorder.log_at({"loss": value}, step, when)
-    return sum(file.stat().st_size for file in work.glob("size/history/*/*")) / OF_PEERS
+    return sum(file.stat().st_size for file in work.glob("size/history/*/*")) / len(times)
 
 
 def write_runs(work):
