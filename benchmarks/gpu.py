@@ -1,91 +1,208 @@
-"""The state is on a GPU. The model has GPT-2 medium's shape and random weights, so nothing is downloaded."""
+"""The state is on a GPU: what a save costs training, how soon it is durable, and how fast it comes back.
+
+Without a GPU, the tests' simulated one takes its place at a small size. That tries this script, and measures nothing.
+"""
 
 import contextlib
+import functools
+import gc
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
 
 import contenders
+import gpu_contenders as on_gpu
+import gpu_workload
 import speed
 import torch
-import training
 import workload
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from gpu_workload import IS_REAL, synchronize
+from tables import print_table
 
-STEPS_PER_SAVE = 80
-"""Enough for the slowest contender to finish meanwhile."""
-
-
-class Training(workload.Training):
-    """It learns the bytes of the licence."""
-
-    def __init__(self):
-        import transformers
-
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=1024, n_layer=24, n_head=16))
-            self.begin(model, torch.tensor(list((workload.ROOT / "LICENSE").read_bytes())), batch_size=16)
-
-    def step(self, *guard):
-        super().step(*guard)
-        torch.cuda.synchronize()
-
-
-class PinnedCopy(contenders.Contender):
-    name = "floor: copy into pinned memory"
-    finish = size = None
-
-    def __init__(self, directory, state):
-        super().__init__(directory, state)
-        self.copies = [torch.empty_like(tensor, device="cpu", pin_memory=True) for tensor in state.values()]
-
-    def save(self):
-        for copy, tensor in zip(self.copies, self.state.values(), strict=True):
-            copy.copy_(tensor, non_blocking=True)
-        torch.cuda.synchronize()
-
-
-class DcpPinned(contenders.DcpTuned):
-    """Its pause lasts until the state may change again. In a loop, its copy overlaps the forward and backward pass."""
-
-    name = "DCP async_save, pinned stager reused"
-
-    def __init__(self, directory, state):
-        super().__init__(directory, state)
-        self.stager = DefaultStager(StagingOptions(use_pinned_memory=True, use_shared_memory=False))
-        # Torch 2.11 closes this after each use, which frees its memory and breaks the next save.
-        self.stager._state_dict_stager.close = lambda: None
-
-    def begin(self):
-        super().save()
-
-    @contextlib.contextmanager
-    def guard(self):
-        self.future.staging_completion.result()
-        yield
-
-    def save(self):
-        self.begin()
-        self.future.staging_completion.result()
-
-
-KINDS = [contenders.Tensorkeep, contenders.TensorkeepBlocking, PinnedCopy, contenders.TorchSave]
-KINDS += [contenders.Safetensors, contenders.Dcp, DcpPinned]
+import tensorkeep
+import tensorkeep.gpu
 
 
 def checks(directory, rounds):
-    if not torch.cuda.is_available():
-        print("There is no GPU.\n")
-        return
-    loop = Training()
-    for _ in range(workload.STEPS):
-        loop.step()
-    times = speed.measure(directory, state := {name: one.clone() for name, one in loop.state().items()}, rounds, KINDS)
-    speed.print_times(f"{torch.cuda.get_device_name()}, {workload.size_of(state.values()) / 1e6:.0f} MB", times)
-    ours = times["tensorkeep"]
-    yield "GPU: pause / pinned copy", ours["pause"] / times[PinnedCopy.name]["pause"], 1.15
-    yield "GPU: pause / DCP with a pinned stager", ours["pause"] / times[DcpPinned.name]["pause"], 1
-    yield "GPU: durable / DCP `save`", ours["durable"] / times[contenders.Dcp.name]["durable"], 0.6
-    yield "GPU: cold restore / safetensors", ours["cold"] / times["safetensors"]["cold"], 0.75
-    yield "GPU: warm restore / safetensors", ours["warm"] / times["safetensors"]["warm"], 1.3
-    (directory / "loop").mkdir()
-    lost = training.time_lost(directory / "loop", loop, [contenders.Tensorkeep, DcpPinned], rounds, STEPS_PER_SAVE)
-    yield "GPU: training time lost per save / DCP's", lost["tensorkeep"] / lost[DcpPinned.name], 1
+    print(f"{torch.cuda.get_device_name() if IS_REAL else 'A simulated GPU: these figures mean nothing'}\n")
+    with _device():
+        training = gpu_workload.Pretraining()
+        print(f"{workload.size_of(training.state().values()) / 1e6:.0f} MB, {_cores()} cores\n")
+        rows = [*_saves(directory, training, rounds), *_restores(directory, training, rounds)]
+        _scaling(directory, training)
+        del training
+        gc.collect()
+        if IS_REAL:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        rows += _lora(directory, rounds)
+    yield from ((f"{'GPU' if IS_REAL else 'simulated'}: {what}", got, most) for what, got, most in rows)
+
+
+@contextlib.contextmanager
+def _device():
+    import pytest
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensorkeep.gpu, "IS_DEFAULT", True)
+        if not IS_REAL:
+            patch.setattr(sys, "path", [*sys.path, str(workload.ROOT / "tests")])
+            from simulated_gpu import SimulatedDevice
+
+            SimulatedDevice(delay=0).install(patch)
+        yield
+
+
+def _cores():
+    return len(os.sched_getaffinity(0))
+
+
+def _rounds_within(seconds, rounds):
+    """At least one. A slow disk gets fewer, so that the whole part stays within about five minutes."""
+    start = time.monotonic()
+    for done in range(1, rounds + 1):
+        yield
+        if (time.monotonic() - start) * (done + 1) / done > seconds:
+            return
+
+
+def _seconds(*works):
+    synchronize()
+    start = time.perf_counter()
+    for work in works:
+        work()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def _medians(title, figures, columns):
+    medians = {who: {key: statistics.median(values) for key, values in own.items()} for who, own in figures.items()}
+    rows = [[who, *(f"{own[key]:.3f}" if key in own else "" for key in columns)] for who, own in medians.items()]
+    counts = [max(map(len, own.values())) for own in figures.values()]
+    print_table([title, *columns, "Rounds"], [[*row, str(count)] for row, count in zip(rows, counts, strict=True)])
+    return medians
+
+
+def _saves(directory, training, rounds):
+    figures = defaultdict(lambda: defaultdict(list))
+    floor = on_gpu.Floor(directory / "floor", training.state())
+    for _ in _rounds_within(15, rounds):
+        figures[floor.name]["Pause s"].append(_seconds(floor.save))
+        figures[floor.name]["Durable s"].append(_seconds(floor.finish))
+        floor.clear()
+    del floor
+    # One at a time, since each pins a copy of the state.
+    for kind in on_gpu.SAVERS:
+        entrant, own = kind(directory / kind.__name__, training), figures[kind.name]
+        own["First pause s"].append(_seconds(entrant.save))
+        entrant.finish()
+        for _ in _rounds_within(20, rounds):
+            entrant.clear()
+            own["Time lost s"].append(_time_lost(training, entrant))
+            if kind is on_gpu.Auto:
+                entrant.clear()
+                own["Pause s"].append(_seconds(entrant.save))
+                own["Durable s"].append(own["Pause s"][-1] + _seconds(entrant.finish))
+        entrant.close()
+        shutil.rmtree(entrant.directory)
+    found = _medians("Saving", figures, ["First pause s", "Pause s", "Time lost s", "Durable s"])
+    floor, dcp = found[on_gpu.Floor.name], found[on_gpu.Dcp.name]["Time lost s"]
+    for kind, label, most in [(on_gpu.Auto, "it fits twice", 0.5), (on_gpu.Overlap, "overlap on a full device", 1)]:
+        lost = found[kind.name]["Time lost s"]
+        yield f"time lost / blocking copy into pinned memory, {label}", lost / floor["Pause s"], 0.1
+        # If noise leaves DCP with no loss at all, it is not beaten.
+        yield f"time lost / DCP `async_save`, {label}", lost / dcp if dcp > 0 else float("inf"), most
+    yield "durable / raw parallel write and fsync", found[on_gpu.Auto.name]["Durable s"] / floor["Durable s"], 0.9
+
+
+def _time_lost(training, entrant):
+    """What the steps take until the save is durable, beyond what as many take with none."""
+    steps = 1
+
+    def train():
+        nonlocal steps
+        training.step(entrant.guard)
+        while not entrant.is_done():
+            training.step()
+            steps += 1
+
+    os.sync()
+    before = [_seconds(training.step) for _ in range(5)]
+    seconds = _seconds(entrant.begin, train)
+    entrant.finish()
+    return seconds - steps * statistics.median(before + [_seconds(training.step) for _ in range(5)])
+
+
+def _restores(directory, training, rounds):
+    state = training.state()
+    expected = gpu_workload.sums_of(state)
+    loaders = on_gpu.loaders(directory / "restore", training)
+    figures = defaultdict(lambda: defaultdict(list))
+    for _ in _rounds_within(70, rounds):
+        for name, (folder, load) in list(loaders.items()):
+            try:
+                for column, prepare in [("Cold s", speed._evict), ("Warm s", speed._warm)]:
+                    torch._foreach_zero_(list(training.state().values()))
+                    prepare(folder)
+                    seconds = _seconds(load)
+                    assert gpu_workload.sums_of(training.state()) == expected, "it loaded other values"
+                    figures[name][column].append(seconds)
+            except Exception as error:
+                if name.startswith("tensorkeep"):
+                    raise
+                print(f"{name} is left out: {error!r}\n")
+                del loaders[name]
+    loaders["tensorkeep"][1]()
+    shutil.rmtree(directory / "restore")
+    found = _medians("Restoring", figures, ["Cold s", "Warm s"])
+    peers = [name for name in loaders if not name.startswith("tensorkeep")]
+    for column, label, most in [("Cold s", "cold", 0.9), ("Warm s", "warm", 1.25)]:
+        best = min(found[name][column] for name in peers)
+        yield f"{label} restore / the best of {', '.join(peers)}", found["tensorkeep"][column] / best, most
+
+
+def _scaling(directory, training):
+    """Encoding and decoding alone, between host memory and a store in memory where there is room for one."""
+    state, size = {}, 0
+    for name, tensor in training.state().items():
+        if size < 1 << 30:
+            state[name], size = tensor.cpu().clone(), size + tensor.nbytes
+    in_memory = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2 * size
+    cores, rows = sorted(os.sched_getaffinity(0)), []
+    try:
+        for count in sorted({min(1 << power, len(cores)) for power in range(7)}):
+            os.sched_setaffinity(0, cores[:count])
+            with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else directory) as name:
+                entrant = contenders.TensorkeepBlocking(Path(name, "store"), state)
+                saving = _seconds(entrant.save, entrant.close)
+                speed._warm(entrant.directory)
+                loading = _seconds(functools.partial(contenders.Tensorkeep.load, entrant))
+            rows.append([str(count), f"{size / saving / 1e9:.2f}", f"{size / loading / 1e9:.2f}"])
+    finally:
+        os.sched_setaffinity(0, cores)
+    print_table([f"Cores, {'in memory' if in_memory else 'on the disk'}", "Save GB/s", "Load GB/s"], rows)
+
+
+def _lora(directory, rounds):
+    training = gpu_workload.Lora()
+    entrant, size = on_gpu.Auto(directory / "lora", training), workload.size_of(training.state().values())
+    durable, copied = [], []
+    with on_gpu.counting_copies() as sizes:
+        for _ in range(2 + rounds):
+            training.step()
+            sizes.clear()
+            durable.append(_seconds(entrant.save, entrant.finish))
+            copied.append(sum(sizes))
+    entrant.close()
+    # The second save also checks the stored chunks that it shares. Later ones need not.
+    rows = [["first", 0, 1], ["second", 1, 2], ["later", 2, None]]
+    middle = [(what, statistics.median(copied[a:b]), statistics.median(durable[a:b])) for what, a, b in rows]
+    header = [f"LoRA, {size / 1e6:.0f} MB", "MB copied", "Durable s"]
+    print_table(header, [[what, f"{count / 1e6:.1f}", f"{seconds:.3f}"] for what, count, seconds in middle])
+    yield "LoRA, repeat save: bytes copied / state", middle[2][1] / size, 0.02
+    yield "LoRA, repeat save: durable / the first save's", middle[2][2] / durable[0], 0.05

@@ -13,13 +13,13 @@ from typing import Any, Literal, Self, SupportsIndex
 
 from . import _engine, arguments, lineage_link, process, ranks
 from .arguments import Metrics, Source
-from .errors import Invalid, Preempted, TensorkeepError, Unsupported
+from .errors import Invalid, Preempted, TensorkeepError, Torn, Unsupported
 from .keep import Keep, rules_of
 from .live.registered import Registry
 from .live.restore import Loader
 from .records import Pending, Restored, Status, checkpoint_from
 from .signals import Signals
-from .state.staging import Lender, Stager
+from .state.staging import Lender, SnapshotMode, Stager, checked_mode
 from .store import Location, Store, location_of
 
 log = logging.getLogger("tensorkeep")
@@ -37,6 +37,7 @@ class Checkpointer:
         every: When `tick` saves: at the multiples of a number of steps, or after a duration such as `"10m"`.
         keep: Which checkpoints stay: a `Keep`, or `"all"`. The default inherits the run's `best` and `unscored`.
         background: Whether a save returns once the state is copied. `False` waits until durable, and makes no copy.
+        snapshot: How the state is copied from a GPU. `"overlap"` lets training go on during that copy, and checks it.
         rng: Whether the Python, NumPy and torch random streams are saved and restored.
         on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `tick` saves and raises `Preempted`.
         mirror: A second store, fed in the background. `restore` takes the newest of the two.
@@ -61,6 +62,7 @@ class Checkpointer:
         every: int | str | timedelta | None = None,
         keep: Keep | Literal["all"] = _DEFAULT_KEEP,
         background: bool = True,
+        snapshot: SnapshotMode = "auto",
         rng: bool = True,
         on_signal: bool | Iterable[int] = False,
         mirror: Store | Location | None = None,
@@ -82,13 +84,15 @@ class Checkpointer:
             self.register(name, obj)
         self._signals = Signals(on_signal)
         self._more_parents: list[str] = []
-        self._stager = Stager() if background else None
-        self._has_reserved = not (background and enabled)
+        snapshot = checked_mode(snapshot, background)
+        self._stager = Stager(snapshot) if background and enabled else None
+        self._has_reserved = False
         options = {
             "every": _schedule(every),
             "keep": rules_of(keep),
             "keep_is_default": keep is _DEFAULT_KEEP,
             "on_signal": self._signals.is_wanted,
+            "snapshot": snapshot,
             "restart": bool(restart),
             "read_only": not enabled,
             "mirror": None if mirror is None else location_of(mirror),
@@ -263,12 +267,13 @@ class Checkpointer:
         if registry.ranks > 1:
             from .ranks.share import RankShare
 
-            share = RankShare(state, capturer, registry.rank, registry.ranks)
+            can_hash = functools.partial(self._stager.hashes_on_device, attempt) if self._stager else lambda _: False
+            share = RankShare(state, capturer, registry.rank, registry.ranks, can_hash)
             state, tensors, plan = share.blocks(), share, share.plan
         if self._stager is None:
             return attempt.save(state, tensors.lend, details, plan)
         snapshot = attempt.snapshot(state)
-        self._stager.fill(snapshot, tensors)
+        self._stager.fill(attempt, snapshot, tensors, planned[0] or 0)
         return attempt.save_in_background(snapshot, details, plan)
 
     def _full_tick(self, step: int, metrics: Metrics | None) -> bool:
@@ -282,21 +287,29 @@ class Checkpointer:
             self._reserve()
         return is_due
 
-    def _reserve(self) -> None:
+    def _reserve(self, size: int | None = None) -> None:
         self._has_reserved = True
+        if self._stager:
+            self._stager.prepare(self._attempt, self._estimate_size() if size is None else size)
+
+    def _estimate_size(self) -> int:
         # The estimate counts only this rank's part of a `DTensor`, but all of any other tensor.
         sharing = 1 if "torch.distributed.tensor" in sys.modules else self._registry.ranks
-        self._attempt.reserve(self._registry.estimate_size() // sharing)
+        return self._registry.estimate_size() // sharing
 
     def _save_unsaved(self) -> None:
         """A failure of the save before is raised too, but only after this one has had its chance."""
         try:
             with self._working():
                 self._attempt.wait()
-        except TensorkeepError:
-            if self._attempt.needs_last_save():
-                self.save().result()
-            raise
+        except TensorkeepError as error:
+            if not self._attempt.needs_last_save():
+                raise
+            self.save().result()
+            if not isinstance(error, Torn):
+                raise
+            log.warning("a later step is saved instead: %s", error)
+            return
         if self._attempt.needs_last_save():
             self.save()
 

@@ -47,6 +47,10 @@ class NameTaken(Conflict, ValueError):
     """Two things were given one name. Catch it as `Conflict` or `ValueError`."""
 
 
+class Torn(Conflict):
+    """A tensor changed on its GPU before it was copied, so its save committed nothing. Catch it as `Conflict`."""
+
+
 class Preempted(SystemExit):
     """A signal asked the process to stop, and its state is saved. The exit status is 128 + `signal`."""
 

@@ -69,7 +69,7 @@ def read_newest_intact(store: Store, run: str, load: Callable[[Reader], T]) -> T
     """Tries the run's checkpoints, newest first, until `load` finds no damage. Writes nothing."""
     options = {"every": None, "keep": None, "keep_is_default": False, "restart": False, "read_only": True}
     settings: dict[str, Any] = {"mirror": None, "on_signal": False, "config": "null", "labels": "null", "tags": []}
-    settings["reported_config"] = "{}"
+    settings |= {"reported_config": "{}", "snapshot": "auto"}
     found = _engine.Attempt(store._engine, run, options | settings | process.describe()).resume(load)
     return found[1] if found else None
 
@@ -86,10 +86,7 @@ def commit_results(store: Store, run: str, results: list[bytes], details: Any) -
 def reserve(checkpointer: Checkpointer, size: int | None) -> None:
     """Gets the memory for a background save of so many bytes ready, or else for the registered objects."""
     libraries.in_use()  # The first save would wait for these imports.
-    if size is None:
-        checkpointer._reserve()
-    else:
-        checkpointer._attempt.reserve(size)
+    checkpointer._reserve(size)
 
 
 def resume(checkpointer: Checkpointer, load: Callable[[Reader], T]) -> tuple[Checkpoint, T] | None:

@@ -14,7 +14,7 @@ use tensorkeep::{
 
 use crate::call::{Logger, call, call_back_for_ranks, call_for_json, call_without_memory_check, exception, from_json};
 use crate::group::Group;
-use crate::memory::Lender;
+use crate::memory::{Lender, Span};
 use crate::ranks::WritePlan;
 use crate::reader::Reader;
 use crate::source::SourceArgument;
@@ -59,6 +59,7 @@ struct OptionParts {
     keep: Option<Py<Keep>>,
     keep_is_default: bool,
     on_signal: bool,
+    snapshot: String,
     restart: bool,
     read_only: bool,
     mirror: Option<PathBuf>,
@@ -103,11 +104,22 @@ impl Attempt {
     #[pyo3(signature = (store, run, parts, group = None))]
     fn new(py: Python, store: &Store, run: &str, parts: &Bound<PyAny>, group: Option<Bound<PyAny>>) -> PyResult<Self> {
         let (
-            OptionParts { every, keep, keep_is_default, on_signal, restart, read_only, mirror, reported_config },
+            OptionParts {
+                every,
+                keep,
+                keep_is_default,
+                on_signal,
+                snapshot,
+                restart,
+                read_only,
+                mirror,
+                reported_config,
+            },
             start,
         ) = (parts.extract()?, parts.extract::<StartParts>()?);
         let (config, labels) = (from_json("config", &start.config)?, from_json("labels", &start.labels)?);
         let mut more = StartOptions::default();
+        more.snapshot = snapshot;
         more.unscored = keep.as_ref().and_then(|keep| keep.get().0.unscored);
         more.reported_config = from_json("config", &reported_config)?;
         let keep = keep.map(|keep| keep.get().0.keep.clone());
@@ -161,6 +173,18 @@ impl Attempt {
 
     fn reserve(&self, py: Python, bytes: usize) -> PyResult<()> {
         call(py, || self.0.reserve(bytes))
+    }
+
+    fn reserved(&self) -> PyResult<Option<Staging>> {
+        Ok(self.0.reserved().map_err(exception)?.map(Staging))
+    }
+
+    fn torn_saves(&self) -> PyResult<u64> {
+        self.0.torn_saves().map_err(exception)
+    }
+
+    fn first_step(&self) -> PyResult<u64> {
+        self.0.first_step().map_err(exception)
     }
 
     fn plan_save(&self, py: Python, details: DetailParts) -> PyResult<Option<DetailParts>> {
@@ -251,6 +275,13 @@ impl Snapshot {
         call(py, || snapshot.fill(&mut Lender(lend), &wanted, &Logger))
     }
 
+    fn expect(&mut self, tensors: Vec<usize>, hashes: Span) -> PyResult<(Vec<Changed>, Transfer)> {
+        let snapshot = self.0.as_mut().ok_or_else(used_up)?;
+        let (changed, transfer) = snapshot.expect(&tensors, hashes.bytes()).map_err(exception)?;
+        let changed = changed.into_iter().map(|(tensor, range)| (tensor, range.start, range.len()));
+        Ok((changed.collect(), Transfer(Some(transfer))))
+    }
+
     fn staging(&self) -> PyResult<Staging> {
         Ok(Staging(self.0.as_ref().ok_or_else(used_up)?.memory().clone()))
     }
@@ -268,6 +299,32 @@ pub struct Staging(Arc<StagingBuffer>);
 impl Staging {
     fn address(&self) -> usize {
         self.0.address() as usize
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+}
+
+/// A tensor, and the start and length of a range of its bytes.
+type Changed = (usize, usize, usize);
+
+#[pyclass(module = "tensorkeep._engine")]
+pub struct Transfer(Option<tensorkeep::Transfer>);
+
+#[pymethods]
+impl Transfer {
+    fn arrived(&self, tensors: Vec<usize>) {
+        if let Some(transfer) = &self.0 {
+            transfer.arrived(tensors);
+        }
+    }
+
+    #[pyo3(signature = (failure = None))]
+    fn close(&mut self, failure: Option<&str>) {
+        if let (Some(transfer), Some(cause)) = (self.0.take(), failure) {
+            transfer.fail(cause);
+        }
     }
 }
 

@@ -113,6 +113,7 @@ pub fn exception(error: Error) -> PyErr {
     let text = error.to_string();
     let name = match error.kind() {
         ErrorKind::Storage { .. } => "StorageError",
+        ErrorKind::Torn { .. } => "Torn",
         ErrorKind::OutOfMemory => return PyMemoryError::new_err(text),
         kind => CLASSES.iter().find(|(_, known)| known == kind).map_or("TensorkeepError", |(name, _)| name),
     };

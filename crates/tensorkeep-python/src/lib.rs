@@ -20,7 +20,7 @@ mod _engine {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::attempt::{Attempt, Keep, Pending, Snapshot, Staging};
+    use crate::attempt::{Attempt, Keep, Pending, Snapshot, Staging, Transfer};
     #[pymodule_export]
     use crate::folder::Folder;
     #[pymodule_export]
@@ -42,6 +42,14 @@ mod _engine {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     const MAX_DEPTH: usize = tensorkeep::MAX_DEPTH;
+    #[pymodule_export]
+    const CHUNK_SIZE: usize = tensorkeep::CHUNK_SIZE;
+
+    /// The hash of a chunk, in hexadecimal.
+    #[pyfunction]
+    fn chunk_hash(bytes: &[u8]) -> String {
+        tensorkeep::Digest::of(bytes).to_string()
+    }
 
     /// The size of an element of each dtype, by name.
     #[pyfunction]

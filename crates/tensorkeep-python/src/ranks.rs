@@ -37,16 +37,16 @@ impl From<ShardingArgument> for Sharding {
 }
 
 #[derive(FromPyObject)]
-enum CopyArgument {
+pub enum ExtentArgument {
     Whole(u64),
     Shard(RegionParts),
 }
 
-impl From<CopyArgument> for Extent {
-    fn from(copy: CopyArgument) -> Self {
-        match copy {
-            CopyArgument::Whole(size) => Self::Bytes(0..size),
-            CopyArgument::Shard(region) => Self::Region(region.into()),
+impl From<ExtentArgument> for Extent {
+    fn from(extent: ExtentArgument) -> Self {
+        match extent {
+            ExtentArgument::Whole(size) => Self::Bytes(0..size),
+            ExtentArgument::Shard(region) => Self::Region(region.into()),
         }
     }
 }
@@ -79,7 +79,7 @@ impl WritePlan {
     }
 
     /// Each tensor comes with its size if it is held whole, and else with a shard.
-    fn checksum(&mut self, py: Python, copies: Vec<(usize, CopyArgument)>, lend: Py<PyAny>) -> PyResult<()> {
+    fn checksum(&mut self, py: Python, copies: Vec<(usize, ExtentArgument)>, lend: Py<PyAny>) -> PyResult<()> {
         let portions = copies.into_iter().map(|(tensor, copy)| Portion { tensor, extent: copy.into() }).collect();
         call(py, || self.0.checksum(portions, &mut Lender(lend), &Logger))
     }

@@ -2,11 +2,11 @@
 
 use pyo3::prelude::*;
 use tensorkeep::formats::{Format, with_state_dicts};
-use tensorkeep::{Extent, Portion, Target};
+use tensorkeep::{Decoded, Extent, Portion, Target};
 
-use crate::call::call;
+use crate::call::{call, call_back};
 use crate::memory::Span;
-use crate::ranks::RegionParts;
+use crate::ranks::{ExtentArgument, RegionParts};
 use crate::tree::{PER_TENSOR, count, to_python};
 
 #[pyclass(frozen, module = "tensorkeep._engine")]
@@ -80,6 +80,22 @@ impl Reader {
         let (portions, mut spans): (Vec<_>, Vec<Option<Span>>) = targets.into_iter().map(split).unzip();
         let memory = spans.iter_mut().map(|span| span.as_mut().map(Span::bytes_mut));
         call(py, || self.0.read_portions(portions.into_iter().zip(memory).collect()))
+    }
+
+    /// `upload` gets lists of (position among the targets, offset in that target, offset in `memory`, length).
+    fn read_through(
+        &self,
+        py: Python,
+        targets: Vec<(usize, ExtentArgument)>,
+        mut memory: Span,
+        upload: Py<PyAny>,
+    ) -> PyResult<Vec<usize>> {
+        let portions = targets.into_iter().map(|(tensor, extent)| Portion { tensor, extent: extent.into() }).collect();
+        let mut upload = |pieces: &[Decoded]| {
+            let pieces = Vec::from_iter(pieces.iter().map(|one| (one.portion, one.target, one.source, one.length)));
+            call_back(|py| upload.call1(py, (pieces,)).map(drop))
+        };
+        call(py, || self.0.read_through(portions, memory.bytes_mut(), &mut upload))
     }
 
     fn check(&self, py: Python, tensors: Vec<usize>) -> PyResult<()> {

@@ -43,6 +43,7 @@ pub use catalog::retention::Reason;
 pub use catalog::{AttemptRecord, Checkpoint, Filter, ModelVersion, RetentionStatus, Run, VersionStatus};
 pub use checkpoint::ranks::{Communicator, PER_RANK, RankWriter, Sharding, WritePlan, WriteResult, from_leader};
 pub use checkpoint::save::{Piece, TensorSource};
+pub use checkpoint::upload::Decoded;
 pub use deprecated::*;
 pub use interop::diff::{Diff, Distance, TensorDiff, ValueDiff, Verdict};
 pub use interop::export::{ExportOptions, Exported, Folder};
@@ -68,7 +69,7 @@ pub use store::usage::{RunUsage, Usage};
 pub use store::version_filter::{Condition, VersionFilter};
 pub use store::watch::{Watch, Watched};
 pub use training::attempt::{
-    Attempt, Contents, Due, Every, Options, Pending, Resumed, Snapshot, StagingBuffer, StartOptions,
+    Attempt, Contents, Due, Every, Options, Pending, Resumed, Snapshot, StagingBuffer, StartOptions, Transfer,
 };
 pub use training::ranks::{Job, ProcessGroup};
 pub use training::track::{Globs, PathKeep, TrackOptions, TrackStartOptions, Tracker, Used, run_name_for};

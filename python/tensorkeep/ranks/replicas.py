@@ -1,7 +1,7 @@
 """Has the engine take checksums of what other ranks hold too, so that the commit can tell whether the copies differ."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -25,11 +25,19 @@ def is_statistic(name: object) -> bool:
     return isinstance(name, str) and name.endswith(_STATISTICS)
 
 
-def checksum(share: _engine.WritePlan, whole: dict[int, Array], shards: list[tuple[int, Box]]) -> None:
-    """Each array and box comes with the index of its tensor."""
+def checksum(
+    share: _engine.WritePlan,
+    whole: dict[int, Array],
+    shards: list[tuple[int, Box]],
+    can_hash: Callable[[list[Array]], bool] = lambda _: False,
+) -> None:
+    """Each array and box comes with the index of its tensor. `can_hash` tells whether their GPUs can hash them."""
     copies: list[Any] = [(index, array.size) for index, array in whole.items()]
     copies += [(index, box.region()) for index, box in shards]
     held = [*whole.values(), *(TorchArray(box.tensor) for _, box in shards)]
+    if can_hash(held):
+        share.checksum(copies, functools.partial(_lend_hashes, held))
+        return
     for device in {cast(TorchArray, array).tensor.device for array in held if array.is_on_cuda}:
         # Work on other streams may still be changing the tensors.
         torch.cuda.synchronize(device)
@@ -41,6 +49,16 @@ def _lend(held: list[Array], wanted: list[int]) -> Iterator[list[tuple[int, Span
     digests = [(index, digest(cast(TorchArray, held[index]))) for index in on_cuda]
     yield from arrays.lend(held, [index for index in wanted if not held[index].is_on_cuda])
     yield [(index, span_of(sums.cpu())) for index, sums in digests]
+
+
+def _lend_hashes(held: list[Array], wanted: list[int]) -> Iterator[list[tuple[int, Span]]]:
+    from ..gpu.hashes import hashes_of
+
+    on_cuda = {index: cast(TorchArray, held[index]) for index in wanted if held[index].is_on_cuda and held[index].size}
+    hashes = dict(hashes_of(on_cuda))
+    yield from _lend(held, [index for index in wanted if index not in hashes])
+    # The engine compares only what is equally long. With one more byte, these are never taken for a rank's `digest`.
+    yield [*hashes.items(), *((index, arrays.Bytes(b"\0").span()) for index in hashes)]
 
 
 def digest(array: TorchArray) -> torch.Tensor:

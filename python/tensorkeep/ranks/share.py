@@ -1,6 +1,6 @@
 """The arrays behind what the engine gives this rank to write."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _engine
@@ -17,7 +17,9 @@ from . import replicas
 class RankShare:
     """This rank's part of a captured state, as arrays that can be staged and lent like a whole state's."""
 
-    def __init__(self, state: Any, capturer: Capturer, rank: int, count: int) -> None:
+    def __init__(
+        self, state: Any, capturer: Capturer, rank: int, count: int, can_hash: Callable[[list[Array]], bool]
+    ) -> None:
         buffers = _buffers(state, capturer)
         shardings: list[Any] = []
         shards: dict[int, Iterator[Box]] = {}
@@ -35,7 +37,7 @@ class RankShare:
                 shardings.append("divisible" if _is_divisible(array) else "indivisible")
         self.plan = _engine.WritePlan(state, shardings, (rank, count))
         whole = {index: capturer.arrays[index] for index in self.plan.replicated()}
-        replicas.checksum(self.plan, whole, replicated_shards)
+        replicas.checksum(self.plan, whole, replicated_shards, can_hash)
         self.arrays = [
             _byte_range(capturer.arrays[index], *span) if span else TorchArray(next(shards[index]).tensor)
             for index, span in self.plan.portions()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from .. import gpu
 from .._engine import Reader
 from . import bounce_buffer
 from .arrays import BLOCK_SIZE
@@ -25,7 +26,7 @@ class Box(NamedTuple):
 def read(reader: Reader, targets: Iterable[tuple[int, str, Box]]) -> None:
     """Fills each box from the stored tensor of that index and dtype. Another dtype is converted."""
     direct, staged = [], []
-    for index, dtype, box in targets:
+    for index, dtype, box in _after_uploads(reader, list(targets)) if gpu.IS_DEFAULT else targets:
         if name_of(box.tensor.dtype) == dtype and (span := TorchArray(box.tensor).span()):
             direct.append((index, box.region(), span))
         elif box.tensor.numel():
@@ -37,6 +38,16 @@ def read(reader: Reader, targets: Iterable[tuple[int, str, Box]]) -> None:
         reader.read_regions([(block.owner, block.place, span_of(host_copy)) for block, host_copy in batch])
         for block, host_copy in batch:
             block.take(host_copy)
+
+
+def _after_uploads(reader: Reader, targets: list[tuple[int, str, Box]]) -> list[tuple[int, str, Box]]:
+    """Fills those that a GPU can take as they are stored, and returns the others."""
+    from ..gpu import restore
+
+    alike = [one for one in targets if name_of(one[2].tensor.dtype) == one[1]]
+    filled = restore.read_into(reader, [(index, box.region(), TorchArray(box.tensor)) for index, _, box in alike])
+    converted = [one for one in targets if name_of(one[2].tensor.dtype) != one[1]]
+    return converted + [one for position, one in enumerate(alike) if position not in filled]
 
 
 def _blocks(box: Box) -> list[Box]:

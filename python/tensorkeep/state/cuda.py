@@ -5,11 +5,12 @@ import ctypes
 import logging
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
 
+from .. import gpu
 from .._engine import Reader, Snapshot, Staging
 from . import bounce_buffer
 from .arrays import Array, Span, blocks
@@ -21,6 +22,11 @@ _PORTABLE = 1
 
 def read_into(reader: Reader, targets: list[tuple[int, Array]]) -> None:
     """Fills each array with the stored tensor of that index."""
+    if gpu.IS_DEFAULT:
+        from ..gpu import restore
+
+        filled = restore.read_into(reader, [(index, array.size, cast(TorchArray, array)) for index, array in targets])
+        targets = [target for position, target in enumerate(targets) if position not in filled]
     for batch in bounce_buffer.batches(list(_blocks_of(targets))):
         reader.read([(block.owner, block.place, span_of(host_copy)) for block, host_copy in batch])
         for block, host_copy in batch:
@@ -40,6 +46,17 @@ def _blocks_of(arrays: list[tuple[int, Array]]) -> Iterator[bounce_buffer.Block]
             offset += block.nbytes
 
 
+def blocks_into(snapshot: Snapshot, arrays: Mapping[int, Array]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each block's place in the snapshot, and the block. A strided one is first made contiguous on its device."""
+    staging, offsets = snapshot.staging(), snapshot.offsets()
+    memory = torch.frombuffer((ctypes.c_char * offsets[-1]).from_address(staging.address()), dtype=torch.uint8)
+    for index, array in arrays.items():
+        tensor, offset = cast(TorchArray, array).bits(), offsets[index]
+        for block in blocks(tensor, tensor.element_size()):
+            yield memory[offset : offset + block.nbytes].view(block.dtype).view(block.shape), block
+            offset += block.nbytes
+
+
 class PinnedMemory:
     """Pins the part of the staging memory that is in use, and unpins it when collected."""
 
@@ -50,31 +67,25 @@ class PinnedMemory:
     @contextlib.contextmanager
     def copying(self, snapshot: Snapshot, arrays: dict[int, Array]) -> Iterator[None]:
         """The copies run during the block, and are complete after it."""
-        staging, offsets = snapshot.staging(), snapshot.offsets()
-        memory = torch.frombuffer((ctypes.c_char * offsets[-1]).from_address(staging.address()), dtype=torch.uint8)
-        tensors = {index: cast(TorchArray, array).bits() for index, array in arrays.items()}
-        devices = {tensor.device for tensor in tensors.values()}
-        self._pin(staging, offsets[-1], next(iter(devices)))
+        devices = {cast(TorchArray, array).tensor.device for array in arrays.values()}
+        self.pin(snapshot.staging(), snapshot.offsets()[-1], next(iter(devices)))
         # Work on other streams may still be changing the tensors.
         _synchronize(devices)
         try:
-            for index, tensor in tensors.items():
-                offset = offsets[index]
-                # A strided tensor is first made contiguous on the device, so it goes in blocks.
-                for block in blocks(tensor, tensor.element_size()):
-                    target = memory[offset : offset + block.nbytes].view(block.dtype).view(block.shape)
-                    bounce_buffer.copy(target, block, non_blocking=True)
-                    offset += block.nbytes
+            for target, block in blocks_into(snapshot, arrays):
+                bounce_buffer.copy(target, block, non_blocking=True)
             yield
         finally:
             _synchronize(devices)
 
-    def _pin(self, staging: Staging, size: int, device: torch.device) -> None:
+    def pin(self, staging: Staging, size: int, device: torch.device, more: int = 0) -> None:
+        """If the first `size` bytes are not pinned yet, pins those and `more`."""
         address, pinned_size = self._pinned
         if address == staging.address() and size <= pinned_size:
             return
         if self._unpin:
             self._unpin()
+        size += more
         self._pinned = (staging.address(), size)
         # On the current device this would make a context, of some hundred MB, on a GPU that may be another process's.
         with torch.cuda.device(device):

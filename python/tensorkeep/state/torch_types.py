@@ -35,8 +35,10 @@ class TorchArray(Array):
         return _version_of(self.tensor) != self._version
 
     def span(self) -> Span | None:
-        tensor = self.tensor
-        return span_of(tensor) if tensor.is_cpu and tensor.is_contiguous() and not any(_is_lazy(tensor)) else None
+        return span_of(self.tensor) if self.tensor.is_cpu and self.is_in_stored_form() else None
+
+    def is_in_stored_form(self) -> bool:
+        return self.tensor.is_contiguous() and not any(_is_lazy(self.tensor))
 
     def bits(self) -> torch.Tensor:
         """The same memory as integers where possible, since torch cannot copy every dtype."""

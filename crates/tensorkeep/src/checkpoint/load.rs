@@ -49,6 +49,12 @@ struct Shared {
     copies: OnceLock<Copies>,
 }
 
+/// Takes whole chunks, where there is no memory to fill.
+pub(super) trait Outlet: Sync {
+    /// Has `decode` put the chunk with this tensor and number at the start of a buffer.
+    fn fill(&self, chunk: (usize, usize), decode: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
+}
+
 /// One chunk to read.
 struct ChunkRequest<'a> {
     tensor: usize,
@@ -58,6 +64,8 @@ struct ChunkRequest<'a> {
     size: usize,
     /// Offsets in the chunk, each with the memory to fill from there. If there are none, the chunk is only checked.
     into: Vec<(usize, &'a mut [u8])>,
+    /// It takes the place of `into`.
+    outlet: Option<&'a dyn Outlet>,
     failure: Option<Error>,
 }
 
@@ -174,6 +182,17 @@ impl CheckpointReader {
         self.fetch("loading", self.requests(portions.into_iter())?)
     }
 
+    /// Gives `outlet` each chunk that the portions overlap.
+    pub(super) fn read_to_outlet(&self, portions: Vec<Portion>, outlet: &dyn Outlet) -> Result<()> {
+        let mut requests = self.requests(portions.into_iter().map(|portion| (portion, None)))?;
+        requests.iter_mut().for_each(|request| request.outlet = Some(outlet));
+        self.fetch("loading", requests)
+    }
+
+    pub(super) fn watcher(&self) -> &dyn Watcher {
+        &*self.context.watcher
+    }
+
     /// Makes one request for each chunk, however many portions overlap it.
     fn requests<'a>(
         &self,
@@ -188,7 +207,8 @@ impl CheckpointReader {
                 let tensor = portion.tensor;
                 let position = *positions.entry((tensor, number)).or_insert_with(|| {
                     let hash = contents.chunks[tensor][number];
-                    requests.push(ChunkRequest { tensor, number, hash, size, into: Vec::new(), failure: None });
+                    let (into, outlet) = (Vec::new(), None);
+                    requests.push(ChunkRequest { tensor, number, hash, size, into, outlet, failure: None });
                     requests.len() - 1
                 });
                 let piece = bytes.as_mut().and_then(|rest| rest.split_off_mut(..length));
@@ -336,13 +356,16 @@ impl CheckpointReader {
                     |pack, base: &StoredChunk, buffer: &mut [u8]| self.fill(pack, &[*base], buffer, cache).map(drop);
                 worker.chunk_decoder.fetch_base(base.hash, copies.bases_of(&chunk), fetch).map(drop)
             });
-            let outcome = checked.and_then(|()| match &mut request.into[..] {
-                [] if codec::is_known(chunk.codec) => Ok(()),
-                [] => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
-                [(_, into)] if into.len() == request.size => {
+            let outcome = checked.and_then(|()| match (request.outlet, &mut request.into[..]) {
+                (Some(outlet), _) => outlet.fill((request.tensor, request.number), &mut |buffer| {
+                    worker.chunk_decoder.decode(&chunk, stored, &mut buffer[..request.size], Use::Later)
+                }),
+                (_, []) if codec::is_known(chunk.codec) => Ok(()),
+                (_, []) => Err(Error::too_new(format!("a chunk uses the unknown codec {}", chunk.codec))),
+                (_, [(_, into)]) if into.len() == request.size => {
                     worker.chunk_decoder.decode(&chunk, stored, into, Use::Later)
                 }
-                pieces => {
+                (_, pieces) => {
                     let raw = grow(&mut worker.raw, request.size)?;
                     worker.chunk_decoder.decode(&chunk, stored, raw, Use::AtOnce)?;
                     pieces.iter_mut().for_each(|(skip, into)| into.copy_from_slice(&raw[*skip..][..into.len()]));

@@ -3,3 +3,4 @@
 pub(crate) mod load;
 pub(crate) mod ranks;
 pub(crate) mod save;
+pub(crate) mod upload;

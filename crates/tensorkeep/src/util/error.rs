@@ -40,6 +40,11 @@ pub enum ErrorKind {
         #[serde(serialize_with = "as_text")]
         path: PathBuf,
     },
+    /// A tensor changed on its device between the call of a save and its copy, so nothing was committed.
+    Torn {
+        /// Its index among the tensors that the save's source lends.
+        tensor: usize,
+    },
     /// A fault in tensorkeep itself.
     Internal,
 }
@@ -105,6 +110,10 @@ impl Error {
     /// Whether stored data is damaged.
     pub fn is_damage(&self) -> bool {
         self.kind == ErrorKind::Damaged
+    }
+
+    pub(crate) fn is_torn(&self) -> bool {
+        matches!(self.kind, ErrorKind::Torn { .. })
     }
 
     pub(crate) fn is_storage(&self) -> bool {

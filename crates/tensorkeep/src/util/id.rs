@@ -76,7 +76,8 @@ impl Serialize for Digest {
 }
 
 impl Digest {
-    pub(crate) fn of(bytes: &[u8]) -> Self {
+    #[doc(hidden)]
+    pub fn of(bytes: &[u8]) -> Self {
         Self(blake3::hash(bytes).into())
     }
 

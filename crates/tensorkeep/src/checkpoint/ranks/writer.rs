@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::WritePlan;
 use super::replicas::Checksum;
-use crate::checkpoint::save::{TensorSource, TensorWriter};
+use crate::checkpoint::save::{TensorSource, TensorWriter, name_torn};
 use crate::chunks::{Context, until_committed};
 use crate::schema::pack::PackRef;
 use crate::tree::{Dtype, Portion, Tensor, Value};
@@ -69,10 +69,11 @@ impl RankWriter {
     ///
     /// A later call writes only what clean-up has retired since.
     pub fn write(&mut self, source: &mut dyn TensorSource) -> Result<WriteResult> {
-        let Self { blocks, writer, .. } = self;
+        let Self { plan, blocks, writer } = self;
+        let path_of = |block: usize| plan.state.tensor_paths().swap_remove(plan.portions[block].tensor);
         let entries = until_committed(|| {
             writer.context.read_or_empty(|catalog| catalog.check_writable())?;
-            let entries = writer.write(blocks, source)?;
+            let entries = writer.write(blocks, source).map_err(|error| name_torn(error, path_of))?;
             Ok(writer.publish()?.then_some(entries))
         })?;
         self.report(entries)

@@ -1,5 +1,6 @@
 //! Saving: chunks into packs, a manifest, and then the log entry that makes the checkpoint exist.
 
+mod device_hashes;
 mod pipeline;
 mod purge_warning;
 mod source;
@@ -8,6 +9,7 @@ mod writer;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::OnceLock;
 
+pub(crate) use device_hashes::{DeviceHash, DeviceHashes, name_torn};
 pub(crate) use source::ByteCounter;
 pub use source::{Piece, TensorSource};
 pub(crate) use writer::TensorWriter;
@@ -92,7 +94,8 @@ impl Save<'_> {
         let mut published = None;
         until_committed(|| {
             self.context.read_or_empty(|catalog| self.check_allowed(catalog))?;
-            writer.write(tensors, source)?;
+            let path_of = |tensor| self.state.tensor_paths().swap_remove(tensor);
+            writer.write(tensors, source).map_err(|error| name_torn(error, path_of))?;
             let sealed = Manifest::seal(self.state, &writer.table.hashes, listing)?;
             // A retry keeps its manifest if it can. Abandoned ones would look like checkpoints that the log has lost.
             let still_fits = |(manifest, generation): &(ManifestRef, _)| {

@@ -6,18 +6,18 @@ use std::thread;
 
 use crossbeam_channel::{Receiver, SendTimeoutError, Sender};
 
+use super::DeviceHashes;
 use super::source::{Chunker, RawChunk, TensorSource};
 use super::writer::ChunkTable;
 use crate::chunks::reuse::Reuse;
 use crate::chunks::{Context, PackSink, Uploads, WrittenPack};
-use crate::codec::{Encoder, grow, has_nan};
+use crate::codec::{Encoder, grow};
 use crate::schema::manifest::PER_TENSOR;
 use crate::schema::pack::StoredChunk;
 use crate::storage::Upload;
 use crate::tree::Tensor;
 use crate::util::error::{Error, Result, catch_panic};
 use crate::util::headroom;
-use crate::util::id::Digest;
 use crate::util::parallel::{POLL, Task, start_some, threads_for, threads_with_disk};
 use crate::util::process::lock;
 use crate::util::waiting::{self, CancelToken};
@@ -93,9 +93,9 @@ impl Pipeline<'_> {
         };
         let mut workers = (0..threads).map(worker).collect::<Result<Vec<_>>>()?;
         let mut chunker = Chunker::new(self.tensors, wanted);
-        let (mut failure, is_steady) = (None, source.is_steady());
+        let (mut failure, is_steady, hashes) = (None, source.is_steady(), source.device_hashes());
         let lent = source.lend(wanted, &mut |pieces| {
-            let store = |worker: &mut Worker, chunk| self.store(worker, chunk, is_steady);
+            let store = |worker: &mut Worker, chunk| self.store(worker, chunk, is_steady, &hashes);
             let stored = chunker.cut(pieces).and_then(|chunks| task.run(&mut workers, chunks.into_iter(), store));
             stored.inspect_err(|error| failure = Some(error.clone()))
         });
@@ -109,7 +109,7 @@ impl Pipeline<'_> {
         Ok(packs)
     }
 
-    fn store(&self, worker: &mut Worker, chunk: RawChunk, is_steady: bool) -> Result<u64> {
+    fn store(&self, worker: &mut Worker, chunk: RawChunk, is_steady: bool, hashes: &DeviceHashes) -> Result<u64> {
         let Worker { encoder, raw: copy, stored, sink } = worker;
         let mut raw = &*chunk.bytes;
         // Hash and stored bytes must agree even if another thread changes the tensor meanwhile.
@@ -118,7 +118,7 @@ impl Pipeline<'_> {
             raw = &copy[..raw.len()];
         }
         let dtype = self.tensors[chunk.tensor].dtype();
-        let (hash, has_nan) = (Digest::of(raw), has_nan(dtype, raw));
+        let (hash, has_nan) = hashes.describe(&chunk, dtype, raw)?;
         let is_new = {
             let mut table = lock(&self.table);
             table.hashes[chunk.tensor][chunk.number] = hash;
@@ -132,6 +132,7 @@ impl Pipeline<'_> {
             match self.reuse.find(hash, stored) {
                 Some(pack) => _ = lock(&self.table).locations.insert(hash, Some(pack)),
                 None => {
+                    hashes.check_before_writing(&chunk, raw)?;
                     let (codec, stored) = encoder.encode(dtype, raw)?;
                     sink.add(StoredChunk::new(hash, raw.len(), codec, stored), stored)?;
                 }

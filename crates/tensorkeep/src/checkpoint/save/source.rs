@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::sync::Arc;
 
+use super::DeviceHashes;
 use crate::schema::manifest::CHUNK_SIZE;
 use crate::tree::Tensor;
 use crate::util::error::{Error, Result};
@@ -29,6 +31,12 @@ pub trait TensorSource {
     /// Whether the bytes cannot change while they are lent, not even from a Python thread. A save then skips a copy.
     fn is_steady(&self) -> bool {
         false
+    }
+
+    /// What a device has found the bytes to be.
+    #[doc(hidden)]
+    fn device_hashes(&self) -> Arc<DeviceHashes> {
+        Arc::default()
     }
 }
 

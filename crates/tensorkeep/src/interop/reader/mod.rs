@@ -13,6 +13,7 @@ use weights::Weights;
 use super::files::{FileEntry, Files};
 use crate::catalog::Checkpoint;
 use crate::checkpoint::load::CheckpointReader;
+use crate::checkpoint::upload::Decoded;
 use crate::chunks::Context;
 use crate::formats::Format;
 use crate::tree::{Portion, State, Target, Value};
@@ -155,6 +156,23 @@ impl Reader {
             Tensors::InFiles(weights, watcher) => {
                 weights.read_portions(portions, self.checkpoint.is_some(), &**watcher)
             }
+        }
+    }
+
+    /// Decodes the `portions` into `memory`, a chunk at a time in the order of the packs, and has `upload` take them on.
+    ///
+    /// `upload` runs on this thread while others read and decode. The bytes that it is given last until it returns.
+    /// Returns the positions of the portions that it has left out: those of files, and those in many small pieces.
+    #[doc(hidden)]
+    pub fn read_through(
+        &self,
+        portions: Vec<Portion>,
+        memory: &mut [u8],
+        upload: &mut dyn FnMut(&[Decoded]) -> Result<()>,
+    ) -> Result<Vec<usize>> {
+        match &self.tensors {
+            Tensors::Stored(stored) => stored.read_through(portions, memory, upload),
+            Tensors::InFiles(..) => Ok(Vec::from_iter(0..portions.len())),
         }
     }
 

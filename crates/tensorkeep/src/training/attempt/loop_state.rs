@@ -27,6 +27,11 @@ pub(super) struct LoopState {
     pub best_scores: Option<BestScores>,
     pub in_flight: Option<(Pending, Details)>,
     pub saves_begun: u64,
+    pub torn_saves: u64,
+    /// Whether the last save was torn, so that the next step is saved in its place.
+    pub owes_save: bool,
+    /// The step of the last restore, or 0.
+    pub first_step: u64,
     /// The staging memory, while no snapshot has it.
     pub idle_buffer: IdleBuffer,
 }
@@ -46,20 +51,23 @@ impl LoopState {
             best_scores: None,
             in_flight: None,
             saves_begun: 0,
+            torn_saves: 0,
+            owes_save: false,
+            first_step: 0,
             idle_buffer: IdleBuffer::default(),
         }
     }
 
     pub fn begin_from(&mut self, step: Option<u64>, parents: Vec<Id>) {
         self.move_to(step);
-        (self.parents, self.may_write) = (parents, true);
+        (self.parents, self.may_write, self.first_step) = (parents, true, step.unwrap_or(0));
         self.forget_scores();
     }
 
     /// Sets the step after a save or a restore. Neither leaves anything unsaved.
     pub fn move_to(&mut self, step: Option<u64>) {
         (self.step, self.unsaved, self.last_save) = (step, None, Instant::now());
-        (self.is_repeated, self.has_failed_restore) = (false, false);
+        (self.is_repeated, self.has_failed_restore, self.owes_save) = (false, false, false);
     }
 
     /// Notes a tick, and returns whether it saves. `is_due` is what the schedule and the metrics call for.

@@ -17,6 +17,7 @@ mod schedule;
 mod staging;
 mod start;
 mod tick;
+mod transfer;
 mod writer;
 
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -31,6 +32,7 @@ pub use schedule::Every;
 pub use staging::{Snapshot, StagingBuffer};
 pub use start::{Options, StartOptions};
 pub use tick::Due;
+pub use transfer::Transfer;
 pub(crate) use writer::AttemptWriter;
 
 use super::mirroring::MirrorWorker;
@@ -112,7 +114,7 @@ impl Attempt {
 
     /// Waits for the save in flight. A failure still records `step`, or closing would save under an older step.
     fn wait_at(&self, step: Option<u64>, metrics: &Metrics) -> Result<()> {
-        let waited = self.wait_for_save();
+        let waited = self.wait_to_go_on();
         if let (Err(error), Some(step)) = (&waited, step)
             && *error.kind() != ErrorKind::RunTakenOver
         {

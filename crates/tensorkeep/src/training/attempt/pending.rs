@@ -61,6 +61,10 @@ impl Pending {
         !lock(&self.shared.warnings).is_empty()
     }
 
+    pub(super) fn is_torn(&self) -> bool {
+        self.shared.outcome.get().is_some_and(|outcome| outcome.as_ref().is_err_and(Error::is_torn))
+    }
+
     /// Whether the save has ended, with success or failure.
     pub fn done(&self) -> bool {
         self.shared.outcome.get().is_some()

@@ -1,5 +1,7 @@
 //! Starting a save, and waiting for it. One is in flight at a time.
 
+use std::sync::Arc;
+
 use super::{ActiveSave, Attempt, Contents, Pending, Snapshot, StagingBuffer, decline_save};
 use crate::checkpoint::save::TensorSource;
 use crate::schema::record::Details;
@@ -19,6 +21,24 @@ impl Attempt {
             *idle_buffer = StagingBuffer::with_room_for(bytes).ok().inspect(|memory| memory.warm(bytes));
         }
         Ok(())
+    }
+
+    /// The memory that [`reserve`](Self::reserve) got ready, for a device to pin before the first save.
+    #[doc(hidden)]
+    pub fn reserved(&self) -> Result<Option<Arc<StagingBuffer>>> {
+        Ok(lock(&self.state()?.idle_buffer).clone())
+    }
+
+    /// How many saves have failed as [`ErrorKind::Torn`]. Once a save is planned, all ranks have the same count.
+    #[doc(hidden)]
+    pub fn torn_saves(&self) -> Result<u64> {
+        Ok(self.state()?.torn_saves)
+    }
+
+    /// The step of the last restore, or 0.
+    #[doc(hidden)]
+    pub fn first_step(&self) -> Result<u64> {
+        Ok(self.state()?.first_step)
     }
 
     /// Waits for the save in flight, checks that another may begin, and completes its `details`.
@@ -66,7 +86,7 @@ impl Attempt {
         }
         let is_interrupted = |error: &Error| *error.kind() == ErrorKind::Interrupted;
         // Other ranks may have reported a failure of the last save already, so it must not keep this rank from the next.
-        let last_save = match self.wait_for_save() {
+        let last_save = match self.wait_to_go_on() {
             Err(error) if is_interrupted(&error) => return Err(error),
             outcome => outcome,
         };
@@ -182,6 +202,17 @@ impl Attempt {
         if self.ranks.signal().is_some() { self.ranks.all_succeed_unless_interrupted(waited) } else { waited }
     }
 
+    /// A torn save is no reason to end training, since another takes its place.
+    pub(super) fn wait_to_go_on(&self) -> Result<()> {
+        match self.wait_for_save() {
+            Err(error) if error.is_torn() => {
+                self.context.watcher.warning(&error.context("saving again, with a safer copy").to_string());
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
     pub(super) fn wait_for_save(&self) -> Result<()> {
         let Some((pending, details)) = self.state().ok().and_then(|state| state.in_flight.clone()) else {
             return Ok(());
@@ -194,6 +225,9 @@ impl Attempt {
         self.writer.late_metrics.direct_to(None);
         if *failure.kind() == ErrorKind::RunTakenOver {
             state.unsaved = None;
+        } else if failure.is_torn() {
+            // The live state is no longer that of the save's step, so only a later step can take its place.
+            (state.torn_saves, state.owes_save) = (state.torn_saves + 1, true);
         } else if state.step == details.step {
             state.unsaved.get_or_insert(details.metrics);
         }

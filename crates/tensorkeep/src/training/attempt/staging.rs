@@ -1,15 +1,20 @@
 //! The memory that holds a copy of the state while a background save writes it.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::checkpoint::save::{ByteCounter, Piece, TensorSource};
-use crate::tree::State;
+use super::transfer::{Arrivals, Transfer};
+use crate::checkpoint::save::{ByteCounter, DeviceHash, DeviceHashes, Piece, TensorSource};
+use crate::schema::manifest::CHUNK_SIZE;
+use crate::tree::{Dtype, State};
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::headroom;
+use crate::util::id::Digest;
 use crate::util::parallel::{Task, new_thread, threads_for};
 use crate::util::process::lock;
 use crate::util::watch::Watcher;
@@ -30,7 +35,12 @@ pub struct StagingBuffer {
     warmed: Mutex<Option<usize>>,
     /// Whether a caller has been given it, and so may write into it directly.
     is_exposed: AtomicBool,
+    /// The next snapshot takes this, so that it is empty after any save that did not put it back.
+    kept: Mutex<KeptChunks>,
 }
+
+/// The chunks from a device that the last save left in the memory and checked, by offset, with whether they hold a NaN.
+type KeptChunks = HashMap<usize, (Digest, Dtype, bool)>;
 
 impl StagingBuffer {
     /// Leaves room for the state to grow, which costs nothing until it is touched.
@@ -42,6 +52,7 @@ impl StagingBuffer {
                 mapping: MmapMut::map_anon(size).ok()?.into(),
                 warmed: Mutex::new(Some(0)),
                 is_exposed: AtomicBool::new(false),
+                kept: Mutex::default(),
             })
         };
         let memory = map(bytes.saturating_add(bytes / 2)).or_else(|| map(bytes)).ok_or_else(|| {
@@ -109,6 +120,9 @@ pub struct Snapshot {
     /// Random bytes that mark both ends of each unfilled tensor. If they are gone, a device has written the tensor.
     sentinel: [u8; 8],
     has_sentinels: Once,
+    kept: KeptChunks,
+    hashes: DeviceHashes,
+    arrivals: Arrivals,
 }
 
 impl Snapshot {
@@ -125,8 +139,12 @@ impl Snapshot {
             idle.filter(|memory| memory.size() >= end).map_or_else(|| StagingBuffer::with_room_for(end), Ok)?;
         *lock(&memory.warmed) = None;
         let (filling, sentinel) = (vec![Filling::NotBegun; state.tensors.len()], random_sentinel()?);
-        let snapshot = Self { state, offsets, memory, idle_buffer, filling, sentinel, has_sentinels: Once::new() };
-        if snapshot.memory.is_exposed.load(Relaxed) {
+        let (kept, hashes) = (std::mem::take(&mut *lock(&memory.kept)), DeviceHashes::default());
+        let (has_sentinels, arrivals) = (Once::new(), Arrivals::new());
+        let snapshot =
+            Self { state, offsets, memory, idle_buffer, filling, sentinel, has_sentinels, kept, hashes, arrivals };
+        // Sentinels would spoil the kept chunks.
+        if snapshot.memory.is_exposed.load(Relaxed) && snapshot.kept.is_empty() {
             snapshot.place_sentinels();
         }
         Ok(snapshot)
@@ -176,7 +194,55 @@ impl Snapshot {
         self.check_filled()?;
         let (tensors, state) = (self.state.tensors.clone(), std::mem::take(&mut self.state));
         self.state.tensors = tensors;
-        Ok((state, FilledSnapshot(self)))
+        self.arrivals.close();
+        let hashes = Arc::new(std::mem::take(&mut self.hashes));
+        let arrivals = std::mem::replace(&mut self.arrivals, Arrivals::new());
+        Ok((state, FilledSnapshot { snapshot: self, hashes, arrivals }))
+    }
+
+    /// Takes a device's `hashes` of the chunks of `tensors`, one after another. Call it before [`memory`](Self::memory).
+    ///
+    /// Returns the ranges of each tensor that the memory does not hold yet. The device may copy them after the save has
+    /// begun, which waits for each tensor until the `Transfer` reports it, and fails if a copy has another hash.
+    #[doc(hidden)]
+    pub fn expect(&mut self, tensors: &[usize], hashes: &[u8]) -> Result<(Vec<(usize, Range<usize>)>, Transfer)> {
+        let mut hashes = hashes.as_chunks().0.iter().copied().map(Digest);
+        let mut changed: Vec<(usize, Range<usize>)> = Vec::new();
+        self.hashes.tensors.resize_with(self.filling.len(), Vec::new);
+        for &tensor in tensors {
+            if self.filling.get(tensor) != Some(&Filling::NotBegun) {
+                return Err(Error::invalid(format!("tensor {tensor} is filled already, or is not there")));
+            }
+            self.filling[tensor] = Filling::Failed;
+            let (size, dtype) = (self.state.tensors[tensor].size() as usize, self.state.tensors[tensor].dtype());
+            for start in (0..size).step_by(CHUNK_SIZE) {
+                let hash = hashes.next().ok_or_else(|| Error::invalid("there are fewer hashes than chunks"))?;
+                let kept = self.kept.get(&(self.offsets[tensor] + start));
+                let kept = kept.filter(|kept| (kept.0, kept.1) == (hash, dtype) && !self.has_sentinels.is_completed());
+                let has_nan = kept.map_or_else(OnceLock::new, |kept| kept.2.into());
+                self.hashes.tensors[tensor].push(DeviceHash { hash, has_nan, is_kept: kept.is_some() });
+                let end = size.min(start + CHUNK_SIZE);
+                match changed.last_mut() {
+                    _ if kept.is_some() => {}
+                    Some((last, range)) if (*last, range.end) == (tensor, start) => range.end = end,
+                    _ => changed.push((tensor, start..end)),
+                }
+            }
+            self.filling[tensor] = Filling::Done;
+        }
+        self.arrivals.awaited.extend(changed.iter().map(|(tensor, _)| tensor));
+        Ok((changed, self.arrivals.transfer(self.memory.clone())?))
+    }
+
+    fn lend_filled(&self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
+        let piece = |&tensor: &usize| {
+            let size = self.state.tensors[tensor].size() as usize;
+            // SAFETY: the tensor's place lies within the mapping. It is filled, and no transfer into it is awaited, so
+            // nothing writes to it while the snapshot is borrowed.
+            let bytes = unsafe { std::slice::from_raw_parts(self.memory.address().add(self.offsets[tensor]), size) };
+            Piece { tensor, bytes }
+        };
+        take(&wanted.iter().map(piece).collect::<Vec<_>>())
     }
 
     /// The memory that it lies in. A device may fill a tensor by writing all its bytes there.
@@ -229,11 +295,19 @@ impl Snapshot {
 pub(super) type IdleBuffer = Arc<Mutex<Option<Arc<StagingBuffer>>>>;
 
 /// Gives its memory back for the next snapshot when it is dropped.
-struct FilledSnapshot(Snapshot);
+struct FilledSnapshot {
+    snapshot: Snapshot,
+    hashes: Arc<DeviceHashes>,
+    arrivals: Arrivals,
+}
 
 impl TensorSource for FilledSnapshot {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
-        (&self.0).lend(wanted, take)
+        self.arrivals.for_each(wanted, |arrived| self.snapshot.lend_filled(arrived, take))
+    }
+
+    fn device_hashes(&self) -> Arc<DeviceHashes> {
+        self.hashes.clone()
     }
 
     fn is_steady(&self) -> bool {
@@ -243,7 +317,20 @@ impl TensorSource for FilledSnapshot {
 
 impl Drop for FilledSnapshot {
     fn drop(&mut self) {
-        *lock(&self.0.idle_buffer) = Some(self.0.memory.clone());
+        // A device may still write into it.
+        if !self.arrivals.awaited.is_empty() {
+            return;
+        }
+        let Snapshot { state, offsets, memory, idle_buffer, .. } = &self.snapshot;
+        if !self.hashes.any_differed.load(Relaxed) {
+            let mut kept = lock(&memory.kept);
+            for ((chunks, tensor), &offset) in self.hashes.tensors.iter().zip(&state.tensors).zip(offsets) {
+                for (offset, chunk) in (offset..).step_by(CHUNK_SIZE).zip(chunks) {
+                    kept.extend(chunk.has_nan.get().map(|&has_nan| (offset, (chunk.hash, tensor.dtype(), has_nan))));
+                }
+            }
+        }
+        *lock(idle_buffer) = Some(memory.clone());
     }
 }
 
@@ -254,13 +341,10 @@ fn random_sentinel() -> Result<[u8; 8]> {
 impl TensorSource for &Snapshot {
     fn lend(&mut self, wanted: &[usize], take: &mut dyn FnMut(&[Piece]) -> Result<()>) -> Result<()> {
         self.check_filled()?;
-        let piece = |&tensor: &usize| {
-            let size = self.state.tensors[tensor].size() as usize;
-            // SAFETY: the tensor's place lies within the mapping, and nothing writes to it while the snapshot is borrowed.
-            let bytes = unsafe { std::slice::from_raw_parts(self.memory.address().add(self.offsets[tensor]), size) };
-            Piece { tensor, bytes }
-        };
-        take(&wanted.iter().map(piece).collect::<Vec<_>>())
+        if !self.arrivals.awaited.is_empty() {
+            return Err(Error::invalid("a device has yet to copy into the snapshot"));
+        }
+        self.lend_filled(wanted, take)
     }
 
     fn is_steady(&self) -> bool {

@@ -55,6 +55,7 @@ impl Options {
             ("restart", flag(self.restart)),
             ("enabled", flag(!self.read_only)),
             ("on_signal", flag(more.on_signal)),
+            ("snapshot", format!("'{}'", more.snapshot)),
             ("unscored", more.unscored.map_or("None".into(), |count| count.to_string())),
             // The location stays out, since a message would quote it, and it may hold a key.
             ("mirror", String::from(if self.mirror.is_some() { "'given'" } else { "None" })),
@@ -70,6 +71,9 @@ pub struct StartOptions {
     pub group: Option<Arc<dyn ProcessGroup>>,
     /// Whether [`Attempt::request_stop`] may be called.
     pub on_signal: bool,
+    /// How Python takes snapshots of a GPU. With `overlap`, the ranks can agree on a save in place of a torn one.
+    #[doc(hidden)]
+    pub snapshot: String,
     /// Whether `keep` is a default that the user left as it is. The run's `best` rule then joins it.
     pub keep_is_default: bool,
     /// Joins `keep`, as [`Retention::unscored`].
@@ -88,7 +92,7 @@ impl Attempt {
     pub fn start_with(store: &Store, run: &str, options: Options, more: StartOptions) -> Result<Self> {
         let ranks = Ranks::new(more.group.clone());
         ranks.check_same_settings(&options.shared_settings(run, &more))?;
-        if more.on_signal || matches!(options.every, Some(Every::Period(_))) {
+        if more.on_signal || more.snapshot == "overlap" || matches!(options.every, Some(Every::Period(_))) {
             ranks.enable_barrier();
         }
         let mut leader = None;

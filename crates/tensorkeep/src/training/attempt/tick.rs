@@ -11,7 +11,7 @@ use crate::util::error::Result;
 pub struct Due {
     /// The step is due. All ranks know this without a message.
     pub by_step: bool,
-    /// The period has passed on this rank's clock.
+    /// The period has passed on this rank's clock, or a torn save is to be made up for.
     pub by_clock: bool,
     /// The metric of `keep` is among the best. Only the leader knows this.
     pub by_metric: bool,
@@ -28,6 +28,9 @@ impl Attempt {
         if step < before && self.ranks.ask_leader(|| self.annotate_earlier(step, &metrics))? {
             return Ok(false);
         }
+        if self.state()?.in_flight.as_ref().is_some_and(|(pending, _)| pending.is_torn()) {
+            self.wait_to_go_on()?;
+        }
         let metric = self.ranks.metric().filter(|metric| metrics.contains_key(metric));
         let due = self.due_at(step, metrics)?;
         let own = Decision { is_among_best: due.by_metric, timer_has_run_out: due.by_clock };
@@ -42,7 +45,7 @@ impl Attempt {
         // Ranks learn of a failure at different ticks, so it must not keep one of them from a save that all begin.
         let goes_on_to_save = (is_due && !self.ranks.is_alone()) || self.ranks.signal().is_some();
         if !goes_on_to_save && self.state()?.has_result() {
-            self.wait_for_save()?;
+            self.wait_to_go_on()?;
         }
         Ok(is_due)
     }
@@ -68,11 +71,12 @@ impl Attempt {
 
     pub(super) fn note_tick(&self, state: &mut LoopState, step: u64, metrics: Metrics, by_metric: bool) -> Due {
         let scheduled = self.every.filter(|every| self.enabled && every.is_due(step, state.step, state.last_save));
-        if !state.note_tick(step, metrics, by_metric || scheduled.is_some()) {
+        let is_scheduled = scheduled.is_some() || (state.owes_save && state.step != Some(step));
+        if !state.note_tick(step, metrics, by_metric || is_scheduled) {
             return Due::default();
         }
         let by_step = matches!(scheduled, Some(Every::Steps(_)));
-        Due { by_step, by_clock: scheduled.is_some() && !by_step, by_metric }
+        Due { by_step, by_clock: is_scheduled && !by_step, by_metric }
     }
 
     /// Asks the loop to stop because of a signal. One rank's call is enough. It is not safe in a C signal handler.
