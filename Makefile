@@ -51,7 +51,7 @@ minio:
 
 soak: .venv/.test install minio
 	TENSORKEEP_SOAK=1 cargo test --locked --release -p tensorkeep --test simulation -- --nocapture --test-threads 1
-	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing tests/keeping
+	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing tests/keeping tests/gpu
 	$(BIN)/python tests/endurance/mutants.py
 
 packages: install

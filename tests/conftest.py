@@ -92,6 +92,11 @@ def s3_proxy(minio, s3_url, monkeypatch):
         yield proxy
 
 
+@pytest.fixture(params=[False, True], ids=["by way of the host", "on the device"])
+def either_gpu_path(request, monkeypatch):
+    monkeypatch.setattr("tensorkeep.gpu.IS_DEFAULT", request.param)
+
+
 @pytest.fixture
 def store(tmp_path):
     return tensorkeep.Store(tmp_path / "store")

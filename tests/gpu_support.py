@@ -3,7 +3,9 @@
 import contextlib
 import threading
 
+import pytest
 import torch
+from simulated_gpu import SimulatedDevice
 
 from tensorkeep.gpu import device as devices
 from tensorkeep.gpu.snapshot import MARGIN
@@ -78,6 +80,16 @@ class Watched:
 
     def noise(self, size):
         return torch.randint(256, (size,), dtype=torch.uint8, device=self.place)
+
+
+@contextlib.contextmanager
+def watched(is_real):
+    with pytest.MonkeyPatch.context() as patch:
+        program = RealDevice() if is_real else SimulatedDevice()
+        if not is_real:
+            program.install(patch)
+        yield Watched(program, patch)
+        program.finish() if is_real else program.close()
 
 
 def assert_same(found, expected):

@@ -53,15 +53,12 @@ def test_a_fight_is_lost_without_each_wait(simulated, store, tmp_path, monkeypat
 
 def test_a_kill_in_mid_drain_leaves_the_save_before(gpu, python, tmp_path):
     code = f"""
-        import os, signal, sys, pytest, torch, tensorkeep, tensorkeep.gpu.drain
+        import os, signal, sys, torch, tensorkeep, tensorkeep.gpu
         sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-        from gpu_support import RealDevice, Watched
-        from simulated_gpu import SimulatedDevice
+        import gpu_support
 
-        tensorkeep.gpu.IS_DEFAULT, patch = True, pytest.MonkeyPatch()
-        program = RealDevice() if {gpu.is_real} else SimulatedDevice()
-        {gpu.is_real} or program.install(patch)
-        gpu = Watched(program, patch)
+        tensorkeep.gpu.IS_DEFAULT = True
+        gpu = (watching := gpu_support.watched({gpu.is_real})).__enter__()
         state = [torch.ones(1 << 20, device=gpu.place) for _ in range(8)]
         ckpt = tensorkeep.Checkpointer("store", "run", state={{"state": state}})
         ckpt.save(1).result()

@@ -2,6 +2,7 @@
 
 import os
 
+import gpu_scenarios
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -58,6 +59,7 @@ SCENARIOS = {
     1: [fsdp_resumes_exactly],
     2: [ddp_resumes_exactly, shards_are_restored_along_another_dimension, dcp_saves_and_loads_shards],
 }
+SCENARIOS[2] += gpu_scenarios.SCENARIOS
 
 if __name__ == "__main__":
     os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}

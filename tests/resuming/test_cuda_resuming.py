@@ -9,7 +9,7 @@ from torch import nn
 
 from tensorkeep import Batches, Checkpointer, Store
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_gpu_path")]
 
 
 class Training:

@@ -19,7 +19,19 @@ COMMON = """
 """
 
 
-def test_lightning(python):
+both_ways = pytest.mark.parametrize("snapshot", ["host", "overlap"])
+
+
+def with_snapshot(snapshot):
+    """With no memory to spare, so that the copy does overlap."""
+    return f"""
+        import tensorkeep.gpu.snapshot
+        snapshot, tensorkeep.gpu.IS_DEFAULT, tensorkeep.gpu.snapshot.MARGIN = {snapshot!r}, {snapshot != "host"}, 1
+    """
+
+
+@both_ways
+def test_lightning(python, snapshot):
     code = """
         import lightning.pytorch as pl
         from tensorkeep.integrations.lightning import CheckpointIO
@@ -38,7 +50,8 @@ def test_lightning(python):
         def fit(run, epochs, resume=None):
             trainer = pl.Trainer(
                 accelerator="cuda", devices=1, precision="16-mixed", max_epochs=epochs, logger=False,
-                plugins=[CheckpointIO("store", run)], callbacks=[pl.callbacks.ModelCheckpoint(run, save_last=True)],
+                plugins=[CheckpointIO("store", run, snapshot=snapshot)],
+                callbacks=[pl.callbacks.ModelCheckpoint(run, save_last=True)],
             )
             trainer.fit(Net(), data(), ckpt_path=resume)
             return trainer.lightning_module
@@ -50,10 +63,11 @@ def test_lightning(python):
         assert_same(loaded, unbroken)
         assert loaded.device.type == "cuda"
     """
-    python(COMMON, code)
+    python(COMMON, with_snapshot(snapshot), code)
 
 
-def test_transformers(python):
+@both_ways
+def test_transformers(python, snapshot):
     code = """
         import transformers as hf
         from tensorkeep.integrations.transformers import attach
@@ -70,7 +84,7 @@ def test_transformers(python):
             arguments = hf.TrainingArguments(run, fp16=True, report_to="none", **options)
             samples = [{"input_ids": [n, n + 1, n + 2], "labels": [n, n + 1, n + 2]} for n in range(10)]
             trainer = hf.Trainer(model, arguments, train_dataset=samples, callbacks=[Stop()])
-            attach(trainer, "store", run)
+            attach(trainer, "store", run, snapshot=snapshot)
             trainer.train(resume_from_checkpoint=resume)
             assert model.device.type == "cuda"
             return model
@@ -81,7 +95,7 @@ def test_transformers(python):
         exported = tensorkeep.Store("store").export("broken@latest", "exported")
         assert_same(hf.GPT2LMHeadModel.from_pretrained(exported), unbroken)
     """
-    python(COMMON, code)
+    python(COMMON, with_snapshot(snapshot), code)
 
 
 def test_accelerate(python):

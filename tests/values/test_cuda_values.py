@@ -6,7 +6,7 @@ import torch
 from tensorkeep import Checkpointer
 from tensorkeep.state.arrays import BLOCK_SIZE, ELEMENT_SIZES
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("either_gpu_path")]
 both_ways = pytest.mark.parametrize("background", [True, False], ids=["background", "blocking"])
 
 

@@ -112,8 +112,12 @@ class CudaDevice:
 
     def memory(self) -> Memory:
         free, total = _cuda.mem_get_info(self._place)
-        held = _cuda.memory_stats_as_nested_dict(self._place)["reserved_bytes"]["all"]
-        share = getattr(_cuda, "get_per_process_memory_fraction", lambda _: 1)(self._place.index)
+        try:
+            held = _cuda.memory_stats_as_nested_dict(self._place)["reserved_bytes"]["all"]
+            share = getattr(_cuda, "get_per_process_memory_fraction", lambda _: 1)(self._place.index)
+        except RuntimeError:
+            # An allocator that the program has plugged in keeps no count, so training may need all.
+            return Memory(0, total, 0, total)
         return Memory(min(free, int(share * total) - held["current"]), total, held["current"], held["peak"])
 
     def allocate(self, size: int) -> int | None:

@@ -94,12 +94,16 @@ def with_kernels(place: torch.device) -> Device | None:
 def in_use() -> list[torch.device]:
     """Asking any other would make a context there, on what may be another process's GPU."""
     count = torch.cuda.device_count() if vars(torch.cuda)["is_initialized"]() else 0
-    return [torch.device("cuda", index) for index in range(count) if torch.cuda.memory_reserved(index)]
+    try:
+        return [torch.device("cuda", index) for index in range(count) if torch.cuda.memory_reserved(index)]
+    except RuntimeError:
+        # An allocator that the program has plugged in keeps no count.
+        return []
 
 
 def _warn(cause: Exception) -> None:
     logging.getLogger("tensorkeep").warning(
-        "saves will wait for the whole copy from the GPU: %s\n"
+        "training will wait for the whole copy to or from the GPU: %s\n"
         'hint: hiding that copy takes an NVIDIA GPU, Triton and a C compiler; snapshot="host" does not try',
         f"{type(cause).__name__}: {cause}",
     )

@@ -85,7 +85,7 @@ class Drain:
 
     def _copy(self, parts: list[Part]) -> None:
         """A tensor's parts are next to each other."""
-        queued, finished = 0, []
+        queued, finished = 0, list[int]()
         for number, (tensor, (target, source, size), live) in enumerate(parts):
             for start in range(0, size, PIECE_SIZE):
                 length = min(PIECE_SIZE, size - start)

@@ -4,7 +4,8 @@ Their tables and results lie in pinned host memory, so that they work on a devic
 """
 
 # Triton compiles these functions from their text, and would read annotations as its own types.
-# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: disable-error-code="assignment"
 
 from collections.abc import Callable, Sequence
 

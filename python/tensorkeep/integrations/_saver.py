@@ -29,7 +29,7 @@ log = logging.getLogger("tensorkeep")
 EVERYTHING = 10**9
 """As `Keep(last=...)`, for a run that has a best checkpoint and drops none by itself."""
 
-_OPTIONS = ("on_signal", "background", "mirror", "restart", "config", "labels", "tags", "allow_pickle")
+_OPTIONS = ("on_signal", "background", "snapshot", "mirror", "restart", "config", "labels", "tags", "allow_pickle")
 
 
 def require(owner: object, name: str, *parameters: str, library: str) -> None:

@@ -40,7 +40,7 @@ class CheckpointIO:
         run: The run's name.
         rng: Whether each rank gets its random streams back when `fit` resumes.
         on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `fit` saves and raises `Preempted`.
-        options: `background`, `mirror`, `config`, `labels`, `tags` and `allow_pickle`, as for a `Checkpointer`.
+        options: A `Checkpointer`'s `background`, `snapshot`, `mirror`, `config`, `labels`, `tags` and `allow_pickle`.
     """
 
     _longest_unsaved: float | None = None

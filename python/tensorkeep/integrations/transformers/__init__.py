@@ -34,7 +34,8 @@ def attach(
         store: A directory or a `Store`.
         run: The run's name.
         keep: Takes the place of `save_total_limit`. The trainer's best checkpoint stays in any case.
-        options: `on_signal`, `background`, `mirror`, `restart`, `config`, `labels` and `tags`, as for a `Checkpointer`.
+        options: `on_signal`, `background`, `snapshot`, `mirror`, `restart`, `config`, `labels` and `tags`, as for a
+            `Checkpointer`.
     """
     library = importlib.import_module("transformers")
     if not isinstance(trainer, library.Trainer):
