@@ -63,7 +63,7 @@ def _cores():
 
 
 def _rounds_within(seconds, rounds):
-    """At least one. A slow disk gets fewer, so that the whole part stays within about five minutes."""
+    """At least one. A slow disk gets fewer, so that the whole part stays near four minutes."""
     start = time.monotonic()
     for done in range(1, rounds + 1):
         yield
@@ -91,7 +91,7 @@ def _medians(title, figures, columns):
 def _saves(directory, training, rounds):
     figures = defaultdict(lambda: defaultdict(list))
     floor = on_gpu.Floor(directory / "floor", training.state())
-    for _ in _rounds_within(15, rounds):
+    for _ in _rounds_within(10, rounds):
         figures[floor.name]["Pause s"].append(_seconds(floor.save))
         figures[floor.name]["Durable s"].append(_seconds(floor.finish))
         floor.clear()
@@ -101,7 +101,7 @@ def _saves(directory, training, rounds):
         entrant, own = kind(directory / kind.__name__, training), figures[kind.name]
         own["First pause s"].append(_seconds(entrant.save))
         entrant.finish()
-        for _ in _rounds_within(20, rounds):
+        for _ in _rounds_within(12, rounds):
             entrant.clear()
             own["Time lost s"].append(_time_lost(training, entrant))
             if kind is on_gpu.Auto:
@@ -143,7 +143,7 @@ def _restores(directory, training, rounds):
     expected = gpu_workload.sums_of(state)
     loaders = on_gpu.loaders(directory / "restore", training)
     figures = defaultdict(lambda: defaultdict(list))
-    for _ in _rounds_within(70, rounds):
+    for _ in _rounds_within(50, rounds):
         for name, (folder, load) in list(loaders.items()):
             try:
                 for column, prepare in [("Cold s", speed._evict), ("Warm s", speed._warm)]:

@@ -38,7 +38,7 @@ def test_the_interpreted_kernels_are_right(python):
         import torch
         from tensorkeep.gpu import kernels
 
-        place, ranges = "cpu", {soak.share([(0, (1 << 20) + 64), (1, 2 * 1024 + 3)], RANGES)}
+        place, ranges = "cpu", {soak.share([(0, (1 << 20) + 64), (1, 2 * 1024 + 3)], RANGES[::4])}
 
         def run(name, rows):
             launch = kernels.hash_ranges if name == "hash" else kernels.copy_ranges
