@@ -100,6 +100,9 @@ impl StagingBuffer {
     }
 }
 
+/// Ranges of bytes, each with its tensor.
+type TensorRanges = Vec<(usize, Range<usize>)>;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Filling {
     NotBegun,
@@ -205,9 +208,9 @@ impl Snapshot {
     /// Returns the ranges of each tensor that the memory does not hold yet. The device may copy them after the save has
     /// begun, which waits for each tensor until the `Transfer` reports it, and fails if a copy has another hash.
     #[doc(hidden)]
-    pub fn expect(&mut self, tensors: &[usize], hashes: &[u8]) -> Result<(Vec<(usize, Range<usize>)>, Transfer)> {
+    pub fn expect(&mut self, tensors: &[usize], hashes: &[u8]) -> Result<(TensorRanges, Transfer)> {
         let mut hashes = hashes.as_chunks().0.iter().copied().map(Digest);
-        let mut changed: Vec<(usize, Range<usize>)> = Vec::new();
+        let mut changed = TensorRanges::new();
         self.hashes.tensors.resize_with(self.filling.len(), Vec::new);
         for &tensor in tensors {
             if self.filling.get(tensor) != Some(&Filling::NotBegun) {
