@@ -47,8 +47,8 @@ mod _engine {
 
     /// The hash of a chunk, in hexadecimal.
     #[pyfunction]
-    fn chunk_hash(bytes: &[u8]) -> String {
-        tensorkeep::Digest::of(bytes).to_string()
+    fn chunk_hash(data: &[u8]) -> String {
+        tensorkeep::Digest::of(data).to_string()
     }
 
     /// The size of an element of each dtype, by name.
