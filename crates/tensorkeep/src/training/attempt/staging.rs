@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 
@@ -280,7 +279,8 @@ impl Snapshot {
             let copy = |(): &mut (), (offset, bytes): (usize, &[u8])| {
                 // SAFETY: the counter keeps each part within its tensor's place and apart from all others, and `&mut
                 // self` keeps everyone else out of the memory.
-                unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), memory.address().add(offset), bytes.len()) };
+                let place = unsafe { std::slice::from_raw_parts_mut(memory.address().add(offset), bytes.len()) };
+                crate::codec::copy_for_later(bytes, place);
                 Ok(bytes.len() as u64)
             };
             match threads_for(parts.iter().map(|(_, bytes)| bytes.len() as u64).sum(), 4 << 20) {
