@@ -146,7 +146,7 @@ def _restores(directory, training, rounds):
     for _ in _rounds_within(50, rounds):
         for name, (folder, load) in list(loaders.items()):
             try:
-                for column, prepare in [("Cold s", speed._evict), ("Warm s", speed._warm)]:
+                for column, prepare in [("Cold s", speed._evict), ("Warm s", _warm)]:
                     torch._foreach_zero_(list(training.state().values()))
                     prepare(folder)
                     seconds = _seconds(load)
@@ -166,6 +166,15 @@ def _restores(directory, training, rounds):
         yield f"{label} restore / the best of {', '.join(peers)}", found["tensorkeep"][column] / best, most
 
 
+def _warm(directory):
+    """Some peers read with direct I/O, which leaves nothing in the page cache."""
+    buffer = bytearray(8 << 20)
+    for path in contenders.files_in(directory):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def _scaling(directory, training):
     """Encoding and decoding alone, between host memory and a store in memory where there is room for one."""
     state, size = {}, 0
@@ -180,7 +189,7 @@ def _scaling(directory, training):
             with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else directory) as name:
                 entrant = contenders.TensorkeepBlocking(Path(name, "store"), state)
                 saving = _seconds(entrant.save, entrant.close)
-                speed._warm(entrant.directory)
+                _warm(entrant.directory)
                 loading = _seconds(functools.partial(contenders.Tensorkeep.load, entrant))
             rows.append([str(count), f"{size / saving / 1e9:.2f}", f"{size / loading / 1e9:.2f}"])
     finally:
