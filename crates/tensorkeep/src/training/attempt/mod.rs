@@ -18,6 +18,7 @@ mod schedule;
 mod staging;
 mod start;
 mod tick;
+mod transfer;
 mod writer;
 
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -32,6 +33,7 @@ pub use schedule::Every;
 pub use staging::{Snapshot, StagingBuffer};
 pub use start::{Options, StartOptions};
 pub use tick::Due;
+pub use transfer::Transfer;
 pub(crate) use writer::AttemptWriter;
 
 use super::mirroring::MirrorWorker;
@@ -113,7 +115,7 @@ impl Attempt {
 
     /// Waits for the save in flight. A failure still records `step`, or closing would save under an older step.
     fn wait_at(&self, step: Option<u64>, metrics: &Metrics) -> Result<()> {
-        let waited = self.wait_for_save();
+        let waited = self.wait_to_go_on();
         if let (Err(error), Some(step)) = (&waited, step)
             && *error.kind() != ErrorKind::RunTakenOver
         {
