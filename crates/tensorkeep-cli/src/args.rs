@@ -41,7 +41,7 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_display_order = 100)]
 pub struct Global {
-    /// The store: a directory or s3://BUCKET/PREFIX [default: $TENSORKEEP_STORE, or else .tensorkeep]
+    /// The store: a directory, or an s3://, gs:// or az:// URL [default: $TENSORKEEP_STORE, or else .tensorkeep]
     #[arg(long, global = true)]
     store: Option<PathBuf>,
     /// Print JSON instead of text

@@ -38,6 +38,7 @@ const EXAMPLES: &[&str] = &[
     "compact --store checkpoints",
     "verify --store s3://models/store",
     "repair --from s3://models/store --dry-run",
+    "doctor --store gs://models/store",
     "run --name finetune -- python train.py --epochs 3",
     "drill -- python train.py",
     "drill --at 20 --steps 5 -- torchrun --nproc-per-node 2 train.py",

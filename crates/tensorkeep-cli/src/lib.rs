@@ -21,7 +21,7 @@ const INEXACT: u8 = 4;
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 ///
-/// It never panics, so another program may host it. Only `run` and `drill` take over signals, and `run` may end the process by one.
+/// It never panics, so another program may host it. Only `run`, `drill` and `doctor` take over signals, and may end the process by one.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     catch_panic(|| execute(args.into_iter().collect())).unwrap_or_else(|error| {
         terminal::error(&error);

@@ -4,6 +4,7 @@ mod annotate;
 mod compact;
 mod completions;
 mod diff;
+mod doctor;
 mod drill;
 mod du;
 mod export;
@@ -55,6 +56,7 @@ pub enum Command {
     Compact(compact::Args),
     Verify(verify::Args),
     Repair(repair::Args),
+    Doctor(doctor::Args),
     Run(run::Args),
     Drill(drill::Args),
     Completions(completions::Args),
@@ -87,6 +89,7 @@ impl Command {
             Self::Completions(args) => completions::run(args),
             Self::Verify(args) => verify::run(args, global),
             Self::Repair(args) => repair::run(args, global),
+            Self::Doctor(args) => return doctor::run(args, global),
             Self::Run(args) => return run::run(args, global),
             Self::Drill(args) => return drill::run(args, global),
         };

@@ -15,7 +15,7 @@ use crate::schema::manifest::{Contents, Manifest, PER_TENSOR};
 use crate::schema::pack::{self, StoredChunk};
 use crate::schema::purge;
 use crate::storage::Scratch;
-use crate::storage::cache::ranges::{RANGE_SIZE, RangeCache};
+use crate::storage::cache::ranges::{CachedRead, RANGE_SIZE, RangeCache};
 use crate::tree::{Extent, Portion, State, Target};
 use crate::util::error::{Error, ErrorKind, Result, split_damage};
 use crate::util::headroom;
@@ -47,6 +47,8 @@ struct Shared {
     /// The packs that the manifest does not mention. Chunks have moved into them since the save.
     later_packs: Vec<Id>,
     copies: OnceLock<Copies>,
+    /// Opened by the first read, and shared so that it sees a load in batches as one.
+    cache: OnceLock<Result<Option<RangeCache>>>,
 }
 
 /// One chunk to read.
@@ -89,12 +91,12 @@ impl CheckpointReader {
                 || context.read(|catalog| Ok(catalog.checkpoints.get(&checkpoint.id).is_some_and(|saved| saved.held)));
             match contents {
                 Ok(contents) => {
-                    let (packs, copies) = (content.packs.iter().copied().collect(), OnceLock::new());
+                    let (packs, (copies, cache)) = (content.packs.iter().copied().collect(), Default::default());
                     let first: HashSet<_> = contents.first_packs.iter().collect();
                     let later_packs = content.packs.iter().filter(|pack| !first.contains(pack)).copied().collect();
                     return Ok(Self {
                         context: context.clone(),
-                        shared: Arc::new(Shared { checkpoint, contents, packs, later_packs, copies }),
+                        shared: Arc::new(Shared { checkpoint, contents, packs, later_packs, copies, cache }),
                         may_use_cache: context.storage.is_remote(),
                     });
                 }
@@ -268,22 +270,30 @@ impl CheckpointReader {
                 break;
             }
             let bytes = found.iter().map(|(_, _, request)| request.size as u64).sum();
-            let cache = if self.may_use_cache { RangeCache::open(bytes)? } else { None };
+            let cache = self.cache()?.map(|cache| cache.begin(bytes));
             let spans = spans(found, self.context.storage.is_remote());
             let threads = threads_with_disk(bytes, threads_for(bytes, BYTES_PER_WORKER));
             let threads = headroom::threads(self.context.readers(threads).min(spans.len()));
             let mut workers: Vec<_> = (0..threads).map(|_| Worker::default()).collect();
             let failed = Mutex::new(Vec::new());
             task.run(&mut workers, spans.into_iter(), |worker, span| {
-                self.read_span(worker, span, copies, cache.as_ref(), &failed)
+                self.read_span(worker, span, copies, cache, &failed)
             })?;
             requests = std::mem::take(&mut lock(&failed));
         }
         Ok(unsatisfied)
     }
 
+    fn cache(&self) -> Result<Option<&RangeCache>> {
+        if !self.may_use_cache {
+            return Ok(None);
+        }
+        let opened = self.shared.cache.get_or_init(|| RangeCache::open(self.state().size()));
+        opened.as_ref().map(Option::as_ref).map_err(Clone::clone)
+    }
+
     /// Reads the stored bytes of `chunks` into `buffer`. Returns whether they came from the store, not the cache.
-    fn fill(&self, name: Id, chunks: &[StoredChunk], buffer: &mut [u8], cache: Option<&RangeCache>) -> Result<bool> {
+    fn fill(&self, name: Id, chunks: &[StoredChunk], buffer: &mut [u8], cache: Option<CachedRead>) -> Result<bool> {
         let start = chunks.first().map_or(0, |chunk| chunk.offset);
         let range = cache.map(|cache| cache.claim(name, start, &*self.context.watcher)).transpose()?.flatten();
         let is_valid = |buffer: &[u8]| {
@@ -306,7 +316,7 @@ impl CheckpointReader {
         worker: &mut Worker,
         span: Span<'a, '_>,
         copies: &Copies,
-        cache: Option<&RangeCache>,
+        cache: Option<CachedRead>,
         failed: &Mutex<Vec<ChunkRequest<'a>>>,
     ) -> Result<u64> {
         let start = span.chunks.first().map_or(0, |(chunk, _)| chunk.offset);

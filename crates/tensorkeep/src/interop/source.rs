@@ -11,6 +11,7 @@ use crate::catalog::Checkpoint;
 use crate::checkpoint::load::CheckpointReader;
 use crate::chunks::Context;
 use crate::schema::record::{Details, Record};
+use crate::storage::remote::is_bucket_url;
 use crate::util::environment::expand_home;
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::file_names;
@@ -19,7 +20,7 @@ use crate::util::watch::Watcher;
 /// Something to read from, as the user gave it.
 #[derive(Clone)]
 pub enum SourceName {
-    /// A ref, a path, an http(s) URL or `hf://org/model`. Text that is both a ref and an existing path is refused.
+    /// A ref, a path, a URL or `hf://org/model`. Text that is both a ref and an existing path is refused.
     Text(String),
     /// A path, whatever it looks like.
     Path(PathBuf),
@@ -50,6 +51,8 @@ pub(crate) enum External {
     Path(PathBuf),
     Url(Url),
     Hub(HubModel),
+    /// The URL of an object in a bucket, or of a folder of them.
+    Bucket(String),
 }
 
 impl SourceName {
@@ -59,6 +62,9 @@ impl SourceName {
             Self::Text(text) | Self::Ref(text) => {
                 if let Some(model) = HubModel::parse(text)? {
                     return Ok(External::Hub(model));
+                }
+                if is_bucket_url(text.trim()) {
+                    return Ok(External::Bucket(text.trim().into()));
                 }
                 if let Some(url) = Url::parse(text)? {
                     return Ok(External::Url(url));
@@ -71,7 +77,7 @@ impl SourceName {
             return Err(Error::invalid(format!("{path:?} is no source")).hint("give a ref, a path or a URL"));
         }
         // The message does not quote the URL, since it may hold secrets.
-        if ["http:", "https:", "hf:"].iter().any(|scheme| path.starts_with(scheme)) {
+        if ["http:", "https:", "hf:", "s3:", "gs:", "az:"].iter().any(|scheme| path.starts_with(scheme)) {
             return Err(Error::invalid("a URL was given as a path").hint("give it as text, with both slashes"));
         }
         Ok(External::Path(expand_home(path)))
@@ -97,6 +103,11 @@ impl OpenedSource {
         let path = match source.outside()? {
             External::Url(url) => return Ok(Self::of_files(download::fetch(&url, watcher)?, Vec::new(), watcher)),
             External::Hub(model) => return Ok(Self::of_files(model.fetch(watcher)?, Vec::new(), watcher)),
+            External::Bucket(url) => {
+                let files = download::bucket::fetch(&url, watcher)?;
+                files.refuse_pointer()?;
+                return Ok(Self::of_files(files, Vec::new(), watcher));
+            }
             External::Path(path) => path,
         };
         let text = match source {

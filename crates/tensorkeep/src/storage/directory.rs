@@ -300,7 +300,7 @@ fn naming_error(target: &Path, cause: io::Error) -> Error {
     if !is_unsupported(&cause) {
         return error;
     }
-    error.hint("this file system can neither link nor rename a file; if it is a mounted bucket, use its s3:// URL")
+    error.hint("this file system can neither link nor rename a file; if it is a mounted bucket, use its s3://, gs:// or az:// URL")
 }
 
 /// If this fails, a later sweep deletes the file.

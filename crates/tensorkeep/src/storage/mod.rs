@@ -3,8 +3,10 @@
 pub(crate) mod cache;
 mod direct;
 mod directory;
+#[doc(hidden)]
+pub mod doctor;
 mod naming;
-mod s3;
+pub(crate) mod remote;
 mod scratch;
 mod temporary;
 
@@ -16,12 +18,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use directory::Directory;
-pub use s3::S3;
+pub use remote::Bucket as S3;
 pub use scratch::Scratch;
 pub(crate) use temporary::{ProcessId, this_machine};
 
 use crate::util::environment::expand_home;
-use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::error::{Error, Result};
 use crate::util::watch::Watcher;
 
 /// The file that marks a location as a store.
@@ -157,21 +159,21 @@ pub struct Sweep {
 
 /// The storage that a location names. This sends no request, and writes nothing.
 pub(crate) fn open(location: &Path) -> Result<Arc<dyn Storage>> {
+    if let Some(url) = url_in(location)? {
+        return Ok(Arc::new(S3::new(&url)?));
+    }
+    Ok(Arc::new(Directory::new(expand_home(location))?))
+}
+
+/// The location as a URL of any scheme, unless it is a directory.
+fn url_in(location: &Path) -> Result<Option<String>> {
     let text = location.to_string_lossy();
     if text.is_empty() || text.contains('\0') {
         return Err(Error::invalid(format!("{text:?} is no location for a store")).hint("give a directory"));
     }
+    let Some((scheme, rest)) = text.trim_start().split_once(":/") else { return Ok(None) };
+    let consists_of = |others: &str| scheme.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c));
     // A URL that went through a path type has lost a slash. A scheme of one letter is a Windows drive.
-    if let Some((scheme, _)) = text
-        .split_once(":/")
-        .filter(|(scheme, _)| scheme.len() != 1 && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
-    {
-        if scheme.eq_ignore_ascii_case("s3") {
-            return Ok(Arc::new(S3::new(&text)?));
-        }
-        // Only the scheme is quoted, since the rest may hold a password.
-        return Err(Error::new(ErrorKind::Unsupported, format!("cannot open a store at a {scheme}:// URL"))
-            .hint("give a directory, or s3://BUCKET/PREFIX"));
-    }
-    Ok(Arc::new(Directory::new(expand_home(location))?))
+    let is_url = scheme.len() != 1 && (consists_of("") || (rest.starts_with('/') && consists_of("+-._:")));
+    Ok(is_url.then(|| text.trim_start().into()))
 }

@@ -62,7 +62,7 @@ impl Store {
             .into()
     }
 
-    /// The store in a directory or at `s3://bucket/prefix`, which need not exist. Writes nothing.
+    /// The store in a directory or at an `s3://`, `gs://` or `az://` URL, which need not exist. Writes nothing.
     pub fn open(location: impl AsRef<Path>) -> Result<Self> {
         Ok(Self { context: Context::open(location.as_ref())? })
     }

@@ -82,5 +82,5 @@ fn first_unseen(context: &Context, parts: &[WriteResult]) -> Result<Option<usize
 
 pub(crate) fn different_stores(rank: usize, location: &str) -> Error {
     Error::conflict(format!("rank {rank} does not see the same store at {location} as the rank that commits"))
-        .hint("put the store on a file system that all machines share, or on S3")
+        .hint("put the store on a file system that all machines share, or in a bucket")
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::{Url, transfer};
 use crate::interop::files::Files;
 use crate::interop::reader::weights::USUAL_NAMES;
-use crate::util::environment::{expand_home, variable};
+use crate::util::environment::{Variables, expand_home, variable};
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::file_names;
 use crate::util::watch::Watcher;
@@ -80,8 +80,7 @@ impl HubModel {
     }
 
     pub fn fetch(&self, watcher: &Arc<dyn Watcher>) -> Result<Files> {
-        let is_offline = variable("HF_HUB_OFFLINE")
-            .is_some_and(|value| ["1", "on", "yes", "true"].iter().any(|truth| value.eq_ignore_ascii_case(truth)));
+        let is_offline = Variables::current().is_true("HF_HUB_OFFLINE");
         let listing = if is_offline { self.listing_in_cache(watcher)? } else { self.listing()? };
         let location = format!("hf://{}@{}/{}", self.repository, listing.sha, self.path);
         let location = location.trim_end_matches('/');

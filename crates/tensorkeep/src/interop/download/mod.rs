@@ -1,5 +1,6 @@
-//! Gets the file at an http(s) URL, through a cache that processes share.
+//! Gets the files at a URL, through a cache that processes share.
 
+pub(crate) mod bucket;
 mod hub;
 mod transfer;
 mod url;
@@ -63,7 +64,11 @@ fn download(url: &Url, slot: &Slot, watcher: &Arc<dyn Watcher>) -> Result<Files>
     transfer::run(url, slot, &**watcher)?;
     let files = Files::downloaded(&url.shown, &url.name, slot.open_partial()?)?;
     split_damage(check_hash(url, &files, &**watcher))?.inspect_err(|_| slot.clear())?;
-    // An error page or a torn file is not kept for next time. Whoever reads it says what is wrong with it.
+    accept(files, slot, watcher)
+}
+
+/// Keeps a download for next time, unless it is an error page or a torn file. Whoever reads that says what is wrong.
+fn accept(files: Files, slot: &Slot, watcher: &Arc<dyn Watcher>) -> Result<Files> {
     let read = validate(&files, watcher, Err).and_then(|_| Reader::of_files(&files, watcher));
     match read {
         Err(error) if error.is_damage() => slot.clear(),

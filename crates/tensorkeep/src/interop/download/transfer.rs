@@ -11,9 +11,11 @@ use ureq::{Agent, Body, RequestBuilder};
 
 use super::Url;
 use crate::storage::cache::Slot;
+use crate::util::environment::Variables;
 use crate::util::error::{Error, ErrorKind, Result};
+use crate::util::http::{Network, Route, certificate_problem};
 use crate::util::watch::Watcher;
-use crate::util::{retry, tls, waiting};
+use crate::util::{retry, waiting};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A machine with no network must soon go on with what it has cached.
@@ -73,8 +75,9 @@ pub(super) fn current_version(url: &Url) -> Option<String> {
 }
 
 fn agent() -> Result<Agent> {
-    let config = tls::client(&["SSL_CERT_FILE"])?.timeout_connect(Some(TIMEOUT)).timeout_per_read(Some(TIMEOUT));
-    Ok(config.redirect_auth_headers(RedirectAuthHeaders::SameHost).build().new_agent())
+    let config = Agent::config_builder().timeout_connect(Some(TIMEOUT)).timeout_per_read(Some(TIMEOUT));
+    let config = config.redirect_auth_headers(RedirectAuthHeaders::SameHost);
+    Ok(Network::new(&Variables::current(), None)?.agent(Route::Usual, config))
 }
 
 fn get(agent: &Agent, url: &Url) -> RequestBuilder<WithoutBody> {
@@ -180,10 +183,16 @@ impl Transfer<'_> {
 /// Only causes that cannot quote a URL are passed on as they are.
 fn explain(url: &Url, cause: &ureq::Error) -> Failure {
     use ureq::Error::*;
+    if let Io(cause) = cause
+        && let Some((cause, hint)) = certificate_problem(cause, "REQUESTS_CA_BUNDLE")
+    {
+        return failure(url, &cause).hint(hint).into();
+    }
     match cause {
         Io(_) | Timeout(_) | ConnectionFailed | HostNotFound => Failure::Retryable(failure(url, &cause.to_string())),
-        TooManyRedirects | Tls(_) | Rustls(_) | InvalidProxyUrl => failure(url, &cause.to_string()).into(),
-        ConnectProxyFailed(_) => failure(url, "the proxy refused").into(),
+        TooManyRedirects | Tls(_) | Rustls(_) => failure(url, &cause.to_string()).into(),
+        ConnectProxyFailed(cause) => Failure::Retryable(failure(url, cause)),
+        Other(cause) => failure(url, &cause.to_string()).into(),
         _ => failure(url, "the server's answer or redirect makes no sense").into(),
     }
 }

@@ -32,7 +32,7 @@ impl Url {
         let scheme = scheme.to_ascii_lowercase();
         if scheme != "http" && scheme != "https" {
             return Err(Error::new(ErrorKind::Unsupported, format!("cannot read from a {scheme}:// URL"))
-                .hint("give a path, an http(s) URL or hf://org/model"));
+                .hint("give a path, hf://org/model, or a URL that begins with http(s), s3, gs or az"));
         }
         let malformed = || {
             Error::invalid("the URL is malformed").hint("check its host, and percent-encode /, ? and # in a password")

@@ -55,6 +55,7 @@ pub(crate) fn import(
     let watcher = &context.watcher;
     let files = match source.outside()? {
         External::Url(url) => download::fetch(&url, watcher)?,
+        External::Bucket(url) => download::bucket::fetch(&url, watcher)?,
         External::Hub(model) => model.fetch(watcher)?,
         External::Path(path) => match Series::recognise(&path, watcher)? {
             Some(series) => return import_series(context, &series, run, &given),

@@ -63,7 +63,7 @@ pub(super) fn confirm(
     warnings: &mut Vec<String>,
 ) -> bool {
     let (key, location) = (entry_key(entry.number), storage.location());
-    let hint = "hint: write from one machine at a time; if this is a mounted bucket, use its s3:// URL instead";
+    let hint = "hint: write from one machine at a time; if this is a mounted bucket, use its s3://, gs:// or az:// URL";
     warn_once(
         warnings,
         format!(

@@ -65,6 +65,11 @@ impl Cache {
 
     /// Removes the least recently used downloads that nobody is fetching, until the rest fit. Open files stay readable.
     pub fn trim(&self) {
+        self.make_room(0);
+    }
+
+    /// Trims until `wanted` more bytes fit too. Returns how many do, which is less if too much is in use.
+    fn make_room(&self, wanted: u64) -> u64 {
         let mut downloads: HashMap<String, (Option<SystemTime>, u64)> = HashMap::new();
         for path in names_in(&self.directory).unwrap_or_default() {
             let name = lossy_name(&path);
@@ -81,7 +86,7 @@ impl Cache {
         let mut downloads = Vec::from_iter(downloads);
         downloads.sort_by_key(|(_, (used, _))| *used);
         for (key, (_, size)) in downloads {
-            if (total > self.limit || size == 0)
+            if (total.saturating_add(wanted) > self.limit || size == 0)
                 && let Ok(Some(slot)) = self.try_claim(&key)
             {
                 slot.clear();
@@ -89,6 +94,7 @@ impl Cache {
                 total -= size;
             }
         }
+        self.limit.saturating_sub(total)
     }
 }
 

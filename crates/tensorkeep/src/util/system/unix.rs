@@ -29,6 +29,17 @@ pub(crate) fn has_exited(pid: u32) -> bool {
     i32::try_from(pid).ok().and_then(Pid::from_raw).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
 }
 
+/// The bytes that this user may still write on the file system of `path`.
+pub(crate) fn free_space(path: &Path) -> Option<u64> {
+    let system = rustix::fs::statvfs(path).ok().filter(|system| system.f_blocks > 0)?;
+    Some(system.f_bavail.saturating_mul(system.f_frsize))
+}
+
+/// Whether `path` is on a tmpfs.
+pub(crate) fn is_in_memory(path: &Path) -> bool {
+    cfg!(target_os = "linux") && rustix::fs::statfs(path).is_ok_and(|system| i128::from(system.f_type) == 0x0102_1994)
+}
+
 /// Identifies a file, even after it is renamed or written to.
 pub(crate) fn identity(file: &Metadata) -> (u64, u64) {
     (file.dev(), file.ino())

@@ -123,3 +123,11 @@ pub(crate) fn with_write_access(mut permissions: std::fs::Permissions, may_write
     permissions.set_readonly(!may_write);
     permissions
 }
+
+pub(crate) fn free_space(_: &Path) -> Option<u64> {
+    None
+}
+
+pub(crate) fn is_in_memory(_: &Path) -> bool {
+    false
+}

@@ -1,11 +1,16 @@
-//! A store under a prefix of an S3 bucket.
+//! A store under a prefix of a bucket: on S3 or a server like it, on Google Cloud Storage, or on Azure.
 
 mod address;
+mod aws;
+mod azure;
 mod background_retry;
 mod connection;
+mod credentials;
+mod explain;
 mod failure;
-mod profile;
-mod settings;
+mod google;
+pub(crate) mod plain;
+mod provider;
 mod transport;
 mod upload;
 
@@ -13,13 +18,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
+use address::Address;
 use background_retry::BackgroundRetry;
 use bytes::Bytes;
 use connection::{Connection, Failed};
-use failure::Failure;
-use object_store::aws::AmazonS3;
-use object_store::list::{PaginatedListOptions, PaginatedListStore};
-use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+pub(crate) use credentials::Life;
+use failure::{Failure, wait_for};
+use object_store::list::PaginatedListOptions;
+use object_store::path::Path;
+use object_store::{GetOptions, ObjectMeta, ObjectStoreExt, PutMode};
+use provider::Api;
 use upload::{Buffers, NewObject};
 
 use super::{Creation, Stat, Storage, Sweep, Upload};
@@ -32,11 +40,11 @@ use crate::util::watch::{Unwatched, Watcher};
 const GRACE: Duration = Duration::from_secs(3600);
 
 /// This object is created twice, to check that the server refuses the second conditional PUT.
-const PROBE: &str = "tensorkeep.json.probe";
+pub(super) const PROBE: &str = "tensorkeep.json.probe";
 
-/// A [`Storage`] on S3, or on a server that speaks its protocol and honours conditional PUT.
+/// A [`Storage`] at an `s3://`, `gs://` or `az://` URL. The server must honour conditional PUT.
 #[derive(Clone)]
-pub struct S3 {
+pub struct Bucket {
     shared: Arc<Shared>,
     watcher: Arc<dyn Watcher>,
     background_retry: Arc<BackgroundRetry>,
@@ -48,41 +56,77 @@ struct Shared {
     buffers: PerProcess<Buffers>,
 }
 
-impl S3 {
-    /// Takes `s3://bucket/prefix`, and the key, region and endpoint from the environment. Sends nothing.
+/// The key that requests are signed with.
+pub(crate) struct Access {
+    pub endpoint: String,
+    pub origin: String,
+    pub life: Life,
+    pub expires: Option<SystemTime>,
+}
+
+/// Whether the text begins with the scheme of a bucket.
+pub(crate) fn is_bucket_url(text: &str) -> bool {
+    address::cloud_of(text).is_some()
+}
+
+impl Bucket {
+    /// Takes a URL such as `s3://bucket/prefix`, and the key and the server from the environment. Sends nothing.
     pub fn new(url: &str) -> Result<Self> {
-        let connection = Connection::new(url)?;
+        Self::at(Address::parse(url)?)
+    }
+
+    fn at(address: Address) -> Result<Self> {
+        let connection = Connection::new(address)?;
         let shared = Shared { connection, honours_conditions: false.into(), buffers: PerProcess::default() };
         Ok(Self { shared: Arc::new(shared), watcher: Arc::new(Unwatched), background_retry: Arc::default() })
     }
 
-    fn send<T: Send + 'static, F: Future<Output = object_store::Result<T>>>(
+    fn address(&self) -> &Address {
+        &self.shared.connection.settings.address
+    }
+
+    /// The key of the last request.
+    pub(crate) fn access(&self) -> Result<Access> {
+        let client = self.shared.connection.client()?;
+        let (key, endpoint) = (&client.credentials, client.endpoint.clone());
+        Ok(Access { endpoint, origin: key.origin().into(), life: key.life(), expires: key.expires() })
+    }
+
+    /// Whether an answer has shown that deleted objects stay as old versions.
+    pub(crate) fn keeps_versions(&self) -> bool {
+        self.shared.connection.settings.seen.versions.load(Relaxed)
+    }
+
+    fn send<T: Send + 'static>(
         &self,
         action: &str,
         key: &str,
-        request: impl FnOnce(AmazonS3, object_store::path::Path) -> F + Clone + Send + 'static,
+        request: impl FnOnce(&dyn Api, &Path) -> Result<T, Failure> + Clone + Send + 'static,
     ) -> Result<Result<T, Box<Failed>>> {
-        let connection = &self.shared.connection;
-        let path = connection.address.path(key)?;
-        connection.send(&*self.watcher, &self.background_retry, (action, key), move |bucket| request(bucket, path))
+        let (connection, path) = (&self.shared.connection, self.address().path(key)?);
+        connection.send(&*self.watcher, &self.background_retry, (action, key), move |api| request(api, &path))
+    }
+
+    fn head(&self, key: &str) -> Result<Option<ObjectMeta>> {
+        if_present(self.send("read", key, |api, path| wait_for(api.objects().head(path)))?)
     }
 
     fn get(&self, key: &str, options: GetOptions) -> Result<Option<Bytes>> {
-        let get = async move |bucket: AmazonS3, path| bucket.get_opts(&path, options).await?.bytes().await;
+        let get = |api: &dyn Api, path: &Path| wait_for(wait_for(api.objects().get_opts(path, options))?.bytes());
         if_present(self.send("read", key, get)?)
     }
 
     /// Nobody else knows the key, so a repeated write does no harm.
     fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
         self.check_conditions()?;
-        let put = async move |bucket: AmazonS3, path| bucket.put(&path, bytes.into()).await.map(drop);
+        let put = |api: &dyn Api, path: &Path| wait_for(api.objects().put(path, bytes.into())).map(drop);
         self.send("write", key, put)?.map_err(|failed| failed.error)
     }
 
     fn put_if_absent(&self, key: &str, bytes: &[u8]) -> Result<Creation> {
         let bytes = Bytes::copy_from_slice(bytes);
         let put =
-            async move |bucket: AmazonS3, path| bucket.put_opts(&path, bytes.into(), PutMode::Create.into()).await;
+            |api: &dyn Api, path: &Path| wait_for(api.objects().put_opts(path, bytes.into(), PutMode::Create.into()));
         match self.send("create", key, put)? {
             Ok(_) => Ok(Creation::Created),
             Err(failed) if failed.failure.is_taken() => Ok(Creation::Taken),
@@ -115,19 +159,29 @@ impl S3 {
     fn unconditional(&self) -> Error {
         let cause = "the server does not honour conditional PUT, so two writers could overwrite each other's saves";
         Error::new(ErrorKind::Unsupported, format!("cannot write to {}: {cause}", self.location()))
-            .hint("upgrade it, or use one that honours If-None-Match; reading works")
+            .hint("reading works; to write, use a server that honours If-None-Match, and for Google's use gs://")
     }
 
     /// What is directly under `prefix` and sorts after the name `after`. Only objects have a [`Stat`].
     fn entries(&self, prefix: &str, after: &str) -> Result<Vec<(String, Option<Stat>)>> {
-        let address = &self.shared.connection.address;
-        let start = address.name(&if prefix.is_empty() { String::new() } else { format!("{prefix}/") });
-        let offset = (!after.is_empty()).then(|| format!("{start}{after}"));
-        let mut options = PaginatedListOptions { offset, delimiter: Some("/".into()), ..Default::default() };
-        let mut entries = Vec::new();
+        let offset = (!after.is_empty()).then(|| self.folder(prefix) + after);
+        let options = PaginatedListOptions { offset, delimiter: Some("/".into()), ..Default::default() };
+        let mut entries = self.list_pages(prefix, options)?;
+        // Some servers ignore the offset.
+        entries.retain(|(name, _)| name.as_str() > after);
+        Ok(entries)
+    }
+
+    /// What the full names of the objects under `prefix` begin with.
+    fn folder(&self, prefix: &str) -> String {
+        self.address().name(&if prefix.is_empty() { String::new() } else { format!("{prefix}/") })
+    }
+
+    fn list_pages(&self, prefix: &str, mut options: PaginatedListOptions) -> Result<Vec<(String, Option<Stat>)>> {
+        let (start, mut entries) = (self.folder(prefix), Vec::new());
         loop {
             let (under, asked) = (start.clone(), options.clone());
-            let list = async move |bucket: AmazonS3, _| bucket.list_paginated(Some(&under), asked).await;
+            let list = move |api: &dyn Api, _: &Path| wait_for(api.listings().list_paginated(Some(&under), asked));
             let page = self.send("list", prefix, list)?.map_err(|failed| failed.error)?;
             let objects = page.result.objects.iter().map(|object| (&object.location, Some(stat_of(object))));
             let found = objects.chain(page.result.common_prefixes.iter().map(|path| (path, None)));
@@ -141,9 +195,9 @@ impl S3 {
     }
 }
 
-impl Storage for S3 {
+impl Storage for Bucket {
     fn location(&self) -> String {
-        self.shared.connection.address.url("")
+        self.address().url("")
     }
 
     fn is_remote(&self) -> bool {
@@ -151,7 +205,7 @@ impl Storage for S3 {
     }
 
     fn may_be_purged(&self) -> bool {
-        self.shared.connection.has_seen_expiry()
+        self.shared.connection.settings.seen.expiry.load(Relaxed)
     }
 
     fn watched(&self, watcher: &Arc<dyn Watcher>) -> Option<Arc<dyn Storage>> {
@@ -171,8 +225,7 @@ impl Storage for S3 {
     }
 
     fn stat(&self, key: &str) -> Result<Option<Stat>> {
-        let found = if_present(self.send("read", key, async |bucket: AmazonS3, path| bucket.head(&path).await)?)?;
-        Ok(found.as_ref().map(stat_of))
+        Ok(self.head(key)?.as_ref().map(stat_of))
     }
 
     fn read(&self, key: &str) -> Result<Option<Vec<u8>>> {
@@ -222,7 +275,7 @@ impl Storage for S3 {
     }
 
     fn delete(&self, key: &str) -> Result<()> {
-        if_present(self.send("delete", key, async |bucket: AmazonS3, path| bucket.delete(&path).await)?).map(drop)
+        if_present(self.send("delete", key, |api, path| api.delete(path))?).map(drop)
     }
 }
 

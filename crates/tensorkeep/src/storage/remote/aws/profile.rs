@@ -1,60 +1,71 @@
-//! One profile of the files in `~/.aws`.
+//! The profiles in `~/.aws`, read as boto3 reads them.
+//!
+//! reqsign's reader gives no `services` sections, and takes a file that it cannot open for an empty one.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use crate::util::environment::{expand_home, variable};
+use crate::util::environment::{Variables, expand_home};
 use crate::util::error::{Error, Result, file_error};
 
-/// The name of a profile, and the files to look for it in.
-pub(super) struct Profile {
-    /// `None` is the default one, which need not exist.
-    pub name: Option<String>,
-    config: PathBuf,
+pub(super) struct Files {
+    pub config: PathBuf,
     credentials: PathBuf,
 }
 
+pub(super) struct Profile {
+    pub name: String,
+    settings: HashMap<String, String>,
+    /// Such a key comes before a `credential_process`, and one in the config file after it.
+    pub has_key_in_credentials_file: bool,
+}
+
 impl Profile {
-    pub fn from_environment() -> Self {
-        let file = |name, usual: &str| expand_home(variable(name).unwrap_or(usual.into()).as_ref());
-        let name = variable("AWS_PROFILE").or_else(|| variable("AWS_DEFAULT_PROFILE"));
+    pub fn empty(name: &str) -> Self {
+        Self { name: name.into(), settings: HashMap::new(), has_key_in_credentials_file: false }
+    }
+
+    pub fn get(&self, setting: &str) -> Option<&str> {
+        self.settings.get(setting).map(String::as_str)
+    }
+}
+
+impl Files {
+    pub fn new(variables: &Variables) -> Self {
+        let file = |name, usual: &str| expand_home(&variables.path(name).unwrap_or(usual.into()));
         Self {
-            name: name.map(|name| name.to_string_lossy().into_owned()).filter(|name| name != "default"),
             config: file("AWS_CONFIG_FILE", "~/.aws/config"),
             credentials: file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
         }
     }
 
-    /// Its settings, or `None` if neither file has it.
-    pub fn read(&self) -> Result<Option<HashMap<String, String>>> {
-        let name = self.name.as_deref().unwrap_or("default");
-        let in_config = format!("profile {name}");
-        let mut sections = vec![(&self.config, in_config.as_str()), (&self.credentials, name)];
-        if self.name.is_none() {
-            sections.insert(0, (&self.config, name));
-        }
-        let mut settings: Option<HashMap<_, _>> = None;
-        for (path, title) in sections {
-            if let Some(found) = read_section(path, title)? {
-                settings.get_or_insert_default().extend(found);
-            }
-        }
-        Ok(settings)
+    /// `None` if neither file has it.
+    pub fn profile(&self, name: &str) -> Result<Option<Profile>> {
+        let untitled = if name == "default" { read_section(&self.config, name)? } else { None };
+        let titled = read_section(&self.config, &format!("profile {name}"))?;
+        let credentials = read_section(&self.credentials, name)?;
+        let has_key_in_credentials_file = credentials.iter().flatten().any(|(key, _)| key == "aws_access_key_id");
+        let sections = [untitled, titled, credentials];
+        Ok(sections.iter().any(Option::is_some).then(|| Profile {
+            name: name.into(),
+            settings: sections.into_iter().flatten().flatten().collect(),
+            has_key_in_credentials_file,
+        }))
     }
 
-    /// The S3 endpoint that its `settings` name, directly or through a `services` section.
-    pub fn endpoint(&self, settings: &HashMap<String, String>) -> Result<Option<String>> {
+    /// The endpoint that a profile names for a service, directly or through a `services` section.
+    pub fn endpoint(&self, profile: &Profile, service: &str) -> Result<Option<String>> {
         let mut services = HashMap::new();
-        if let Some(name) = settings.get("services") {
+        if let Some(name) = profile.get("services") {
             let missing = || {
                 Error::invalid(format!("the AWS profile names the services {name:?}, but there is no such section"))
                     .hint(format!("add [services {name}] to {}", self.config.display()))
             };
             services.extend(read_section(&self.config, &format!("services {name}"))?.ok_or_else(missing)?);
         }
-        let nested = services.get("s3.endpoint_url").or(settings.get("s3.endpoint_url"));
-        Ok(nested.or(settings.get("endpoint_url")).cloned())
+        let nested = format!("{service}.endpoint_url");
+        Ok(services.remove(&nested).or(profile.get(&nested).or(profile.get("endpoint_url")).map(Into::into)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use bytes::Bytes;
 
-use super::S3;
+use super::Bucket;
 use crate::storage::Upload;
 use crate::util::error::Result;
 use crate::util::process::lock;
@@ -44,13 +44,13 @@ impl Drop for Buffer {
 }
 
 pub(super) struct NewObject {
-    storage: S3,
+    storage: Bucket,
     key: String,
     buffer: Buffer,
 }
 
 impl NewObject {
-    pub fn new(storage: &S3, key: &str) -> Self {
+    pub fn new(storage: &Bucket, key: &str) -> Self {
         Self { storage: storage.clone(), key: key.into(), buffer: storage.shared.buffers.get().take() }
     }
 }
