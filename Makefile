@@ -12,17 +12,17 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # The tests start hundreds of Pythons, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The S3 tests look for MinIO here too.
-export PATH := $(PATH):$(CURDIR)/build/minio/bin
+# The tests of buckets look for their servers here too.
+export PATH := $(PATH):$(CURDIR)/build/minio/bin:$(CURDIR)/build/azurite/node_modules/.bin
 
-.PHONY: demo quick test ecosystem oldest minio soak bench packages lint install lock
+.PHONY: demo quick test ecosystem oldest servers minio azurite soak bench packages lint install lock
 
 demo: .venv/.demo install
 	$(BIN)/python examples/demo.py
 
 # This build checks overflows and assertions, and shares its work with the Rust tests.
 test: PROFILE = dev
-test: lint install minio
+test: lint install servers
 	cargo test --locked --workspace --exclude tensorkeep-python
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
@@ -34,8 +34,8 @@ quick: .venv/.test
 
 # Real libraries, killed and resumed, and the drills that are too slow for every change.
 ecosystem: PROFILE = dev
-ecosystem: .venv/.ecosystem install oldest
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem tests/ecosystem tests/drill
+ecosystem: .venv/.ecosystem install oldest servers
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem tests/ecosystem tests/drill tests/s3
 
 # The trainers' tests again, with the oldest supported libraries ahead of the others on the path.
 # The newer hub library is still installed, and names a pytest plug-in that the older one lacks.
@@ -44,20 +44,27 @@ oldest: .venv/.ecosystem .venv/oldest install
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest --numprocesses 2 --dist worksteal -m '' \
 		-p no:huggingface_hub $(OLDEST_TESTS)
 
+servers: minio azurite
+
 # Without micromamba this does nothing, and the S3 tests are skipped.
 minio:
 	@command -v minio >/dev/null || ! command -v micromamba >/dev/null \
 		|| micromamba create --yes --quiet --prefix $(CURDIR)/build/minio -c conda-forge minio-server
 
-soak: .venv/.test install minio
+# Without npm this does nothing, and the Azure tests are skipped.
+azurite:
+	@command -v azurite-blob >/dev/null || ! command -v npm >/dev/null \
+		|| npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(CURDIR)/build/azurite azurite@3.35.0
+
+soak: .venv/.test install servers
 	TENSORKEEP_SOAK=1 cargo test --locked --release -p tensorkeep --test simulation -- --nocapture --test-threads 1
-	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing tests/keeping
+	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing tests/keeping tests/s3
 	$(BIN)/python tests/endurance/mutants.py
 
 packages: install
 	$(BIN)/python tests/packages.py $(PYTHONS)
 
-bench: .venv/.bench .venv/.peers install
+bench: .venv/.bench .venv/.peers install servers
 	$(BIN)/python benchmarks/run.py $(PARTS)
 
 lint: .venv/.test

@@ -22,6 +22,7 @@ PARTS = [
     "serving",
     "ranks",
     "s3",
+    "clouds",
     "scale",
     "ui",
     "gpu",

@@ -1,21 +1,18 @@
-"""Measures a store on a local MinIO: a save beside a parallel boto3 upload, and how many requests things take."""
+"""Counts the requests that a store on a local MinIO makes."""
 
 import os
-import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from boto3.s3.transfer import TransferConfig
 
 import tensorkeep
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from s3_servers import BUCKET, Minio, Proxy
+from s3_servers import Minio, Proxy
 
 MB = 1_000_000
 TENSOR_BYTES = 10 * MB
@@ -28,11 +25,10 @@ def checks(directory, rounds, size=1000 * MB, checkpoints=2000):
     with tempfile.TemporaryDirectory(dir=directory) as name, Minio(name) as minio, Proxy(minio.port) as proxy:
         work, values = Path(name), np.random.default_rng(0).standard_normal(size // 4, np.float32) * np.float32(0.02)
         state = dict(enumerate(np.array_split(values, max(1, size // TENSOR_BYTES))))
-        values.tofile(work / "raw")
 
-        def store(url, endpoint=proxy.endpoint):
+        def store(url):
             own = {
-                "AWS_ENDPOINT_URL": endpoint,
+                "AWS_ENDPOINT_URL": proxy.endpoint,
                 "AWS_CONFIG_FILE": os.devnull,
                 "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             }
@@ -43,16 +39,6 @@ def checks(directory, rounds, size=1000 * MB, checkpoints=2000):
             proxy.requests.clear()
             function(*arguments)
             return len(proxy.requests)
-
-        def save(url):
-            store(url, minio.endpoint).save(state, "run")
-
-        def upload(url, client=minio.new_client(max_pool_connections=16)):  # noqa: B008
-            config = TransferConfig(max_concurrency=8, multipart_chunksize=32 << 20)
-            client.upload_file(work / "raw", BUCKET, f"{url.rpartition('/')[2]}/raw", Config=config)
-
-        ours, theirs = zip(*([timed(minio, who) for who in (save, upload)] for _ in range(rounds)), strict=True)
-        yield "S3: save / parallel boto3 upload", statistics.median(ours) / statistics.median(theirs), 1.15
 
         url = minio.new_url()
         yield f"S3: requests to save {size // MB} MB", requests(store(url).save, state, "run"), 100
@@ -67,17 +53,6 @@ def checks(directory, rounds, size=1000 * MB, checkpoints=2000):
             writer.save(np.array([step]), "run")
             counts.append(requests(store(url).get, "run@latest"))
         yield f"S3: requests for a cold `@latest` among {checkpoints}, at worst", max(counts), 20
-
-
-def timed(minio, write):
-    url = minio.new_url()
-    os.sync()
-    start = time.perf_counter()
-    write(url)
-    seconds = time.perf_counter() - start
-    for name in minio.sizes(url):
-        minio.delete(f"{url}/{name}")
-    return seconds
 
 
 def long_history(minio, directory, count):

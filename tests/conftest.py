@@ -1,5 +1,6 @@
 """Fixtures for all tests. Being here, it also puts `tests/` on the import path."""
 
+import contextlib
 import importlib
 import os
 import shutil
@@ -10,6 +11,7 @@ import sys
 import textwrap
 
 import pytest
+from cloud_servers import Azurite, Google
 from s3_servers import HOST, Minio, Proxy
 
 import tensorkeep
@@ -50,38 +52,77 @@ def closed_endpoint():
 
 @pytest.fixture(scope="session", autouse=True)
 def no_cloud(closed_endpoint, tmp_path_factory):
-    """No test may reach AWS or a metadata address, or use the key, proxy or cache of whoever runs it."""
+    """No test may reach a cloud or a metadata address, or use the key, proxy or cache of whoever runs it."""
+    clouds = ("AWS_", "AZURE_", "IDENTITY_", "GOOGLE_", "GCE_", "GCP_", "GS_", "CLOUDSDK_")
+    ours = tuple(f"TENSORKEEP_{start}" for start in (*clouds, "S3_", "CACHE"))
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            is_ours = name.startswith(("TENSORKEEP_AWS_", "TENSORKEEP_S3_", "TENSORKEEP_CACHE"))
-            if is_ours or name.startswith("AWS_") or name.lower().endswith("_proxy"):
+            if name.startswith(clouds + ours) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
-        patch.setenv("AWS_CONFIG_FILE", os.devnull)
-        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
-        patch.setenv("AWS_ENDPOINT_URL", closed_endpoint)
-        patch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", closed_endpoint)
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG", "AZURE_CONFIG_DIR"):
+            patch.setenv(name, os.devnull)
+        for name in (
+            *("AWS_ENDPOINT_URL", "AWS_EC2_METADATA_SERVICE_ENDPOINT"),
+            *("AZURE_STORAGE_SERVICE_ENDPOINT", "AZURE_AUTHORITY_HOST", "IDENTITY_ENDPOINT"),
+            *("STORAGE_EMULATOR_HOST", "GCE_METADATA_HOST"),
+        ):
+            patch.setenv(name, closed_endpoint)
         patch.setenv("TENSORKEEP_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@contextlib.contextmanager
+def running(server, program, tmp_path_factory):
+    if not shutil.which(program):
+        give_up = pytest.fail if os.environ.get("TENSORKEEP_REQUIRE_ALL") == "1" else pytest.skip
+        give_up(f"needs `{program}` on PATH, which `make servers` installs")
+    directory = tmp_path_factory.mktemp(program)
+    with server(directory) as started:
+        yield started
+    shutil.rmtree(directory, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     """A real S3 server. It can also list, read, write and delete the objects of a store."""
-    if not shutil.which("minio"):
-        give_up = pytest.fail if os.environ.get("TENSORKEEP_REQUIRE_ALL") == "1" else pytest.skip
-        give_up("needs `minio` on PATH, such as conda-forge's minio-server")
-    directory = tmp_path_factory.mktemp("minio")
-    with Minio(directory) as server:
+    with running(Minio, "minio", tmp_path_factory) as server:
         yield server
-    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    with running(Azurite, "azurite-blob", tmp_path_factory) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def google(minio, tmp_path_factory):
+    with Google(minio, tmp_path_factory.mktemp("google")) as server:
+        yield server
 
 
 @pytest.fixture
-def s3_url(minio, monkeypatch, tmp_path):
+def use(monkeypatch, tmp_path):
+    """Leads this process and its children to a server, or to a proxy before it. Returns a new URL there."""
+
+    def lead_to(server, endpoint=None):
+        for name, value in (server.environment(endpoint) | {"TENSORKEEP_CACHE": str(tmp_path / "cache")}).items():
+            monkeypatch.setenv(name, value)
+        return server.new_url()
+
+    return lead_to
+
+
+@pytest.fixture(params=["minio", "azurite", "google"])
+def cloud(request):
+    """The server for each kind of bucket in turn."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def s3_url(minio, use):
     """The URL of a new store on S3. The environment leads this process and its children there."""
-    for name, value in (minio.environment() | {"TENSORKEEP_CACHE": str(tmp_path / "cache")}).items():
-        monkeypatch.setenv(name, value)
-    return minio.new_url()
+    return use(minio)
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """A real MinIO, and a proxy that counts requests and injects faults. Both listen on 127.0.0.1 only."""
 
 import contextlib
+import copy
 import dataclasses
 import http.client
 import http.server
+import json
 import os
 import secrets
 import socket
+import ssl
 import struct
 import subprocess
 import threading
@@ -17,22 +20,33 @@ HOST = "127.0.0.1"
 BUCKET = "checkpoints"
 
 
-class Minio:
-    """A server with one bucket and a dummy key of its own, for as long as the `with` block lasts."""
+def free_port():
+    with socket.create_server((HOST, 0)) as probe:
+        return probe.getsockname()[1]
 
-    def __init__(self, directory):
-        self.directory = Path(directory)
+
+class Minio:
+    """A server with one bucket and a dummy key of its own, for as long as the `with` block lasts.
+
+    `settings` are more of its variables. It uses TLS if `directory` has `certs/public.crt` and `certs/private.key`.
+    """
+
+    bucket = BUCKET
+
+    def __init__(self, directory, **settings):
+        self.directory, self.settings = Path(directory), settings
+        self.certificate = next(map(str, self.directory.glob("certs/public.crt")), None)
         self.key_id, self.secret = f"id{secrets.token_hex(6)}", f"secret{secrets.token_hex(12)}"
 
     def __enter__(self):
-        with socket.create_server((HOST, 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.endpoint = f"http://{HOST}:{self.port}"
+        self.port = free_port()
+        self.endpoint = f"{'https' if self.certificate else 'http'}://{HOST}:{self.port}"
         environment = {"PATH": os.environ["PATH"], "HOME": str(self.directory), "MINIO_UPDATE": "off"}
         environment |= {"MINIO_BROWSER": "off", "MINIO_ROOT_USER": self.key_id, "MINIO_ROOT_PASSWORD": self.secret}
-        command = ["minio", "server", "--quiet", "--address", f"{HOST}:{self.port}", self.directory / "data"]
+        command = ["minio", "server", "--quiet", "--address", f"{HOST}:{self.port}"]
+        command += ["--certs-dir", self.directory / "certs", self.directory / "data"]
         with open(self.directory / "minio.log", "w") as log:
-            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, env=environment | self.settings, stdout=log, stderr=log)
         try:
             self._wait_until_ready()
             self.client = self.new_client()
@@ -50,6 +64,9 @@ class Minio:
         deadline = time.monotonic() + 120
         while self.process.poll() is None and time.monotonic() < deadline:
             connection = http.client.HTTPConnection(HOST, self.port, timeout=10)
+            if self.certificate:
+                context = ssl.create_default_context(cafile=self.certificate)
+                connection = http.client.HTTPSConnection(HOST, self.port, timeout=10, context=context)
             with contextlib.suppress(OSError), contextlib.closing(connection):
                 connection.request("GET", "/minio/health/cluster")
                 if connection.getresponse().status == 200:
@@ -57,7 +74,7 @@ class Minio:
             time.sleep(0.05)
         raise RuntimeError(f"MinIO did not start:\n{(self.directory / 'minio.log').read_text()}")
 
-    def new_client(self, **options):
+    def new_client(self, service="s3", **options):
         import boto3
         import botocore.config
         import botocore.session
@@ -66,36 +83,50 @@ class Minio:
         ignored = {"profile": (None, None, None, None)}
         ignored |= dict.fromkeys(["config_file", "credentials_file"], (None, None, os.devnull, None))
         key = {"aws_access_key_id": self.key_id, "aws_secret_access_key": self.secret}
-        session = boto3.Session(botocore_session=botocore.session.Session(ignored), region_name="us-east-1", **key)
+        region = self.settings.get("MINIO_SITE_REGION", "us-east-1")
+        session = boto3.Session(botocore_session=botocore.session.Session(ignored), region_name=region, **key)
         config = botocore.config.Config(proxies={}, defaults_mode="legacy", **options)
-        return session.client("s3", endpoint_url=self.endpoint, config=config)
+        return session.client(service, endpoint_url=self.endpoint, config=config, verify=self.certificate)
 
-    def environment(self):
-        """The variables that lead a store here."""
+    def with_bucket(self, name, public=(), **options):
+        """The same server with a new bucket, on which anybody may do the `public` actions."""
+        other = copy.copy(self)
+        other.bucket = name
+        self.client.create_bucket(Bucket=name, **options)
+        if public:
+            resources = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
+            rule = {"Effect": "Allow", "Principal": "*", "Action": public, "Resource": resources}
+            self.client.put_bucket_policy(
+                Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]})
+            )
+        return other
+
+    def environment(self, endpoint=None):
+        """The variables that lead a store here, or to a proxy at `endpoint`."""
         key = {"AWS_ACCESS_KEY_ID": self.key_id, "AWS_SECRET_ACCESS_KEY": self.secret}
-        return key | {"AWS_ENDPOINT_URL": self.endpoint}
+        return key | {"AWS_ENDPOINT_URL": endpoint or self.endpoint}
 
     def new_url(self):
-        return f"s3://{BUCKET}/{secrets.token_hex(8)}"
+        return f"s3://{self.bucket}/{secrets.token_hex(8)}"
 
     def sizes(self, url):
         """The size of each object under `url`, by the rest of its name."""
         prefix = _name(url) + "/"
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
         return {one["Key"].removeprefix(prefix): one["Size"] for page in pages for one in page.get("Contents", [])}
 
     def read(self, url):
-        return self.client.get_object(Bucket=BUCKET, Key=_name(url))["Body"].read()
+        return self.client.get_object(Bucket=self.bucket, Key=_name(url))["Body"].read()
 
     def write(self, url, data):
-        self.client.put_object(Bucket=BUCKET, Key=_name(url), Body=data)
+        self.client.put_object(Bucket=self.bucket, Key=_name(url), Body=data)
 
     def delete(self, url):
-        self.client.delete_object(Bucket=BUCKET, Key=_name(url))
+        self.client.delete_object(Bucket=self.bucket, Key=_name(url))
 
 
 def _name(url):
-    return url.removeprefix(f"s3://{BUCKET}/")
+    return url.split("/", 3)[3]
 
 
 @dataclasses.dataclass
@@ -122,11 +153,13 @@ class Proxy(http.server.ThreadingHTTPServer):
     """
 
     request_queue_size = 128
+    keeps_requests = True
 
     def __init__(self, port):
         super().__init__((HOST, 0), _Handler)
         self.target, self.endpoint = port, f"http://{HOST}:{self.server_port}"
         self.requests, self.rule, self.ending = [], lambda request: None, threading.Event()
+        self.early_rule = lambda headers: None
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -148,8 +181,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def handle_expect_100(self):
+        """`early_rule(headers)` may answer or hang up before the body is sent, as a server that refuses a key does."""
+        fault = self.server.early_rule(self.headers)
+        if fault is None:
+            return super().handle_expect_100()
+        if fault != "reset":
+            self.answer(Request(self.command, self.path, self.headers, b""), *fault)
+        self.close_connection = True
+        return False
+
     def handle(self):
-        with contextlib.suppress(ConnectionError, http.client.IncompleteRead):
+        with contextlib.suppress(ssl.SSLError, ConnectionError, http.client.IncompleteRead):
             super().handle()
 
     def relay(self):
@@ -157,7 +200,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         request = Request(self.command, self.path, self.headers, self.rfile.read(length))
         if len(request.body) < length:
             return self.reset()
-        self.server.requests.append(request)
+        if self.server.keeps_requests:
+            self.server.requests.append(request)
         fault = self.server.rule(request)
         if isinstance(fault, int | tuple):
             return self.answer(request, *(fault if isinstance(fault, tuple) else [fault]))

@@ -1,13 +1,16 @@
-"""What a store promises, on a directory and on S3 alike."""
+"""What a store promises, in a directory, in each kind of bucket and on mounts alike."""
 
 import os
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from mounts import mounted
 from s3_support import MIB, cli, flip_middle, noise
+from soak import share
 
 import tensorkeep
 from tensorkeep import Checkpointer, Keep, Store
@@ -30,16 +33,30 @@ class Files:
         Path(path).unlink()
 
 
-@pytest.fixture(params=["directory", "s3"])
-def location(request, tmp_path, monkeypatch):
-    # Loads are to show what the store holds.
-    monkeypatch.setenv("TENSORKEEP_CACHE_SIZE", "0")
-    return request.getfixturevalue("s3_url") if request.param == "s3" else str(tmp_path / "store")
+MOUNTS = [pytest.param(kind, marks=pytest.mark.ecosystem) for kind in ("bindfs", "sshfs", "rclone")]
+
+
+@pytest.fixture(params=["directory", "minio", "azurite", "google", *MOUNTS])
+def backend(request):
+    return request.param
 
 
 @pytest.fixture
-def raw(request, location):
-    return request.getfixturevalue("minio") if location.startswith("s3:") else Files()
+def raw(request, backend):
+    return request.getfixturevalue(backend) if backend in ("minio", "azurite", "google") else Files()
+
+
+@pytest.fixture
+def location(request, backend, raw, use, tmp_path, monkeypatch):
+    # Loads are to show what the store holds.
+    monkeypatch.setenv("TENSORKEEP_CACHE_SIZE", "0")
+    if not isinstance(raw, Files):
+        yield use(raw)
+    elif backend == "directory":
+        yield str(tmp_path / "store")
+    else:
+        with mounted(backend, tmp_path, request.getfixturevalue("minio")) as point:
+            yield str(point / "store")
 
 
 def test_state_comes_back_whole_or_in_part(location):
@@ -174,3 +191,83 @@ def test_a_tracked_script_is_recorded(location, python):
         numpy.savez("model.npz", w=numpy.arange(5))
     """)
     np.testing.assert_equal(Store(location).load("script")["w"], np.arange(5))
+
+
+@pytest.mark.timeout(share(300, 3600))
+def test_every_writer_of_a_race_gets_its_checkpoint(location):
+    races, barrier = share(1, 200), threading.Barrier(8, timeout=200)
+
+    def write(writer):
+        store, saved = Store(location), []
+        for step in range(races):
+            barrier.wait()
+            saved.append(store.save(noise(8 * step + writer, 100), f"run{writer}", step=step))
+        return saved
+
+    with ThreadPoolExecutor(8) as pool:
+        saved = [checkpoint for own in pool.map(write, range(8)) for checkpoint in own]
+    store = Store(location)
+    assert sorted(one.id for one in store.checkpoints()) == sorted(one.id for one in saved) and len(saved) == 8 * races
+    for checkpoint in saved:
+        np.testing.assert_equal(store.load(checkpoint), noise(8 * checkpoint.step + int(checkpoint.run[3:]), 100))
+    assert store.verify().ok
+
+
+@pytest.mark.timeout(share(300, 3600))
+def test_a_kill_during_a_save_loses_nothing_that_was_acknowledged(location, python):
+    python(f"""
+        import itertools, os, random, signal, time
+        import numpy as np, tensorkeep
+
+        def state_at(step):
+            return {{"own": np.random.default_rng(step).random(20_000), "shared": np.arange(9_000) * (step % 3)}}
+
+        def train(pipe):
+            state = {{}}
+            ckpt = tensorkeep.Checkpointer({location!r}, "run", state={{"state": state}}, keep=tensorkeep.Keep(last=1))
+            ckpt.restore()
+            for step in itertools.count(ckpt.step + 1):
+                state |= state_at(step)
+                ckpt.save(step).result()
+                os.write(pipe, b"%d %f\\n" % (step, time.monotonic()))
+
+        random.seed(0)
+        for _ in range({share(2, 50)}):
+            reading, writing = os.pipe()
+            if (child := os.fork()) == 0:
+                try:
+                    train(writing)
+                except BaseException as error:
+                    os._exit(print(repr(error), flush=True) or 1)
+            os.close(writing)
+            with open(reading) as pipe:
+                lines = [pipe.readline().split() for _ in range(2)]
+                # Any moment of a save is as likely as another, however slow the storage is.
+                time.sleep(random.random() * (float(lines[1][1]) - float(lines[0][1])))
+                os.kill(child, signal.SIGKILL)
+                lines += map(str.split, pipe)
+            assert os.waitpid(child, 0)[1] == signal.SIGKILL
+            store = tensorkeep.Store({location!r})
+            held = store.checkpoints()
+            assert held[0].step >= int(lines[-1][0])
+            for checkpoint in held:
+                np.testing.assert_equal(store.load(checkpoint)["state"], state_at(checkpoint.step))
+        store.gc()
+        assert store.verify().ok
+    """)
+
+
+def test_a_lost_disk_is_restored_from_the_mirror(location, tmp_path):
+    for disk, weights in [("first", noise(0)), ("second", noise(1))]:
+        with Checkpointer(tmp_path / disk, "run", state={"w": weights}, mirror=location, rng=False) as ckpt:
+            if not ckpt.restore():
+                ckpt.save(1)
+    np.testing.assert_equal(weights, noise(0))
+
+
+def test_doctor_tells_whether_it_is_safe_and_leaves_nothing(location, backend, raw):
+    found = cli(f"{location}/new/store", "doctor", status=int(backend == "rclone"))
+    statuses = {check["name"]: check["status"] for check in found["checks"]}
+    assert {"read after write", "atomic create", "free space", "speed", "delete"} <= set(statuses)
+    assert [name for name in statuses if statuses[name] == "failed"] == ["atomic create"] * (backend == "rclone")
+    assert raw.sizes(location) == {} and not os.path.exists(location)

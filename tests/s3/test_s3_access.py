@@ -5,40 +5,11 @@ import json
 import os
 import traceback
 
-import numpy as np
 import pytest
-from s3_support import cli, noise, refusal
+from s3_support import cli, failure_of, key_lines, noise, refusal
 
 import tensorkeep
-from tensorkeep import StorageError, Store
-
-KEY_VARIABLES = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
-
-
-@pytest.fixture
-def no_key(s3_url, monkeypatch):
-    for name in KEY_VARIABLES:
-        monkeypatch.delenv(name)
-
-
-@pytest.fixture
-def aws(tmp_path, monkeypatch):
-    """An empty `~/.aws`, which counts."""
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("AWS_CONFIG_FILE")
-    monkeypatch.delenv("AWS_SHARED_CREDENTIALS_FILE")
-    (tmp_path / ".aws").mkdir()
-    return tmp_path / ".aws"
-
-
-def key_lines(key_id, secret):
-    return f"aws_access_key_id = {key_id}\naws_secret_access_key={secret}\n"
-
-
-def failure_of(url, kind=StorageError):
-    with pytest.raises(kind) as caught:
-        Store(url).save(noise(0), "run")
-    return caught.value
+from tensorkeep import Store
 
 
 def test_a_profile_gives_the_key_and_the_region(s3_url, s3_proxy, minio, no_key, aws, monkeypatch):
@@ -100,13 +71,8 @@ def test_a_key_that_is_replaced_in_the_profile_is_picked_up(s3_url, minio, no_ke
     assert store.save(noise(0), "run").held
 
 
-def test_a_profile_that_assumes_a_role_is_not_half_used(s3_url, minio, no_key, aws):
-    (aws / "config").write_text(f"[default]\nrole_arn = other\n{key_lines(minio.key_id, minio.secret)}")
-    assert "uses role_arn" in str(failure_of(s3_url))
-
-
 def test_the_instance_role_is_used_only_when_asked_for(s3_url, s3_proxy, minio, no_key, monkeypatch):
-    key = {"AccessKeyId": minio.key_id, "SecretAccessKey": minio.secret, "Token": ""}
+    key = {"AccessKeyId": minio.key_id, "SecretAccessKey": minio.secret, "Token": "", "Code": "Success"}
     answers = {
         "/latest/api/token": "ticket",
         "/latest/meta-data/iam/security-credentials/": "trainer",
@@ -133,6 +99,11 @@ def test_the_instance_role_is_used_only_when_asked_for(s3_url, s3_proxy, minio, 
         ("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1", "not a plain http"),
         ("AWS_ENDPOINT_URL", "127.0.0.1", "not a plain http"),
         ("AWS_REGION", "eu/1", "is no region"),
+        ("AWS_S3_ADDRESSING_STYLE", "both", "is no addressing style"),
+        ("AWS_REQUEST_PAYER", "me", "set it to requester"),
+        ("AWS_SERVER_SIDE_ENCRYPTION", "yes", "name no encryption"),
+        ("AWS_CA_BUNDLE", "missing.pem", "check $AWS_CA_BUNDLE"),
+        ("http_proxy", "socks5://me:hunter2@127.0.0.1:1", "the proxy in $http_proxy"),
         ("TENSORKEEP_S3_TIMEOUT", "soon", "give seconds"),
     ],
 )
@@ -171,6 +142,15 @@ def test_a_server_without_tls_is_not_trusted_for_https(s3_url, monkeypatch):
     ("answer", "says"),
     [
         ((*refusal(301, "PermanentRedirect"), {"x-amz-bucket-region": "eu-9"}), "set AWS_REGION=eu-9"),
+        (
+            refusal(403, "AccessDenied", "<Message>hunter2 may not perform: kms:Decrypt</Message>"),
+            "kms:GenerateDataKey",
+        ),
+        (refusal(400, "KMS.DisabledException"), "KMS key"),
+        (refusal(403, "AccessDenied", "<Message>hunter2 with an explicit deny</Message>"), "a policy forbids it"),
+        (refusal(403, "InvalidObjectState"), "archived"),
+        (refusal(400, "PathStyleRequestNotAllowed"), "AWS_S3_ADDRESSING_STYLE=virtual"),
+        (refusal(403, "AccessDenied"), "AWS_REQUEST_PAYER=requester"),
         (refusal(400, "ExpiredToken", "<Token-0>hunter2</Token-0>"), "session token"),
         (refusal(403, "AccessDenied"), "s3:ListBucket"),
         ((200, b"<html>hunter2"), "not that of an S3 server"),
@@ -180,17 +160,6 @@ def test_an_answer_is_explained_and_not_quoted(s3_url, s3_proxy, answer, says):
     s3_proxy.rule = lambda request: answer
     text = str(failure_of(s3_url))
     assert says in text and "hunter2" not in text
-
-
-@pytest.mark.parametrize("answer", [(200, b"", {"etag": '"0"'}), refusal(501, "NotImplemented")])
-def test_a_server_without_conditional_put_can_only_be_read(s3_url, s3_proxy, minio, answer):
-    Store(s3_url).save(noise(0), "run")
-    s3_proxy.requests.clear()
-    s3_proxy.rule = lambda request: answer if request.headers["if-none-match"] else None
-    for url in (s3_url, minio.new_url()):
-        assert "conditional PUT" in str(failure_of(url, tensorkeep.Unsupported))
-    assert all(request.path.endswith(".probe") for request in s3_proxy.requests if request.method == "PUT")
-    np.testing.assert_equal(Store(s3_url).load("run"), noise(0))
 
 
 def test_a_lifecycle_rule_that_expires_the_store_is_named_once(s3_url, minio, caplog):

@@ -17,6 +17,7 @@ import tensorkeep
 from tensorkeep import Checkpointer, Keep, Store
 
 FAULTS = ["reset", "lose", "cut", 500, refusal(503, "SlowDown"), refusal(409, "ConditionalRequestConflict")]
+FAULTS.append(refusal(400, "ThrottlingException"))
 
 
 def once(fault, method, part):

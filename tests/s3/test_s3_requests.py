@@ -157,3 +157,17 @@ def test_a_save_with_retention_takes_one_entry_and_few_requests(s3_url, minio, t
         requests = traffic(save, range(6, 26))
         assert len(minio.sizes(f"{s3_url}/log")) - entries == 20
     assert len(requests) <= 25 * 20
+
+
+def test_a_load_in_batches_that_is_too_large_evicts_nothing(s3_url, traffic, tmp_path, monkeypatch):
+    """An export reads 64 MiB at a time, as a restore to a GPU does, and each such batch would fit."""
+    monkeypatch.setenv("TENSORKEEP_CACHE_SIZE", "66MiB")
+    small, large = noise(0, 2 * MIB), {"w": noise(1, 70 * MIB)}
+    store = Store(s3_url)
+    store.save(small, "small")
+    store.save(large, "large")
+    check_load(s3_url, "small", small)
+    before = cached(tmp_path)
+    store.export("large", tmp_path / "large.npz")
+    assert np.array_equal(np.load(tmp_path / "large.npz")["w"], large["w"])
+    assert cached(tmp_path) == before and megabytes(traffic(check_load, s3_url, "small", small)) == 0

@@ -59,15 +59,16 @@ impl Trust {
     fn make_config(&self) -> Option<Arc<ClientConfig>> {
         #[allow(deprecated, reason = "it lacks post-quantum key exchange, but the other one takes minutes to build")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let mut named = self.named.clone();
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(self.named.iter().cloned());
         if self.has_usual_roots {
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            named.extend(rustls_native_certs::load_native_certs().certs);
             // A container may have no roots of its own, or old ones.
             roots.add_parsable_certificates(webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().cloned());
         }
+        roots.add_parsable_certificates(named.iter().cloned());
         let usual = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build().ok()?;
-        let verifier = Arc::new(Verifier { usual, named: self.named.clone() });
+        let verifier = Arc::new(Verifier { usual, named });
         let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().ok()?;
         Some(Arc::new(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth()))
     }
