@@ -113,12 +113,6 @@ def use(monkeypatch, tmp_path):
     return lead_to
 
 
-@pytest.fixture(params=["minio", "azurite", "google"])
-def cloud(request):
-    """The server for each kind of bucket in turn."""
-    return request.getfixturevalue(request.param)
-
-
 @pytest.fixture
 def s3_url(minio, use):
     """The URL of a new store on S3. The environment leads this process and its children there."""

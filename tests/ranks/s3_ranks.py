@@ -1,4 +1,4 @@
-"""Scenarios for four ranks and a store on S3, whose URL is the one argument."""
+"""Scenarios for four ranks and a store in a bucket, whose URL is the one argument."""
 
 import os
 import signal

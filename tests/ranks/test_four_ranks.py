@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pytest
 import s3_ranks
 import torch
 from agreement_scenarios import a_rank_is_killed_during_a_save
@@ -24,11 +25,15 @@ def test_four_ranks(tmp_path, caplog):
     the_command_line_sees_whole_tensors(launch)
 
 
-def test_four_ranks_on_s3(tmp_path, s3_url):
-    launch = Launch("s3_ranks", 4, tmp_path, s3_url)
+@pytest.mark.parametrize(
+    "server", ["minio", *(pytest.param(one, marks=pytest.mark.ecosystem) for one in ("azurite", "google"))]
+)
+def test_four_ranks_in_a_bucket(tmp_path, request, use, server):
+    url = use(request.getfixturevalue(server))
+    launch = Launch("s3_ranks", 4, tmp_path, url)
     for scenario in s3_ranks.SCENARIOS:
         launch.assert_passed(scenario)
-    one_plain_process_restores(launch, "fsdp", s3_url)
+    one_plain_process_restores(launch, "fsdp", url)
 
 
 def a_killed_rank_commits_nothing(launch):

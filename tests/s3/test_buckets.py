@@ -19,6 +19,14 @@ import tensorkeep
 from tensorkeep import Checkpointer, Store
 
 
+in_every_cloud = pytest.mark.parametrize("cloud", ["minio", "azurite", "google"], indirect=True)
+
+
+@pytest.fixture(params=["minio", *(pytest.param(one, marks=pytest.mark.ecosystem) for one in ("azurite", "google"))])
+def cloud(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def proxy(cloud):
     with Proxy(cloud.port) as proxy:
@@ -37,6 +45,7 @@ def is_conditional(request):
 @pytest.mark.parametrize(
     "answer", [(200, b"", {"etag": '"0"'}), refusal(501, "NotImplemented")], ids=["ignores", "lacks"]
 )
+@in_every_cloud
 def test_a_server_without_conditions_is_caught_before_the_first_write(cloud, url, proxy, answer):
     Store(url).save(noise(0), "run")
     proxy.requests.clear()
@@ -54,6 +63,7 @@ def test_a_commit_whose_reply_is_lost_happens_once(cloud, url, proxy):
     assert not left and Store(url).checkpoints() == [saved] and len(cloud.sizes(f"{url}/log")) == 1
 
 
+@in_every_cloud
 def test_a_wrong_bucket_is_not_an_empty_store(url):
     error = failure_of(url.replace("checkpoints", "other"))
     assert error.errno == errno.ENOENT and "has no such" in str(error)
@@ -86,6 +96,7 @@ def test_a_plain_file_is_a_source_and_is_downloaded_once(cloud, url, proxy, stor
     np.testing.assert_equal(store.load(source)["w"], noise(2))
 
 
+@in_every_cloud
 def test_a_folder_is_a_source_but_a_store_is_not(cloud, url, store, tmp_path):
     files = {"model.npz": npz(noise(0)), "config.json": b"{}", "more/empty": b""}
     for name, data in files.items():

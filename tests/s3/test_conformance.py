@@ -33,10 +33,16 @@ class Files:
         Path(path).unlink()
 
 
-MOUNTS = [pytest.param(kind, marks=pytest.mark.ecosystem) for kind in ("bindfs", "sshfs", "rclone")]
+def backends(*quick):
+    """Only `make ecosystem` has the time for all of them."""
+    every = ["directory", "minio", "azurite", "google", "bindfs", "sshfs", "rclone"]
+    return [pytest.param(one, marks=[] if one in quick else pytest.mark.ecosystem) for one in every]
 
 
-@pytest.fixture(params=["directory", "minio", "azurite", "google", *MOUNTS])
+in_every_cloud = pytest.mark.parametrize("backend", backends("directory", "minio", "azurite", "google"), indirect=True)
+
+
+@pytest.fixture(params=backends("directory", "minio"))
 def backend(request):
     return request.param
 
@@ -70,6 +76,7 @@ def test_state_comes_back_whole_or_in_part(location):
     assert store.verify().ok
 
 
+@in_every_cloud
 def test_looking_makes_no_store(location, raw):
     store = Store(location)
     assert store.checkpoints() == []
@@ -91,6 +98,7 @@ def test_stores_side_by_side_do_not_see_each_other(location, raw, name):
         np.testing.assert_equal(store.load("run"), noise(seed))
 
 
+@in_every_cloud
 def test_equal_data_is_stored_once_and_clean_up_frees_the_rest(location, raw):
     shared, strays = noise(0, 2 * MIB), ["notes.txt", "packs/mine", "log/mine/0"]
     old = Store(location).save({"own": noise(1, MIB), "shared": shared}, "run")
@@ -146,6 +154,7 @@ def test_racing_writers_and_clean_up_lose_nothing(location):
         np.testing.assert_equal(store.load(f"run{writer}@{2 * step + 1}"), [noise(2 * step + 1), noise(100 + writer)])
 
 
+@in_every_cloud
 def test_a_checkpointer_resumes_and_keeps_only_the_last(location, raw):
     for until in (3, 6):
         weights = np.zeros(MIB, np.uint8)
@@ -194,6 +203,7 @@ def test_a_tracked_script_is_recorded(location, python):
 
 
 @pytest.mark.timeout(share(300, 3600))
+@pytest.mark.parametrize("backend", backends("directory"), indirect=True)
 def test_every_writer_of_a_race_gets_its_checkpoint(location):
     races, barrier = share(1, 200), threading.Barrier(8, timeout=200)
 
@@ -214,6 +224,7 @@ def test_every_writer_of_a_race_gets_its_checkpoint(location):
 
 
 @pytest.mark.timeout(share(300, 3600))
+@in_every_cloud
 def test_a_kill_during_a_save_loses_nothing_that_was_acknowledged(location, python):
     python(f"""
         import itertools, os, random, signal, time
@@ -257,6 +268,7 @@ def test_a_kill_during_a_save_loses_nothing_that_was_acknowledged(location, pyth
     """)
 
 
+@pytest.mark.parametrize("backend", backends("directory"), indirect=True)
 def test_a_lost_disk_is_restored_from_the_mirror(location, tmp_path):
     for disk, weights in [("first", noise(0)), ("second", noise(1))]:
         with Checkpointer(tmp_path / disk, "run", state={"w": weights}, mirror=location, rng=False) as ckpt:

@@ -321,7 +321,7 @@ fn delete_all(trial: &dyn Storage) -> Result<Option<Finding>> {
     if !trial.list("")?.is_empty() || trial.stat(any)?.is_some() {
         return failure("deleted objects are still there", &hint).map(Some);
     }
-    fine("deleted objects are gone at once").map(Some)
+    fine("a deleted object disappears at once").map(Some)
 }
 
 /// No server or file system can compress these.

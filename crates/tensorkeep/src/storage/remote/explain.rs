@@ -53,9 +53,11 @@ fn refusal(failure: &Failure, cloud: &Cloud, client: &Client) -> Option<(i32, St
             format!("{endpoint} has no such {bucket}"),
             format!("check its name, or create it: tensorkeep makes no {bucket}s"),
         ),
-        (301 | 307, _) | (400, "AuthorizationHeaderMalformed") if region.is_some() => {
-            (libc::EINVAL, "the bucket is in another region".into(), format!("set AWS_REGION={}", region.as_ref()?))
-        }
+        (301 | 307, _) | (400, "AuthorizationHeaderMalformed") if region.is_some() => (
+            libc::EINVAL,
+            "the bucket is in another region".into(),
+            format!("set AWS_REGION={}, with an endpoint of that region or none", region.as_ref()?),
+        ),
         (_, "PathStyleRequestNotAllowed" | "SecondLevelDomainForbidden") => (
             libc::EINVAL,
             format!("{endpoint} wants the bucket in the host name"),

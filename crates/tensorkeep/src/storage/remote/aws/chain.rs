@@ -90,12 +90,14 @@ impl Chain<'_> {
 
     /// A program may put a new key in the place of one that expires. If more has changed, it is for another store.
     fn environment(&self, key_was_refused: bool) -> Found {
-        let (then, now) = (&self.config.settings.variables, Variables::current());
-        let is_same = |name: &&str| then.get(name) == now.get(name);
-        let is_replaced = key_was_refused
-            && [then, &now].iter().all(|variables| KEY_VARIABLES.iter().all(|name| variables.get(name).is_some()))
-            && ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE"].iter().all(is_same);
-        let variables = if is_replaced { &now } else { then };
+        let then = &self.config.settings.variables;
+        let is_temporary = |variables: &Variables| KEY_VARIABLES.iter().all(|name| variables.get(name).is_some());
+        let is_replacement = |now: &Variables| {
+            let others = ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE"];
+            is_temporary(now) && others.iter().all(|name| then.get(name) == now.get(name))
+        };
+        let now = (key_was_refused && is_temporary(then)).then(Variables::current).filter(is_replacement);
+        let variables = now.as_ref().unwrap_or(then);
         let expires = variables.get("AWS_CREDENTIAL_EXPIRATION").and_then(time_in);
         self.fixed("the environment".into(), KEY_VARIABLES.map(|name| variables.get(name)), expires)
     }
