@@ -58,7 +58,8 @@ azurite:
 
 soak: .venv/.test install servers
 	TENSORKEEP_SOAK=1 cargo test --locked --release -p tensorkeep --test simulation -- --nocapture --test-threads 1
-	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing tests/keeping tests/s3
+	TENSORKEEP_SOAK=1 $(BIN)/pytest --capture no tests/endurance tests/writing tests/keeping
+	TENSORKEEP_SOAK=1 $(BIN)/pytest -m '' tests/s3
 	$(BIN)/python tests/endurance/mutants.py
 
 packages: install

@@ -31,7 +31,7 @@ class Checkpointer:
     """Saves the registered objects into a run, and restores them in place.
 
     Args:
-        store: A directory, an `s3://` URL or a `Store`.
+        store: A directory, a bucket's URL or a `Store`.
         run: The run's name. Opening it again continues the run.
         state: The objects to register, by name.
         every: When `tick` saves: at the multiples of a number of steps, or after a duration such as `"10m"`.

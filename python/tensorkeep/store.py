@@ -29,7 +29,7 @@ Location: TypeAlias = str | os.PathLike[str]
 
 
 class Store:
-    """A directory or `s3://bucket/prefix`: by default `$TENSORKEEP_STORE`, or else `./.tensorkeep`.
+    """A directory or a bucket's URL: by default `$TENSORKEEP_STORE`, or else `./.tensorkeep`.
 
     The first write makes it.
 

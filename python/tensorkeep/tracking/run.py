@@ -214,7 +214,7 @@ def track(
 
     Args:
         run: The run's name: by default the script's.
-        store: A directory, an `s3://` URL or a `Store`.
+        store: A directory, a bucket's URL or a `Store`.
         mirror: A second store, fed in the background. Trouble with it is only a warning.
         copy: `False` records only the path and hash of each save.
         keep: `"all"`, or a `Keep` for each path. By default the store holds what the script holds, and the

@@ -56,7 +56,7 @@ def from_pretrained(
     Args:
         cls: A model, tokenizer, processor or config class of Transformers, or an auto class of it or of PEFT.
         ref: The checkpoint, such as `"chat:prod"`.
-        store: A directory, an `s3://` URL or a `Store`.
+        store: A directory, a bucket's URL or a `Store`.
         key: The model's name in a `Checkpointer` that has several.
         options: For `cls.from_pretrained`. `PeftModel` needs its base as `model`.
     """
