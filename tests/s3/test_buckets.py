@@ -18,7 +18,6 @@ from s3_support import MIB, cli, failure_of, noise, refusal
 import tensorkeep
 from tensorkeep import Checkpointer, Store
 
-
 in_every_cloud = pytest.mark.parametrize("cloud", ["minio", "azurite", "google"], indirect=True)
 
 
