@@ -80,6 +80,7 @@ fn import_checkpoints(
     let (watcher, step) = (&context.watcher, given.step);
     let files = match source {
         External::Url(url) => download::fetch(&url, watcher)?,
+        External::Bucket(url) => download::bucket::fetch(&url, watcher)?,
         External::Hub(model) => model.fetch(watcher)?,
         External::Path(path) => match Series::recognise(&path, watcher)? {
             Some(mut series) => {
