@@ -7,7 +7,7 @@ import fighting
 import pytest
 from gpu_support import assert_same
 
-from tensorkeep import Checkpointer, Conflict
+from tensorkeep import Checkpointer, Conflict, Keep
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def start(gpu, store):
     def start(kind=fighting.Fused, **options):
         gpu.leave_room(0)
         program = kind(gpu)
-        ckpt = Checkpointer(store, "run", state=program.state, snapshot="overlap", keep="all", **options)
+        ckpt = Checkpointer(store, "run", state=program.state, snapshot="overlap", **{"keep": "all"} | options)
         program.train()
         return program, ckpt
 
@@ -51,7 +51,7 @@ def test_spare_memory_goes_first_to_what_cannot_be_copied_late(gpu, start):
     _, ckpt = start(fighting.BatchNorm)
     gpu.leave_room(3 * 64)
     with ckpt:
-        ckpt.save(1)
+        ckpt.save(2)
     assert gpu.take_copied()[0] == 0 and gpu.allocations == [3 * 64]
 
 
@@ -103,6 +103,23 @@ def test_the_changed_state_is_never_saved_as_the_torn_step(gpu, store, start):
     with pytest.raises(Conflict, match=r"model/1\.weight"), ckpt:
         tear(gpu, program, lambda: ckpt.save(1))
     assert not steps(store)
+
+
+@pytest.mark.parametrize("keep", ["all", Keep(best=1, by="val", mode="min")])
+def test_metrics_for_a_torn_step_neither_save_it_nor_hide_the_tear(gpu, store, start, keep):
+    program, ckpt = start(every=10, keep=keep)
+    with pytest.raises(Conflict, match=r"model/1\.weight"), ckpt:
+        tear(gpu, program, lambda: ckpt.tick(10))
+        ckpt.tick(10, {"val": 1.0})
+    assert not steps(store)
+
+
+def test_a_torn_save_with_a_name_is_raised(gpu, start):
+    program, ckpt = start()
+    with ckpt:
+        tear(gpu, program, lambda: ckpt.save(10, name="release"))
+        with pytest.raises(Conflict, match=r"model/1\.weight"):
+            ckpt.tick(11)
 
 
 def test_a_loop_that_ends_before_it_hears_of_the_tear_saves_its_last_step(gpu, store, start, caplog):

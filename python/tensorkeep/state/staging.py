@@ -65,7 +65,9 @@ class Stager:
         if self.hashes_on_device(attempt, encoder.arrays):
             from ..gpu.snapshot import Ways
 
-            ways = Ways(step > attempt.first_step(), may_overlap=self._level - attempt.torn_saves() == _OVERLAP)
+            # An optimizer makes its state after the first backward pass, so only the second step shows the peak.
+            may_borrow = step > attempt.first_step() + 1
+            ways = Ways(may_borrow, may_overlap=self._level - attempt.torn_saves() == _OVERLAP)
             copying = self._on_device().copying(snapshot, on_cuda, ways)
         else:
             self._join()

@@ -6,6 +6,7 @@ use super::Pending;
 use super::best_scores::BestScores;
 use super::staging::IdleBuffer;
 use crate::schema::record::{Details, Metrics};
+use crate::util::error::Error;
 use crate::util::id::Id;
 
 /// The lock on this is never held while waiting, nor while calling the watcher.
@@ -30,6 +31,8 @@ pub(super) struct LoopState {
     pub torn_saves: u64,
     /// Whether the last save was torn, so that the next step is saved in its place.
     pub owes_save: bool,
+    /// Its failure, if that was only a warning. A wait raises it, unless another save has begun by then.
+    pub unraised_tear: Option<Error>,
     /// The step of the last restore, or 0.
     pub first_step: u64,
     /// The staging memory, while no snapshot has it.
@@ -53,6 +56,7 @@ impl LoopState {
             saves_begun: 0,
             torn_saves: 0,
             owes_save: false,
+            unraised_tear: None,
             first_step: 0,
             idle_buffer: IdleBuffer::default(),
         }
@@ -68,6 +72,7 @@ impl LoopState {
     pub fn move_to(&mut self, step: Option<u64>) {
         (self.step, self.unsaved, self.last_save) = (step, None, Instant::now());
         (self.is_repeated, self.has_failed_restore, self.owes_save) = (false, false, false);
+        self.unraised_tear = None;
     }
 
     /// Notes a tick, and returns whether it saves. `is_due` is what the schedule and the metrics call for.

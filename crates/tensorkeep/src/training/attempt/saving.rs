@@ -204,10 +204,13 @@ impl Attempt {
         if self.ranks.signal().is_some() { self.ranks.all_succeed_unless_interrupted(waited) } else { waited }
     }
 
-    /// A torn save is no reason to end training, since another takes its place.
+    /// A torn save is no reason to end training, since another takes its place. None does for one with a name.
     pub(super) fn wait_to_go_on(&self) -> Result<()> {
+        self.state()?.unraised_tear = Some(error.clone());
+        let is_named = |state: &LoopState| state.in_flight.as_ref().is_some_and(|(_, details)| details.name.is_some());
+        let has_name = self.state().is_ok_and(|state| is_named(&state));
         match self.wait_for_save() {
-            Err(error) if error.is_torn() => {
+            Err(error) if error.is_torn() && !has_name => {
                 self.context.watcher.warning(&error.context("saving again, with a safer copy").to_string());
                 Ok(())
             }

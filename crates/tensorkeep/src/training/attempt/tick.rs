@@ -89,6 +89,8 @@ impl Attempt {
     pub(super) fn note_tick(&self, state: &mut LoopState, step: u64, metrics: Metrics, by_metric: bool) -> Due {
         self.writer.recorder.note_own_tick(step);
         let scheduled = self.every.filter(|every| self.enabled && every.is_due(step, state.step, state.last_save));
+        // The live state is known to differ from that of the torn step.
+        let by_metric = by_metric && !(state.owes_save && state.step == Some(step));
         let is_scheduled = scheduled.is_some() || (state.owes_save && state.step != Some(step));
         if !state.note_tick(step, metrics, by_metric || is_scheduled) {
             return Due::default();
