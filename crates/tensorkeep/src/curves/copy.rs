@@ -25,8 +25,10 @@ pub(crate) fn copy(from: &Context, to: &Context, run: &str) -> Result<u64> {
             // In this order, a copy that is broken off leaves no gap.
             lacking.sort();
             for name in &lacking {
-                sent += copy_segment(from, Some(to), &directory, *name)?
-                    .map_or_else(|damage| (warn_of_damage(from, &damage), 0).1, |size| size);
+                match copy_segment(from, Some(to), &directory, *name)? {
+                    Ok(size) => sent += size,
+                    Err(damage) => warn_of_damage(from, &damage),
+                }
             }
             if !lacking.is_empty() {
                 merge::delete_covered(to, &directory, &Listing::take(&*to.storage, &directory)?)?;

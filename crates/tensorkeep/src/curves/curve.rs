@@ -199,10 +199,10 @@ impl<'a> Cursor<'a> {
                 None => {
                     let rows = split_damage(segment.rows(&*reader.context.storage, &mut reader.blocks, level, block))?;
                     // A coarse level holds nothing that the one below does not.
-                    rows.inspect_err(|damage| {
-                        (level == 0).then(|| warn_of_damage(reader.context, damage)).unwrap_or(())
-                    })
-                    .ok()
+                    if let (Err(damage), 0) = (&rows, level) {
+                        warn_of_damage(reader.context, damage);
+                    }
+                    rows.ok()
                 }
             };
             let mut look_closer = |from: u64, to: u64, out: &mut Vec<Row>| match level.checked_sub(1) {

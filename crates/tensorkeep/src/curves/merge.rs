@@ -31,8 +31,11 @@ pub(super) fn as_they_age(files: &[File]) -> usize {
 }
 
 pub(super) fn at_close(files: &[File]) -> usize {
-    let mut total = 0;
-    files.iter().rev().take_while(|(_, size)| (total += size, total <= MAX_MERGED_AT_CLOSE).1).count()
+    let totals = files.iter().rev().scan(0, |total, (_, size)| {
+        *total += size;
+        Some(*total)
+    });
+    totals.take_while(|total| *total <= MAX_MERGED_AT_CLOSE).count()
 }
 
 /// Merges what `choose` picks of a writer's own `files`, and leaves there those that may be merged again.

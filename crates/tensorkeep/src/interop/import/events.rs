@@ -105,11 +105,14 @@ impl<'a> Log<'a> {
     }
 }
 
+/// The first and last time of some points, and their first step.
+type Span = (i64, i64, u64);
+
 /// The tags that mean one curve in each directory, as with `train/` and `validation/`.
 ///
 /// Otherwise each directory begins later than the one before, in time and in steps, as a resumed training does.
 fn tags_of_several_curves(logs: &[Log]) -> BTreeSet<String> {
-    let mut spans: BTreeMap<&String, BTreeMap<Option<&Path>, (i64, i64, u64)>> = BTreeMap::new();
+    let mut spans: BTreeMap<&String, BTreeMap<Option<&Path>, Span>> = BTreeMap::new();
     for Log { path, points } in logs {
         for (tag, Point { step, time, .. }) in
             points.iter().flat_map(|(tag, all)| all.iter().map(move |one| (tag, *one)))

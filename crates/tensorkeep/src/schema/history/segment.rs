@@ -139,6 +139,9 @@ fn write_level<'a, T: Copy + Into<Row>>(
     items.chunks(in_block).map(block).collect()
 }
 
+/// The parts of series that readers have asked for, by name and steps: their row and last value, if they have points.
+type Sums = HashMap<(String, u64, u64), Option<(Row, f64)>>;
+
 /// A stored segment whose index has been read. A file that is gone is `NotFound`, since a merge may have replaced it.
 pub(crate) struct Segment {
     pub name: SegmentName,
@@ -148,8 +151,7 @@ pub(crate) struct Segment {
     blocks_from: u64,
     /// The first bytes of the file, or all.
     head: Vec<u8>,
-    /// The sums over those parts of series that readers have asked for, by name and steps.
-    pub sums: Mutex<HashMap<(String, u64, u64), Option<(Row, f64)>>>,
+    pub sums: Mutex<Sums>,
 }
 
 impl Segment {
