@@ -47,6 +47,7 @@ for step, package in enumerate(["lightning.pytorch", "pytorch_lightning"]):
 
 # The ecosystem tests cover these, which are not always installed.
 heavy = ("catboost.", "diffusers.", "fastai.", "sentence_transformers.", "tensorflow.")
+heavy += ("tensorboardX.", "torch.utils.tensorboard.", "wandb.")
 for function in run.hooks:
     if not function.startswith(heavy):
         use(function.partition(":")[0])
