@@ -19,6 +19,7 @@ from tensorkeep import StorageError, Store
 def test_a_self_signed_certificate_counts_once_it_is_named(company, use, aws, monkeypatch, setting):
     """The server's region is not the default one either, so each store has to follow it there."""
     url = use(company)
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     assert "not trusted\nhint: name that certificate, or its authority's, in $AWS_CA_BUNDLE" in str(failure_of(url))
     if setting == "profile":
         (aws / "config").write_text(f"[default]\nca_bundle = {company.certificate}\n")
