@@ -1,6 +1,6 @@
 //! The points that have been logged and not yet written, and the step that the next one gets by default.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::schema::history::{Branch, Contents, Point, SaveMark};
 use crate::schema::record;
@@ -26,6 +26,10 @@ pub(super) struct Buffer {
     pub must_be_written: bool,
     pub waiting: usize,
     tick: Option<u64>,
+    /// The step of the last save, until training has gone past it.
+    saved: Option<u64>,
+    /// Whether a point waits that a resume from that save would not log again.
+    pub is_urgent: bool,
     /// The default step until the first tick. It is `None` while it is yet to be looked up.
     pub count: Option<u64>,
     has_counted: bool,
@@ -36,7 +40,20 @@ pub(super) struct Buffer {
 impl Buffer {
     pub fn new(branch: Branch, count: Option<u64>) -> Self {
         let (metrics, saves, must_be_written, waiting, tick, has_counted, warnings, has_gone_back) = Default::default();
-        Self { branch, metrics, saves, must_be_written, waiting, tick, count, has_counted, warnings, has_gone_back }
+        Self {
+            branch,
+            metrics,
+            saves,
+            must_be_written,
+            waiting,
+            tick,
+            saved: None,
+            is_urgent: false,
+            count,
+            has_counted,
+            warnings,
+            has_gone_back,
+        }
     }
 
     /// Checks the names, and returns their step: the given one, the last tick's, or else the count.
@@ -76,6 +93,7 @@ impl Buffer {
             None => self.metrics.entry(name.into()).or_default(),
         };
         let (first, last) = metric.steps.unwrap_or((point.step, point.step));
+        self.is_urgent |= self.saved == Some(point.step) && metric.steps.is_none_or(|(_, last)| last != point.step);
         metric.steps = Some((first, point.step));
         if point.step == first && first < last && !std::mem::replace(&mut self.has_gone_back, true) {
             self.warnings.push(format!(
@@ -92,6 +110,12 @@ impl Buffer {
     }
 
     pub fn note_tick(&mut self, step: u64) {
+        // A metric in other units may be logged after the tick that saved it.
+        if let Some(saved) = self.saved.take_if(|saved| *saved < step) {
+            let mark = SaveMark { step: saved, ahead: self.last_steps_past(step), count: None };
+            self.is_urgent |= !mark.ahead.is_empty();
+            self.saves.extend(Some(mark).filter(|mark| !mark.ahead.is_empty()));
+        }
         self.tick = Some(step);
         self.note_training(step);
     }
@@ -100,13 +124,18 @@ impl Buffer {
         self.branch.has_trained |= self.branch.origin.as_ref().is_none_or(|origin| step > origin.step);
     }
 
+    fn last_steps_past(&self, step: u64) -> BTreeMap<String, u64> {
+        let last_steps = self.metrics.iter().filter_map(|(name, metric)| Some((name, metric.steps?.1)));
+        last_steps.filter(|(_, last)| *last > step).map(|(name, last)| (name.clone(), last)).collect()
+    }
+
     pub fn note_save(&mut self, step: u64) {
+        self.saved = Some(step);
         self.note_training(step);
         if self.has_counted && self.tick.is_none() {
             self.count = self.count.map(|count| count.saturating_add(1).max(step));
         }
-        let last_steps = self.metrics.iter().filter_map(|(name, metric)| Some((name, metric.steps?.1)));
-        let ahead = last_steps.filter(|(_, last)| *last > step).map(|(name, last)| (name.clone(), last)).collect();
+        let ahead = self.last_steps_past(step);
         let count = self.count.filter(|count| *count > step && self.has_counted && self.tick.is_none());
         let mark = SaveMark { step, ahead, count };
         if !mark.ahead.is_empty() || count.is_some() {

@@ -174,7 +174,7 @@ impl Recorder {
         let time = time.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis() as i64);
         let before = input.buffer.waiting;
         metrics.iter().for_each(|&(name, value)| input.buffer.add(name, Point { step, value, time }));
-        if before < FLUSH_AT && input.buffer.waiting >= FLUSH_AT {
+        if std::mem::take(&mut input.buffer.is_urgent) || (before < FLUSH_AT && input.buffer.waiting >= FLUSH_AT) {
             let _ = lock(self.thread.get()).as_ref().map(|wake| wake.try_send(()));
         }
     }
@@ -303,6 +303,8 @@ impl Recorder {
                 });
             }
         };
+        // The first point may be one that must not wait.
+        let _ = wake.try_send(());
         *lock(self.thread.get()) = Some(wake);
         new_thread("tensorkeep-points").is_ok_and(|thread| thread.spawn(work).is_ok())
     }

@@ -124,8 +124,8 @@ impl Doctor<'_> {
             if self.try_writing(&trial) {
                 self.check("retention", || retention(&trial));
                 self.check("free space", || fine("a bucket does not tell its quota"));
-                // There, the large objects would stay.
-                if !trial.keeps_versions() {
+                // The large objects are written only where they can be removed again.
+                if !trial.keeps_versions() && trial.delete(FIRST).is_ok() {
                     self.check("speed", || speed(&trial));
                 }
             }
@@ -142,7 +142,7 @@ impl Doctor<'_> {
         if self.try_writing(&trial) {
             let free = system::free_space(&path);
             self.check("free space", || free_space(free, system::is_in_memory(&path)));
-            if free.is_none_or(|free| free > 4 * (OBJECTS * OBJECT_SIZE) as u64) {
+            if free.is_none_or(|free| free > 4 * (OBJECTS * OBJECT_SIZE) as u64) && trial.delete(FIRST).is_ok() {
                 self.check("speed", || speed(&trial));
             }
         }

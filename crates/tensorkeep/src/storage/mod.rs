@@ -166,7 +166,7 @@ pub(crate) fn open(location: &Path) -> Result<Arc<dyn Storage>> {
 }
 
 /// The location as a URL of any scheme, unless it is a directory.
-fn url_in(location: &Path) -> Result<Option<String>> {
+pub(crate) fn url_in(location: &Path) -> Result<Option<String>> {
     let text = location.to_string_lossy();
     if text.is_empty() || text.contains('\0') {
         return Err(Error::invalid(format!("{text:?} is no location for a store")).hint("give a directory"));

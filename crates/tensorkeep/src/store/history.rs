@@ -24,7 +24,8 @@ impl Store {
 
     /// The last and the extreme values of each metric of a run.
     pub fn metrics(&self, run: &str) -> Result<BTreeMap<String, MetricSummary>> {
-        Ok(query::summaries(&self.context, &self.known_runs(&[run])?)?.pop().unwrap_or_default())
+        self.known_runs(&[run])?;
+        self.metrics_or_warn(run)
     }
 
     /// One plot for each run, at a cost that hardly grows with its length. No spike is lost.

@@ -15,7 +15,7 @@ use super::version_filter::{OPERATORS, parse_number};
 use crate::catalog::did_you_mean;
 use crate::curves::query::{self, MetricSummary};
 use crate::schema::record::Config;
-use crate::util::error::{Error, Result};
+use crate::util::error::{Error, ErrorKind, Result};
 
 /// Which runs to list, and in which order.
 ///
@@ -168,7 +168,13 @@ impl Store {
     /// The runs that pass `filter`. A column that no run has gets a warning.
     pub fn find_runs(&self, filter: &RunFilter) -> Result<Vec<RunRow>> {
         let overviews = self.overview()?;
-        let metrics = query::summaries(&self.context, &Vec::from_iter(overviews.iter().map(|run| &*run.name)))?;
+        let names = Vec::from_iter(overviews.iter().map(|run| &*run.name));
+        let metrics = match query::summaries(&self.context, &names) {
+            Err(error) if *error.kind() != ErrorKind::Interrupted => {
+                names.iter().map(|run| self.metrics_or_warn(run)).collect::<Result<_>>()?
+            }
+            all => all?,
+        };
         let mut rows: Vec<RunRow> = self.context.peek(|catalog| {
             let row = |(overview, metrics): (RunOverview, _)| {
                 let (run, mut config) = (catalog.runs.get(&overview.name), BTreeMap::new());
@@ -195,6 +201,19 @@ impl Store {
             _ => one.is_none().cmp(&other.is_none()),
         });
         Ok(keyed.into_iter().map(|(_, row)| row).collect())
+    }
+
+    /// Points that cannot be read must not hide a run's checkpoints.
+    pub(super) fn metrics_or_warn(&self, run: &str) -> Result<BTreeMap<String, MetricSummary>> {
+        match query::summaries(&self.context, &[run]) {
+            Ok(mut found) => Ok(found.pop().unwrap_or_default()),
+            Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
+            Err(error) => {
+                let error = error.context(format!("the metrics of run {run:?} are left out"));
+                self.context.watcher.warning(&error.to_string());
+                Ok(BTreeMap::new())
+            }
+        }
     }
 
     fn warn_if_unknown(&self, rows: &[RunRow], column: &str) {

@@ -51,11 +51,11 @@ class CheckpointIO:
         run: str,
         *,
         rng: bool = True,
-        on_signal: bool | Iterable[int] = False,
         **options: Any,
     ) -> None:
         for problem in _adapt.problems:
             raise Unsupported(problem)
+        on_signal = options.pop("on_signal", False)
         on_signal = list(on_signal) if isinstance(on_signal, Iterable) else on_signal
         # A mistake shows now, and not once training has begun.
         Signals(on_signal)

@@ -63,6 +63,11 @@ impl OpenedSource {
         if dest.as_os_str().is_empty() {
             return Err(Error::invalid("the destination is empty").hint("give the path to write to"));
         }
+        // The message does not quote the URL, since it may hold secrets.
+        if crate::storage::url_in(dest).is_ok_and(|url| url.is_some()) {
+            return Err(Error::invalid("cannot export to a URL")
+                .hint("give a path, and upload that; `tensorkeep push` copies a checkpoint to a store in a bucket"));
+        }
         let dest = &expand_home(dest);
         let format = Format::for_suffix(dest).filter(|_| !means_directory(dest));
         if let Some((files, file)) =

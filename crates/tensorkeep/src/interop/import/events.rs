@@ -14,7 +14,6 @@ use crate::schema::record;
 use crate::storage::MARKER;
 use crate::util::environment::{lossy_name, names_in};
 use crate::util::error::{Error, Result, file_error};
-use crate::util::file_names;
 use crate::util::watch::Watcher;
 
 /// The event files at or under a path.
@@ -42,7 +41,7 @@ impl Logs {
             }
             let name = lossy_name(&path);
             if !path.is_dir() {
-                logs.has_weights |= file_names::is_weights(&name) && !name.contains("tfevents");
+                logs.has_weights |= !name.contains("tfevents") && !is_loggers(&name);
                 logs.files.extend((name.contains("tfevents") && path.is_file()).then_some(path));
             } else if path == logs.root || !(path.is_symlink() || name.starts_with('.') || path.join(MARKER).exists()) {
                 unvisited.extend(names_in(&path).unwrap_or_default());
@@ -81,6 +80,12 @@ impl Logs {
         }
         Ok(imported)
     }
+}
+
+/// Whether loggers leave such a file beside their events. Any other may be a model, whatever its suffix.
+fn is_loggers(name: &str) -> bool {
+    const SUFFIXES: [&str; 7] = [".yaml", ".yml", ".csv", ".tsv", ".log", ".pbtxt", ".trace.json"];
+    name.starts_with('.') || SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
 }
 
 impl<'a> Log<'a> {

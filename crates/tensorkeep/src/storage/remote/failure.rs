@@ -172,6 +172,7 @@ impl Failure {
             (Self::Unreachable { .. } | Self::Proxy(_) | Self::Broken { .. }, _) => true,
             (Self::Credentials { cause, .. }, _) => cause.is_retryable(),
             // On S3, a 409 means that another write was under way, but not whether that succeeded. Azure's are final.
+            (_, (409, "PublicAccessNotPermitted" | "AccountIsDisabled" | "SnapshotsPresent")) => false,
             (_, (409, code)) => !code.starts_with("Blob") && !code.starts_with("Container"),
             (_, (408 | 429 | 499 | 500 | 502..=504, _) | (400, "XAmzContentSHA256Mismatch" | "BadDigest")) => true,
             (_, (_, code)) => TRANSIENT.contains(&code),

@@ -54,7 +54,20 @@ impl PlainObjects {
         // Consoles and some tools make an empty object for each folder.
         let parents = entries.iter().flat_map(|(path, _)| path.match_indices('/').map(|(end, _)| &path[..end]));
         let folders: HashSet<_> = parents.collect();
-        Ok(entries.iter().map(|(path, _)| path).filter(|path| !folders.contains(path.as_str())).cloned().collect())
+        let mut paths = Vec::new();
+        for (path, stat) in &entries {
+            let name = self.bucket.folder(&self.name) + path;
+            let (is_folder, is_empty) = (folders.contains(path.as_str()), stat.is_none_or(|stat| stat.size == 0));
+            if is_folder && !is_empty {
+                return Err(Error::invalid(format!("{} is both an object and a folder", self.url(&name)))
+                    .hint("give the URL of one of them, with a slash at its end for the folder"));
+            }
+            // The library drops the slash that ends the name of an empty folder.
+            if !is_folder && (!is_empty || self.look_at(&name)?.is_some()) {
+                paths.push(path.clone());
+            }
+        }
+        Ok(paths)
     }
 
     /// Fails if the object has changed, so that parts of two versions are never joined.

@@ -10,8 +10,8 @@ use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
 };
 use ureq::Agent;
-use ureq::http::header::{EXPECT, LOCATION, RANGE};
-use ureq::http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, request::Parts};
+use ureq::http::header::{CONTENT_TYPE, ETAG, EXPECT, LOCATION, RANGE};
+use ureq::http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, request::Parts};
 
 use super::failure::Failure;
 use super::provider::Cloud;
@@ -81,6 +81,9 @@ impl Transport {
         loop {
             let answer = self.send_once(request.clone(), body)?;
             if answer.status().is_success() {
+                if redirects > 0 && !is_object(&answer) {
+                    return Err(Failure::InvalidResponse);
+                }
                 self.take_note(answer.headers());
                 return Ok(answer);
             }
@@ -117,6 +120,12 @@ impl Transport {
         seen.expiry.fetch_or(has_any(["x-amz-expiration", "x-goog-expiration"]), Relaxed);
         seen.versions.fetch_or(has_any(["x-amz-version-id", "x-ms-version-id"]), Relaxed);
     }
+}
+
+/// A gateway may redirect to its login page, which must not be taken for an object or an empty listing.
+fn is_object(answer: &Response<Vec<u8>>) -> bool {
+    let is_page = answer.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
+    answer.status() == StatusCode::PARTIAL_CONTENT || (answer.headers().contains_key(ETAG) && !is_page)
 }
 
 /// Where an answer redirects to. A redirect from https to http is not followed.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ActiveSave, Attempt, Contents, Pending, Snapshot, StagingBuffer, decline_save};
+use super::{ActiveSave, Attempt, Contents, LoopState, Pending, Snapshot, StagingBuffer, decline_save};
 use crate::checkpoint::save::TensorSource;
 use crate::schema::record::Details;
 use crate::training::mirroring::MirrorWorker;
@@ -196,7 +196,12 @@ impl Attempt {
 
     /// Returns once no save is in flight, and all points are written. Fails if the last save did, unless that was reported before.
     pub fn wait(&self) -> Result<()> {
-        self.with_all_ranks_if_stopping(self.wait_for_save().and_then(|()| self.flush_history()))
+        let waited = self.wait_for_save().and_then(|()| self.raise_tear());
+        self.with_all_ranks_if_stopping(waited.and_then(|()| self.flush_history()))
+    }
+
+    fn raise_tear(&self) -> Result<()> {
+        self.state().ok().and_then(|mut state| state.unraised_tear.take()).map_or(Ok(()), Err)
     }
 
     /// After a signal, each rank also waits for the others, since a launcher kills them all once one exits.
@@ -206,11 +211,11 @@ impl Attempt {
 
     /// A torn save is no reason to end training, since another takes its place. None does for one with a name.
     pub(super) fn wait_to_go_on(&self) -> Result<()> {
-        self.state()?.unraised_tear = Some(error.clone());
         let is_named = |state: &LoopState| state.in_flight.as_ref().is_some_and(|(_, details)| details.name.is_some());
         let has_name = self.state().is_ok_and(|state| is_named(&state));
         match self.wait_for_save() {
             Err(error) if error.is_torn() && !has_name => {
+                self.state()?.unraised_tear = Some(error.clone());
                 self.context.watcher.warning(&error.context("saving again, with a safer copy").to_string());
                 Ok(())
             }

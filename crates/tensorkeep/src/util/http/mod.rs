@@ -96,14 +96,20 @@ impl Router {
 
 impl Resolver for Router {
     fn resolve(&self, uri: &Uri, config: &Config, timeout: NextTimeout) -> Result<ResolvedSocketAddrs, ureq::Error> {
-        if !matches!(self.route, Route::Metadata(_)) && is_metadata_host(uri.host().unwrap_or_default()) {
-            return Err(ureq::Error::Other("that is the address of a cloud's metadata service".into()));
+        let check = |host: &str| {
+            if !matches!(self.route, Route::Metadata(_)) && is_metadata_host(host) {
+                return Err(ureq::Error::Other("that is the address of a cloud's metadata service".into()));
+            }
+            Ok(())
+        };
+        check(uri.host().unwrap_or_default())?;
+        // The proxy looks the name up. This machine may be unable to.
+        if self.proxy_for(uri).is_some() {
+            return Ok(self.empty());
         }
-        match self.proxy_for(uri) {
-            // The proxy looks the name up. This machine may be unable to.
-            Some(_) => Ok(self.empty()),
-            None => DefaultResolver::default().resolve(uri, config, timeout),
-        }
+        let addresses = DefaultResolver::default().resolve(uri, config, timeout)?;
+        addresses.iter().try_for_each(|address| check(&address.ip().to_string()))?;
+        Ok(addresses)
     }
 }
 

@@ -147,11 +147,12 @@ impl Chain<'_> {
     }
 
     fn single_sign_on(&self, profile: &Profile) -> Found {
-        let mut provider = self.sso.clone().with_profile(&profile.name);
+        let mut provider = self.sso.clone().with_profile("default");
         if let Some(endpoint) = self.config.endpoint("sso")? {
             provider = provider.with_endpoint(format!("{endpoint}/federation/credentials"));
         }
         let host = self.host(Route::Usual).with_oidc_endpoint(self.config.endpoint("sso_oidc")?);
+        let host = host.with_config(self.config.files.sso_config(profile)?);
         let origin = format!("the SSO login of the profile {:?}", profile.name);
         Ok(Some(host.source(origin, "run `aws sso login` for that profile", provider)))
     }

@@ -27,6 +27,8 @@ pub(super) struct Host {
     environment: StaticEnv,
     command: Vec<String>,
     oidc_endpoint: Option<String>,
+    /// What the provider finds in the config file.
+    config: String,
     /// Why a request or the command failed. The library drops that, or quotes what may be secret.
     failure: Arc<Mutex<Option<Failure>>>,
 }
@@ -35,7 +37,12 @@ impl Host {
     pub fn new(transport: Transport, files: &Files) -> Self {
         let envs = HashMap::from([("AWS_CONFIG_FILE".into(), files.config.to_string_lossy().into_owned())]);
         let environment = StaticEnv { home_dir: std::env::home_dir(), envs };
-        Self { transport, environment, command: Vec::new(), oidc_endpoint: None, failure: Arc::default() }
+        let (command, oidc_endpoint, config, failure) = Default::default();
+        Self { transport, environment, command, oidc_endpoint, config, failure }
+    }
+
+    pub fn with_config(self, config: String) -> Self {
+        Self { config, ..self }
     }
 
     pub fn with_command(self, command: Vec<String>) -> Self {
@@ -56,7 +63,7 @@ impl Host {
             .with_env(self.environment.clone())
             .with_http_send(self.clone())
             .with_command_execute(self.clone())
-            .with_file_read(Local)
+            .with_file_read(self.clone())
             .with_crypto(Local);
         Source::renewed(origin, hint, move || {
             let provided = futures_executor::block_on(provider.provide_credential(&context));
@@ -102,14 +109,17 @@ impl CommandExecute for Host {
     }
 }
 
-#[derive(Debug)]
-struct Local;
-
-impl FileRead for Local {
+impl FileRead for Host {
     async fn file_read(&self, path: &str) -> reqsign_core::Result<Vec<u8>> {
+        if self.environment.envs.get("AWS_CONFIG_FILE").is_some_and(|config| config == path) {
+            return Ok(self.config.clone().into_bytes());
+        }
         Ok(std::fs::read(path)?)
     }
 }
+
+#[derive(Debug)]
+struct Local;
 
 impl CryptoProvider for Local {
     fn sha1(&self, input: &[u8]) -> reqsign_core::Result<[u8; 20]> {

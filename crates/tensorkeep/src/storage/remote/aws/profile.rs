@@ -54,6 +54,20 @@ impl Files {
         }))
     }
 
+    /// A config file that has only the profile's single sign-on, as the default profile. reqsign misreads some files.
+    pub fn sso_config(&self, profile: &Profile) -> Result<String> {
+        let line = |key: &str, value: &str| format!("{key} = {value}\n");
+        let mut text = String::from("[default]\n");
+        text.extend(profile.settings.iter().filter(|(key, _)| key.starts_with("sso_")).map(|(key, it)| line(key, it)));
+        if let Some(title) = profile.get("sso_session").map(|name| format!("sso-session {name}"))
+            && let Some(settings) = read_section(&self.config, &title)?
+        {
+            text += &format!("[{title}]\n");
+            text.extend(settings.iter().map(|(key, value)| line(key, value)));
+        }
+        Ok(text)
+    }
+
     /// The endpoint that a profile names for a service, directly or through a `services` section.
     pub fn endpoint(&self, profile: &Profile, service: &str) -> Result<Option<String>> {
         let mut services = HashMap::new();
@@ -65,7 +79,7 @@ impl Files {
             services.extend(read_section(&self.config, &format!("services {name}"))?.ok_or_else(missing)?);
         }
         let nested = format!("{service}.endpoint_url");
-        Ok(services.remove(&nested).or(profile.get(&nested).or(profile.get("endpoint_url")).map(Into::into)))
+        Ok(services.remove(&nested).or(profile.get("endpoint_url").or(profile.get(&nested)).map(Into::into)))
     }
 }
 
