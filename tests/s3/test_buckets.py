@@ -111,6 +111,21 @@ def test_a_folder_is_a_source_but_a_store_is_not(cloud, url, store, tmp_path):
         store.import_path(f"{url}/store", "run")
 
 
+def test_the_marker_of_an_empty_folder_is_no_file(minio, s3_url, store):
+    minio.write(f"{s3_url}/model/model.npz", npz(noise(0)))
+    minio.write(f"{s3_url}/model/logs/", b"")
+    np.testing.assert_equal(store.load(*store.import_path(f"{s3_url}/model", "run")), noise(0))
+
+
+@pytest.mark.parametrize("scheme", ["s3", "az", "foo"])
+def test_an_export_to_a_url_makes_no_directory(store, scheme, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store.save(noise(0), "run")
+    with pytest.raises(ValueError, match="URL"):
+        store.export("run", f"{scheme}://bucket/model.npz")
+    assert not os.path.exists(f"{scheme}:")
+
+
 def test_a_file_that_is_replaced_during_its_download_is_not_joined(minio, s3_url, s3_proxy, store):
     minio.write(source := f"{s3_url}/model.npz", npz(noise(0, 9 * MIB)))
 
@@ -159,7 +174,7 @@ def test_doctor_says_what_is_unsafe(minio, s3_url, s3_proxy, rule, failed, says)
     s3_proxy.rule = rule
     (check,) = [check for check in cli(s3_url, "doctor", status=1)["checks"] if check["status"] == "failed"]
     assert check["name"] == failed and says in check["detail"] + check["hint"]
-    assert bool(minio.sizes(s3_url)) == (failed == "delete")
+    assert bool(minio.sizes(s3_url)) == (failed == "delete") and sum(minio.sizes(s3_url).values()) < MIB
 
 
 def test_doctor_cleans_up_after_ctrl_c(minio, s3_url, s3_proxy):

@@ -118,6 +118,22 @@ def test_reads_follow_a_redirect_without_the_key(minio, s3_url, s3_proxy, servic
     assert "host" in sent and not any(name.startswith(("authorization", "x-amz")) for name in sent)
 
 
+@pytest.mark.parametrize("part", ["/log/", "/manifests/"])
+def test_a_login_page_is_not_taken_for_an_object(s3_url, s3_proxy, service, part):
+    for step in range(2):
+        Store(s3_url).save(noise(step), "run", step=step)
+    service.rule = lambda _: (200, b"<html>Sign in</html>", {"content-type": "text/html"})
+    s3_proxy.rule = lambda request: (302, b"", {"location": service.endpoint}) if part in request.path else None
+    with pytest.raises(StorageError, match="the answer is not that of"):
+        Store(s3_url).load("run")
+
+
+def test_a_key_is_used_although_other_programs_are_told_to_sign_nothing(s3_url, monkeypatch):
+    monkeypatch.setenv("AWS_NO_SIGN_REQUEST", "YES")
+    Store(s3_url).save(noise(0), "run")
+    np.testing.assert_equal(Store(s3_url).load("run"), noise(0))
+
+
 def test_a_bucket_with_object_lock_gets_its_checksum(minio, s3_proxy):
     locked = minio.with_bucket("locked", ObjectLockEnabledForBucket=True)
     rule = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}}

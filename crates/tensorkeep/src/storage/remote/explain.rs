@@ -24,10 +24,10 @@ pub(super) fn explain(failure: &Failure, action: &str, url: &str, cloud: &Cloud,
             error(None, format!("no secure connection to {endpoint}: {failure}")).hint(hint)
         }
         Failure::Credentials { hint, cause, .. } => error(None, failure.to_string()).hint(match &**cause {
-            Failure::Untrusted { hint, .. } => hint,
-            Failure::Proxy(_) => PROXY_HINT,
-            cause if cause.is_retryable() => "check the network, and try again",
-            _ => hint,
+            Failure::Untrusted { hint, .. } => hint.to_string(),
+            Failure::Proxy(_) => PROXY_HINT.into(),
+            cause if cause.is_retryable() => format!("check the network, and try again; if that fails, {hint}"),
+            _ => hint.to_string(),
         }),
         Failure::InvalidResponse => error(None, format!("the answer is not that of {server}")).hint(check_endpoint),
         _ => match refusal(failure, cloud, client) {

@@ -72,7 +72,7 @@ fn is_secret(option: &str) -> bool {
     let spaced = humps.collect::<Vec<_>>().join(" ").to_lowercase();
     let words: Vec<_> = spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
     match words[..] {
-        [.., "api" | "access" | "secret" | "private" | "wandb", "key"] => true,
+        [.., "api" | "access" | "secret" | "private" | "wandb" | "account" | "storage", "key"] => true,
         [.., last] => SECRETS.contains(&last),
         [] => false,
     }

@@ -40,7 +40,10 @@ pub(super) struct Chain<'a> {
 
 impl Chain<'_> {
     pub fn source(&self, key_was_refused: bool) -> Result<Source<AwsCredential>> {
-        if self.config.settings.is_unsigned() {
+        let Config { settings, profile, .. } = self.config;
+        // The variable may be set for other programs, beside a key that is meant for the store.
+        let has_key = settings.variables.get(KEY_VARIABLES[0]).or(profile.get("aws_access_key_id")).is_some();
+        if settings.is_unsigned() && !has_key {
             let nothing = AwsCredential { key_id: String::new(), secret_key: String::new(), token: None };
             return Ok(Source::fixed("nowhere", Life::NoKey, Key::new(nothing, None)));
         }

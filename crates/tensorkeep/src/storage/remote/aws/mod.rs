@@ -11,7 +11,7 @@ use reqsign_aws_core::SSOCredentialProvider;
 
 use self::chain::Chain;
 use self::profile::{Files, Profile};
-use super::credentials::{LastKey, Renewing};
+use super::credentials::{LastKey, Life, Renewing};
 use super::failure::is_region;
 use super::provider::{Client, Cloud, Learned, Provider, Settings, checked_endpoint, no_retries};
 use crate::util::error::{Error, ErrorKind, Result};
@@ -65,11 +65,13 @@ impl Provider for Aws {
         }
         let transports = settings.transports(config.bundle())?;
         let chain = Chain { config: &config, transports: &transports, sso: self.sso.get() };
-        let credentials = Renewing::new(chain.source(learned.key_was_refused)?, &self.last_key);
+        let source = chain.source(learned.key_was_refused)?;
+        let is_unsigned = source.life() == Life::NoKey;
+        let credentials = Renewing::new(source, &self.last_key);
         // With credentials of ours, the library has no cause to look for a role by itself.
         let mut builder = AmazonS3Builder::new()
             .with_credentials(credentials.clone())
-            .with_skip_signature(settings.is_unsigned())
+            .with_skip_signature(is_unsigned)
             .with_http_connector(transports.to_bucket())
             .with_retry(no_retries())
             .with_bucket_name(bucket)

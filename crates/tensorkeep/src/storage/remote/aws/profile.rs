@@ -98,7 +98,8 @@ fn section(text: &str, title: &str) -> Option<Vec<(String, String)>> {
     for line in text.lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
         let indent = line.len() - line.trim_start().len();
         if let Some((found, _)) = line.trim_start().strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            (is_inside, depth) = (found.replace('"', "").split_whitespace().eq(title.split_whitespace()), usize::MAX);
+            (is_inside, depth) =
+                (found.replace(['"', '\''], "").split_whitespace().eq(title.split_whitespace()), usize::MAX);
             if is_inside {
                 settings.get_or_insert_default();
             }
