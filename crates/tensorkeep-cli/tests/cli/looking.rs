@@ -36,7 +36,9 @@ fn a_restarted_run_has_no_latest() {
 #[test]
 fn ls_gives_the_engines_json() {
     let fixture = Fixture::trained();
-    assert_eq!(fixture.json(&["ls"]), json!(fixture.store.runs().unwrap()));
+    let mut runs = json!(fixture.store.runs().unwrap());
+    runs[0]["metrics"] = json!(fixture.store.metrics("gpt2").unwrap());
+    assert_eq!(fixture.json(&["ls"]), runs);
 
     let listed = fixture.json(&["ls", "gpt2", "--dropped"]);
     let with_standing = |reference, latest, best, kept: &[&str]| {
