@@ -154,6 +154,18 @@ def test_a_kill_loses_nothing_up_to_the_last_checkpoint_and_else_a_few_seconds(s
     assert points(store) == line((11, 0))
 
 
+def test_a_point_of_a_saved_step_does_not_wait_for_the_next_write(store):
+    with loop(store, every=1) as ckpt:
+        for step in range(1, 4):
+            ckpt.tick(step, {"loss": step}).result()
+            ckpt.log({"val": step})
+            # The next regular write is 3 seconds away.
+            deadline = time.monotonic() + 2.5
+            while len(points(store, None)) < 2 * step and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert points(store, "val") == line((step, 0))
+
+
 def test_trouble_with_the_history_stops_nothing_and_loses_nothing(store, caplog):
     with loop(store, every=1) as ckpt:
         (obstacle := Path(store.location, "history")).touch()

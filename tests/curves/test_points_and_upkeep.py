@@ -93,6 +93,50 @@ def test_pushed_points_are_removed_with_their_run(store, tmp_path):
     assert segments(other) == []
 
 
+def test_a_pull_brings_back_the_points_of_a_removed_tracked_run(store, tmp_path):
+    with tensorkeep.track("run", store=store) as run:
+        run.log({"loss": 1}, 1)
+    store.save({}, "run", step=1)
+    store.push("run", other := Store(tmp_path / "other"))
+    store.remove_run("run")
+    store.gc()
+    store.pull("run", other)
+    store.gc()
+    assert points(store) == [(1, 1)]
+    store.remove_run("run")
+    store.save({}, "run")
+    assert points(store) == []
+
+
+def test_damage_in_a_fork_never_costs_its_parents_points(store, caplog):
+    train(store, 25, run="base")
+    of_parent = set(segments(store))
+    train(store, 35, fork_from="base", mark=0.5)
+    store.remove_run("base")
+    first, second = (path for path in segments(store) if path not in of_parent)
+    flip(second, 20)
+    assert points(Store(store.location))[:20] == line((20, 0))
+    flip(first, 20)
+    Store(store.location).gc()
+    assert "removed runs stay" in warnings_in(caplog)[-1]
+    flip(second, 20)
+    assert points(Store(store.location)) == line((20, 0), (35, 0.5))
+
+
+def test_a_segment_that_cannot_be_read_stops_no_upkeep(store, caplog):
+    train(store, 25)
+    [segment] = segments(store)
+    segment.unlink()
+    segment.symlink_to(segment)
+    store = Store(store.location)
+    assert "run" in command(store, "ls").stdout and "not counted" in command(store, "du").stderr
+    report = store.verify()
+    assert not report.damaged and "not checked" in report.problems[0]
+    assert store.repair().ok and "not checked" in warnings_in(caplog)[-1]
+    store.remove_run("run")
+    assert store.runs() == []
+
+
 def test_clean_up_merges_what_a_killed_writer_has_left(store, tmp_path):
     with loop(store) as ckpt:
         for step in range(1, 6):

@@ -89,6 +89,12 @@ def test_training_goes_on_from_an_imported_checkpoint_and_its_logs(store, tmp_pa
     assert points(store) == line((20, 0), (22, 0.25))
 
 
+def test_a_checkpoint_of_any_suffix_is_imported_beside_event_files(store, tmp_path):
+    shutil.copytree(EVENTS / "resumed", tmp_path / "out/logs")
+    (tmp_path / "out/agent.eqx").write_bytes(b"weights")
+    assert len(store.import_path(tmp_path / "out", "run")) == 1 and points(store)
+
+
 def test_an_event_file_may_grow_or_be_damaged(store, tmp_path, caplog):
     [original] = (EVENTS / "resumed/second").iterdir()
     data, copy = original.read_bytes(), tmp_path / original.name

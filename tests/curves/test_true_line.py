@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import numpy as np
 import pytest
 import torch
 from curve_support import Stopped, line, loop, points, segments, train
@@ -99,6 +100,102 @@ def test_a_tracked_script_replaces_a_metric_from_where_it_logs_it_again(store):
             for step in range(first, last + 1):
                 run.log({"loss": step + mark}, step)
     assert points(store) == line((20, 0), (25, 0.5)) and len(points(store, abandoned=True)) == 35
+
+
+def test_a_metric_that_is_logged_after_the_tick_belongs_to_its_save(store):
+    for _ in range(2):
+        with contextlib.suppress(Stopped), loop(store, every=10) as ckpt:
+            ckpt.restore()
+            for step in range(ckpt.step + 1, 14):
+                ckpt.tick(step)
+                ckpt.log({"by tokens": step}, 1000 * step)
+            raise Stopped
+    assert points(store, "by tokens") == [(1000 * step, step) for step in range(1, 14)]
+
+
+def test_a_metric_in_epochs_is_cut_where_the_save_was_and_a_late_score_is_not(store):
+    with loop(store, every=5) as ckpt:
+        for step in range(1, 51):
+            if step % 10 == 0:
+                ckpt.log({"val": step}, step // 10)
+                ckpt.log({"late": step}, step // 2)
+            ckpt.tick(step)
+    train(store, 0, run="fork", fork_from="run@20")
+    store.rewind("run@5")
+    assert points(store, "val", "fork") == [(1, 10), (2, 20)] and points(store, "val") == []
+    assert points(store, "late", "fork") == [(step, 2 * step) for step in (5, 10, 15, 20)]
+
+
+def test_calls_before_the_first_tick_of_a_resume_take_its_step(store):
+    for _ in range(2):
+        with contextlib.suppress(Stopped), loop(store, every=10) as ckpt:
+            ckpt.restore()
+            for step in range(ckpt.step + 1, 13):
+                ckpt.log({"by tokens": step}, 1000 * step) if step > 1 else ckpt.tick(0)
+                for part in range(4):
+                    ckpt.log({"loss": step + part / 4})
+                ckpt.tick(step)
+            raise Stopped
+    assert points(store) == [(step, step + 1.75) for step in range(12)]
+
+
+def test_a_loop_without_ticks_shows_its_points_after_a_rewind(store):
+    train(store, 35)
+    store.rewind("run@10")
+    with loop(store) as ckpt:
+        ckpt.restore()
+        for step in (11, 12):
+            ckpt.log({"loss": step + 0.5}, step)
+    assert points(store) == line((10, 0), (12, 0.5))
+    store.rewind("run@10")
+    assert points(store) == line((10, 0))
+
+
+def test_a_rewind_cuts_a_tracked_run(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tensorkeep.track("run", store=store, keep="all", frameworks=["numpy"]) as run:
+        for step in range(1, 31):
+            run.log({"loss": step, "val": step}, step)
+            if step % 10 == 0:
+                np.savez(f"model_step{step}.npz", w=np.full(9, step))
+    store.rewind("run@10")
+    assert points(store) == line((10, 0)) and points(store, abandoned=True) == line((30, 0))
+    with tensorkeep.track("run", store=store) as run:
+        run.log({"loss": 11.5})
+    assert points(store) == line((10, 0), (11, 0.5)) and points(store, "val") == line((10, 0))
+
+
+def test_a_rewind_cuts_plain_saves(store):
+    for step in (1, 2, 3):
+        store.save({}, "run", step=step, metrics={"loss": step})
+    store.rewind("run@1")
+    assert points(store) == line((1, 0))
+    store.save({}, "run", step=2, metrics={"loss": 2.5})
+    assert points(store) == line((1, 0), (2, 0.5))
+    store.rewind("run@3")
+    assert points(store) == line((3, 0))
+
+
+def test_a_restart_abandons_what_was_logged_without_a_restore_but_not_in_a_fork(store):
+    with loop(store, every=10) as ckpt:
+        ckpt.log({"baseline": 1})
+        ckpt.tick(10)
+    train(store, 0, run="fork", fork_from="run")
+    with tensorkeep.track("run", store=store) as run:
+        run.log({"around": 1})
+        train(store, 2, restart=True)
+    assert store.history("run")["name"] == ["around", "loss", "loss"]
+    assert points(store, "baseline", abandoned=True) == points(store, "baseline", "fork") == [(0, 1)]
+
+
+def test_later_points_from_outside_a_loop_extend_its_line(store):
+    train(store, 10)
+    with tensorkeep.track("run", store=store) as run:
+        run.log({"loss": 11}, 11)
+    store.save({}, "run", step=12, metrics={"loss": 12})
+    with loop(store) as ckpt:
+        ckpt.log({"loss": 13}, 13)
+    assert points(store) == line((13, 0))
 
 
 @pytest.mark.parametrize("seed", range(share(4, 200)))

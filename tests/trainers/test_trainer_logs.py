@@ -99,6 +99,15 @@ def test_what_lightning_gives_its_logger_is_recorded_at_the_global_step(pl, stor
         assert found[name] == [(int(row["step"]) + 1, float(row[name])) for row in rows if row[name]]
 
 
+def test_a_save_between_validations_makes_no_point_of_the_last_score(pl, store):
+    callback = pl.callbacks.ModelCheckpoint(monitor="score", every_n_train_steps=1, save_top_k=-1)
+    lightning.fit(pl, callback, plugins=[CheckpointIO(store, "run")], logger=pl.loggers.CSVLogger("logs"))
+    rows = csv.DictReader(next(Path("logs").rglob("metrics.csv")).open())
+    scores = [(int(row["step"]) + 1, float(row["score"])) for row in rows if row["score"]]
+    assert curves(store)["score"] == scores
+    assert sum("score" in one.metrics for one in store.checkpoints("run")) > len(scores)
+
+
 @pytest.mark.parametrize("saving", [{"every_n_train_steps": 3}, {"save_on_train_epoch_end": True}], ids=str)
 def test_lightning_killed_right_after_a_save_loses_no_point(pl, store, logs_each_step, saving):
     class Dying(pl.callbacks.ModelCheckpoint):

@@ -6,12 +6,15 @@ import re
 import signal
 import subprocess
 import tarfile
+import time
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from ui_support import AWKWARD, command, flip_a_bit, serving
+
+from tensorkeep import Checkpointer
 
 PAGES = ["/", "/curves", "/models", "/lineage", "/compare", "/storage"]
 
@@ -23,6 +26,17 @@ def test_only_its_own_host_names_are_answered(site):
         for path in ["/", "/revision", "/download", "/assets/page.js"]:
             response = site.get(path, headers={"Host": host}, ref="base")
             assert (response.status, b"--allow-host" in response.body) == (403, True), host
+
+
+def test_a_point_of_a_finished_run_changes_the_revision(store):
+    with Checkpointer(store, "run") as ckpt:
+        ckpt.log({"loss": 1})
+    with serving(store.location) as server:
+        before, deadline = server.get("/revision").body, time.monotonic() + 30
+        ckpt.log({"test": 1})
+        while server.get("/revision").body == before:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
 
 
 def test_a_token_is_needed_everywhere_and_leaves_the_address(site):

@@ -33,6 +33,10 @@ impl Recorder {
         self.0.go_on_from(step);
     }
 
+    fn note_stale_scores(&self) {
+        self.0.note_stale_scores();
+    }
+
     fn note_tick(&self, step: u64) {
         self.0.note_tick(step);
     }

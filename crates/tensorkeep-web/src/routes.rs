@@ -1,6 +1,7 @@
 //! Which address leads where. Only GET is routed, and no handler calls anything that writes.
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use axum::Router;
 use axum::extract::{Request, State};
@@ -16,13 +17,18 @@ use crate::query::{self, Query};
 use crate::slow::{Slow, lock};
 use crate::{assets, download, pages, points};
 
+/// The points of all runs are listed again after so many times as long as that took.
+const REST_AFTER_LISTING: u32 = 20;
+
 /// What all requests share.
 pub struct App {
     pub store: Store,
     pub comparisons: Slow<(Id, Id), Diff>,
     pub space: Slow<(), pages::storage::Space>,
-    /// The runs that had no end at a revision. Only they can log points.
+    /// The runs that had no end at a revision. Their points are listed each time.
     unfinished: Mutex<(Option<Id>, Vec<String>)>,
+    /// The revision of the points of all runs, and until when it may be used.
+    all_points: Mutex<Option<(u64, Instant)>>,
     guard: Guard,
 }
 
@@ -33,6 +39,7 @@ pub fn router(store: Store, guard: Guard) -> Router {
         comparisons: Slow::default(),
         space: Slow::default(),
         unfinished: Mutex::default(),
+        all_points: Mutex::default(),
     });
     let routes = Router::new()
         .route("/", page(pages::runs::page))
@@ -110,7 +117,19 @@ fn revision(app: &App) -> Result<String> {
         *lock(&app.unfinished) = known.clone();
     }
     let history = app.store.history_revision(&known.1)?;
-    Ok(format!("{}-{alive}-{history:x}", display::optional(revision)))
+    Ok(format!("{}-{alive}-{history:x}-{:x}", display::optional(revision), revision_of_all_points(app)?))
+}
+
+/// A finished run gains points too, by an import, a copy or a late call.
+fn revision_of_all_points(app: &App) -> Result<u64> {
+    let (known, started) = (*lock(&app.all_points), Instant::now());
+    if let Some((revision, _)) = known.filter(|(_, until)| started < *until) {
+        return Ok(revision);
+    }
+    let runs = Vec::from_iter(app.store.overview()?.into_iter().map(|run| run.name));
+    let revision = app.store.history_revision(&runs)?;
+    *lock(&app.all_points) = Some((revision, Instant::now() + started.elapsed() * REST_AFTER_LISTING));
+    Ok(revision)
 }
 
 /// Leads to the run, checkpoint or model that was typed, or else to a search of the runs.

@@ -15,7 +15,7 @@ class Logs:
     def __init__(self, run: str) -> None:
         self._run = run
         self._points: Points | None = None
-        self._is_open = self._has_failed = False
+        self._is_open = self._has_failed = self._has_stale_scores = False
         self._trained_to: int | None = None
         """The last step that training has logged, unless a checkpoint has been loaded to train on since."""
         self._waiting: list[tuple[dict[str, float], int, float, bool]] = []
@@ -39,6 +39,12 @@ class Logs:
                 log.warning("what the trainer logged at step %d is not recorded: %s", step, error)
             self._has_failed = True
 
+    def note_stale_scores(self) -> None:
+        """The metrics of this trainer's saves may be from earlier steps, so they are no points."""
+        self._has_stale_scores = True
+        if self._points:
+            self._points.recorder.note_stale_scores()
+
     def forget_training(self) -> None:
         self._trained_to = None
 
@@ -49,6 +55,8 @@ class Logs:
             first = [max(step - 1, 0) for _, step, _, is_training in self._waiting if is_training]
             points.recorder.go_on_from(min([self._trained_to, *first]))
         self._points, self._is_open = points, True
+        if self._has_stale_scores:
+            points.recorder.note_stale_scores()
         waiting, self._waiting = self._waiting, []
         for numbers, step, when, is_training in waiting:
             if is_training:

@@ -37,6 +37,7 @@ impl Catalog {
                 let following = run.held.range((record.sequence.saturating_add(1), Id::MIN)..).next();
                 let entry = following.and_then(|(_, id)| self.checkpoints.get(id)).map_or(self.next, |next| next.entry);
                 let settings = settings.and_then(|attempt| run.position(attempt));
+                run.is_revived |= run.is_removed && before.is_some() && !content.manifests.is_empty();
                 let (versions, edited, exports) =
                     before.map(|before| (before.versions, before.edited, before.exports)).unwrap_or_default();
                 let new = CheckpointEntry::new(record, Some(content));

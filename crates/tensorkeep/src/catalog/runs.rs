@@ -47,6 +47,9 @@ pub(crate) struct RunState {
     /// The attempts before this position are from before a removal.
     #[serde(default, skip_serializing_if = "record::is_default")]
     pub first_attempt: usize,
+    /// Whether a copy of one of its former checkpoints has ended its last removal.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_revived: bool,
 }
 
 /// An attempt, with the config, labels and tags that the run had from its start on.

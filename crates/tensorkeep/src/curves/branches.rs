@@ -8,7 +8,7 @@ use crate::chunks::Context;
 use crate::schema::history::{self, BranchId, Listing, Origin, Point, Segment, SegmentName};
 use crate::schema::record::Record;
 use crate::util::error::{Error, Result, split_damage};
-use crate::util::id::Id;
+use crate::util::id::{Digest, Id};
 use crate::util::process::lock;
 
 /// For more runs than this, it pays to ask first which have points at all.
@@ -22,8 +22,16 @@ pub(super) struct Branch {
     pub origin: Option<Origin>,
     pub rank: Rank,
     pub started: i64,
-    sequence: u64,
+    /// When it last logged or saved, in microseconds.
+    pub logged: i64,
+    /// When it was last at work: as `logged`, or when it ended or was imported.
+    pub until: i64,
+    pub sequence: u64,
     pub has_trained: bool,
+    pub has_ticked: bool,
+    has_stale_scores: bool,
+    /// When it first saved.
+    pub first_saved: Option<i64>,
     /// Whether its run was removed after it had begun.
     pub is_removed: bool,
     /// A later one wins at a step that two have.
@@ -31,6 +39,15 @@ pub(super) struct Branch {
     pub checkpoints: Vec<(u64, Id)>,
     /// The metrics of those checkpoints. The flag marks a value that was added after the save.
     pub scores: BTreeMap<String, Vec<(Point, bool)>>,
+}
+
+/// The last rewind to a checkpoint. Times are in microseconds.
+pub(super) struct Rewind {
+    pub time: i64,
+    pub sequence: u64,
+    pub step: Option<u64>,
+    /// When the checkpoint was saved.
+    pub saved: i64,
 }
 
 #[derive(Default)]
@@ -42,6 +59,13 @@ pub(super) struct Run {
     pub head: Option<(BranchId, Option<u64>)>,
     /// The branches of its held checkpoints.
     pub held: HashSet<BranchId>,
+    /// Oldest first.
+    pub rewinds: Vec<Rewind>,
+    pub restarted: Option<i64>,
+    /// Whether a copy has brought it back after its removal.
+    pub is_revived: bool,
+    /// Whether a segment is missing or cannot be opened, so that a branch may be unknown.
+    pub is_damaged: bool,
 }
 
 impl Run {
@@ -66,8 +90,9 @@ impl Runs {
                 for saved in catalog.checkpoints.values() {
                     records.get_mut(&*saved.record.run).into_iter().for_each(|of_run| of_run.push(saved));
                 }
-                let gather = |(name, segments): (&String, _)| {
-                    (name.clone(), gather(catalog, name, segments, records.remove(&**name).unwrap_or_default()))
+                let gather = |(name, (segments, is_damaged)): (&String, _)| {
+                    let run = gather(catalog, name, segments, records.remove(&**name).unwrap_or_default());
+                    (name.clone(), Run { is_damaged, ..run })
                 };
                 Ok(Vec::from_iter(names.iter().zip(segments).map(gather)))
             })?;
@@ -91,8 +116,11 @@ pub(super) fn listings(context: &Context, runs: &[impl AsRef<str> + Sync]) -> Re
     })
 }
 
+/// The segments of a run, and whether any are left out.
+type Opened = (Vec<Arc<Segment>>, bool);
+
 /// Opens the segments that this process has not opened before. Another size shows damage, or its repair.
-fn segments_of(context: &Context, runs: &[String]) -> Result<Vec<Vec<Arc<Segment>>>> {
+fn segments_of(context: &Context, runs: &[String]) -> Result<Vec<Opened>> {
     let listings = listings(context, runs)?;
     let mut wanted = Vec::new();
     for (position, (run, listing)) in runs.iter().zip(&listings).enumerate() {
@@ -122,7 +150,11 @@ fn segments_of(context: &Context, runs: &[String]) -> Result<Vec<Vec<Arc<Segment
         }
     }
     lock(context.segments()).extend(runs.iter().cloned().zip(segments.iter().cloned()));
-    Ok(segments)
+    let with_damage = |(segments, listing): (Vec<_>, &Listing)| {
+        let is_damaged = segments.len() < listing.current.len() || !listing.missing.is_empty();
+        (segments, is_damaged)
+    };
+    Ok(segments.into_iter().zip(&listings).map(with_damage).collect())
 }
 
 pub(super) fn missing(directory: &str, name: SegmentName) -> Error {
@@ -157,14 +189,22 @@ fn gather(catalog: &Catalog, name: &str, segments: Vec<Arc<Segment>>, mut record
     let new = |id: BranchId, started: i64| {
         let position = id.attempt.and_then(|attempt| positions.get(&attempt));
         let (slot, time, _): Rank = position.map_or_else(|| rank_at(started), |position| (2 * position + 1, 0, None));
+        let was_removed = position.is_some_and(|&position| position < state.first_attempt);
+        let ended = position.and_then(|&position| state.attempts[position].ended);
         Branch {
             id,
             origin: None,
             rank: (slot, time, id.number),
             started,
+            logged: started,
+            until: ended.map_or(started, |ended| ended.as_microsecond()),
             sequence: 0,
             has_trained: false,
-            is_removed: state.is_removed || position.is_some_and(|&position| position < state.first_attempt),
+            has_ticked: false,
+            has_stale_scores: false,
+            first_saved: None,
+            // The branch of a loop comes back with its checkpoints.
+            is_removed: state.is_removed || (was_removed && !(state.is_revived && id.number.is_none())),
             segments: Vec::new(),
             checkpoints: Vec::new(),
             scores: BTreeMap::new(),
@@ -176,32 +216,52 @@ fn gather(catalog: &Catalog, name: &str, segments: Vec<Arc<Segment>>, mut record
         let Some(said) = segment.index.branch.clone() else { continue };
         let branch = branches.entry(said.id).or_insert_with(|| new(said.id, said.started));
         branch.has_trained |= said.has_trained || said.origin.is_none();
-        (branch.origin, branch.sequence, branch.started) =
-            (said.origin, said.sequence, branch.started.min(said.started));
+        branch.has_ticked |= said.has_ticked;
+        branch.has_stale_scores |= said.has_stale_scores;
+        // A trainer may move its origin after a fork's first segment, which has no points.
+        if branch.segments.is_empty() || !segment.index.series.is_empty() {
+            (branch.origin, branch.sequence) = (said.origin, said.sequence);
+        }
+        branch.started = branch.started.min(said.started);
+        let times = segment.index.series.values().map(|series| series.total.time.saturating_mul(1000));
+        branch.logged = times.fold(branch.logged, i64::max);
+        branch.until = branch.until.max(said.imported.unwrap_or(i64::MIN));
         branch.segments.push(segment);
     }
     // What was saved outside any attempt before the run's removal is known only by its age.
     let is_of_this_run = |record: &Record| state.created.is_some_and(|created| created <= record.created);
     records.retain(|saved| !saved.unlisted && (saved.record.attempt.is_some() || is_of_this_run(&saved.record)));
     records.sort_by_key(|saved| (saved.record.created, saved.record.sequence));
+    let (rewinds, restarted) = (rewinds_to(&records), state.restarted.map(|time| time.as_microsecond()));
     for CheckpointEntry { record, edited, .. } in records {
         let Some(step) = record.details.step else { continue };
-        let branch = branches.entry(branch_of(record)).or_insert_with(|| {
-            let started = record.attempt.map_or(i64::MIN, |_| record.created.as_microsecond());
-            Branch { origin: resumed_from(catalog, record), ..new(branch_of(record), started) }
-        });
-        branch.has_trained = true;
+        let (mut id, created) = (branch_of(record), record.created.as_microsecond());
+        let mut started = created;
+        if record.attempt.is_none() {
+            // What is saved outside any attempt makes a new branch after each rewind or restart.
+            let number = rewinds.partition_point(|rewind| rewind.time < created)
+                + usize::from(restarted.is_some_and(|time| time < created));
+            id.attempt = (number > 0).then(|| Id::derived(Digest::of(&number.to_le_bytes())));
+            started = i64::MIN + number as i64;
+        }
+        let branch =
+            branches.entry(id).or_insert_with(|| Branch { origin: resumed_from(catalog, record), ..new(id, started) });
+        (branch.has_trained, branch.logged) = (true, branch.logged.max(created));
+        branch.first_saved.get_or_insert(created);
         branch.checkpoints.push((step, record.id));
         for (name, &value) in &record.details.metrics {
             let point = Point { step, value, time: record.created.as_millisecond() };
             let is_late = !edited.is_empty() && edited.contains_key(&Field::Metric(name).key());
-            branch.scores.entry(name.clone()).or_default().push((point, is_late));
+            if is_late || !branch.has_stale_scores {
+                branch.scores.entry(name.clone()).or_default().push((point, is_late));
+            }
         }
     }
 
     let mut branches = Vec::from_iter(branches.into_values());
     branches.sort_by_key(|branch| (branch.id.number.map(|_| branch.rank), branch.started, branch.id));
     for branch in &mut branches {
+        branch.until = branch.until.max(branch.logged);
         branch.segments.sort_by_key(|one| (one.index.branch.as_ref().map(|said| said.started), one.name));
     }
     let restart = state.restarted.map(|time| match state.attempts.iter().rposition(|one| one.started == time) {
@@ -214,9 +274,23 @@ fn gather(catalog: &Catalog, name: &str, segments: Vec<Arc<Segment>>, mut record
         held: held.map(|saved| branch_of(&saved.record)).collect(),
         head: None,
         branches,
+        rewinds,
+        restarted,
+        is_revived: state.is_revived,
+        is_damaged: false,
     };
     run.head = head(&run, catalog.resumable(name).next_back(), restart);
     run
+}
+
+fn rewinds_to(records: &[&CheckpointEntry]) -> Vec<Rewind> {
+    let rewind = |CheckpointEntry { record, rewound, .. }: &CheckpointEntry| {
+        let (time, saved) = ((*rewound)?.as_microsecond(), record.created.as_microsecond());
+        Some(Rewind { time, sequence: record.sequence, step: record.details.step, saved })
+    };
+    let mut rewinds = Vec::from_iter(records.iter().copied().filter_map(rewind));
+    rewinds.sort_by_key(|rewind| rewind.time);
+    rewinds
 }
 
 /// The origin of a branch without segments. A fork always has one, so only a parent in the same run counts here.

@@ -16,6 +16,10 @@ struct Metric {
     steps: Option<(u64, u64)>,
     /// The step at which it was last named. Its value may come later.
     named_at: Option<u64>,
+    /// Whether it counts more slowly than the ticks, such as in epochs.
+    is_slow: bool,
+    /// How many saves training had gone past at its latest point.
+    saves_passed: usize,
 }
 
 pub(super) struct Buffer {
@@ -28,6 +32,10 @@ pub(super) struct Buffer {
     tick: Option<u64>,
     /// The step of the last save, until training has gone past it.
     saved: Option<u64>,
+    /// The steps of all saves.
+    saved_steps: Vec<u64>,
+    /// Whether it is yet to be looked up how the origin chose its default step.
+    needs_origin: bool,
     /// Whether a point waits that a resume from that save would not log again.
     pub is_urgent: bool,
     /// The default step until the first tick. It is `None` while it is yet to be looked up.
@@ -41,6 +49,8 @@ impl Buffer {
     pub fn new(branch: Branch, count: Option<u64>) -> Self {
         let (metrics, saves, must_be_written, waiting, tick, has_counted, warnings, has_gone_back) = Default::default();
         Self {
+            needs_origin: branch.origin.is_some(),
+            saved_steps: Vec::new(),
             branch,
             metrics,
             saves,
@@ -77,6 +87,9 @@ impl Buffer {
         if self.tick.is_some() {
             return Ok(step.or(self.tick));
         }
+        if self.needs_origin && step.is_none() {
+            return Ok(None);
+        }
         let Some(counted) = step.or(self.count.map(|count| count.saturating_add(is_repeated.into()))) else {
             return Ok(None);
         };
@@ -87,6 +100,12 @@ impl Buffer {
         Ok(Some(counted))
     }
 
+    /// Takes over the default step from where the run goes on: a count, or else the last tick.
+    pub fn go_on_at(&mut self, step: u64, is_tick: bool) {
+        self.needs_origin = false;
+        if is_tick { &mut self.tick } else { &mut self.count }.get_or_insert(step);
+    }
+
     pub fn add(&mut self, name: &str, point: Point) {
         let metric = match self.metrics.get_mut(name) {
             Some(metric) => metric,
@@ -95,6 +114,16 @@ impl Buffer {
         let (first, last) = metric.steps.unwrap_or((point.step, point.step));
         self.is_urgent |= self.saved == Some(point.step) && metric.steps.is_none_or(|(_, last)| last != point.step);
         metric.steps = Some((first, point.step));
+        let reached = self.tick.max(self.saved_steps.last().copied()).unwrap_or(0);
+        // The late score of a checkpoint is behind the ticks too, but in their units.
+        metric.is_slow |= point.step < reached / 2 && self.saved_steps.binary_search(&point.step).is_err();
+        while let Some(&saved) = self.saved_steps.get(metric.saves_passed).filter(|saved| **saved < reached) {
+            metric.saves_passed += 1;
+            if metric.is_slow && point.step <= saved {
+                let behind = BTreeMap::from([(name.into(), point.step)]);
+                self.saves.push(SaveMark { step: saved, behind, ..SaveMark::default() });
+            }
+        }
         if point.step == first && first < last && !std::mem::replace(&mut self.has_gone_back, true) {
             self.warnings.push(format!(
                 "{name:?} is logged at step {first} again, after step {last}, and a step keeps only its last value\n\
@@ -112,11 +141,11 @@ impl Buffer {
     pub fn note_tick(&mut self, step: u64) {
         // A metric in other units may be logged after the tick that saved it.
         if let Some(saved) = self.saved.take_if(|saved| *saved < step) {
-            let mark = SaveMark { step: saved, ahead: self.last_steps_past(step), count: None };
+            let mark = SaveMark { step: saved, ahead: self.last_steps_past(step), ..SaveMark::default() };
             self.is_urgent |= !mark.ahead.is_empty();
             self.saves.extend(Some(mark).filter(|mark| !mark.ahead.is_empty()));
         }
-        self.tick = Some(step);
+        (self.tick, self.branch.has_ticked) = (Some(step), true);
         self.note_training(step);
     }
 
@@ -131,13 +160,21 @@ impl Buffer {
 
     pub fn note_save(&mut self, step: u64) {
         self.saved = Some(step);
+        self.must_be_written |= self.branch.has_stale_scores && self.saved_steps.is_empty();
+        if self.saved_steps.last() < Some(&step) {
+            self.saved_steps.push(step);
+        }
+        // A loop that goes on without ticks must not stay at the tick of its origin.
+        if !self.branch.has_ticked && self.tick.take_if(|tick| *tick < step).is_some() {
+            self.count = Some(step);
+        }
         self.note_training(step);
         if self.has_counted && self.tick.is_none() {
             self.count = self.count.map(|count| count.saturating_add(1).max(step));
         }
         let ahead = self.last_steps_past(step);
         let count = self.count.filter(|count| *count > step && self.has_counted && self.tick.is_none());
-        let mark = SaveMark { step, ahead, count };
+        let mark = SaveMark { step, ahead, count, ..SaveMark::default() };
         if !mark.ahead.is_empty() || count.is_some() {
             self.saves.push(mark);
         }

@@ -7,7 +7,7 @@ use super::copy::copy_segment;
 use super::despite_merges;
 use crate::chunks::Context;
 use crate::schema::history::{self, Branch, Contents, Listing, Segment, SegmentName};
-use crate::util::error::{Error, Result, split_damage};
+use crate::util::error::{Error, ErrorKind, Result, split_damage};
 
 /// A segment that is damaged or missing.
 pub(crate) struct Fault {
@@ -16,9 +16,17 @@ pub(crate) struct Fault {
     pub message: String,
 }
 
-/// Reads and checks every segment.
-pub(crate) fn faults(context: &Context) -> Result<Vec<Fault>> {
-    let directories = history::directories(&*context.storage)?;
+/// Reads and checks every segment. Also returns why some could not be read.
+pub(crate) fn faults(context: &Context) -> Result<(Vec<Fault>, Vec<String>)> {
+    let mut unread = Vec::new();
+    let mut note = |error: Error| {
+        if *error.kind() == ErrorKind::Interrupted {
+            return Err(error);
+        }
+        unread.push(format!("some history is not checked: {}", error.message()));
+        Ok(())
+    };
+    let directories = history::directories(&*context.storage).or_else(|error| note(error).map(|()| Vec::new()))?;
     let runs: HashMap<String, String> = context
         .read(|catalog| Ok(catalog.runs.keys().map(|run| (history::directory_of(run), run.clone())).collect()))?;
     let mut faults = Vec::new();
@@ -31,7 +39,7 @@ pub(crate) fn faults(context: &Context) -> Result<Vec<Fault>> {
                 message: format!("the history of {whose}: {}", damage.message()),
             }
         };
-        faults.extend(despite_merges(|| {
+        let found = despite_merges(|| {
             let listing = Listing::take(&*context.storage, directory)?;
             let mut faults: Vec<_> =
                 listing.missing.iter().map(|&name| fault(name, missing(directory, name))).collect();
@@ -40,9 +48,10 @@ pub(crate) fn faults(context: &Context) -> Result<Vec<Fault>> {
                 faults.extend(copy_segment(context, None, directory, name)?.err().map(|damage| fault(name, damage)));
             }
             Ok(faults)
-        })?);
+        });
+        faults.extend(found.or_else(|error| note(error).map(|()| Vec::new()))?);
     }
-    Ok(faults)
+    Ok((faults, unread))
 }
 
 impl Fault {

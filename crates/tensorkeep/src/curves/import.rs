@@ -42,7 +42,8 @@ pub(crate) fn add(context: &Context, run: &str, source: &str, points: BTreeMap<S
     let known = listing.current.iter().filter(|(known, _)| known.writer == writer && !known.is_rest);
     let known = known.map(|(known, _)| known.last + 1).max().unwrap_or(0);
     let id = BranchId { attempt: Some(writer), number: None };
-    let branch = Some(Branch { id, started, origin: None, sequence: 0, has_trained: true });
+    let imported = Some(record::now().as_microsecond());
+    let branch = Some(Branch { has_trained: true, imported, ..Branch::new(id, started, None, 0) });
     history::create(storage, &name.key(&directory), &Contents { branch, saves: Vec::new(), points }.encode()?)?;
     merge::delete_covered(context, &directory, &Listing::take(storage, &directory)?)?;
     Ok(count.saturating_sub(known))

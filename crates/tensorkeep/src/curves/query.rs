@@ -13,7 +13,7 @@ use super::despite_merges;
 use super::line::{Abandoned, Line};
 use crate::catalog::did_you_mean;
 use crate::chunks::Context;
-use crate::schema::history::Row;
+use crate::schema::history::{self, Listing, Row};
 use crate::schema::record::serialize_number;
 use crate::util::error::Result;
 use crate::util::id::Id;
@@ -218,7 +218,10 @@ pub(crate) fn summaries(context: &Context, runs: &[&str]) -> Result<Vec<BTreeMap
 
 pub(crate) fn revision(context: &Context, runs: &[&str]) -> Result<u64> {
     let mut hasher = DefaultHasher::new();
-    listings(context, runs)?.iter().for_each(|listing| listing.current.hash(&mut hasher));
+    // One run whose points cannot be listed must not hide the changes of the others.
+    let list = |run: &&str| Ok(Listing::take(&*context.storage, &history::directory_of(run)).unwrap_or_default());
+    let listed = listings(context, runs).or_else(|_| context.each(runs, list))?;
+    listed.iter().for_each(|listing| listing.current.hash(&mut hasher));
     Ok(hasher.finish())
 }
 

@@ -63,6 +63,13 @@ struct Input {
     is_closed: bool,
 }
 
+impl Input {
+    fn next_branch(&self, id: BranchId, origin: Option<Origin>, sequence: u64) -> Branch {
+        let Branch { has_stale_scores, .. } = self.buffer.branch;
+        Branch { has_stale_scores, ..branch(id, origin, sequence) }
+    }
+}
+
 #[derive(Default)]
 struct Output {
     /// The branch that was written last, and the name of its last segment.
@@ -133,24 +140,28 @@ impl Recorder {
             }
             let origin = input.buffer.branch.origin.clone();
             drop(input);
-            let found = self.look_up_count(origin.as_ref()).or_else(|error| match error.kind() {
+            let found = self.look_up_step(origin.as_ref()).or_else(|error| match error.kind() {
                 ErrorKind::Interrupted => Err(error),
                 _ => {
                     self.shared.context.watcher.warning(&error.context("steps may be counted twice").to_string());
                     Ok(None)
                 }
             })?;
-            self.input()?.buffer.count.get_or_insert(found.or(origin.map(|origin| origin.step)).unwrap_or(0));
+            let (step, is_tick) = found.unwrap_or((origin.map_or(0, |origin| origin.step), false));
+            self.input()?.buffer.go_on_at(step, is_tick);
         }
     }
 
-    fn look_up_count(&self, origin: Option<&Origin>) -> Result<Option<u64>> {
+    /// The default step to go on with, and whether it is that of a tick.
+    fn look_up_step(&self, origin: Option<&Origin>) -> Result<Option<(u64, bool)>> {
         let Shared { context, run, is_enabled: true, .. } = &*self.shared else { return Ok(None) };
-        let Some(origin) = origin else { return query::next_step(context, run).map(Some) };
+        let Some(origin) = origin else { return query::next_step(context, run).map(|step| Some((step, false))) };
         let runs = super::despite_merges(|| Runs::load(context, &[&origin.run]))?;
         let branch = runs.0.get(&origin.run).and_then(|run| run.branch(origin.branch));
         let saves = branch.into_iter().flat_map(|branch| &branch.segments).flat_map(|segment| &segment.index.saves);
-        Ok(saves.filter(|save| save.step == origin.step).filter_map(|save| save.count).max())
+        let count = saves.filter(|save| save.step == origin.step).filter_map(|save| save.count).max();
+        let tick = branch.filter(|branch| branch.has_ticked).map(|_| (origin.step, true));
+        Ok(count.map(|count| (count, false)).or(tick))
     }
 
     /// Records values that were logged at `time`.
@@ -194,6 +205,18 @@ impl Recorder {
         }
     }
 
+    /// For a trainer that saves with the latest value of a metric, whichever step that is from.
+    #[doc(hidden)]
+    pub fn note_stale_scores(&self) {
+        if let Ok(mut input) = self.input() {
+            input.buffer.branch.has_stale_scores = true;
+        }
+    }
+
+    pub(crate) fn has_stale_scores(&self) -> bool {
+        self.input().is_ok_and(|input| input.buffer.branch.has_stale_scores)
+    }
+
     pub(crate) fn note_save(&self, step: u64) {
         if let Ok(mut input) = self.input() {
             input.buffer.note_save(step);
@@ -204,7 +227,7 @@ impl Recorder {
     pub(crate) fn enter_loop(&self, id: BranchId, sequence: u64) {
         if let Some(input) = self.input().ok().as_deref_mut().filter(|input| input.buffer.branch.id.number.is_none()) {
             input.ended.extend(input.buffer.take());
-            input.buffer.branch = branch(id, None, sequence);
+            input.buffer.branch = input.next_branch(id, None, sequence);
         }
     }
 
@@ -216,7 +239,7 @@ impl Recorder {
         // The log does not tell a fork from a run that has only taken weights.
         let is_fork = origin.as_ref().is_some_and(|origin| origin.run != self.shared.run);
         let (count, warnings) = (origin.is_none().then_some(step), std::mem::take(&mut input.buffer.warnings));
-        input.buffer = Buffer::new(branch(id, origin, sequence), count);
+        input.buffer = Buffer::new(input.next_branch(id, origin, sequence), count);
         (input.buffer.must_be_written, input.buffer.warnings) = (is_fork && self.shared.is_enabled, warnings);
     }
 
@@ -343,8 +366,10 @@ impl Shared {
                 None => (Id::random()?, 0),
             };
             let name = SegmentName { writer, first: serial, last: serial, is_rest: false };
+            // A fork's first segment is never merged, so that two files name its parent.
+            let stays_apart = serial == 0 && contents.points.is_empty() && contents.saves.is_empty();
             output.unwritten.push_back((name, contents.encode()?));
-            output.last = Some((id, name));
+            output.last = (!stays_apart).then_some((id, name));
         }
         Ok(())
     }
@@ -380,7 +405,7 @@ impl Shared {
 }
 
 fn branch(id: BranchId, origin: Option<Origin>, sequence: u64) -> Branch {
-    Branch { id, started: record::now().as_microsecond(), origin, sequence, has_trained: false }
+    Branch::new(id, record::now().as_microsecond(), origin, sequence)
 }
 
 /// Whoever holds the lock may be waiting for the network, so the watcher can end this wait.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::branches::{Branch, Runs, listings};
 use super::line::Line;
-use super::{despite_merges, merge};
+use super::{despite_merges, merge, or_warn};
 use crate::chunks::Context;
 use crate::schema::history::{self, BranchId, Listing};
 use crate::schema::log::{Change, CopiedAttempt};
@@ -32,7 +32,8 @@ pub(super) fn needed_by<'a>(runs: &'a Runs, run: &'a str) -> impl Iterator<Item 
 
 /// The changes that tell the log of the attempts that only the run's points know, so that a removal covers them too.
 pub(crate) fn attempts_of_points(context: &Context, run: &str) -> Result<Vec<(Id, Change)>> {
-    let runs = despite_merges(|| Runs::load(context, &[run]))?;
+    let loaded = despite_merges(|| Runs::load(context, &[run]));
+    let runs = or_warn(context, loaded, &format!("some points of run {run:?} may outlast its removal"))?;
     let branches = runs.0.get(run).into_iter().flat_map(|found| &found.branches).filter(|it| !it.segments.is_empty());
     let attempts: BTreeMap<Id, i64> = branches.filter_map(|it| Some((it.id.attempt?, it.started))).collect();
     let change = |(id, started)| {
@@ -72,6 +73,13 @@ fn collect_removed(context: &Context, all: &[String], once_removed: &[String], d
     }
     let names = Vec::from_iter(all.iter().map(String::as_str));
     let runs = despite_merges(|| Runs::load(context, &names))?;
+    if let Some(run) = runs.0.iter().filter(|(_, run)| run.is_damaged).map(|(name, _)| name).min() {
+        context.watcher.warning(&format!(
+            "the points of removed runs stay: the history of run {run:?} is damaged, and may need them\n\
+             hint: `tensorkeep repair` mends it"
+        ));
+        return Ok(0);
+    }
     let needed: HashSet<(&str, BranchId)> =
         names.iter().flat_map(|run| needed_by(&runs, run)).map(|(run, branch)| (run, branch.id)).collect();
     let mut freed = 0;
@@ -81,7 +89,7 @@ fn collect_removed(context: &Context, all: &[String], once_removed: &[String], d
             let chosen = branches.clone().filter(|branch| needed.contains(&(run, branch.id)) == are_needed);
             chosen.flat_map(|branch| &branch.segments).map(|segment| segment.name.writer).collect()
         };
-        // Nobody can tell whose an unreadable segment is, so it goes only with the whole run.
+        // Nobody can tell whose a segment is of which a repair has saved nothing, so it goes only with the whole run.
         let is_gone = writers(true).is_empty() && context.peek(|it| it.runs.get(run).is_some_and(|run| run.is_removed));
         let unneeded = writers(false);
         current.extend(covered);

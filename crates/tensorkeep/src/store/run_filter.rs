@@ -13,6 +13,7 @@ use super::display::{self, natural_order};
 use super::overview::RunOverview;
 use super::version_filter::{OPERATORS, parse_number};
 use crate::catalog::did_you_mean;
+use crate::curves::or_warn;
 use crate::curves::query::{self, MetricSummary};
 use crate::schema::record::Config;
 use crate::util::error::{Error, ErrorKind, Result};
@@ -205,15 +206,8 @@ impl Store {
 
     /// Points that cannot be read must not hide a run's checkpoints.
     pub(super) fn metrics_or_warn(&self, run: &str) -> Result<BTreeMap<String, MetricSummary>> {
-        match query::summaries(&self.context, &[run]) {
-            Ok(mut found) => Ok(found.pop().unwrap_or_default()),
-            Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
-            Err(error) => {
-                let error = error.context(format!("the metrics of run {run:?} are left out"));
-                self.context.watcher.warning(&error.to_string());
-                Ok(BTreeMap::new())
-            }
-        }
+        let found = query::summaries(&self.context, &[run]).map(|mut found| found.pop().unwrap_or_default());
+        or_warn(&self.context, found, &format!("the metrics of run {run:?} are left out"))
     }
 
     fn warn_if_unknown(&self, rows: &[RunRow], column: &str) {

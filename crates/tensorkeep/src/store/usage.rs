@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde::Serialize;
 
 use crate::chunks::Context;
+use crate::curves::or_warn;
 use crate::schema::layout::{GITIGNORE, LOG, MANIFESTS, PACKS, SUMMARIES};
 use crate::schema::{history, log};
 use crate::util::error::Result;
@@ -80,8 +81,11 @@ pub(crate) fn usage(context: &Context) -> Result<Usage> {
             }
         }
     }
-    let of_runs = context.each(&history::directories(storage)?, |directory| storage.sizes(directory))?;
-    total.history = of_runs.iter().flatten().map(|(_, size)| size).sum();
+    let uncounted = "some history is not counted";
+    let directories = or_warn(context, history::directories(storage), uncounted)?;
+    for sizes in context.each(&directories, |directory| Ok(storage.sizes(directory)))? {
+        total.history += or_warn(context, sizes, uncounted)?.iter().map(|(_, size)| size).sum::<u64>();
+    }
     total.stored += total.history;
     for (run, (usage, objects)) in runs {
         let size_of = |object: &Id| sizes.get(object).copied().unwrap_or(0);

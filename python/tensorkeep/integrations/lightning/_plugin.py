@@ -232,6 +232,8 @@ class CheckpointIO:
     def _start(self, trainer: Any, checkpoint: dict[str, Any], path: Path | None, name: str, **own: Any) -> Save:
         monitors = {getattr(one, "monitor", None) for one in trainer.checkpoint_callbacks} if trainer and path else ()
         metrics = {key: one for key, one in trainer.callback_metrics.items() if key in monitors} if monitors else {}
+        if metrics:
+            self._saver.logs.note_stale_scores()
         entries = {key: Settings(value) for key, value in checkpoint.items()}
         place, can_resume = self._place, "lr_schedulers" in checkpoint
         own |= {"is_exact": bool(place and not place["missed_hook"])} | self._more_own(trainer, path)

@@ -73,7 +73,9 @@ pub(crate) fn repair(context: &Context, mirror: Option<&Context>, dry_run: bool)
                     entry.write_off(&*context.storage)?;
                 }
             }
-            for fault in check::faults(context)? {
+            let (faults, unread) = check::faults(context)?;
+            unread.iter().for_each(|reason| context.watcher.warning(reason));
+            for fault in faults {
                 let is_whole = fault.mend(context, mirror, dry_run)?;
                 if is_whole { &mut repaired.fixed } else { &mut repaired.lost }.push(fault.message);
             }

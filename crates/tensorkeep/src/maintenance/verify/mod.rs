@@ -80,11 +80,8 @@ pub(crate) fn verify(context: &Context) -> Result<Report> {
     })?;
     // A failure to record the marks is ignored, so that a read-only store can be verified.
     let _ = context.transact(|_| Ok((marks.clone(), ())));
-    match check::faults(context) {
-        Ok(faults) => report.problems.extend(faults.into_iter().map(|fault| fault.message)),
-        Err(error) if *error.kind() == crate::util::error::ErrorKind::Interrupted => return Err(error),
-        Err(error) => report.problems.push(format!("the history is not checked: {}", error.message())),
-    }
+    let (faults, unread) = check::faults(context)?;
+    report.problems.extend(faults.into_iter().map(|fault| fault.message).chain(unread));
     report.ok = report.problems.is_empty();
     Ok(report)
 }

@@ -12,6 +12,7 @@ pub(crate) use segment::{Contents, Segment, Series};
 use serde::{Deserialize, Serialize};
 
 use super::layout::GITIGNORE;
+use super::record::is_default;
 use crate::storage::{Creation, Storage};
 use crate::util::error::Result;
 use crate::util::id::{Digest, Id};
@@ -62,6 +63,22 @@ pub(crate) struct Branch {
     pub sequence: u64,
     /// Whether it has gone past its origin. One that has only scored a checkpoint abandons nothing.
     pub has_trained: bool,
+    /// Whether its default step is the last tick. It then is so after a resume too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_ticked: bool,
+    /// Whether the metrics of its checkpoints may be from earlier steps, and so are no points.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_stale_scores: bool,
+    /// When it was imported, in microseconds.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub imported: Option<i64>,
+}
+
+impl Branch {
+    pub fn new(id: BranchId, started: i64, origin: Option<Origin>, sequence: u64) -> Self {
+        let (has_trained, has_ticked, has_stale_scores, imported) = Default::default();
+        Self { id, started, origin, sequence, has_trained, has_ticked, has_stale_scores, imported }
+    }
 }
 
 /// The checkpoint that a branch resumed from.
@@ -72,12 +89,15 @@ pub(crate) struct Origin {
     pub step: u64,
 }
 
-/// What had been logged past `step` when that was saved. A resume from there does not log it again.
+/// How far logging had come when `step` was saved, where the step does not tell.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SaveMark {
     pub step: u64,
     /// The last step of each metric that counts in other units, such as tokens.
     pub ahead: BTreeMap<String, u64>,
+    /// The first step after the save of each metric that counts more slowly than the ticks, such as in epochs.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub behind: BTreeMap<String, u64>,
     /// The next step of a loop that gives none.
     pub count: Option<u64>,
 }

@@ -49,7 +49,9 @@ impl Attempt {
         self.wait_at(details.step, &details.metrics)?;
         self.prepare(&details.metrics)?;
         let step = *details.step.get_or_insert(self.step()?);
-        self.record(step, &details.metrics)?;
+        if !self.writer.recorder.has_stale_scores() {
+            self.record(step, &details.metrics)?;
+        }
         let mut state = self.state()?;
         if let Some(ticked) = state.unsaved.as_ref().filter(|_| state.step == Some(step)) {
             details.metrics = ticked.clone().into_iter().chain(details.metrics).collect();
