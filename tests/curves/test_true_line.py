@@ -155,13 +155,15 @@ def test_a_rewind_cuts_a_tracked_run(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with tensorkeep.track("run", store=store, keep="all", frameworks=["numpy"]) as run:
         for step in range(1, 31):
+            run.log({"by tokens": step}, 1000 * step)
             run.log({"loss": step, "val": step}, step)
             if step % 10 == 0:
                 np.savez(f"model_step{step}.npz", w=np.full(9, step))
     store.rewind("run@10")
     assert points(store) == line((10, 0)) and points(store, abandoned=True) == line((30, 0))
+    assert points(store, "by tokens") == [(1000 * step, step) for step in range(1, 11)]
     with tensorkeep.track("run", store=store) as run:
-        run.log({"loss": 11.5})
+        run.log({"loss": 11.5}, 11)
     assert points(store) == line((10, 0), (11, 0.5)) and points(store, "val") == line((10, 0))
 
 

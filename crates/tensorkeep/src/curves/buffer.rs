@@ -141,12 +141,18 @@ impl Buffer {
     pub fn note_tick(&mut self, step: u64) {
         // A metric in other units may be logged after the tick that saved it.
         if let Some(saved) = self.saved.take_if(|saved| *saved < step) {
-            let mark = SaveMark { step: saved, ahead: self.last_steps_past(step), ..SaveMark::default() };
-            self.is_urgent |= !mark.ahead.is_empty();
-            self.saves.extend(Some(mark).filter(|mark| !mark.ahead.is_empty()));
+            self.is_urgent |= self.mark_ahead(saved, step);
         }
         (self.tick, self.branch.has_ticked) = (Some(step), true);
         self.note_training(step);
+    }
+
+    /// Notes that the metrics that are past `reached` belong to the save of `step`. Returns whether there are any.
+    pub fn mark_ahead(&mut self, step: u64, reached: u64) -> bool {
+        let ahead = self.last_steps_past(reached);
+        let has_any = !ahead.is_empty();
+        self.saves.extend(has_any.then(|| SaveMark { step, ahead, ..SaveMark::default() }));
+        has_any
     }
 
     fn note_training(&mut self, step: u64) {

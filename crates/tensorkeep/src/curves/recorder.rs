@@ -168,26 +168,37 @@ impl Recorder {
     pub fn log_at(&self, metrics: &[(&str, f64)], step: u64, time: SystemTime) -> Result<()> {
         metrics.iter().try_for_each(|(name, _)| record::check_text("metric name", name))?;
         let mut input = self.input()?;
-        self.add(&mut input, metrics, step, time);
+        let is_due = self.add(&mut input, metrics, step, time);
         let is_closed = input.is_closed;
         if !is_closed && !input.has_thread && input.buffer.waiting > 0 {
             input.has_thread = self.start_thread();
+            if is_due {
+                self.wake();
+            }
         }
         drop(input);
         self.pass_on_warnings();
         if is_closed { self.flush_late() } else { Ok(()) }
     }
 
-    fn add(&self, input: &mut Input, metrics: &[(&str, f64)], step: u64, time: SystemTime) {
+    /// Returns whether the points are to be written at once.
+    fn add(&self, input: &mut Input, metrics: &[(&str, f64)], step: u64, time: SystemTime) -> bool {
         if !self.shared.is_enabled {
-            return;
+            return false;
         }
         let time = time.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis() as i64);
         let before = input.buffer.waiting;
         metrics.iter().for_each(|&(name, value)| input.buffer.add(name, Point { step, value, time }));
-        if std::mem::take(&mut input.buffer.is_urgent) || (before < FLUSH_AT && input.buffer.waiting >= FLUSH_AT) {
-            let _ = lock(self.thread.get()).as_ref().map(|wake| wake.try_send(()));
+        let is_due =
+            std::mem::take(&mut input.buffer.is_urgent) || (before < FLUSH_AT && input.buffer.waiting >= FLUSH_AT);
+        if is_due {
+            self.wake();
         }
+        is_due
+    }
+
+    fn wake(&self) {
+        let _ = lock(self.thread.get()).as_ref().map(|wake| wake.try_send(()));
     }
 
     /// Notes that training has finished `step`, which becomes the default step.
@@ -220,6 +231,13 @@ impl Recorder {
     pub(crate) fn note_save(&self, step: u64) {
         if let Ok(mut input) = self.input() {
             input.buffer.note_save(step);
+        }
+    }
+
+    /// The number in a file's name may count in other units than the points do.
+    pub(crate) fn note_tracked_save(&self, step: u64) {
+        if let Ok(mut input) = self.input() {
+            input.buffer.mark_ahead(step, step);
         }
     }
 
@@ -326,8 +344,6 @@ impl Recorder {
                 });
             }
         };
-        // The first point may be one that must not wait.
-        let _ = wake.try_send(());
         *lock(self.thread.get()) = Some(wake);
         new_thread("tensorkeep-points").is_ok_and(|thread| thread.spawn(work).is_ok())
     }

@@ -286,6 +286,7 @@ impl Tracker {
         }
         let unread = files.hold(self.events.without_content)?;
         let (details, tags) = describe(&mut files, used)?;
+        details.step.filter(|_| copy_of.is_none()).into_iter().for_each(|step| self.recorder().note_tracked_save(step));
         self.queue.folders()?.relocate(&path, files.location());
         self.submit(Job::Save { files, details, tags, copy_of }, unread).map(drop)
     }
