@@ -84,6 +84,9 @@ impl Runs {
         let (mut runs, mut wanted) = (Self::default(), BTreeSet::from_iter(names.iter().map(|&name| name.to_owned())));
         while !wanted.is_empty() {
             let names = Vec::from_iter(std::mem::take(&mut wanted));
+            let next_sequences: HashMap<&String, u64> = context.read_or_empty(|catalog| {
+                Ok(names.iter().filter_map(|name| Some((name, catalog.runs.get(name)?.next_sequence))).collect())
+            })?;
             let segments = segments_of(context, &names)?;
             let loaded = context.read_or_empty(|catalog| {
                 let mut records: HashMap<&str, Vec<_>> = names.iter().map(|name| (&**name, Vec::new())).collect();
@@ -91,7 +94,13 @@ impl Runs {
                     records.get_mut(&*saved.record.run).into_iter().for_each(|of_run| of_run.push(saved));
                 }
                 let gather = |(name, (segments, is_damaged)): (&String, _)| {
-                    let run = gather(catalog, name, segments, records.remove(&**name).unwrap_or_default());
+                    let run = gather(
+                        catalog,
+                        name,
+                        segments,
+                        records.remove(&**name).unwrap_or_default(),
+                        next_sequences.get(name).copied().unwrap_or(0),
+                    );
                     (name.clone(), Run { is_damaged, ..run })
                 };
                 Ok(Vec::from_iter(names.iter().zip(segments).map(gather)))
@@ -180,7 +189,13 @@ pub(crate) fn origin_of(record: &Record, step: u64) -> Origin {
 }
 
 /// `records` are all those of the run.
-fn gather(catalog: &Catalog, name: &str, segments: Vec<Arc<Segment>>, mut records: Vec<&CheckpointEntry>) -> Run {
+fn gather(
+    catalog: &Catalog,
+    name: &str,
+    segments: Vec<Arc<Segment>>,
+    mut records: Vec<&CheckpointEntry>,
+    first_unlisted: u64,
+) -> Run {
     let unknown = RunState::default();
     let state = catalog.runs.get(name).unwrap_or(&unknown);
     let positions: HashMap<Id, usize> = state.attempts.iter().enumerate().map(|(at, one)| (one.id, at)).collect();
@@ -249,10 +264,12 @@ fn gather(catalog: &Catalog, name: &str, segments: Vec<Arc<Segment>>, mut record
         (branch.has_trained, branch.logged) = (true, branch.logged.max(created));
         branch.first_saved.get_or_insert(created);
         branch.checkpoints.push((step, record.id));
+        // It was saved after the listing, which may lack the points that lead up to it.
+        let is_ahead = (first_unlisted..state.next_sequence).contains(&record.sequence);
         for (name, &value) in &record.details.metrics {
             let point = Point { step, value, time: record.created.as_millisecond() };
             let is_late = !edited.is_empty() && edited.contains_key(&Field::Metric(name).key());
-            if is_late || !branch.has_stale_scores {
+            if !is_ahead && (is_late || !branch.has_stale_scores) {
                 branch.scores.entry(name.clone()).or_default().push((point, is_late));
             }
         }
