@@ -35,7 +35,7 @@ quick: .venv/.test
 # Real libraries, killed and resumed, and the drills that are too slow for every change.
 ecosystem: PROFILE = dev
 ecosystem: .venv/.ecosystem install oldest servers
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem tests/ecosystem tests/drill tests/s3 tests/ranks
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ecosystem
 
 # The trainers' tests again, with the oldest supported libraries ahead of the others on the path.
 # The newer hub library is still installed, and names a pytest plug-in that the older one lacks.

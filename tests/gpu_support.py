@@ -85,6 +85,8 @@ class Watched:
 @contextlib.contextmanager
 def watched(is_real):
     with pytest.MonkeyPatch.context() as patch:
+        # Most tests save at their first step.
+        patch.setattr("tensorkeep.state.staging.STEPS_TO_PEAK", 1)
         program = RealDevice() if is_real else SimulatedDevice()
         if not is_real:
             program.install(patch)

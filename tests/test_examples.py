@@ -35,6 +35,7 @@ def test_preemption_ends_with_the_same_weights(tmp_path):
     assert weights == run("preemption.py", tmp_path / "whole")[-1]
 
 
+@pytest.mark.ecosystem
 def test_gan_repeats_itself_after_a_rewind(tmp_path):
     history, store = run("gan.py", tmp_path), Store(tmp_path)
     last = store.get("gan")
@@ -44,6 +45,7 @@ def test_gan_repeats_itself_after_a_rewind(tmp_path):
     assert store.get("gan") != last
 
 
+@pytest.mark.ecosystem
 def test_lora_goes_from_a_killed_trainer_to_an_empty_machine(tmp_path, s3_url):
     command = [sys.executable, EXAMPLES / "lora_to_serving.py", tmp_path / "work", s3_url]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})

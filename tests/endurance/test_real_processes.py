@@ -53,13 +53,13 @@ def test_kills_during_saves(python):
 
         random.seed(0)
         acknowledged = kills = 0
-        while kills < {share(25, 1000)}:
+        while kills < {share(25, 1000)} or not acknowledged:
             reading, writing = os.pipe()
             child = fork(train, writing, kills % 2)
             os.close(writing)
             with open(reading) as pipe:
                 lines = [pipe.readline()]
-                time.sleep(random.expovariate(1 / 0.02))
+                time.sleep(random.expovariate(1 / (0.02 if acknowledged else 0.02 * (kills + 1))))
                 os.kill(child, signal.SIGKILL)
                 lines += pipe.readlines()
             assert os.waitpid(child, 0)[1] == signal.SIGKILL

@@ -61,7 +61,7 @@ def test_a_kill_in_mid_drain_leaves_the_save_before(gpu, python, tmp_path):
         gpu = (watching := gpu_support.watched({gpu.is_real})).__enter__()
         state = [torch.ones(1 << 20, device=gpu.place) for _ in range(8)]
         ckpt = tensorkeep.Checkpointer("store", "run", state={{"state": state}})
-        ckpt.save(2).result()
+        ckpt.save(1).result()
         for tensor in state:
             tensor.normal_()
         copy, left = gpu.device.copy, [5]
@@ -88,7 +88,7 @@ def test_a_graph_is_captured_while_a_save_drains(store):
     weights = torch.randn(1 << 29, device="cuda")
     expected, counter, graph = weights.cpu(), torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     with Checkpointer(store, "run", state={"weights": weights}) as ckpt:
-        pending = ckpt.save(2)
+        pending = ckpt.save(1)
         with torch.cuda.graph(graph):
             counter += 1
             weights.zero_()

@@ -51,7 +51,7 @@ def test_spare_memory_goes_first_to_what_cannot_be_copied_late(gpu, start):
     _, ckpt = start(fighting.BatchNorm)
     gpu.leave_room(3 * 64)
     with ckpt:
-        ckpt.save(2)
+        ckpt.save(1)
     assert gpu.take_copied()[0] == 0 and gpu.allocations == [3 * 64]
 
 

@@ -12,6 +12,8 @@ import tensorkeep.gpu
 from tensorkeep import Checkpointer, Conflict, TensorkeepError
 from tensorkeep.gpu import device as devices
 from tensorkeep.gpu import drain
+from tensorkeep.state import staging
+from tensorkeep.state.staging import STEPS_TO_PEAK
 
 
 def saved(store, step):
@@ -21,7 +23,7 @@ def saved(store, step):
 def test_only_changed_chunks_are_copied(gpu, store):
     state = [gpu.noise(3 * MIB + 5), gpu.noise(MIB)[1:], gpu.noise(100), numpy.arange(5), gpu.noise(0)]
     with Checkpointer(store, "run", state={"state": state}, keep="all") as ckpt:
-        ckpt.save(2).result()
+        ckpt.save(1).result()
         assert gpu.take_copied() == (0, 4 * MIB + 104)
         first = [tensor.clone() for tensor in state[:3]]
         state[0].data[[0, -1]] += 1
@@ -36,7 +38,7 @@ def test_only_changed_chunks_are_copied(gpu, store):
 def test_chunks_that_were_not_copied_are_written_again_after_clean_up(gpu, store):
     state = [gpu.noise(2 * MIB)]
     with Checkpointer(store, "run", state={"state": state}) as ckpt:
-        store.remove(ckpt.save(2).result())
+        store.remove(ckpt.save(1).result())
         store.gc()
         gpu.take_copied()
         assert ckpt.save(2).result().added > 2 * MIB
@@ -47,7 +49,7 @@ def test_chunks_that_were_not_copied_are_written_again_after_clean_up(gpu, store
 def test_memory_that_was_spoilt_between_saves_is_not_written(gpu, store):
     state = [gpu.noise(MIB)]
     with Checkpointer(store, "run", state={"state": state}) as ckpt:
-        store.remove(ckpt.save(2).result())
+        store.remove(ckpt.save(1).result())
         store.gc()
         ctypes.memset(ckpt._attempt.reserved().address(), 0, 64)
         with pytest.raises(Conflict, match="state/0"):
@@ -70,7 +72,7 @@ def test_a_state_may_change_its_layout_between_saves(gpu, store):
 def test_a_nan_is_remembered_and_depends_on_the_dtype(gpu, store):
     state = [torch.full((1000,), -1, dtype=torch.int32, device=gpu.place)]
     with Checkpointer(store, "run", state={"state": state}, keep="all") as ckpt:
-        found = [ckpt.save(2).result().has_nan]
+        found = [ckpt.save(1).result().has_nan]
         state[0] = state[0].view(torch.float32)
         found += [ckpt.save(step).result().has_nan for step in (2, 3)]
     assert found == [False, True, True]
@@ -81,7 +83,7 @@ def test_save_returns_before_the_drain_which_goes_in_pieces(gpu, store, monkeypa
     state = [gpu.noise(3 * MIB + 1), gpu.noise(10)]
     expected = [tensor.clone() for tensor in state]
     with Checkpointer(store, "run", state={"state": state}) as ckpt, gpu.drain_held_up():
-        pending = ckpt.save(2)
+        pending = ckpt.save(1)
         state[0].zero_()
         gpu.free_storage(state.pop())
         assert not pending.done()
@@ -93,17 +95,19 @@ def test_what_does_not_fit_is_copied_at_once(gpu, store):
     gpu.leave_room(2 * MIB)
     state = [gpu.noise(3 * MIB), gpu.noise(MIB), gpu.noise(MIB), gpu.noise(MIB)]
     with Checkpointer(store, "run", state={"state": state}) as ckpt:
-        ckpt.save(2)
+        ckpt.save(1)
     assert gpu.take_copied() == (4 * MIB, 2 * MIB) and gpu.allocations == [2 * MIB]
     assert_same(saved(store, 1), state)
 
 
-def test_no_memory_is_borrowed_before_training_has_shown_its_need(gpu, store):
+def test_no_memory_is_borrowed_before_training_has_shown_its_need(gpu, store, monkeypatch):
+    monkeypatch.setattr(staging, "STEPS_TO_PEAK", STEPS_TO_PEAK)
     state = [gpu.noise(100)]
-    for first in (0, 1):
+    for first in (0, 2):
         with Checkpointer(store, "run", state={"state": state}) as ckpt:
             ckpt.restore()
             ckpt.save(first).result()
+            state[0] += 1
             ckpt.save(first + 1).result()
             assert not gpu.allocations
             state[0] += 1
@@ -127,7 +131,7 @@ def test_a_refused_allocation_only_lengthens_the_pause(gpu, store, monkeypatch):
     monkeypatch.setattr(gpu.device, "allocate", lambda _: None)
     state = [gpu.noise(MIB)]
     with Checkpointer(store, "run", state={"state": state}) as ckpt:
-        ckpt.save(2)
+        ckpt.save(1)
     assert gpu.take_copied() == (MIB, 0)
     assert_same(saved(store, 1), state)
 
@@ -136,7 +140,7 @@ def test_a_refused_allocation_only_lengthens_the_pause(gpu, store, monkeypatch):
 def test_borrowed_memory_is_given_back_and_is_not_torchs(store):
     state = [torch.zeros(1 << 28, device="cuda")]
     with Checkpointer(store, "run", state={"state": state}) as ckpt:
-        ckpt.save(2).result()
+        ckpt.save(1).result()
         state[0] += 1
         torch.cuda.reset_peak_memory_stats()
         free = torch.cuda.mem_get_info()[0]
@@ -166,7 +170,7 @@ def test_a_failed_copy_fails_its_save_alone(gpu, store, monkeypatch):
 
     state = [gpu.noise(MIB)]
     with Checkpointer(store, "run", state={"state": state}, keep="all") as ckpt:
-        ckpt.save(2).result()
+        ckpt.save(1).result()
         state[0] += 1
         with monkeypatch.context() as patch, pytest.raises(TensorkeepError, match="from the GPU: the link is down"):
             patch.setattr(gpu.device, "copy", refuse)
@@ -185,7 +189,7 @@ def test_ctrl_c_during_a_snapshot_gives_back_its_memory(simulated, store, monkey
     with Checkpointer(store, "run", state={"state": state}) as ckpt:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(simulated.device, "gather", interrupt)
-            ckpt.save(2)
+            ckpt.save(1)
         ckpt.save(2)
     assert not simulated.device.borrowed and len(store.checkpoints("run")) == 1
     assert_same(saved(store, 2), state)

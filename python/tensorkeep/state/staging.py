@@ -18,6 +18,9 @@ SnapshotMode: TypeAlias = Literal["auto", "host", "overlap"]
 _HOST, _DEVICE, _OVERLAP = range(3)
 """How much of a GPU's copy is hidden. Each torn save takes the attempt one level down."""
 
+STEPS_TO_PEAK = 2
+"""An optimizer makes its state after the first backward pass, so only the second step shows what memory is needed."""
+
 
 class Lender(Protocol):
     arrays: list[Array]
@@ -65,8 +68,7 @@ class Stager:
         if self.hashes_on_device(attempt, encoder.arrays):
             from ..gpu.snapshot import Ways
 
-            # An optimizer makes its state after the first backward pass, so only the second step shows the peak.
-            may_borrow = step > attempt.first_step() + 1
+            may_borrow = step >= attempt.first_step() + STEPS_TO_PEAK
             ways = Ways(may_borrow, may_overlap=self._level - attempt.torn_saves() == _OVERLAP)
             copying = self._on_device().copying(snapshot, on_cuda, ways)
         else:
