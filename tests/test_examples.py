@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tensorkeep import Store
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
