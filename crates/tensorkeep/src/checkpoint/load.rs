@@ -296,8 +296,15 @@ impl CheckpointReader {
             let threads = headroom::threads(self.context.readers(threads).min(spans.len()));
             let mut workers: Vec<_> = (0..threads).map(|_| Worker::default()).collect();
             let failed = Mutex::new(Vec::new());
-            task.run(&mut workers, spans.into_iter(), |worker, span| {
-                self.read_span(worker, span, copies, cache, &failed)
+            // A disk reads ahead for a worker that stays in one pack. Shorter stretches let the workers end together.
+            let most = if self.context.storage.is_remote() { 1 } else { spans.len().div_ceil(4 * threads.max(1)) };
+            let mut spans = spans.into_iter().peekable();
+            let stretches = std::iter::from_fn(|| {
+                let name = spans.peek()?.pack.name;
+                Some(Vec::from_iter(std::iter::from_fn(|| spans.next_if(|span| span.pack.name == name)).take(most)))
+            });
+            task.run(&mut workers, stretches, |worker, stretch| {
+                stretch.into_iter().map(|span| self.read_span(worker, span, copies, cache, &failed)).sum()
             })?;
             requests = std::mem::take(&mut lock(&failed));
         }

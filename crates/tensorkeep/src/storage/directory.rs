@@ -193,13 +193,21 @@ impl Storage for Directory {
     }
 
     fn read_bulk(&self, key: &str, offset: u64, length: usize, scratch: &mut Scratch) -> Result<Option<Range<usize>>> {
+        // This goes through the page cache, so that a second load, or another rank's, needs no disk.
+        if let Some((_, file)) = scratch.file.take().filter(|(open, _)| open == key)
+            && file.read_exact_at(scratch.first(length), offset).is_ok()
+        {
+            scratch.file = Some((key.into(), file));
+            return Ok(Some(0..length));
+        }
         self.read_within(key, |file| {
-            // This goes through the page cache, so that a second load, or another rank's, needs no disk.
             #[cfg(target_os = "linux")]
             if length >= MIN_READ_AHEAD {
                 let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Sequential);
             }
-            file.read_exact_at(scratch.first(length), offset).map(|()| 0..length)
+            file.read_exact_at(scratch.first(length), offset)?;
+            scratch.file = file.try_clone().ok().map(|file| (key.into(), file));
+            Ok(0..length)
         })
     }
 

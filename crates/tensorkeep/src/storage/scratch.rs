@@ -15,6 +15,8 @@ const MIN_HUGE: usize = 128 << 10;
 pub struct Scratch {
     small: Vec<u8>,
     huge: Option<MmapMut>,
+    /// The file that was last read into it, with its key. The kernel reads ahead only while a file stays open.
+    pub(super) file: Option<(String, std::fs::File)>,
 }
 
 impl Scratch {
