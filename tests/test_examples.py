@@ -26,6 +26,7 @@ def test_epochs_keeps_the_best_and_the_last(tmp_path):
     assert {one.step for one in Store(tmp_path).checkpoints()} == {best, 12}
 
 
+@pytest.mark.ecosystem
 def test_preemption_ends_with_the_same_weights(tmp_path):
     with subprocess.Popen([sys.executable, EXAMPLES / "preemption.py", tmp_path / "broken"], **OPTIONS) as process:
         process.stdout.readline()

@@ -24,7 +24,8 @@ JOBS = [
 ]
 
 
-@pytest.mark.parametrize("job", ["streaming", *(pytest.param(job, marks=pytest.mark.ecosystem) for job in JOBS)])
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("job", ["streaming", *JOBS])
 def test_a_kill_changes_nothing(tmp_path, job):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path / "hub")}
 

@@ -33,6 +33,7 @@ RANGES = [(start, size) for start in (0, 1, 4) for size in SIZES]
 
 
 @pytest.mark.slow
+@pytest.mark.ecosystem
 def test_the_interpreted_kernels_are_right(python):
     run = f"""
         import torch

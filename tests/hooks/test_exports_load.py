@@ -132,6 +132,7 @@ def keras_net():
 
 
 @pytest.mark.parametrize(("path", "options"), [("net.keras", {}), ("net.h5", {}), ("net", {"zipped": False})])
+@pytest.mark.ecosystem
 def test_keras(export, path, options):
     import keras
 

@@ -44,6 +44,7 @@ def test_inputs_redirect_a_load(track, by_reader):
     assert state["w"].tolist() == [1, 1, 1]
 
 
+@pytest.mark.ecosystem
 def test_two_ranks_record_each_save_once(run, store, files_of):
     script = Path(__file__).with_name("dcp_rank.py")
     environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

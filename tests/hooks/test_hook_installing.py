@@ -54,6 +54,7 @@ def library(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.ecosystem
 def test_libraries_imported_after_tracking_began(store):
     script = Path(__file__).with_name("late_imports.py")
     done = subprocess.run([sys.executable, script, store.location], capture_output=True, text=True)

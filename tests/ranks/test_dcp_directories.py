@@ -39,6 +39,7 @@ def change_metadata(directory, change):
     (directory / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
+@pytest.mark.ecosystem
 def test_what_two_ranks_wrote(tmp_path, store):
     scenarios.launch("torch", 2, tmp_path)
     expected = torch.load(tmp_path / "expected.0.pt")

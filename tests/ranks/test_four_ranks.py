@@ -28,6 +28,7 @@ def test_four_ranks(tmp_path, caplog):
 @pytest.mark.parametrize(
     "server", ["minio", *(pytest.param(one, marks=pytest.mark.ecosystem) for one in ("azurite", "google"))]
 )
+@pytest.mark.ecosystem
 def test_four_ranks_in_a_bucket(tmp_path, request, use, server):
     url = use(request.getfixturevalue(server))
     launch = Launch("s3_ranks", 4, tmp_path, url)

@@ -365,6 +365,7 @@ def test_a_rate_that_the_loop_sets_gives_no_warning(tmp_path, caplog):
     assert not caplog.text
 
 
+@pytest.mark.ecosystem
 def test_a_keras_model_takes_its_optimizer_along(python):
     python(
         """

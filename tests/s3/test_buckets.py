@@ -114,7 +114,7 @@ def test_a_folder_is_a_source_but_a_store_is_not(cloud, url, store, tmp_path):
 def test_the_marker_of_an_empty_folder_is_no_file(minio, s3_url, store):
     minio.write(f"{s3_url}/model/model.npz", npz(noise(0)))
     minio.write(f"{s3_url}/model/logs/", b"")
-    np.testing.assert_equal(store.load(*store.import_path(f"{s3_url}/model", "run")), noise(0))
+    np.testing.assert_equal(store.load(*store.import_path(f"{s3_url}/model", "run")), {"w": noise(0)})
 
 
 @pytest.mark.parametrize("scheme", ["s3", "az", "foo"])

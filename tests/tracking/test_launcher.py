@@ -147,6 +147,7 @@ def test_lost_pythonpath_is_reported(launch):
     assert "no Python process was tracked" in launch("env", "PYTHONPATH=src", *script("")).stderr
 
 
+@pytest.mark.ecosystem
 def test_lineage_example(store):
     example = Path(__file__).parents[2] / "examples" / "lineage"
     # The commands are found where this Python is, whether or not its environment is active.

@@ -91,6 +91,7 @@ def train(library, store, until=STEPS, *, after=None, noise=1.0, loader=None, wr
     ],
     ids=["plain", "generator", "worker", "seedable", "dispatched", "stateful", "stateful worker", "in Batches"],
 )
+@pytest.mark.ecosystem
 def test_stopping_within_and_between_epochs_changes_nothing(library, store, options):
     whole, _ = train(library, "whole", every=None, **options)
     for until in (2, 3, 5, 7):

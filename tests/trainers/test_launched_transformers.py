@@ -87,6 +87,7 @@ def test_changed_arguments_are_refused_by_name_and_more_steps_are_not(library, s
         assert train(library, None, max_steps=6, logging_steps=1, output_dir="elsewhere").steps_done == [5, 6]
 
 
+@pytest.mark.ecosystem
 def test_stock_directories_of_another_experiment_are_not_resumed(library, launched, caplog):
     train(library, None, max_steps=2, weight_decay=0.5)
     with launched():
@@ -94,6 +95,7 @@ def test_stock_directories_of_another_experiment_are_not_resumed(library, launch
     assert "its saves may replace" in caplog.text
 
 
+@pytest.mark.ecosystem
 def test_a_script_that_asks_to_resume_moves_over_from_its_stock_directories(library, launched, caplog):
     train(library, None, max_steps=2)
     with launched():
@@ -102,6 +104,7 @@ def test_a_script_that_asks_to_resume_moves_over_from_its_stock_directories(libr
 
 
 @pytest.mark.parametrize("by_path", [False, True])
+@pytest.mark.ecosystem
 def test_a_second_stage_resumes_from_the_first(library, launched, by_path):
     def stages(**second):
         first = train(library, None, max_steps=2)
@@ -114,6 +117,7 @@ def test_a_second_stage_resumes_from_the_first(library, launched, by_path):
         assert stages() == ([], [5, 6])
 
 
+@pytest.mark.ecosystem
 def test_a_stage_trains_again_once_the_one_before_has_trained_on(library, launched):
     def stages(length):
         first, second = train(library, None, max_steps=length), make_trainer(library, None, max_steps=2, output_dir="2")
@@ -126,6 +130,7 @@ def test_a_stage_trains_again_once_the_one_before_has_trained_on(library, launch
             assert stages(length) == expected
 
 
+@pytest.mark.ecosystem
 def test_a_time_limit_does_not_finish_a_run(library, launched, caplog):
     for at, expected in ({3: stop}, [1, 2, 3]), (None, [4, 5, 6, 7, 8]), (None, []):
         with launched():
@@ -178,6 +183,7 @@ def other_last_tokens(trainer):
         (other_last_tokens, "training data"),
     ],
 )
+@pytest.mark.ecosystem
 def test_changes_outside_the_arguments_are_refused_too(library, launched, change, named):
     def make():
         trainer = make_trainer(library, None, lora=True, at={3: crash})
@@ -193,6 +199,7 @@ def test_changes_outside_the_arguments_are_refused_too(library, launched, change
         trainer.train()
 
 
+@pytest.mark.ecosystem
 def test_the_next_trial_does_not_resume_a_pruned_one(library, launched):
     with launched():
         with pytest.raises(Crash):
@@ -200,6 +207,7 @@ def test_the_next_trial_does_not_resume_a_pruned_one(library, launched):
         assert train(library, None, output_dir="trial-1", max_steps=8).steps_done[0] == 1
 
 
+@pytest.mark.ecosystem
 def test_a_finished_run_finds_its_best_in_a_new_directory(library, launched):
     whole = unbroken(library, **BEST)
     for output in "monday", "tuesday":
@@ -210,6 +218,7 @@ def test_a_finished_run_finds_its_best_in_a_new_directory(library, launched):
         shutil.rmtree(output)
 
 
+@pytest.mark.ecosystem
 def test_a_save_by_time_never_becomes_the_best(library, launched, monkeypatch):
     settings = BEST | {"save_steps": 6}
     whole = unbroken(library, **settings)
@@ -218,6 +227,7 @@ def test_a_save_by_time_never_becomes_the_best(library, launched, monkeypatch):
         assert same(train(library, None, **settings).model.state_dict(), whole)
 
 
+@pytest.mark.ecosystem
 def test_parameters_outside_the_model_are_named(library, store, caplog):
     trainer = make_trainer(library, store, max_steps=1)
     trainer.optimizer = torch.optim.SGD([*trainer.model.parameters(), torch.nn.Parameter(torch.ones(1))])
@@ -236,6 +246,7 @@ def folds(library, which, crashes_in=None):
 
 
 @pytest.mark.parametrize("again", [[0, 1, 2], [1, 2]])
+@pytest.mark.ecosystem
 def test_folds_never_take_each_others_state(library, store, launched, again):
     whole = folds(library, range(3))
     shutil.rmtree("out")
@@ -248,6 +259,7 @@ def test_folds_never_take_each_others_state(library, store, launched, again):
     assert [run.name for run in store.runs()] == ["run", "run.trainer-2", "run.trainer-3"]
 
 
+@pytest.mark.ecosystem
 def test_an_empty_machine_resumes_from_the_mirror_and_finds_the_best(library, store, launched):
     settings, mirror = BEST | {"save_total_limit": 1}, os.path.abspath("mirror")
     whole = unbroken(library, **settings)
@@ -261,6 +273,7 @@ def test_an_empty_machine_resumes_from_the_mirror_and_finds_the_best(library, st
 
 
 @pytest.mark.parametrize("by_path", [False, True])
+@pytest.mark.ecosystem
 def test_early_stopping_keeps_its_patience_and_stays_stopped(library, launched, by_path):
     def start(**more):
         trainer = make_trainer(library, None, **BEST | {"max_steps": 20} | more)
@@ -275,6 +288,7 @@ def test_early_stopping_keeps_its_patience_and_stays_stopped(library, launched, 
             assert start() == expected
 
 
+@pytest.mark.ecosystem
 def test_a_trainer_that_never_saves_does_so_by_time_and_keeps_only_the_last(library, store, launched, monkeypatch):
     monkeypatch.setattr("tensorkeep.integrations.transformers._session.LONGEST_UNSAVED", 1e-9)
     with launched(), pytest.raises(Crash):
@@ -285,6 +299,7 @@ def test_a_trainer_that_never_saves_does_so_by_time_and_keeps_only_the_last(libr
     assert steps(store) == [8]
 
 
+@pytest.mark.ecosystem
 def test_a_script_that_attaches_or_names_a_checkpoint_keeps_its_way(library, store, launched):
     train(library, None, output_dir="stock", max_steps=4)
     with launched():
@@ -319,6 +334,7 @@ def test_a_signal_to_one_rank_stops_both(library, store):
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.ecosystem
 def test_a_resume_writes_no_tensors_to_disk(library, store, lora):
     def look(_):
         files = [path for path in Path("out").rglob("*") if path.suffix == ".safetensors" or path.stem == "optimizer"]
@@ -341,6 +357,7 @@ def test_the_command_says_if_it_attached_nothing_and_needs_a_name(store):
 
 
 @pytest.mark.parametrize(("step", "accumulation"), [(1, 1), (4, 1), (5, 1), (7, 1), (1, 2), (5, 2)])
+@pytest.mark.ecosystem
 def test_a_collator_that_draws_random_numbers_resumes_exactly(library, store, step, accumulation):
     def collate(rows):
         batch = library.default_data_collator(rows)
@@ -376,6 +393,7 @@ transformers.Trainer(Model(1, 1), arguments, train_dataset=[{"x": torch.ones(1)}
 
 
 @pytest.mark.parametrize("send", [os.killpg, os.kill])
+@pytest.mark.ecosystem
 def test_a_signal_reaches_a_trainer_behind_a_shell(store, send):
     Path("train.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "tensorkeep", "--store", store.location, "run", "--name", "run", "--resume"]

@@ -245,6 +245,7 @@ def test_a_fit_that_does_not_resume_loses_nothing(pl, store, caplog):
     assert torch.load("out/last.ckpt")["global_step"] == 4
 
 
+@pytest.mark.ecosystem
 def test_hyperparameters_need_no_pickle_and_a_new_process_loads_them(pl, store, python):
     settings = argparse.Namespace(size=Size.SMALL, data=Path("a/b"), inner=argparse.Namespace(one=Schedule(0.5)))
     fit(pl, store, top(pl), epochs=1, net={"settings": settings})

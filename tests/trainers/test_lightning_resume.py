@@ -182,6 +182,7 @@ def check_each_checkpoint(pl, store, caplog, saving, **options):
 @pytest.mark.parametrize(
     "saving", [{"every_n_train_steps": 2}, pytest.param({}, marks=pytest.mark.ecosystem)], ids=["steps", "epochs"]
 )
+@pytest.mark.ecosystem
 def test_each_kind_of_loader_resumes_exactly(pl, store, caplog, loader, saving):
     check_each_checkpoint(pl, store, caplog, saving, net=[loader], max_epochs=2)
 
@@ -202,6 +203,7 @@ def test_each_place_in_the_loop_resumes_exactly(pl, store, caplog, saving, optio
     check_each_checkpoint(pl, store, caplog, saving, **options)
 
 
+@pytest.mark.ecosystem
 def test_manual_optimization_that_fetches_and_accumulates_by_itself_resumes_exactly(pl, store, caplog, monkeypatch):
     def training_step(self, dataloader_iter):
         batch = next(dataloader_iter)[0]
@@ -216,12 +218,14 @@ def test_manual_optimization_that_fetches_and_accumulates_by_itself_resumes_exac
     check_each_checkpoint(pl, store, caplog, {}, val_check_interval=3, max_epochs=2)
 
 
+@pytest.mark.ecosystem
 def test_a_save_after_fit_keeps_the_streams(pl, store):
     fit(pl, plugins=[CheckpointIO(store, "run")], max_epochs=1, net=["stream"]).save_checkpoint("end.ckpt")
     resumed = fit(pl, resume="end.ckpt", plugins=[CheckpointIO(store, "run")], net=["stream"])
     assert same(outcome(resumed), outcome(fit(pl, net=["stream"])))
 
 
+@pytest.mark.ecosystem
 def test_a_loader_that_gives_other_batches_is_found_out(pl, store, caplog, monkeypatch):
     fit(
         pl,
@@ -234,6 +238,7 @@ def test_a_loader_that_gives_other_batches_is_found_out(pl, store, caplog, monke
     assert caplog.text.count("gives another batch") == 1
 
 
+@pytest.mark.ecosystem
 def test_what_cannot_be_exact_is_said_once_at_a_save(pl, store, caplog, monkeypatch):
     monkeypatch.setitem(LOADERS, "shuffled", lambda: DataLoader(Noisy(), 3, num_workers=1, persistent_workers=True))
     monkeypatch.setattr(net_class(pl), "on_train_batch_end", lambda *_: None, raising=False)
@@ -273,6 +278,7 @@ def test_a_signal_saves_at_the_next_optimizer_step(pl, store):
     assert steps(store) == [6]
 
 
+@pytest.mark.ecosystem
 def test_a_slurm_job_is_requeued_once_its_step_is_saved(pl, store, monkeypatch):
     requeued = []
     connector = sys.modules[f"{pl.__name__}.trainer.connectors.signal_connector"]
@@ -354,6 +360,7 @@ def dying(pl, step):
     ids=str,
 )
 @pytest.mark.parametrize("step", [5, pytest.param(9, marks=pytest.mark.ecosystem)])
+@pytest.mark.ecosystem
 def test_a_launched_script_resumes_on_an_empty_machine_and_keeps_its_best(pl, store, saving, step):
     def run(launched, root, *more):
         callbacks = [pl.callbacks.ModelCheckpoint(**one) for one in saving]
@@ -376,6 +383,7 @@ def test_a_launched_script_resumes_on_an_empty_machine_and_keeps_its_best(pl, st
     assert "resume" not in [one.name for one in tensorkeep.Store("store").checkpoints("run")]
 
 
+@pytest.mark.ecosystem
 def test_a_launched_trainer_that_stopped_early_trains_again_only_if_its_length_grows(pl, store):
     def run(epochs, **options):
         stopping = pl.callbacks.EarlyStopping("score", patience=1)
@@ -407,6 +415,7 @@ def test_each_fit_of_a_launched_script_has_its_own_run(pl, store):
     assert (store.get("run").step, store.get("run.trainer-2").step) == (4, 12)
 
 
+@pytest.mark.ecosystem
 def test_on_more_ranks_a_launched_script_may_split_its_batch(pl, store):
     def run(size, epochs, **options):
         seed()
@@ -424,6 +433,7 @@ def test_on_more_ranks_a_launched_script_may_split_its_batch(pl, store):
     assert support.on_two_ranks(work) == [0, 0]
 
 
+@pytest.mark.ecosystem
 def test_more_steps_go_on_within_the_epoch_that_was_cut_short(pl, store):
     def run(launched, max_steps):
         return script(pl, launched, max_steps=max_steps, max_epochs=-1, limit_val_batches=0)
@@ -450,6 +460,7 @@ def test_a_launched_module_with_a_late_hook_resumes_within_an_epoch(pl, store):
     assert same(outcome(resumed), outcome(run(start(tensorkeep.Store("unbroken")))))
 
 
+@pytest.mark.ecosystem
 def test_a_time_limit_does_not_finish_a_launched_run(pl, store):
     limit = pl.callbacks.LambdaCallback(
         on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", trainer.global_step == 2)
@@ -458,6 +469,7 @@ def test_a_time_limit_does_not_finish_a_launched_run(pl, store):
     assert ends == [2, fit(pl).global_step]
 
 
+@pytest.mark.ecosystem
 def test_a_launched_trainer_saves_when_it_has_not_for_long(pl, store, monkeypatch):
     monkeypatch.setattr(_launched._Launched, "_longest_unsaved", 1e-9)
     assert support.in_child(lambda: script(pl, start(store), dying(pl, 3))) == KILLED
@@ -465,6 +477,7 @@ def test_a_launched_trainer_saves_when_it_has_not_for_long(pl, store, monkeypatc
     assert same(outcome(script(pl, start(store))), outcome(fit(pl)))
 
 
+@pytest.mark.ecosystem
 def test_a_finder_among_the_callbacks_does_not_undo_a_resume(pl, store):
     def run(launched, *callbacks):
         finder = pl.callbacks.LearningRateFinder(num_training_steps=15, early_stop_threshold=None, max_lr=0.01)
@@ -478,6 +491,7 @@ def test_a_finder_among_the_callbacks_does_not_undo_a_resume(pl, store):
     assert same(outcome(resumed), outcome(whole))
 
 
+@pytest.mark.ecosystem
 def test_tuners_and_trial_runs_get_no_run_and_a_scripts_own_files_stay_whole(pl, store):
     launched, module = start(store), net_class(pl)()
     launched(make_trainer(pl, fast_dev_run=True), module)

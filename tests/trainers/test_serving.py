@@ -202,6 +202,7 @@ def test_a_checkpointers_model_exports_as_a_folder(library, auto, store, tokeniz
         assert (folder / "config.json").read_text() == Path("stock/config.json").read_text()
 
 
+@pytest.mark.ecosystem
 def test_a_vision_language_model_exports_with_the_stock_names(library, store):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision, text = library.CLIPVisionConfig(image_size=4, patch_size=2, **sizes), library.LlamaConfig(**sizes)
@@ -223,6 +224,7 @@ def test_one_of_several_models_is_chosen_by_its_key(library, auto, store):
         assert torch.equal(logits(from_pretrained(auto, "run", store=store, key=key)), logits(model))
 
 
+@pytest.mark.ecosystem
 def test_a_sharded_model_exports_as_a_folder(library, auto, store):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -284,6 +286,7 @@ def test_an_adapter_finds_its_base_in_the_store_once_the_folder_is_gone(library,
 
 
 @pytest.mark.parametrize("method", ["bitsandbytes", "torchao"])
+@pytest.mark.ecosystem
 def test_a_quantized_folder_loads(library, auto, store, method):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     library.LlamaForCausalLM(library.LlamaConfig(vocab_size=64, **sizes)).save_pretrained("base")
