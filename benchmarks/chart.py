@@ -1,4 +1,4 @@
-"""Draws the chart of docs/performance.md."""
+"""Draws the chart of docs/reference/performance.md."""
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure

@@ -1,4 +1,4 @@
-"""Measures tensorkeep beside its peers and the machine's limits, and prints the tables of docs/performance.md."""
+"""Measures tensorkeep beside its peers, and prints the tables of docs/reference/performance.md."""
 
 import argparse
 import importlib

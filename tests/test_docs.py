@@ -18,7 +18,7 @@ import torch
 import tensorkeep
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 
 # These set up, test or serve, and other tests do that.
 NOT_RUN = re.compile(r"^(make |pip |cargo |tensorkeep .*\bui\b).*", re.MULTILINE)

@@ -98,7 +98,9 @@ def test_the_newest_has_every_kind_of_change_codec_and_summary():
         for change in body(data)["changes"]
         for kind in change
     }
-    table = (Path(__file__).parents[2] / "docs/format.md").read_text().partition("| Kind | Holds | Effect |")[2]
+    table = (
+        (Path(__file__).parents[2] / "docs/internals/format.md").read_text().partition("| Kind | Holds | Effect |")[2]
+    )
     assert changes == {line.split("`")[1] for line in table.partition("\n\n")[0].splitlines()[2:]}
     indexes = [
         data[-4 - int.from_bytes(data[-4:], "little") : -4] for place, data in objects if place == "packs" and data

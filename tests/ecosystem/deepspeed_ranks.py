@@ -285,7 +285,7 @@ def hugging_face_models_are_saved_for_export():
 
 def the_code_in_the_docs_runs():
     """`test_docs` runs without DeepSpeed, so it leaves this block out."""
-    page = (Path(__file__).parents[2] / "docs/ranks.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/ranks.md").read_text()
     code = page.partition("```py\n")[2].partition("```")[0].replace("/shared/", "").replace("100_001", "4")
     batches = tensorkeep.Batches(torch.utils.data.DataLoader(torch.randint(37, (8, 5)), batch_size=2))
     config = {"train_micro_batch_size_per_gpu": 2, "optimizer": {"type": "Adam", "params": {"torch_adam": True}}}

@@ -1,4 +1,4 @@
-//! The `tensorkeep` command line. It parses, calls the engine and draws; `docs/cli.md` describes its use.
+//! The `tensorkeep` command line. It parses, calls the engine and draws; `docs/reference/cli.md` describes its use.
 
 mod args;
 mod commands;

@@ -1,4 +1,4 @@
-//! Serves a store as a read-only web page. `docs/ui.md` describes its use.
+//! Serves a store as a read-only web page. `docs/reference/ui.md` describes its use.
 //!
 //! Pages are made whole on the server, by templates that escape what they are given. Scripts draw the plots and the
 //! graph, and merge in a newer page when the store or the address changes.

@@ -21,7 +21,7 @@
 //! ```
 //!
 //! A training loop uses an [`Attempt`], which adds background saves, resuming and retention.
-//! The engine never prints: it reports to a [`Watcher`]. `docs/format.md` describes the stored form.
+//! The engine never prints: it reports to a [`Watcher`]. `docs/internals/format.md` describes the stored form.
 
 mod catalog;
 mod checkpoint;

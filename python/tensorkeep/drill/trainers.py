@@ -181,7 +181,7 @@ def watch_lightning(package: str, trial: Trial, observer: Observer) -> None:
             return stock(self, *args, **kwargs)
         if not isinstance(self.strategy._checkpoint_io, CheckpointIO):
             if cause := _launched.why_unsupported(self):
-                trial.refuse(cause.partition("\n")[0], "see docs/lightning.md for what is supported")
+                trial.refuse(cause.partition("\n")[0], "see docs/reference/lightning.md for what is supported")
             trial.begin()
             self.callbacks.append(Drill(saves_within_epochs=False, is_launched=True))
             return _launched.fit(launch_for(trial), self, fit, None)

@@ -38,7 +38,7 @@ def require(owner: object, name: str, *parameters: str, library: str) -> None:
     if not callable(function) or tuple(inspect.signature(function).parameters)[: len(parameters)] != parameters:
         raise Unsupported(
             f"{library} is not supported: {getattr(owner, '__name__', owner)} has no {name}({', '.join(parameters)})\n"
-            "hint: upgrade tensorkeep, or install a version that docs/trainers.md names"
+            "hint: upgrade tensorkeep, or install a version that docs/reference/trainers.md names"
         )
 
 

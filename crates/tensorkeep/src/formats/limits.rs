@@ -1,4 +1,4 @@
-//! How much a file may ask for. `docs/file-formats.md` lists the same figures.
+//! How much a file may ask for. `docs/reference/file-formats.md` lists the same figures.
 
 use crate::tree::MAX_DEPTH;
 use crate::util::error::{Error, ErrorKind, Result};

@@ -88,7 +88,7 @@ pub struct TensorFile {
 impl TensorFile {
     /// Tells the format by content, and gives `None` if it is no tensor format. `name` is for messages.
     ///
-    /// A truncated or lying file is `Damaged`. One beyond the limits in `docs/file-formats.md` is `Unsupported`.
+    /// A truncated or lying file is `Damaged`. One beyond the limits in `docs/reference/file-formats.md` is `Unsupported`.
     pub fn open(bytes: Arc<dyn Bytes>, name: &str) -> Result<Option<Self>> {
         let described = describe(&*bytes).map_err(|error| explain::failure(error, name))?;
         Ok(described.map(|(format, contents)| {

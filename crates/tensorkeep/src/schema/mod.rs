@@ -1,6 +1,6 @@
 //! The objects in a store, with their names and their bytes: packs, manifests, log entries, summaries and history.
 //!
-//! Each module reads and writes one kind of object, as `docs/format.md` describes it. None knows what the log adds up to.
+//! Each module reads and writes one kind of object, as `docs/internals/format.md` describes it. None knows what the log adds up to.
 
 pub(crate) mod envelope;
 pub(crate) mod heartbeat;

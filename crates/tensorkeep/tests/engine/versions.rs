@@ -1,4 +1,4 @@
-//! Sound objects that only a later version understands. They are forged here as `docs/format.md` lays them out.
+//! Sound objects that only a later version understands. They are forged here as `docs/internals/format.md` lays them out.
 
 use serde::Serialize;
 use serde_bytes::ByteArray;

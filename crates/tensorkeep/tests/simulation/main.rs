@@ -1,4 +1,4 @@
-//! Faults, power cuts, interleavings and damage, by the thousand. `docs/reliability.md` describes the method.
+//! Faults, power cuts, interleavings and damage, by the thousand. `docs/internals/reliability.md` describes the method.
 
 #![allow(clippy::expect_used, clippy::panic, clippy::print_stdout, clippy::unwrap_used)]
 

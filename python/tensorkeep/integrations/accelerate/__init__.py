@@ -71,7 +71,7 @@ def _prepared_by(accelerator: Any) -> dict[str, Any]:
     for attribute in (one for one in _PREPARED.values() if not isinstance(getattr(accelerator, one, None), list)):
         raise Unsupported(
             f"accelerate {library.__version__} is not supported: an Accelerator has no list {attribute}\n"
-            "hint: upgrade tensorkeep, or install a version that docs/trainers.md names"
+            "hint: upgrade tensorkeep, or install a version that docs/reference/trainers.md names"
         )
     kind = accelerator.distributed_type.value
     if name := {"MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}.get(kind):

@@ -31,7 +31,7 @@ class Position:
         if not all(hasattr(loader, name) for name in ("iteration", "end_of_dataloader", "get_sampler")):
             raise Unsupported(
                 f"cannot follow a {type(loader).__name__}: it is not what a supported Accelerate prepares\n"
-                "hint: upgrade tensorkeep, or install a version that docs/trainers.md names"
+                "hint: upgrade tensorkeep, or install a version that docs/reference/trainers.md names"
             )
         self._loader, self._step, self._is_in_batches = loader, step, is_in_batches
         self._pass: _Pass | None = None

@@ -40,7 +40,9 @@ def when_imported(plugin: "type[CheckpointIO]") -> None:
         except Unsupported as error:
             problems.append(str(error))
         except (ImportError, AttributeError) as error:
-            problems.append(f"this {package} is not supported: {error}\nhint: see docs/lightning.md for the versions")
+            problems.append(
+                f"this {package} is not supported: {error}\nhint: see docs/reference/lightning.md for the versions"
+            )
 
     lineage_link.pointer_tests.append(is_pointer)
     watcher = ImportWatcher(adapt)
