@@ -18,6 +18,7 @@ use crate::util::error::{Error, ErrorKind, Result, catch_panic};
 use crate::util::id::Id;
 use crate::util::parallel::{POLL, new_thread};
 use crate::util::process::{PerProcess, lock};
+use crate::util::system::process_id;
 use crate::util::waiting;
 use crate::util::watch::Unwatched;
 
@@ -88,7 +89,7 @@ impl Recorder {
             context: context.clone(),
             run: run.into(),
             directory: history::directory_of(run),
-            pid: std::process::id(),
+            pid: process_id(),
             is_enabled,
             input: Mutex::new(Input { buffer, ended: Vec::new(), has_thread: false, is_closed: false }),
             output: Mutex::default(),
@@ -105,7 +106,7 @@ impl Recorder {
     }
 
     fn input(&self) -> Result<MutexGuard<'_, Input>> {
-        if self.shared.pid != std::process::id() {
+        if self.shared.pid != process_id() {
             let message = format!("run {:?} is being written by the parent of this forked process", self.shared.run);
             return Err(Error::conflict(message).hint("log in the parent, or start another run here"));
         }

@@ -3,6 +3,7 @@
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::fail_point;
+use super::system::process_id;
 
 /// A value that starts afresh in a forked child, where the parent's copy may be locked or half changed.
 pub(crate) struct PerProcess<T> {
@@ -13,14 +14,14 @@ pub(crate) struct PerProcess<T> {
 
 impl<T: Default> Default for PerProcess<T> {
     fn default() -> Self {
-        Self { pid: std::process::id(), value: Some(Box::default()), in_child: OnceLock::new() }
+        Self { pid: process_id(), value: Some(Box::default()), in_child: OnceLock::new() }
     }
 }
 
 impl<T: Default> PerProcess<T> {
     pub fn get(&self) -> &T {
         match (&self.value, self.in_child.get()) {
-            (Some(value), None) if self.pid == std::process::id() || fail_point::is_off("state-per-process") => value,
+            (Some(value), None) if self.pid == process_id() || fail_point::is_off("state-per-process") => value,
             _ => self.in_child.get_or_init(Box::default).get(),
         }
     }
@@ -28,7 +29,7 @@ impl<T: Default> PerProcess<T> {
 
 impl<T> Drop for PerProcess<T> {
     fn drop(&mut self) {
-        if self.pid != std::process::id() {
+        if self.pid != process_id() {
             std::mem::forget(self.value.take());
         }
     }

@@ -46,6 +46,7 @@ use crate::schema::record::{Metrics, Status};
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::id::Id;
 use crate::util::process::lock;
+use crate::util::system::process_id;
 
 /// One start of a run. It decides when to save, has one save in flight at a time, and drops what `keep` does not keep.
 ///
@@ -74,7 +75,7 @@ impl Attempt {
     }
 
     fn is_forked(&self) -> bool {
-        self.pid != std::process::id()
+        self.pid != process_id()
     }
 
     fn state(&self) -> Result<MutexGuard<'_, LoopState>> {

@@ -8,6 +8,7 @@ use crate::catalog::Checkpoint;
 use crate::util::error::{Error, Result};
 use crate::util::parallel::POLL;
 use crate::util::process::lock;
+use crate::util::system::process_id;
 use crate::util::watch::Watcher;
 
 /// A save that may still be in flight. Clones refer to the same save.
@@ -38,7 +39,7 @@ impl Watcher for PendingState {
 impl Pending {
     pub(super) fn new() -> Self {
         let shared = PendingState {
-            pid: std::process::id(),
+            pid: process_id(),
             outcome: OnceLock::new(),
             warnings: Mutex::default(),
             finished: Condvar::new(),
@@ -78,7 +79,7 @@ impl Pending {
 
     pub(super) fn wait(&self, timeout: Option<Duration>, watcher: &dyn Watcher) -> Result<Option<&Result<Checkpoint>>> {
         let shared = &*self.shared;
-        if shared.pid != std::process::id() {
+        if shared.pid != process_id() {
             let forked = || Error::conflict("this save belongs to the parent process").hint("wait for it there");
             return shared.outcome.get().map(Some).ok_or_else(forked);
         }

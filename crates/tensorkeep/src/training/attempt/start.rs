@@ -17,6 +17,7 @@ use crate::training::mirroring::MirrorWorker;
 use crate::training::ranks::{ProcessGroup, Ranks};
 use crate::util::error::Result;
 use crate::util::id::Id;
+use crate::util::system::process_id;
 
 /// How an [`Attempt`] behaves, and what it records of itself.
 #[derive(Debug, Clone, Default)]
@@ -147,7 +148,7 @@ impl Attempt {
                 .and_then(|()| writer.begin(&store.context.for_run(run)))
                 .or_else(|error| if error.is_storage() { Ok(()) } else { Err(error) })?;
         }
-        let (context, pid) = (store.context.clone(), std::process::id());
+        let (context, pid) = (store.context.clone(), process_id());
         let start_worker = |mirror| MirrorWorker::start(&context, mirror, &writer, None);
         let mirror_worker = mirror.clone().filter(|_| !read_only).map(start_worker).transpose()?;
         if restart {

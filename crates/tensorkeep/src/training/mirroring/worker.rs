@@ -12,6 +12,7 @@ use crate::util::error::{Error, Result, catch_panic};
 use crate::util::parallel::{POLL, new_thread, no_thread};
 use crate::util::process::lock;
 use crate::util::retry;
+use crate::util::system::process_id;
 use crate::util::watch::Watcher;
 
 /// The pauses between tries double from the first to the last. A new checkpoint ends a pause.
@@ -80,7 +81,7 @@ impl Watcher for WorkerState {
 
 impl WorkerState {
     fn state(&self) -> Option<MutexGuard<'_, SyncStatus>> {
-        (self.pid == std::process::id()).then(|| lock(&self.state))
+        (self.pid == process_id()).then(|| lock(&self.state))
     }
 
     /// Says that there may be something new to send. Returns the number of this request.
@@ -160,8 +161,7 @@ impl MirrorWorker {
         writer: &Arc<AttemptWriter>,
         rules: Option<TrackedRules>,
     ) -> Result<Self> {
-        let shared =
-            Arc::new(WorkerState { pid: std::process::id(), state: Mutex::default(), changed: Condvar::new() });
+        let shared = Arc::new(WorkerState { pid: process_id(), state: Mutex::default(), changed: Condvar::new() });
         let sync = MirrorSync::new(local.watched(shared.clone()), mirror.clone(), writer.clone(), rules);
         let (state, location) = (shared.clone(), mirror.clone());
         let thread = new_thread("tensorkeep-mirror")?;

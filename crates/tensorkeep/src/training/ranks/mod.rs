@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use crate::checkpoint::ranks::{Communicator, agree, from_leader};
 use crate::util::error::{Error, ErrorKind, Result, catch_panic};
 use crate::util::process::lock;
+use crate::util::system::process_id;
 use crate::util::watch::Watcher;
 
 /// One rank's view of its group. Methods that exchange messages are collective: every rank must call them, in order.
@@ -53,7 +54,7 @@ pub(crate) struct Decision {
 impl Ranks {
     pub fn new(group: Option<Arc<dyn ProcessGroup>>) -> Self {
         let group = group.unwrap_or_else(|| Arc::new(SingleProcess));
-        Self { group, pid: std::process::id(), state: Mutex::default() }
+        Self { group, pid: process_id(), state: Mutex::default() }
     }
 
     pub fn rank(&self) -> usize {
@@ -66,7 +67,7 @@ impl Ranks {
 
     /// Whether there are other ranks, and this process may talk to them.
     pub fn has_peers(&self) -> bool {
-        !self.is_alone() && self.pid == std::process::id() && !lock(&self.state).is_closed
+        !self.is_alone() && self.pid == process_id() && !lock(&self.state).is_closed
     }
 
     fn calls(&self) -> &dyn Communicator {

@@ -18,6 +18,7 @@ use crate::util::file_names;
 use crate::util::id::Id;
 use crate::util::parallel::{POLL, new_thread, no_thread};
 use crate::util::process::lock;
+use crate::util::system::process_id;
 use crate::util::watch::Watcher;
 
 /// Each job may hold memory and open files. A script that saves faster than they are stored has to wait.
@@ -178,7 +179,7 @@ impl Queue {
     pub fn new(parents: Vec<Id>, folders: Folders, without_content: bool) -> Self {
         let state = QueueState { loads: Loads { parents, ..Loads::default() }, ..QueueState::default() };
         Self {
-            pid: std::process::id(),
+            pid: process_id(),
             state: Mutex::new(state),
             changed: Condvar::new(),
             folders: Mutex::new(folders),
@@ -188,7 +189,7 @@ impl Queue {
 
     fn state(&self) -> Result<MutexGuard<'_, QueueState>> {
         let forked = || Error::conflict("this tracker belongs to the parent process");
-        if self.pid == std::process::id() { Ok(lock(&self.state)) } else { Err(forked()) }
+        if self.pid == process_id() { Ok(lock(&self.state)) } else { Err(forked()) }
     }
 
     /// Waits until `act` returns something, and passes on warnings meanwhile.

@@ -6,6 +6,8 @@ use std::os::fd::IntoRawFd;
 pub(crate) use std::os::unix::fs::FileExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
@@ -151,4 +153,27 @@ pub(crate) fn attribute(path: &Path, name: &str) -> Option<Vec<u8>> {
 /// Lets the owner write, or nobody.
 pub(crate) fn with_write_access(permissions: Permissions, may_write: bool) -> Permissions {
     Permissions::from_mode(if may_write { permissions.mode() | 0o200 } else { permissions.mode() & !0o222 })
+}
+
+/// This process's id. A tick and a logged point each check it, and the system call would be a fifth of their cost.
+pub(crate) fn process_id() -> u32 {
+    const UNASKED: u32 = 0;
+    const UNKNOWN: u32 = u32::MAX;
+    static ID: AtomicU32 = AtomicU32::new(UNASKED);
+
+    extern "C" fn forget() {
+        ID.store(UNKNOWN, Relaxed);
+    }
+
+    let known = ID.load(Acquire);
+    if known != UNASKED && known != UNKNOWN {
+        return known;
+    }
+    let id = std::process::id();
+    // Threads that race here each add the handler, which does no harm. A lock could be inherited while it is held.
+    // SAFETY: `forget` only stores to an atomic, which the child of a fork may do.
+    if known == UNKNOWN || unsafe { libc::pthread_atfork(None, None, Some(forget)) } == 0 {
+        ID.store(id, Release);
+    }
+    id
 }

@@ -131,3 +131,7 @@ pub(crate) fn free_space(_: &Path) -> Option<u64> {
 pub(crate) fn is_in_memory(_: &Path) -> bool {
     false
 }
+
+pub(crate) fn process_id() -> u32 {
+    std::process::id()
+}
