@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind as Cause, Write};
 
 use super::Scratch;
+use crate::codec::copy_for_later;
 
 /// Addresses, offsets and lengths are multiples of this.
 const BLOCK: usize = 4096;
@@ -53,7 +54,7 @@ impl DirectWriter {
             }
             Phase::Direct { buffer, filled } => {
                 let (buffer, count) = (buffer.first(WRITE_SIZE), bytes.len().min(WRITE_SIZE - *filled));
-                buffer[*filled..][..count].copy_from_slice(&bytes[..count]);
+                copy_for_later(&bytes[..count], &mut buffer[*filled..][..count]);
                 *filled = (*filled + count) % WRITE_SIZE;
                 if *filled == 0 && !write_directly(&self.file, buffer)? {
                     self.phase = Phase::Buffered;
