@@ -270,7 +270,8 @@ class Checkpointer:
         if planned is None:
             return None
         log.info("saving %s@%d", self._run, planned[0])
-        state, capturer = registry.capture({} if extras is None else extras)
+        with process.without_collection():
+            state, capturer = registry.capture({} if extras is None else extras)
         parents = list(dict.fromkeys([*planned[3], *self._more_parents, *lineage_link.parents_in(self.store)]))
         details = (*planned[:3], parents, capturer.framework)
         tensors: Lender = capturer
@@ -284,7 +285,8 @@ class Checkpointer:
         if self._stager is None:
             return attempt.save(state, tensors.lend, details, plan)
         snapshot = attempt.snapshot(state)
-        self._stager.fill(attempt, snapshot, tensors, planned[0] or 0)
+        with process.without_collection():
+            self._stager.fill(attempt, snapshot, tensors, planned[0] or 0)
         return attempt.save_in_background(snapshot, details, plan)
 
     def _full_tick(self, step: int, metrics: Metrics | None) -> bool:

@@ -1,9 +1,12 @@
 """What an attempt records of this process, and how it ends when nobody closes it."""
 
+import contextlib
+import gc
 import logging
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from . import _engine, arguments
@@ -30,6 +33,18 @@ def describe() -> dict[str, Any]:
         "directory": (script and os.path.dirname(script)) or ".",
         "versions": versions(),
     }
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A save's many short-lived objects would set off full collections, which pause longer than the save does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 Errors = tuple[BaseException | None, BaseException | None]

@@ -1,6 +1,7 @@
 """A checkpoint holds the state of its step, and that step's metrics."""
 
 import contextlib
+import gc
 import signal
 import time
 
@@ -206,3 +207,21 @@ def test_an_exit_handler_does_not_save_half_a_step(python, tmp_path):
     )
     store = Store(tmp_path / "store")
     assert held(store) == [(2, {})] and store.run("run").status == "failed" and "step 3 of run" in done.stderr
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_garbage_collection_pauses_for_a_capture_even_one_that_fails(store, was_enabled):
+    seen = []
+
+    def fail():
+        seen.append(gc.isenabled())
+        raise ZeroDivisionError
+
+    with Checkpointer(store, "run", state={"failing": Callback(fail, print)}) as ckpt:
+        gc.enable() if was_enabled else gc.disable()
+        try:
+            with pytest.raises(ZeroDivisionError):
+                ckpt.save(1)
+            assert (seen, gc.isenabled()) == ([False], was_enabled)
+        finally:
+            gc.enable()

@@ -1,6 +1,7 @@
 """What a save copies from a GPU, which way, and when."""
 
 import ctypes
+import queue
 import threading
 
 import numpy
@@ -162,6 +163,16 @@ def test_training_never_pins_or_waits_for_the_whole_device(simulated, store, tic
     [(thread, _)] = simulated.device.pins
     assert thread.name == ("tensorkeep-prepare" if ticks else "tensorkeep-drain")
     assert not simulated.device.synchronizations
+
+
+def test_a_loop_that_never_ticks_has_its_kernels_compiled_while_it_trains(simulated, store, monkeypatch):
+    threads = queue.SimpleQueue()
+    devices.with_kernels.cache_clear()
+    monkeypatch.setattr(simulated.device, "compile", lambda: threads.put(threading.current_thread().name))
+    with Checkpointer(store, "run", state={"state": [simulated.noise(1000)]}) as ckpt:
+        assert threads.get(timeout=60) == "tensorkeep-prepare"
+        ckpt.save(1).result()
+    assert threads.empty()
 
 
 def test_a_failed_copy_fails_its_save_alone(gpu, store, monkeypatch):

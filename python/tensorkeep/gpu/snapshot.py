@@ -45,23 +45,27 @@ class Snapshots:
     def __init__(self, pinned: cuda.PinnedMemory) -> None:
         self._pinned, self._pinning = pinned, threading.Lock()
         self._preparing: threading.Thread | None = None
+        self._has_staging = False
         self._drains: list[Drain] = []
         self._peaks: dict[torch.device, int] = {}
 
     def prepare(self, staging: Staging | None, size: int) -> None:
-        """Compiles the kernels and pins the memory on another thread, so that the first save need not."""
+        """Compiles the kernels, and pins any `staging`, on another thread, so that the first save need not."""
+        before = self._preparing
 
         def work() -> None:
+            if before:
+                before.join()
             for place in places:
                 if (device := devices.with_kernels(place)) and staging:
                     with device.current():
                         self._pin(staging, size, place)
 
-        if not self._preparing and (places := devices.in_use()):
+        if not self._has_staging and (places := devices.in_use()):
             thread = threading.Thread(target=work, name="tensorkeep-prepare", daemon=False)
             with contextlib.suppress(RuntimeError):
                 thread.start()
-                self._preparing = thread
+                self._preparing, self._has_staging = thread, staging is not None
 
     def join(self) -> None:
         if self._preparing:

@@ -13,8 +13,10 @@ _INNER = "_fsdp_wrapped_module."
 
 
 def units(module: Any) -> list[Any]:
-    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-    return fsdp.FullyShardedDataParallel.fsdp_modules(module) if fsdp else []
+    wrapper: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    # Its own search is slow, and Transformers imports it for every model.
+    is_wrapped = wrapper and any(isinstance(part, wrapper) for part in module.modules())
+    return wrapper.fsdp_modules(module) if is_wrapped else []
 
 
 def _with_handles(module: Any) -> list[Any]:

@@ -26,12 +26,15 @@ _SHARDING_WRAPPERS = (
 
 def _wrapped(module: Any) -> set[str]:
     """The dotted name of each module that is directly inside a wrapper."""
-    return {
-        f"{prefix}.{attribute}".lstrip(".")
-        for prefix, part in module.named_modules(remove_duplicate=False)
+    parts = list(module.named_modules(remove_duplicate=False))
+    one_of_each_class = {type(part): part for _, part in parts}
+    inner = {
+        kind: attribute
+        for kind, part in one_of_each_class.items()
         for library, name, attribute in _WRAPPERS
         if is_a(part, library, name)
     }
+    return {f"{prefix}.{inner[type(part)]}".lstrip(".") for prefix, part in parts if type(part) in inner}
 
 
 def unwrapped(module: Any) -> Any:

@@ -44,6 +44,9 @@ class Stager:
         self._pinned: PinnedMemory | None = None
         self._snapshots: Snapshots | None = None
         self._watch_optimizers()
+        # A loop that only calls `save` never gets to `prepare`.
+        if self._level > _HOST and "torch" in sys.modules:
+            self._on_device().prepare(None, 0)
 
     def prepare(self, attempt: Attempt, size: int) -> None:
         """Gets memory ready for so many bytes, and the GPUs too."""
