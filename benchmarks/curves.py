@@ -165,14 +165,17 @@ def ask_trackio(url):
     return lambda: [run["logs"][-1]["step"] for answer in answers for run in json.loads(answer)["data"]]
 
 
-def serve(command, ask, count):
+def serve(command, ask, count, waits_for_output=False):
     """Seconds from the launch until every curve has come whole, and for asking again. Parsing them is not counted."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    start, quiet = time.perf_counter(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, *map(str, command), str(port)], **quiet) as server:
+    start, output = time.perf_counter(), subprocess.PIPE if waits_for_output else subprocess.DEVNULL
+    command = [sys.executable, "-u", *map(str, command), str(port)]
+    with subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL) as server:
         try:
+            if waits_for_output:
+                server.stdout.readline()
             while server.poll() is None:
                 with contextlib.suppress(OSError, IndexError):
                     last_steps, first = ask(f"http://127.0.0.1:{port}"), time.perf_counter() - start
@@ -200,7 +203,8 @@ def drawing(work, rounds):
         "tensorkeep, short": ours(SHORT),
         "tensorkeep": ours(LONG),
         "TensorBoard": (["-c", tensorboard, *options], ask_tensorboard, OF_TENSORBOARD),
-        "trackio": (["-c", trackio], ask_trackio, OF_TRACKIO),
+        # It checks on itself before it prints its address, and exits if our requests delay the answer.
+        "trackio": (["-c", trackio], ask_trackio, OF_TRACKIO, True),
     }
     measured = [{name: serve(*server) for name, server in servers.items()} for _ in range(rounds)]
     times = {name: np.median([one[name] for one in measured], axis=0) for name in servers}

@@ -19,6 +19,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+import tensorkeep
+
 pytestmark = [pytest.mark.ecosystem, pytest.mark.timeout(1800)]
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -116,6 +118,14 @@ class Start:
         return self.process.wait()
 
 
+def curves_in(store):
+    """All but the timings, and Trainer's closing averages, which cover only the last start."""
+    store, of_one_start = tensorkeep.Store(store), re.compile("runtime|per_second|train_loss")
+    history = store.history(store.runs())
+    points = zip(*(history[column] for column in ("run", "name", "step", "value")), strict=True)
+    return [point for point in points if not of_one_start.search(point[1])]
+
+
 def test_the_scripts_know_nothing_of_us():
     assert not [script for script in SCRIPTS.glob("*.py") if "tensorkeep" in script.read_text().lower()]
 
@@ -177,3 +187,7 @@ def test_random_kills_change_nothing(name, tmp_path, closed_endpoint):
         assert earliest <= after[0] <= before[-1] + 1
     assert final.weights == stock.weights
     assert not [start.output for start in (*starts, final) if "may not be exact" in start.output]
+
+    with Start([word for word in ours if word not in mirror], tmp_path / "unbroken", port) as unbroken:
+        unbroken.finish()
+    assert curves_in(machine / "store") == curves_in(tmp_path / "unbroken" / "store") != []

@@ -10,6 +10,7 @@ ARGUMENTS = {
     "per_device_train_batch_size": common.BATCH,
     "learning_rate": 0.01,
     "warmup_steps": 4,
+    "logging_steps": 2,
     "save_steps": common.SAVE_STEPS,
     "save_total_limit": 2,
     "report_to": "none",

@@ -16,7 +16,9 @@ class NextToken(lightning.LightningModule):
         return nn.functional.cross_entropy(self.net(batch[:, :-1]).transpose(1, 2), batch[:, 1:])
 
     def training_step(self, batch, _):
-        return self.loss(batch)
+        loss = self.loss(batch)
+        self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
+        return loss
 
     def validation_step(self, batch, _):
         self.log("val_loss", self.loss(batch), sync_dist=True)

@@ -14,6 +14,7 @@ trainer = lightning.Trainer(
     devices=int(sys.argv[1]),
     max_epochs=EPOCHS,
     callbacks=[ModelCheckpoint("out", every_n_train_steps=SAVE_STEPS)],
+    log_every_n_steps=2,
     enable_progress_bar=False,
 )
 say("training")

@@ -22,6 +22,7 @@ trainer = lightning.Trainer(
     strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
     max_epochs=EPOCHS,
     callbacks=[ModelCheckpoint("out", every_n_train_steps=SAVE_STEPS)],
+    log_every_n_steps=2,
     enable_progress_bar=False,
 )
 say("training")
