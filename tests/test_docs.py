@@ -18,7 +18,8 @@ import torch
 import tensorkeep
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
+DOCS = ROOT / "docs"
+PAGES = {"README.md": ROOT / "README.md"} | {str(page.relative_to(DOCS)): page for page in sorted(DOCS.rglob("*.md"))}
 
 # These set up, test or serve, and other tests do that.
 NOT_RUN = re.compile(r"^(make |pip |cargo |tensorkeep .*\bui\b).*", re.MULTILINE)
@@ -168,22 +169,37 @@ def with_own_library(scene, request):
     scene.run = lambda _, code: python("import tensorkeep", code, use)
 
 
-SETTINGS = dict.fromkeys(["cli.md", "models.md", "moving-over.md", "tracking.md"], with_a_run)
-SETTINGS |= {"files.md": with_files, "mirrors.md": with_s3, "remote.md": with_s3, "launching.md": with_s3}
-SETTINGS |= {"ranks.md": with_one_rank, "lightning.md": with_trainers}
-SETTINGS |= {"trainers.md": with_trainers, "hooks.md": with_own_library, "serving.md": with_a_served_model}
+SETTINGS = {
+    "guides/moving-over.md": with_a_run,
+    "reference/cli.md": with_a_run,
+    "reference/files.md": with_files,
+    "reference/hooks.md": with_own_library,
+    "reference/launching.md": with_s3,
+    "reference/lightning.md": with_trainers,
+    "reference/mirrors.md": with_s3,
+    "reference/models.md": with_a_run,
+    "reference/ranks.md": with_one_rank,
+    "reference/remote.md": with_s3,
+    "reference/serving.md": with_a_served_model,
+    "reference/tracking.md": with_a_run,
+    "reference/trainers.md": with_trainers,
+}
+# The other guides are whole scripts, which the tests in docs/ run.
+FRAGMENTS = [page for page in PAGES if page in SETTINGS or not page.startswith("guides/")]
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(NOT_RUN.sub("", code).strip() for _, code in blocks(page))]
+    "page", [page for page in FRAGMENTS if any(NOT_RUN.sub("", code).strip() for _, code in blocks(page))]
 )
 def test_the_code_runs(scene, request, page):
     if setting := SETTINGS.get(page):
         setting(scene, request)
     for language, code in blocks(page):
         scene.run(language, code)
-    assert page == "keeping.md" or any(one.runs() for one in map(tensorkeep.Store, ["checkpoints", "shared/store"]))
+    assert page == "reference/keeping.md" or any(
+        one.runs() for one in map(tensorkeep.Store, ["checkpoints", "shared/store"])
+    )
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -197,7 +213,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_public_name():
-    words = set(re.findall(r"\w+", PAGES["api.md"].read_text()))
+    words = set(re.findall(r"\w+", PAGES["reference/api.md"].read_text()))
     for name in tensorkeep.__all__:
         value = getattr(tensorkeep, name)
         members = [*vars(value), *getattr(value, "__dataclass_fields__", ())] if isinstance(value, type) else []
