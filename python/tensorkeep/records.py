@@ -195,7 +195,7 @@ class Pending:
             return None  # type: ignore[return-value]  # An optional type would burden every ordinary caller.
         fields = json.loads(self._save.result(timeout))
         if fields is None:
-            raise TimeoutError(f"the save is still in flight after {timeout} s\nhint: it goes on; wait again")
+            raise TimeoutError(f"the save is still running after {timeout} s\nhint: call result() again to wait")
         return checkpoint_from(fields)
 
 

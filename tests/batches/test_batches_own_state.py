@@ -155,7 +155,7 @@ def test_a_generator_that_a_worker_makes_late(store):
 
 def test_a_change_of_workers_is_said_to_change_those_draws(caplog):
     seeded(data.DataLoader(Augmented(), **TWO)).load_state_dict(seeded(data.DataLoader(Augmented())).state_dict())
-    assert "draw otherwise with workers" in caplog.text
+    assert "give different numbers with workers" in caplog.text
 
 
 class Counting(data.Dataset):

@@ -126,7 +126,7 @@ def test_entries_that_nobody_registered_warn_and_come_back(tmp_path, caplog):
     save(tmp_path, {"log": [1], "other": [2]}, extras={"epoch": 3})
     restored = restore(tmp_path, {"log": []})
     assert (restored.extras, restored.unexpected) == ({"other": [2], "epoch": 3}, ["other"])
-    assert "it holds 'other', which nobody registered" in caplog.text
+    assert "it holds 'other', which no registered object takes" in caplog.text
 
 
 def test_start_from_loads_the_modules_alone_at_step_0(tmp_path, caplog):
@@ -179,7 +179,7 @@ def test_senseless_requests_are_refused(tmp_path):
     ckpt = Checkpointer(tmp_path, "run", state={"log": []})
     with pytest.raises(NotFound, match="'lgo' is not registered"):
         ckpt.restore(only=["lgo"])
-    with pytest.raises(ValueError, match="only is empty"):
+    with pytest.raises(ValueError, match="only= is empty"):
         ckpt.restore(only=[])
     with pytest.raises(ValueError, match="both a source and start_from"):
         ckpt.restore("a", start_from="b")

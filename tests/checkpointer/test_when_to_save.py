@@ -104,7 +104,7 @@ def test_the_step_at_which_a_failure_is_reported_still_counts(tmp_path, call):
     assert (ckpt.store.get("run").step, ckpt.store.load("run")) == (2, {"log": ["step 2"]})
 
 
-@pytest.mark.parametrize(("reported", "warning"), [("accuracy", "never reported"), ("Loss", "spell them alike")])
+@pytest.mark.parametrize(("reported", "warning"), [("accuracy", "never reported"), ("Loss", "use the same name")])
 def test_a_metric_that_is_never_reported_warns_once(tmp_path, caplog, reported, warning):
     with Checkpointer(tmp_path, "run", keep=BEST) as ckpt:
         for step in (1, 2):

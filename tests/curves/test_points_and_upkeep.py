@@ -118,7 +118,7 @@ def test_damage_in_a_fork_never_costs_its_parents_points(store, caplog):
     assert points(Store(store.location))[:20] == line((20, 0))
     flip(first, 20)
     Store(store.location).gc()
-    assert "removed runs stay" in warnings_in(caplog)[-1]
+    assert "removed runs are not deleted" in warnings_in(caplog)[-1]
     flip(second, 20)
     assert points(Store(store.location)) == line((20, 0), (35, 0.5))
 

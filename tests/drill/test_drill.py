@@ -23,7 +23,7 @@ def drill(tmp_path):
         words = [sys.executable, "-m", "tensorkeep", "drill", *options, "--", sys.executable, *map(str, command)]
         done = subprocess.run(words, cwd=work, env=environment, capture_output=True, text=True, timeout=280)
         assert done.returncode == status, done.stdout + done.stderr
-        assert "whatever else the script writes is real" in done.stderr
+        assert "any other file is really written" in done.stderr
         assert not [path for path in work.iterdir() if not path.name.startswith(tuple(writes))]
         assert not list(scratch.glob("tensorkeep-*"))
         return done
@@ -103,7 +103,7 @@ def test_the_real_store_is_read_and_never_written(drill, tmp_path):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (["-c", "print(1)"], "ended without ticking or saving"),
+        (["-c", "print(1)"], "ended without a call of tick"),
         (["-c", NUMPY_LOOP, "short"], "ended at step 6, before it had gone 3 steps past step 5"),
         (["-c", "1 / 0"], "ZeroDivisionError"),
         pytest.param(

@@ -200,7 +200,7 @@ def a_save_amid_accumulation_is_exact_or_warns():
     train(engine := engine_of(2), 3)
     with warnings() as logged:
         save("amid2", engine)
-    assert "amid DeepSpeed's gradient accumulation" in logged[0]
+    assert "in the middle of DeepSpeed's gradient accumulation" in logged[0]
     with pytest.raises(Unsupported, match="holds gradients"):
         restore("amid2", engine)
 

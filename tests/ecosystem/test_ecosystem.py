@@ -33,7 +33,7 @@ def test_a_kill_changes_nothing(tmp_path, job):
         command = [sys.executable, Path(__file__).with_name("jobs.py"), job, *arguments]
         done = subprocess.run(command, cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True)
         assert done.returncode == status, done.stderr[-3000:]
-        assert "may not be exact" not in done.stderr and "is in force" not in done.stderr
+        assert "may not be exact" not in done.stderr and "this script's" not in done.stderr
         return dict(re.findall(r"^(from|weights) (\w+)$", done.stdout, re.MULTILINE))
 
     whole = start("whole")

@@ -58,7 +58,7 @@ def test_a_step_in_the_name_that_the_file_contradicts_warns(store, write_weights
         ckpt.restore(write_weights("checkpoint_9.pt", 1, step=9))
         assert not caplog.records
         ckpt.restore(write_weights("checkpoint_3.pt", 1, step=1500))
-    assert "holds the step 1500, but the run goes on from 3" in caplog.text
+    assert "its step is 1500, but the run continues from 3" in caplog.text
 
 
 def test_a_tied_weight_that_was_written_once_fills_both_names(store):

@@ -81,7 +81,7 @@ def test_overwrite_replaces_an_earlier_export_and_nothing_else(store):
     store.export(second, "link", overwrite=True)
     assert value_in(store, "out") == 2 and "old.json" not in os.listdir("out") and os.path.islink("link")
     Path("out/mine.txt").write_text("mine")
-    for directory, cause in ("out", "have changed"), ("source-1", "no export made it"):
+    for directory, cause in ("out", "have changed"), ("source-1", "not an earlier export"):
         with pytest.raises(tensorkeep.Conflict, match=cause):
             store.export(first, directory, overwrite=True)
     assert Path("out/mine.txt").exists() and not list(Path().glob(".tensorkeep-*"))

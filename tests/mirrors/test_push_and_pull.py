@@ -34,7 +34,7 @@ def test_mistakes_are_named_and_make_no_store(store, tmp_path):
         (tensorkeep.NotFound, "was dropped", lambda: store.push(dropped, tmp_path / "there")),
         (tensorkeep.NotFound, "no tensorkeep store", lambda: store.pull("run", tmp_path / "there")),
         (tensorkeep.TensorkeepError, "the other store is None", lambda: store.push("run", None)),
-        (tensorkeep.TensorkeepError, "no location", lambda: tensorkeep.Checkpointer(store, "run", mirror="")),
+        (tensorkeep.TensorkeepError, "not a valid location", lambda: tensorkeep.Checkpointer(store, "run", mirror="")),
         (tensorkeep.TensorkeepError, "the store itself", lambda: tensorkeep.Checkpointer(store, "run", mirror=store)),
     ]:
         with pytest.raises(error, match=message):

@@ -195,4 +195,4 @@ def test_a_start_from_an_alias_follows_the_mirror_unless_it_was_set_here(store, 
         assert (started_from_prod(), store.load("chat:prod")["x"]["step"], caplog.text) == (step, step, "")
     store.alias("chat:1", "prod")
     assert started_from_prod() == 1
-    assert "here, which is used" in caplog.text
+    assert "the local one is used" in caplog.text

@@ -286,7 +286,7 @@ def ranks_wait_for_one_that_works_and_not_for_one_that_hangs():
     assert_same(x, noise(1, 5000))
     for rank in (1, 2, 3) if RANK == 0 else ():
         await_file(f"gave up.{rank}")
-    with pytest.raises(TensorkeepError, match="has lost rank"), ckpt:
+    with pytest.raises(TensorkeepError, match="has lost contact with rank"), ckpt:
         ckpt.save(2).result()
     Path(f"gave up.{RANK}").touch()
 

@@ -232,7 +232,10 @@ def fsdp1_refuses_an_optimizer_saved_as_one():
         resumes_exactly("earlier per rank", make, per_rank=True)
         with make(seed=0).checkpointer("earlier") as ckpt:
             ckpt.save(0)
-    with pytest.raises(tensorkeep.Mismatch, match="saved as one for all"), make(seed=0).checkpointer("earlier") as ckpt:
+    with (
+        pytest.raises(tensorkeep.Mismatch, match="saved whole, but under FSDP1"),
+        make(seed=0).checkpointer("earlier") as ckpt,
+    ):
         ckpt.restore()
 
 

@@ -268,10 +268,10 @@ def test_gradients_are_pending_though_the_first_and_the_last_are_zero(tmp_path):
 
 
 CHANGES = {
-    "model/0.weight has another requires_grad": lambda state: state["model"][0].requires_grad_(False),
+    "model/0.weight has changed its requires_grad": lambda state: state["model"][0].requires_grad_(False),
     "model/1 is in evaluation mode": lambda state: state["model"][1].eval(),
     "model/2 is in evaluation mode": lambda state: state["model"][2].eval(),
-    "model/2 is another layer now": lambda state: setattr(state["model"], "2", nn.Identity()),
+    "model/2 was replaced by another layer": lambda state: setattr(state["model"], "2", nn.Identity()),
     "model/0.bias/mask has changed, and is not saved": lambda state: setattr(
         state["model"][0].bias, "mask", torch.ones(4)
     ),
@@ -313,7 +313,7 @@ def test_requires_grad_is_the_scripts_to_choose(tmp_path, caplog):
     state = plain()
     state["model"][0].requires_grad_(False)
     Checkpointer(tmp_path, "run", state=state).restore()
-    assert "model/0.weight had requires_grad=True, and this script's False is in force" in caplog.text
+    assert "model/0.weight had requires_grad=True, but this script's False is used" in caplog.text
     assert not state["model"][0].weight.requires_grad
 
 
@@ -342,7 +342,7 @@ def test_a_new_learning_rate_is_said_not_to_be_in_force(tmp_path, caplog, is_sch
 
     assert not start(0.1) and not start(0.1)
     for sets_it in (False, False, True):
-        assert "lr: the saved 0.1 is in force, not this script's 0.001\nhint: " in start(0.001, sets_it)
+        assert "lr: the saved 0.1 is used, not this script's 0.001\nhint: " in start(0.001, sets_it)
     assert not start(0.001)
 
 
@@ -353,7 +353,7 @@ def test_new_milestones_are_said_not_to_be_in_force(tmp_path, caplog):
         with Checkpointer(tmp_path, "run", state=state) as ckpt:
             ckpt.restore()
             ckpt.tick(ckpt.step + 1)
-    assert "milestones: the saved [3, 5] is in force, not this script's [3, 9]" in caplog.text
+    assert "milestones: the saved [3, 5] is used, not this script's [3, 9]" in caplog.text
 
 
 def test_a_rate_that_the_loop_sets_gives_no_warning(tmp_path, caplog):

@@ -148,7 +148,7 @@ def test_a_run_whose_checkpoints_were_recovered_is_told_where_they_are(tmp_path,
     if not has_marker:
         (tmp_path / "tensorkeep.json").unlink()
     assert len(Store(tmp_path).repair().recovered) == 2
-    assert train(tmp_path, 0) == 0 and 'into run "recovered" may be its own' in caplog.text
+    assert train(tmp_path, 0) == 0 and 'into run "recovered" that may belong to it' in caplog.text
 
 
 def test_a_purged_best_makes_way_for_the_next(tmp_path, caplog):

@@ -100,7 +100,7 @@ def test_buffer_is_reported_once(track, caplog):
         torch.save(weights(1), buffer := io.BytesIO())
         Path("a.pt").write_bytes(buffer.getvalue())
     assert run.outputs == []
-    assert caplog.text.count("saved into a BytesIO, which is untracked") == 1
+    assert caplog.text.count("saved into a BytesIO, which cannot be tracked") == 1
 
 
 def test_dataset_of_small_files(run):

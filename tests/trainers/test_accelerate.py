@@ -185,4 +185,4 @@ def test_a_plain_checkpointer_amid_accumulation_warns(library, store, caplog):
                 optimizer.zero_grad()
             if step > 1:
                 ckpt.save(step)
-            assert ("optimizer is amid Accelerate's gradient accumulation" in caplog.text) == (step == 3)
+            assert ("optimizer is in the middle of Accelerate's accumulation" in caplog.text) == (step == 3)

@@ -240,7 +240,7 @@ def test_it_takes_over_from_stock_files(pl, store):
 def test_a_fit_that_does_not_resume_loses_nothing(pl, store, caplog):
     fit(pl, store, top(pl), epochs=2)
     fit(pl, store, top(pl), epochs=1)
-    assert "begins anew" in caplog.text
+    assert "starts over" in caplog.text
     assert steps(store) == [2, 4, 2]
     assert torch.load("out/last.ckpt")["global_step"] == 4
 
@@ -327,7 +327,7 @@ def test_what_would_bypass_the_plugin_is_refused_by_name(pl, store):
         make_trainer(pl, store, strategy=type("XLAStrategy", (pl.strategies.SingleDeviceStrategy,), members)())
     with pytest.raises(tensorkeep.Unsupported, match="AsyncCheckpointIO"):
         make_trainer(pl, None, plugins=[pl.plugins.AsyncCheckpointIO(CheckpointIO(store, "run"))])
-    with pytest.raises(ValueError, match="'every' is no option"):
+    with pytest.raises(ValueError, match="'every' is not an option"):
         CheckpointIO(store, "run", every=3)
 
 

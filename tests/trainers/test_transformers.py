@@ -219,7 +219,7 @@ def test_a_missing_store_is_no_reason_to_start_over(hf, store):
 def test_training_without_a_resume_loses_nothing(hf, store, caplog):
     train(hf, store, max_steps=4)
     train(hf, store, max_steps=2, save_total_limit=1)
-    assert "begins anew" in caplog.text
+    assert "starts over" in caplog.text
     assert steps(store) == [2, 4, 2]
 
 

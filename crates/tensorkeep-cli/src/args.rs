@@ -15,22 +15,40 @@ use crate::{examples, terminal};
 
 pub const REFS: &str = "\
 A REF names a checkpoint:
-  gpt2, gpt2@latest  the one that the run gpt2 saved last
-  gpt2@1200          its newest at step 1200
-  gpt2@best          its best, by the metric of its Keep
-  gpt2/final         its newest named final
-  chat:3, chat:prod  a version of the model chat, by number or alias
-  3fa9c1d2           an id, or its first 8 or more digits";
+  gpt2, gpt2@latest  The checkpoint that the run gpt2 saved last, or was rewound to
+  gpt2@1200          The run's newest checkpoint at step 1200
+  gpt2@best          The run's best checkpoint, by the metric in its retention rules
+  gpt2/final         The run's newest checkpoint named `final`, or else a tracked file such as `final.pt`
+  chat:3, chat:prod  A version of the registered model chat, by number or by alias
+  3fa9c1d2           A checkpoint's id, or its first 8 or more digits";
 
 pub const SOURCES: &str = "\
-A SOURCE is a ref such as gpt2@1200, a file, a directory, an http(s) URL or hf://org/model.
-A directory of checkpoints stands for its newest intact one.";
+A SOURCE is a ref such as gpt2@1200, a file, a directory, an http(s) URL, the URL of an object in a bucket, or
+hf://org/model. For a directory of checkpoints, the newest intact one is used.";
 
-const STATUSES: &str = "Exit status: 0 done, 1 failed, 2 usage, 3 damage found.";
+const STORE: &str = "\
+The store must exist, except for `doctor`, `import`, `pull`, `run`, `ui`, `watch` and commands on plain files.";
 
-/// Look into and look after a store of machine-learning checkpoints
+const ENVIRONMENT: &str = "\
+Environment variables:
+  TENSORKEEP_STORE       The store to use when --store is not given
+  TENSORKEEP_CACHE       The directory for downloads and cached data [default: ~/.cache/tensorkeep]
+  TENSORKEEP_CACHE_SIZE  The size limit of that cache [default: 20GB]
+  NO_COLOR               Set it to 1 to turn colour off
+  CLICOLOR_FORCE         Set it to 1 to keep colour in a pipe";
+
+const STATUSES: &str = "\
+Exit status:
+  0  The command succeeded
+  1  The command failed, for example because the store, run or checkpoint does not exist
+  2  An argument or an option is invalid
+  3  The command found damaged data
+  4  `tensorkeep drill` found that the script does not resume exactly";
+
+/// Inspect and manage a store of machine-learning checkpoints
 #[derive(Parser)]
-#[command(name = "tensorkeep", bin_name = "tensorkeep", version, after_help = format!("{REFS}\n\n{STATUSES}"))]
+#[command(name = "tensorkeep", bin_name = "tensorkeep", version)]
+#[command(after_help = format!("{STORE}\n\n{REFS}\n\n{SOURCES}\n\n{ENVIRONMENT}\n\n{STATUSES}"))]
 pub struct Args {
     #[command(subcommand)]
     pub command: Command,

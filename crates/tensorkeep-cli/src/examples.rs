@@ -44,6 +44,7 @@ const EXAMPLES: &[&str] = &[
     "repair --from s3://models/store --dry-run",
     "doctor --store gs://models/store",
     "run --name finetune -- python train.py --epochs 3",
+    "run --name sft --resume --mirror s3://runs/store -- python train.py",
     "drill -- python train.py",
     "drill --at 20 --steps 5 -- torchrun --nproc-per-node 2 train.py",
     "completions bash",

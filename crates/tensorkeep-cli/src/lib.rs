@@ -1,4 +1,6 @@
-//! The `tensorkeep` command line. It parses, calls the engine and draws; `docs/reference/cli.md` describes its use.
+//! The `tensorkeep` command line. It parses, calls the engine and draws.
+//!
+//! `docs/reference/cli.md` is generated from its help, so run `make docs` after changing that.
 
 mod args;
 mod commands;

@@ -212,7 +212,7 @@ class _Fetcher(StandIn, data.Dataset[Any]):
         if lacking:
             return f"the generator {lacking[0]} is not there"
         if "generators" in saved if self._has_workers else state.get("seeds_generators"):
-            return "the dataset's own generators draw otherwise with workers than without"
+            return "the dataset's own generators give different numbers with workers than without"
         return None
 
     def __getitem__(self, task: Task) -> Any:

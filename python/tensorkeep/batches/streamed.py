@@ -182,7 +182,7 @@ class Streamed:
             cause = "num_workers is not the saved one, so samples may be repeated or missed"
             hint = "resume an iterable dataset with the same num_workers"
         elif incomplete := reach.why_state_is_incomplete(self._dataset):
-            cause, hint = incomplete, "the samples are exact; to resume at once, do the random part beforehand"
+            cause, hint = incomplete, "the resume is still exact; to avoid the replay, shuffle and augment beforehand"
         elif isinstance(self._dataset, data.IterableDataset):
             cause = f"it has no state to resume {type(self._dataset).__name__} from"
             hint = "give the dataset state_dict and load_state_dict and, with workers, use a StatefulDataLoader"

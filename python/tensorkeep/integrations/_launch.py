@@ -162,7 +162,7 @@ class Launch:
                 raise refusal(self._name(number), earlier)
             if is_ahead:
                 changed = ", ".join(earlier.changes)
-                log.warning("run %r differs in %s, so it is passed over", self._name(number), changed)
+                log.warning("run %r differs in %s, so it is not resumed", self._name(number), changed)
         raise Conflict(f"no name is free for a further trainer of {self.run!r}\nhint: give another --name")
 
 

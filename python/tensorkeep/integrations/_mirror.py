@@ -37,7 +37,7 @@ class Removals:
                 self._has_removed = False
                 self._mirror.gc()
         except TensorkeepError as error:
-            log.warning("old checkpoints stay in the mirror: %s", error)
+            log.warning("could not delete old checkpoints from the mirror: %s", error)
 
     def _try_to_remove(self) -> None:
         # The mirror's worker reports an outage, and the next removal tries again.

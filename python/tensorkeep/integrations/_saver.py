@@ -48,7 +48,7 @@ class Saver:
     def __init__(self, store: Store | Location | None, run: str, options: Mapping[str, Any]) -> None:
         for name in (name for name in options if name not in _OPTIONS):
             raise Invalid(
-                f"{name!r} is no option here\n"
+                f"{name!r} is not an option of a trainer's integration\n"
                 f"hint: the trainer decides when to save and what stays; the options are {', '.join(_OPTIONS)}"
             )
         self.store, self.run = store if isinstance(store, Store) else Store(store), run
@@ -110,7 +110,7 @@ class Saver:
             with contextlib.suppress(Damaged, NotFound):
                 record = pointer.find(self.store)
         if record and record.held and record not in self.checkpoints():
-            return f"from before the run {self.run!r} began anew"
+            return f"from before the run {self.run!r} started over"
         return None
 
     def went_back_from(self, pointer: Pointer) -> bool:
@@ -201,7 +201,7 @@ class Saver:
         try:
             wanted = pointer.find(store)
             if wanted is None and pointer.first:
-                log.warning("training begins again: its first save, %s, never finished", path)
+                log.warning("training starts from the beginning, because its first save, %s, never finished", path)
                 return None
             if wanted is None:
                 causes.append("its save never finished")
@@ -282,7 +282,7 @@ class Saver:
         except Conflict as reason:
             log.info("%s", reason)
         except TensorkeepError as error:
-            log.warning("an old checkpoint stays: %s", error)
+            log.warning("could not delete an old checkpoint: %s", error)
 
     def close(self, error: BaseException | None = None) -> None:
         self._attempt.close(error)
@@ -294,7 +294,7 @@ class Saver:
             try:
                 self.store.gc()
             except TensorkeepError as failure:
-                log.warning("the space of old checkpoints stays in use: %s", failure)
+                log.warning("could not free the space of old checkpoints: %s", failure)
 
     def _mirror(self) -> Store | None:
         mirror = self.options.get("mirror")
@@ -310,7 +310,7 @@ class Saver:
         known = self.checkpoints()
         anew = self._origin not in known
         if anew and known and not self.must_restart:
-            log.warning("run %r begins anew, since it was not resumed; its earlier checkpoints stay", self.run)
+            log.warning("run %r starts over, because it was not resumed; its earlier checkpoints are kept", self.run)
         attempt, self.must_restart = self._open(anew), False
         if self._origin and self.store.get(self._origin).held:
             attempt.continue_from(self._origin.id)
@@ -351,7 +351,7 @@ def exactly(pointer: Pointer, store: Store, path: object) -> tuple[Pointer, Chec
         if checkpoint := one.find(store):
             return one, checkpoint
     raise NotFound(
-        f"the save of {path} is still in flight in another process, or never finished\n"
+        f"the save of {path} is still running in another process, or never finished\n"
         f"hint: `tensorkeep --store {store.location} ls {pointer.run}` lists the checkpoints that there are"
     )
 

@@ -120,11 +120,11 @@ def inexact(engine: Any) -> Iterator[tuple[str, str]]:
     """Each reason why a resume from now may not be exact, with the way out."""
     if is_wrapped(engine) and is_accumulating(engine):
         hint = "tick only after an optimizer's step"
-        yield "is amid DeepSpeed's gradient accumulation, whose gradients are not saved", hint
+        yield "is in the middle of DeepSpeed's gradient accumulation, whose gradients are not saved", hint
     uses_autocast = hasattr(type(engine), "torch_autocast_enabled") and engine.torch_autocast_enabled()
     if uses_autocast and getattr(engine.optimizer, "persistent_parameters", None):
         hint = "set stage3_param_persistence_threshold to 0"
-        yield "rounds otherwise in an engine's first step, under ZeRO stage 3 with torch_autocast", hint
+        yield "rounds differently in an engine's first step, under ZeRO stage 3 with torch_autocast", hint
 
 
 def has_partitions(module: Any) -> bool:

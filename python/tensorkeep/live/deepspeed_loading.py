@@ -31,7 +31,7 @@ def plan(engine: Any, node: Any, path: str, merger: "Merger") -> Deferred:
         if why := _misfit(engine, saved, merger):
             merger.mismatches.lack(join(path, "optimizer"), why)
             merger.mismatches.hint = merger.mismatches.hint or (
-                "restore(strict=False) or start_from loads the weights, and the engine's optimizer starts afresh"
+                "restore(strict=False) or start_from loads the weights, and the engine's optimizer starts with no state"
             )
         else:
             load_training = _plan_training(engine, saved, path, merger)

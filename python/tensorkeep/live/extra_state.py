@@ -63,14 +63,16 @@ class ExtraState:
         return {name: node for name, node in nodes.items() if node}
 
     def _warn_of_switches(self) -> None:
-        again = "have the script do that again at a resume, by ckpt.step"
+        again = "after a resume, have the script check ckpt.step and make that change again"
         if self._switches and (found := self._switches.first_unlike(self._switches.first_trainable)):
-            self._warn(join(self._path, found[0]), "has another requires_grad now, which is not restored", again)
+            self._warn(join(self._path, found[0]), "has changed its requires_grad, which is not restored", again)
         if self._switches and (layer := self._switches.first_in_own_mode(self.obj)):
-            self._warn(join(self._path, layer), "is in evaluation mode now, which is not restored", f"{again} too")
+            self._warn(join(self._path, layer), "is in evaluation mode now, which is not restored", again)
         if self._switches and (layer := self._switches.first_replaced()):
             self._warn(
-                join(self._path, layer), "is another layer now, which is not restored", f"{again}, before restore()"
+                join(self._path, layer),
+                "was replaced by another layer, which is not restored",
+                f"{again}, before restore()",
             )
         if self._switches and (attribute := self._switches.first_changed_on_parameter()):
             self._warn(join(self._path, attribute), "has changed, and is not saved", "keep it in a buffer")
@@ -129,7 +131,7 @@ class ExtraState:
                     nodes[path] = capturer.capture(obj, path)
             except Exception as error:
                 cause = str(error).partition("\n")[0] or type(error).__name__
-                self._warn(path, f"is not saved ({cause})", "give its state a stored form")
+                self._warn(path, f"is not saved ({cause})", "have its state hold only tensors and plain values")
         return nodes
 
     def _capture_gradients(self, capturer: "Capturer") -> Any:
@@ -139,7 +141,7 @@ class ExtraState:
             return None
         if pending and getattr(getattr(self.obj, "gradient_state", None), "num_steps", 1) > 1:
             hint = "use tensorkeep.integrations.accelerate.checkpointer, or tick only when accelerator.sync_gradients"
-            self._warn(self._path, "is amid Accelerate's gradient accumulation, whose count is not saved", hint)
+            self._warn(self._path, "is in the middle of Accelerate's accumulation, whose count is not saved", hint)
         return {index: capturer.encode(one.detach(), self._path) for index, one in pending.items()}
 
     def plan(self, saved: dict[str, Any] | None, merger: "Merger") -> Deferred:
@@ -199,7 +201,7 @@ class ExtraState:
         if not (self._switches and saved and (found := self._switches.first_unlike(saved))):
             return None
         return (
-            f"{join(self._path, found[0])} had requires_grad={found[1]}, and this script's {not found[1]} is in force\n"
+            f"{join(self._path, found[0])} had requires_grad={found[1]}, but this script's {not found[1]} is used\n"
             "hint: if training had changed it, set it again after restore()"
         )
 

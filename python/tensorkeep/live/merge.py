@@ -222,7 +222,7 @@ class Merger(Decoder):
         found = None if is_standard else self._merge_state(live, node, path)
         found = found or self._merge_contents(live, node, path, must_stay)
         if found is None:
-            why = f"cannot go into the {type(live).__name__} here, being saved as something else"
+            why = f"saved as another type, which cannot go into the {type(live).__name__} here"
             return self.refuse(live, path, why) if must_stay else self.plan(node, path)
         later = cached(found)
         if not isinstance(live, tuple | enum.Enum):

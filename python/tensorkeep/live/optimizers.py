@@ -46,7 +46,7 @@ def plan(optimizer: Any, node: Any, path: str, merger: "Merger") -> Deferred | N
     """`None` if the saved state is not in torch's usual form, and so has no meaning to us."""
     if not sharding.is_sharded_state(node):
         if sharding.has_flat_shards(optimizer) and not _is_own(node, merger):
-            return merger.refuse(optimizer, path, "saved as one for all ranks, but under FSDP1 each has its own")
+            return merger.refuse(optimizer, path, "saved whole, but under FSDP1 each rank has its own state")
         return _plan(optimizer, node, path, merger)
     if merger.ranks_differ:
         return merger.refuse(optimizer, path, sharding.OTHER_RANKS)

@@ -101,7 +101,7 @@ class Registry:
 
     def known(self, names: list[str]) -> list[str]:
         if not names:
-            raise Invalid("only is empty, so nothing would be restored\nhint: name an object, or leave it out")
+            raise Invalid("only= is empty, so nothing would be restored\nhint: name an object, or leave it out")
         names = [name for name in names if name not in self.processors]
         for name in (name for name in names if name not in self.entries):
             raise NotFound(f"{name!r} is not registered\nhint: the registered names are {list(self.entries)}")

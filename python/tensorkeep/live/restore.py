@@ -100,12 +100,12 @@ class Loader:
         if merger.afresh:
             warnings.append(
                 f"the number of ranks was {reader.ranks()} and is {registry.ranks} now, "
-                f"so what is per rank starts afresh: {', '.join(merger.afresh)}"
+                f"so this per-rank state is not restored: {', '.join(merger.afresh)}"
             )
         if mismatches.lines:
             warnings.append(f"not everything was restored{mismatches.describe()}")
         if unregistered:
-            warnings.append(f"it holds {_abridged(unregistered)}, which nobody registered")
+            warnings.append(f"it holds {_abridged(unregistered)}, which no registered object takes")
         for warning in warnings:
             log.warning("%s: %s", label, warning)
         return self

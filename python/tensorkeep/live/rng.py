@@ -92,7 +92,7 @@ def _restore_devices(kind: str, states: list[bytes]) -> None:
         module.set_rng_state(_tensor(state), device)
     if len(states) != here:
         devices = "GPUs" if kind == "cuda" else f"{kind} devices"
-        log.warning("random streams were saved for %d %s; here are %d", len(states), devices, here)
+        log.warning("random streams were saved for %d %s, but this process has %d", len(states), devices, here)
 
 
 def _tensor(state: bytes) -> Any:

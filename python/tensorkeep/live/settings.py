@@ -40,7 +40,7 @@ def describe_overridden(path: str, obj: Any, chosen: dict[str, Any], chosen_befo
     in_force = of(obj)
     new = (name for name, value in chosen.items() if chosen_before.get(name, value) != value)
     lines = [
-        f"\n  {name}: the saved {in_force[name]} is in force, not this script's {chosen[name]}"
+        f"\n  {name}: the saved {in_force[name]} is used, not this script's {chosen[name]}"
         for name in new
         if in_force.get(name, chosen[name]) != chosen[name]
     ]
@@ -51,7 +51,7 @@ def describe_overridden(path: str, obj: Any, chosen: dict[str, Any], chosen_befo
         if handles.is_optimizer(obj)
         else "set its attribute"
     )
-    return f"{path} goes on with its saved settings{''.join(lines)}\nhint: to use the new value, {way} after restore()"
+    return f"{path} keeps its saved settings{''.join(lines)}\nhint: to use the new value, {way} after restore()"
 
 
 class Switches:

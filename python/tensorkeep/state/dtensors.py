@@ -102,7 +102,9 @@ def array_of(tensor: DTensor) -> Array:
     local = (local.wait() if hasattr(local, "wait") else local).detach()
     array = torch_types.writable(local)
     if array is None:
-        raise Unsupported(f"its shard here is no ordinary dense tensor, but a {type(local).__name__} on {local.device}")
+        raise Unsupported(
+            f"its shard here is not an ordinary dense tensor, but a {type(local).__name__} on {local.device}"
+        )
     mesh = tensor.device_mesh
     is_whole = all(one.is_replicate() or mesh.size(axis) == 1 for axis, one in enumerate(tensor.placements))
     return array if is_whole and mesh.get_coordinate() is not None else Sharded(tensor, local)

@@ -113,7 +113,7 @@ class Recorder:
             if not self._reported_buffer:
                 self._reported_buffer = True
                 log.warning(
-                    "a model was saved into a %s, which is untracked\nhint: save it to a file",
+                    "a model was saved into a %s, which cannot be tracked\nhint: save it to a file",
                     type(use.target).__name__,
                 )
         elif (parts := self._describe(use, path, self._on_save)) is not None:

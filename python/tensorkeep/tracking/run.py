@@ -160,7 +160,7 @@ class TrackedRun:
         observer.guard(observer.recorder.tracker.close, status)
         self._overrides.close()
         if self._options["attempt"] is None and (unused := self._overrides.checkpoints.keys() - self._overrides.used):
-            log.warning("this process never loaded %s, for which an input was given", ", ".join(sorted(unused)))
+            log.warning("inputs had no effect: this process never loaded %s", ", ".join(sorted(unused)))
 
     def _parents_in(self, store: Store) -> list[str]:
         observer = self._observer

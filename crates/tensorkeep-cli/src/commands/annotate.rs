@@ -2,26 +2,26 @@ use tensorkeep::{Annotation, Error, ErrorKind, Result};
 
 use crate::args::{Global, REFS};
 
-/// Change a checkpoint's tags, metrics or note, or a run's tags or note
+/// Change the tags, metrics or note of a checkpoint or a run
 #[derive(clap::Args)]
 #[command(after_help = REFS)]
 pub struct Args {
-    /// The checkpoint
+    /// The checkpoint, or with --run the name of a run
     #[arg(value_name = "REF")]
     reference: String,
-    /// Take REF for a run's name, and annotate the run
+    /// Annotate a run instead of a checkpoint. A run has tags and a note, but no metrics
     #[arg(long, conflicts_with = "metric")]
     run: bool,
-    /// Add a tag; may be repeated
+    /// Add a tag. May be repeated
     #[arg(long, value_name = "TAG")]
     tag: Vec<String>,
-    /// Remove a tag; may be repeated
+    /// Remove a tag. May be repeated
     #[arg(long, value_name = "TAG")]
     untag: Vec<String>,
-    /// Set a metric, such as accuracy=0.93; may be repeated
+    /// Set a metric, such as accuracy=0.93. May be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_metric)]
     metric: Vec<(String, f64)>,
-    /// Replace the note; an empty one removes it
+    /// Replace the note. An empty text removes it
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     note: Option<String>,
 }

@@ -3,10 +3,15 @@ use tensorkeep::Result;
 use crate::args::Global;
 use crate::draw::display;
 
-/// Store older checkpoints as lossless differences, where that is smaller. Safe while others save and load
+const DETAILS: &str = "\
+The differences are lossless, and are used only where they are smaller. The newest checkpoint of each run is left
+as it is. You can run this while other processes save and load.";
+
+/// Save space by storing older checkpoints as differences from others
 #[derive(clap::Args)]
+#[command(after_help = DETAILS)]
 pub struct Args {
-    /// Say how much would be saved, and write nothing
+    /// Show how much space would be saved, and change nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -22,7 +27,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         });
         if compacted.skipped > 0 {
             let packs = display::count(compacted.skipped, "pack");
-            page.line(format!("Passed over {packs}, in use or damaged; the next compaction tries again."));
+            page.line(format!("Skipped {packs} as in use or damaged. The next compaction will try again."));
         }
         Ok(())
     })

@@ -3,9 +3,14 @@ use tensorkeep::Result;
 
 use crate::terminal;
 
+const DETAILS: &str = "\
+To use it in bash, add `source <(tensorkeep completions bash)` to `~/.bashrc`.";
+
 /// Print a script that completes commands and options in a shell
 #[derive(clap::Args)]
+#[command(after_help = DETAILS)]
 pub struct Args {
+    /// The shell
     shell: Shell,
 }
 

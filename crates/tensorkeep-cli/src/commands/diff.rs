@@ -5,13 +5,17 @@ use tensorkeep::Result;
 use crate::args::{Global, SOURCES, source};
 use crate::draw;
 
-/// Compare the tensors, values and configs of two checkpoints or files
+const DETAILS: &str = "\
+It lists the tensors that were changed, reshaped, added or removed, and says how far the changed ones moved. It also
+lists the other values and the config settings that differ. The exit status is 0 whether or not anything differs.";
+
+/// Compare two checkpoints or files
 #[derive(clap::Args)]
-#[command(after_help = SOURCES)]
+#[command(after_help = format!("{DETAILS}\n\n{SOURCES}"))]
 pub struct Args {
-    /// The source to compare from
+    /// The first SOURCE, usually the older one
     a: OsString,
-    /// The source to compare with it
+    /// The second SOURCE
     b: OsString,
 }
 

@@ -10,9 +10,13 @@ use crate::args::Global;
 use crate::draw::Column::Left;
 use crate::draw::{Table, Text, style};
 
-/// Try whether the store's location is safe, before a job is spent on it. Exits with 1 if it is not
+const DETAILS: &str = "\
+Run this before you start a long job on a new file system or bucket. It writes about 70 MB into a temporary folder
+at the store's location, and deletes that afterwards. The exit status is 1 if a check fails.";
+
+/// Check that a directory or bucket is safe to use as a store
 #[derive(clap::Args)]
-#[command(after_help = "It writes about 70 MB into a folder of its own there, and deletes that again.")]
+#[command(after_help = DETAILS)]
 pub struct Args {}
 
 struct Stop(Arc<AtomicBool>);

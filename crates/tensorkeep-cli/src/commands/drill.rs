@@ -5,16 +5,19 @@ use tensorkeep::Result;
 use crate::args::Global;
 use crate::drill::{self, Verdict};
 
-const ABOUT: &str = "\
-The command runs three times, and is stopped each time: once without a break, and twice from the checkpoint of step N.
-Its stores, its mirror and its trainer's directories are replaced by scratch ones under $TMPDIR, and the trainer's
-loggers and hub pushes are turned off. Everything else that it writes is real.
+const DETAILS: &str = "\
+The script runs three times, and is stopped early each time. The first time, it saves at step N and trains K more
+steps. The other two times, it resumes from that checkpoint, and the results are compared.
 
-Exit status: 0 if it resumes exactly, 4 if it does not.";
+Temporary directories under $TMPDIR replace the script's stores, its mirror and its trainer's output directories.
+The trainer's loggers and its pushes to the Hugging Face Hub are turned off. Any other file that the script writes
+is really written.
 
-/// Prove that a training script resumes exactly, or name what it forgets
+The exit status is 0 if the script resumes exactly, and 4 if it does not.";
+
+/// Test whether a training script resumes exactly, and name what it forgets to save
 #[derive(clap::Args)]
-#[command(after_help = ABOUT)]
+#[command(after_help = DETAILS)]
 pub struct Args {
     /// The step to save at and resume from
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]

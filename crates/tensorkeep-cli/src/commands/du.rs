@@ -4,11 +4,19 @@ use crate::args::Global;
 use crate::draw::Column::{Left, Right};
 use crate::draw::{Table, display};
 
-/// Show where the store's space goes
+const DETAILS: &str = "\
+The columns are:
+  SIZE    The size of the run's checkpoints before deduplication and compression
+  STORED  The space that they take in the store
+  SHARED  The part of STORED that other runs use too
+  FREES   About how much `tensorkeep rm --run` and then `tensorkeep gc` would free
+
+It also says how much deduplication and compression have saved. For that it reads the index of every checkpoint and
+data file in the store.";
+
+/// Show how much space each run takes
 #[derive(clap::Args)]
-#[command(after_help = "SIZE is the raw size of a run's checkpoints, and STORED is what their files take.\n\
-                        SHARED is the part of STORED that other runs use too.\n\
-                        FREES is about what `tensorkeep rm --run` and `tensorkeep gc` would free.")]
+#[command(after_help = DETAILS)]
 pub struct Args {}
 
 pub fn run(_: Args, global: &Global) -> Result<()> {
@@ -37,7 +45,7 @@ pub fn run(_: Args, global: &Global) -> Result<()> {
             [usage.deduplicated, usage.compressed].map(|saved| display::size(saved.unwrap_or(0)));
         page.line(format!("Deduplication saved {deduplicated}, and compression {compressed}."));
         if usage.history > 0 {
-            page.line(format!("The runs' points take {} of the store.", display::size(usage.history)));
+            page.line(format!("Logged metrics take {} of the store.", display::size(usage.history)));
         }
         if usage.unused > 0 {
             page.line(format!("No checkpoint uses {unused} of that: `tensorkeep gc` frees it."));

@@ -6,18 +6,23 @@ use tensorkeep::{ExportOptions, Result};
 use crate::args::{Global, SOURCES, source};
 use crate::draw::display;
 
-/// Write a checkpoint out: its files byte for byte, its state as .safetensors, .pt or .npz, or a model's folder
+const DETAILS: &str = "\
+The suffix of DEST chooses the format: `.safetensors`, `.pt` or `.npz`. With no such suffix, a Hugging Face model
+becomes a folder that `from_pretrained` loads. Files that were imported or tracked come back byte for byte, unless
+the suffix asks for another format.";
+
+/// Write a checkpoint to an ordinary file or a model folder
 #[derive(clap::Args)]
-#[command(after_help = SOURCES)]
+#[command(after_help = format!("{DETAILS}\n\n{SOURCES}"))]
 pub struct Args {
-    /// What to export
+    /// The checkpoint or file to export
     source: OsString,
-    /// Where to write it. Its suffix chooses the format
+    /// The file or folder to write
     dest: PathBuf,
-    /// Only the part at this path, such as model
+    /// Export only the part of the checkpoint with this key, such as `model`
     #[arg(long)]
     key: Option<String>,
-    /// Leave out what only training needs: optimizers, schedulers and random streams
+    /// Leave out optimizers, schedulers and random number generators
     #[arg(long)]
     weights_only: bool,
     /// Replace a directory that an earlier export made

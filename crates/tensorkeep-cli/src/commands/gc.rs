@@ -3,10 +3,15 @@ use tensorkeep::Result;
 use crate::args::Global;
 use crate::draw::display;
 
-/// Free the space that no checkpoint needs. Safe while others save and load
+const DETAILS: &str = "\
+A training run does this by itself after a save, so you mostly need it after `tensorkeep rm` or `tensorkeep prune`.
+You can run it while other processes save and load.";
+
+/// Delete the data that no checkpoint needs
 #[derive(clap::Args)]
+#[command(after_help = DETAILS)]
 pub struct Args {
-    /// Say about how much would be freed, and delete nothing
+    /// Estimate how much space would be freed, and delete nothing
     #[arg(long)]
     dry_run: bool,
 }

@@ -10,17 +10,20 @@ use crate::terminal;
 /// So many rows are printed at once.
 const BATCH: usize = 4096;
 
-/// Print the points that runs have logged, as CSV
+const DETAILS: &str = "\
+The columns are `run`, `name`, `step`, `value` and `time`. Times are in seconds since 1970.";
+
+/// Print the metrics that runs have logged, as CSV
 #[derive(clap::Args)]
-#[command(after_help = "The columns are run, name, step, value and time, which is in seconds since 1970.")]
+#[command(after_help = DETAILS)]
 pub struct Args {
     /// One or more runs
     #[arg(required = true, value_name = "RUN")]
     runs: Vec<String>,
-    /// Only this metric; repeat it for several
+    /// Print only this metric. May be repeated
     #[arg(long = "name", value_name = "NAME")]
     names: Vec<String>,
-    /// Include what a resume, a rewind or a restart has left behind
+    /// Also print the values from steps that a resume, a rewind or a restart has undone
     #[arg(long)]
     abandoned: bool,
 }

@@ -6,18 +6,23 @@ use crate::args::{Global, source};
 use crate::draw::Column::{Left, Right};
 use crate::draw::{Table, display};
 
-/// Copy a file, a model directory, a URL, a directory of checkpoints or TensorBoard logs into a run
+const DETAILS: &str = "\
+The source may be one file, a model folder, a directory of checkpoints, or a directory of TensorBoard logs. Whatever
+the run already has is not added again.";
+
+/// Copy existing checkpoints or TensorBoard logs into a run
 #[derive(clap::Args)]
+#[command(after_help = DETAILS)]
 pub struct Args {
-    /// A path, or an http(s) URL, which may end in #sha256=HASH
+    /// A path, a URL or hf://org/model. To check a download, end its URL in `#sha256=HASH`
     source: OsString,
     /// The run to add to
     #[arg(long)]
     run: String,
-    /// The checkpoint's name [default: that of the file, without its suffix]
+    /// The checkpoint's name [default: the file's name without its suffix]
     #[arg(long)]
     name: Option<String>,
-    /// Its step [default: from the file's name or contents]
+    /// The checkpoint's step [default: taken from the file's name or contents]
     #[arg(long)]
     step: Option<u64>,
 }

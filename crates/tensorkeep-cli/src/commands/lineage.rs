@@ -5,13 +5,16 @@ use tensorkeep::{Error, ErrorKind, Result};
 use crate::args::{Global, SOURCES, source};
 use crate::draw;
 
+const DETAILS: &str = "\
+It also names the runs that loaded it. A file is recognized by its content, so it may have been renamed or copied.";
+
 /// Show what a checkpoint or file was made from, and what was made from it
 #[derive(clap::Args)]
-#[command(after_help = SOURCES)]
+#[command(after_help = format!("{DETAILS}\n\n{SOURCES}"))]
 pub struct Args {
-    /// A checkpoint, or files, which are known by their content
+    /// The checkpoint or file
     source: OsString,
-    /// Print the whole graph for Graphviz
+    /// Print the whole graph in the DOT language of Graphviz
     #[arg(long)]
     dot: bool,
 }

@@ -10,33 +10,42 @@ use crate::draw::Column::{Left, Right};
 use crate::draw::{self, Page, Table, display};
 use crate::terminal;
 
-/// List the runs, or checkpoints by run, tag and framework
+const DETAILS: &str = "\
+With no RUN, --tag or --framework, it lists the runs. A run whose process was killed shows as `lost`. With --tag or
+--framework and no RUN, it lists the matching checkpoints of all runs.
+
+In --where, --sort and --column, a name can be:
+  val_loss      The last value of that metric
+  min:val_loss  Its lowest value. `max:val_loss` is its highest
+  optimizer.lr  A setting in the run's config. Dots join nested keys
+  config.lr     The setting `lr`, even if a metric has the same name";
+
+/// List the runs, or the checkpoints of a run
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("query").args(["run", "tags", "framework"]).multiple(true))]
-#[command(after_help = "A metric's NAME stands for its last value, and min:NAME and max:NAME for its extremes.\n\
-                        Nested settings are joined by dots. config.NAME is the setting even if a metric has its name.")]
+#[command(after_help = DETAILS)]
 pub struct Args {
     /// List this run's checkpoints, newest first
     run: Option<String>,
-    /// Include the checkpoints of which only the record is left
+    /// Also list dropped checkpoints, whose data is deleted and whose record remains
     #[arg(long, requires = "query")]
     dropped: bool,
-    /// Only the checkpoints with this tag; repeat it to ask for several
+    /// List only checkpoints with this tag. If repeated, they must have every tag
     #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
-    /// Only the checkpoints of this framework, such as torch
+    /// List only checkpoints of this framework, such as `torch`
     #[arg(long)]
     framework: Option<String>,
-    /// Only the runs whose metric or setting meets this, such as 'lr<1e-3' or optimizer=adam; repeat it for several
+    /// List only runs that meet a condition, such as 'lr<1e-3' or optimizer=adam. May be repeated
     #[arg(long = "where", value_name = "CONDITION", conflicts_with = "query")]
     conditions: Vec<String>,
-    /// Sort the runs by this metric or setting, least first
+    /// Sort the runs by this metric or setting, lowest first
     #[arg(long, value_name = "NAME", conflicts_with = "query")]
     sort: Option<String>,
-    /// Sort the other way round
+    /// Sort highest first
     #[arg(long, conflicts_with = "query")]
     descending: bool,
-    /// Show this metric or setting of each run; repeat it for several
+    /// Add a column for this metric or setting. May be repeated
     #[arg(long = "column", value_name = "NAME", conflicts_with = "query")]
     columns: Vec<String>,
 }

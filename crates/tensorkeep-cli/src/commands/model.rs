@@ -4,7 +4,7 @@ use crate::args::{Global, REFS};
 use crate::draw::Column::Left;
 use crate::draw::{self, Page, Table, display};
 
-/// Register checkpoints as numbered versions of a model, and look after those
+/// Register checkpoints as numbered versions of a model, and manage those versions
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -13,55 +13,55 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Make a checkpoint a model's next version, which exempts it from retention and from `rm`
+    /// Make a checkpoint the next version of a model, which protects it from deletion
     #[command(after_help = REFS)]
     Register {
         /// The checkpoint
         #[arg(value_name = "REF")]
         reference: String,
-        /// The model's name; its first version makes it
+        /// The model's name. A new name creates the model
         model: String,
     },
-    /// Give a version an alias, which leaves any other version of the model
+    /// Point an alias at a version. An alias that exists already is moved
     Alias {
-        /// Such as chat:3 or chat:staging
+        /// The version, such as chat:3 or chat:staging
         version: String,
-        /// Such as prod
+        /// The alias, such as `prod`
         #[arg(required_unless_present = "off")]
         alias: Option<String>,
-        /// Remove the alias that VERSION is written with, as in `model alias chat:prod --off`
+        /// Remove an alias instead, as in `tensorkeep model alias chat:prod --off`
         #[arg(long, conflicts_with = "alias")]
         off: bool,
     },
-    /// Freeze a version: its checkpoint can no longer be annotated
+    /// Freeze a version, so that its tags, metrics and note can no longer change
     Publish {
-        /// Such as chat:3 or chat:prod
+        /// The version, such as chat:3 or chat:prod
         version: String,
     },
-    /// Take a version out of the listings, remove its aliases, and stop protecting its checkpoint
+    /// Hide a version, remove its aliases, and stop protecting its checkpoint
     Archive {
-        /// Such as chat:3 or chat:prod
+        /// The version, such as chat:3 or chat:prod
         version: String,
     },
-    /// Undo an archive, if the checkpoint is still held. The aliases do not come back
+    /// Bring back an archived version without its aliases, unless its checkpoint was dropped
     Unarchive {
-        /// Such as chat:3
+        /// The version, such as chat:3
         version: String,
     },
     /// List the versions of all models, or of one, newest first
     Ls {
-        /// Only this model's
+        /// List only this model's versions
         model: Option<String>,
-        /// Include the archived ones
+        /// Also list archived versions
         #[arg(long)]
         archived: bool,
-        /// Only those with this tag; repeat it to ask for several
+        /// List only versions with this tag. If repeated, they must have every tag
         #[arg(long = "tag", value_name = "TAG")]
         tags: Vec<String>,
-        /// Only those that meet this condition, such as 'accuracy>0.9', or that have this metric; may be repeated
+        /// List only versions that have a metric, or meet a condition such as 'accuracy>0.9'. May be repeated
         #[arg(long = "metric", value_name = "CONDITION")]
         metrics: Vec<String>,
-        /// Only those that are registered, published or archived; may be repeated
+        /// List only versions that are `registered`, `published` or `archived`. May be repeated
         #[arg(long = "status", value_name = "STATUS")]
         statuses: Vec<String>,
     },

@@ -6,23 +6,27 @@ use tensorkeep::{ExportOptions, Result};
 use crate::args::{Global, SOURCES, source};
 use crate::draw::display;
 
-/// Print the path of a read-only export, which is made once in the cache directory
+const DETAILS: &str = "\
+The checkpoint is exported into the cache directory the first time. Later calls print the same path. The copy stays
+until you delete it with --clear.";
+
+/// Print the path of a read-only copy of a checkpoint, for a model server to load
 #[derive(clap::Args)]
-#[command(after_help = SOURCES)]
+#[command(after_help = format!("{DETAILS}\n\n{SOURCES}"))]
 pub struct Args {
-    /// What to export
+    /// The checkpoint or file to export
     #[arg(required_unless_present = "clear")]
     source: Option<OsString>,
-    /// Only the part at this path, such as model
+    /// Export only the part of the checkpoint with this key, such as `model`
     #[arg(long, conflicts_with = "clear")]
     key: Option<String>,
-    /// Keep what only training needs too
+    /// Include optimizers, schedulers and random number generators
     #[arg(long, conflicts_with = "clear")]
     whole: bool,
-    /// Leave out what only training needs, which is the default
+    /// Leave those out. This is the default
     #[arg(long, conflicts_with_all = ["whole", "clear"])]
     weights_only: bool,
-    /// Delete the exports of SOURCE instead, or all of them. No server may be reading them
+    /// Delete the copies of SOURCE, or all copies. First stop any server that reads them
     #[arg(long)]
     clear: bool,
 }

@@ -2,14 +2,17 @@ use tensorkeep::Result;
 
 use crate::args::{Global, REFS};
 
-/// Exempt a checkpoint from retention and from `rm`
+const DETAILS: &str = "\
+Neither the run's retention rules nor `tensorkeep rm` can drop a pinned checkpoint.";
+
+/// Protect a checkpoint from deletion
 #[derive(clap::Args)]
-#[command(after_help = REFS)]
+#[command(after_help = format!("{DETAILS}\n\n{REFS}"))]
 pub struct Args {
     /// The checkpoint
     #[arg(value_name = "REF")]
     reference: String,
-    /// Unpin it
+    /// Remove the pin
     #[arg(long)]
     off: bool,
 }

@@ -3,37 +3,41 @@ use tensorkeep::{Best, Keep, Period, Result, Retention};
 use super::rm::draw_dropped;
 use crate::args::Global;
 
-/// Drop the checkpoints of a run that none of these rules keeps, and make them the run's rules
+const DETAILS: &str = "\
+A checkpoint stays if any rule keeps it. The rules are also stored as the run's own.
+
+Whatever the rules say, these stay: the newest checkpoint, the newest one without NaN, the newest one of each name,
+and all that are pinned or registered.";
+
+/// Apply new retention rules to a run, and drop the checkpoints that they do not keep
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("rules").args(["last", "every", "every_steps", "best"]).multiple(true).required(true))]
-#[command(
-    after_help = "The newest, the newest without NaN, the newest of each name, and pinned or registered ones always stay."
-)]
+#[command(after_help = DETAILS)]
 pub struct Args {
     /// The run
     run: String,
-    /// Keep the newest N
+    /// Keep the newest N checkpoints
     #[arg(long, value_name = "N")]
     last: Option<u64>,
-    /// Keep the last one of each period, such as 4h
+    /// Keep the last checkpoint of each period of this length, such as 4h
     #[arg(long, value_name = "DURATION")]
     every: Option<String>,
-    /// Keep the furthest one of each N steps
+    /// Keep one checkpoint for every N steps: the one with the highest step
     #[arg(long, value_name = "N")]
     every_steps: Option<u64>,
-    /// Keep the best N
+    /// Keep the best N checkpoints. This needs --by and --mode
     #[arg(long, value_name = "N", requires_all = ["by", "mode"])]
     best: Option<u64>,
-    /// The metric that they are ranked by
+    /// The metric that decides which are best
     #[arg(long, value_name = "METRIC", requires = "best")]
     by: Option<String>,
-    /// Whether its min or its max is best
+    /// `min` if a lower value is better, or `max` if a higher one is
     #[arg(long, requires = "best")]
     mode: Option<String>,
-    /// Keep the newest N that have no value of that metric yet
+    /// Keep the newest N checkpoints that have no value for that metric yet
     #[arg(long, value_name = "N", requires = "best")]
     unscored: Option<u64>,
-    /// Say what would be dropped, and change nothing
+    /// Show what would be dropped, and change nothing
     #[arg(long)]
     dry_run: bool,
 }

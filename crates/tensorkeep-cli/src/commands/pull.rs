@@ -4,14 +4,17 @@ use tensorkeep::{Result, Store};
 
 use crate::args::{Global, REFS};
 
-/// Copy a checkpoint from another store, fetching only what is missing here
+const DETAILS: &str = "\
+Only the data that this store lacks is transferred.";
+
+/// Copy a checkpoint from another store
 #[derive(clap::Args)]
-#[command(after_help = REFS)]
+#[command(after_help = format!("{DETAILS}\n\n{REFS}"))]
 pub struct Args {
-    /// The checkpoint, as the other store knows it
+    /// The checkpoint in the other store
     #[arg(value_name = "REF")]
     reference: String,
-    /// The other store
+    /// The other store: a directory or a bucket's URL
     from: PathBuf,
 }
 

@@ -5,14 +5,17 @@ use tensorkeep::{Checkpoint, Result, Store, Transferred};
 use crate::args::{Global, REFS};
 use crate::draw::display;
 
-/// Copy a checkpoint to another store, sending only what is missing there
+const DETAILS: &str = "\
+Only the data that the other store lacks is transferred.";
+
+/// Copy a checkpoint to another store
 #[derive(clap::Args)]
-#[command(after_help = REFS)]
+#[command(after_help = format!("{DETAILS}\n\n{REFS}"))]
 pub struct Args {
     /// The checkpoint
     #[arg(value_name = "REF")]
     reference: String,
-    /// The other store, which is made if need be
+    /// The other store: a directory or a bucket's URL. It is created if it does not exist
     to: PathBuf,
 }
 

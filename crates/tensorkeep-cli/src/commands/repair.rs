@@ -5,13 +5,17 @@ use tensorkeep::{Checkpoint, Error, ErrorKind, Repaired, Result, Store};
 use crate::args::Global;
 use crate::draw::{Text, display, style};
 
-/// Make a damaged store whole again, as far as possible. Deletes nothing
+const DETAILS: &str = "\
+It deletes nothing, and it reports what it could not recover. The exit status is 3 if a checkpoint is still damaged.";
+
+/// Repair a damaged store as far as possible
 #[derive(clap::Args)]
+#[command(after_help = DETAILS)]
 pub struct Args {
-    /// Another store, such as a mirror or a backup, to take sound copies from
+    /// Take intact copies from this other store, such as a mirror or a backup
     #[arg(long, value_name = "MIRROR")]
     from: Option<PathBuf>,
-    /// Say what would be done, and write nothing
+    /// Show what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -33,7 +37,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
             lines.iter().for_each(|line| page.line(Text::styled(heading, *style).then(line)));
         }
         if !pinned.is_empty() {
-            page.line("A lost entry may have pinned or registered those; `tensorkeep pin REF --off` frees one.");
+            page.line("A lost log entry may have protected those checkpoints. `tensorkeep pin REF --off` unpins one.");
         }
         page.line(match damaged.len() as u64 {
             _ if sections.iter().all(|(_, _, lines)| lines.is_empty()) => "Nothing to repair.".into(),

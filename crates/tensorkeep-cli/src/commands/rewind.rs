@@ -2,7 +2,7 @@ use tensorkeep::Result;
 
 use crate::args::{Global, REFS};
 
-/// Make a checkpoint its run's latest, so that the run resumes from it
+/// Make an earlier checkpoint the latest of its run, so that training resumes from it
 #[derive(clap::Args)]
 #[command(after_help = REFS)]
 pub struct Args {

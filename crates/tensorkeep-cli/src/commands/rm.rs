@@ -3,17 +3,21 @@ use tensorkeep::{Checkpoint, Result};
 use crate::args::{Global, REFS};
 use crate::draw::Page;
 
-/// Drop checkpoints or whole runs: all of those named, or none. Their records stay
+const DETAILS: &str = "\
+If one of the checkpoints is pinned or registered, nothing is dropped. A dropped checkpoint can no longer be loaded,
+but its record stays. To free the space, run `tensorkeep gc`, or wait for the next save of a training run.";
+
+/// Drop checkpoints or whole runs
 #[derive(clap::Args)]
-#[command(after_help = REFS)]
+#[command(after_help = format!("{DETAILS}\n\n{REFS}"))]
 pub struct Args {
-    /// The checkpoints. A run's name alone means its latest, not the whole run
+    /// The checkpoints. Without --run, a run's name means only its latest checkpoint
     #[arg(value_name = "REF", required = true)]
     references: Vec<String>,
-    /// Take each REF for a run's name, and drop all its checkpoints and take it out of the listings
+    /// Remove whole runs. Each REF is then the name of a run
     #[arg(long)]
     run: bool,
-    /// Say what would be dropped, and drop nothing
+    /// Show what would be dropped, and change nothing
     #[arg(long)]
     dry_run: bool,
 }

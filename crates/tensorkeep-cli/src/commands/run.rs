@@ -24,20 +24,26 @@ const MINUTES_TO_ATTACH: u64 = 10;
 const NO_TRAINER: &str = "hint: --resume saves the Trainer of Transformers or Lightning; a loop of your own needs a \
     tensorkeep.Checkpointer, and then no --resume";
 
-/// Run a command, and record every model that its Python processes save or load
+const DETAILS: &str = "\
+The script needs no edit. Every Python process that the command starts is tracked. With --resume, run the same
+command again after a crash, and training continues from the last checkpoint.
+
+The exit status and the standard output are those of the command.";
+
+/// Run a script, record the models that it saves and loads, and optionally resume it
 #[derive(clap::Args)]
-#[command(after_help = REFS)]
+#[command(after_help = format!("{DETAILS}\n\n{REFS}"))]
 pub struct Args {
-    /// The run's name [default: that of the script]
+    /// The run's name [default: the script's name]
     #[arg(long, value_name = "RUN")]
     name: Option<String>,
-    /// Also save and resume the script's Transformers and Lightning trainers, with no edit to it
+    /// Also checkpoint and resume the script's Transformers or Lightning trainer. This needs --name
     #[arg(long, requires = "name")]
     resume: bool,
-    /// Make a load of PATH read the checkpoint REF instead
+    /// When the script loads PATH, give it the checkpoint REF instead. May be repeated
     #[arg(long, value_name = "PATH=REF")]
     input: Vec<String>,
-    /// A second store, fed in the background
+    /// Copy each checkpoint to this second store, in the background
     #[arg(long, value_name = "STORE")]
     mirror: Option<PathBuf>,
     /// The command and its arguments, such as: python train.py
@@ -156,7 +162,7 @@ impl Tracking {
         }
         for (path, id) in &self.inputs {
             if summary.inputs.iter().all(|input| input.id.to_string() != *id) {
-                terminal::warning(&format!("the command never loaded {path}, for which an input was given"));
+                terminal::warning(&format!("--input had no effect on {path}: the command never loaded that path"));
             }
         }
         let mut page = Page::default();

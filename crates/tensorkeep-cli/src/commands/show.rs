@@ -7,11 +7,15 @@ use crate::args::{Global, SOURCES, source};
 use crate::draw::Column::{Left, Right};
 use crate::draw::{self, Page, Table, display};
 
-/// Show the record and the tree of tensors and values of a checkpoint or file
+const DETAILS: &str = "\
+It prints the checkpoint's record, its files if it has any, and the dtype, shape and size of every tensor. Tied
+tensors are marked, and long values are shortened. For a checkpoint in a store, it reads no tensor data.";
+
+/// Show what a checkpoint or file contains
 #[derive(clap::Args)]
-#[command(after_help = SOURCES)]
+#[command(after_help = format!("{DETAILS}\n\n{SOURCES}"))]
 pub struct Args {
-    /// What to show
+    /// The checkpoint or file
     source: OsString,
 }
 

@@ -7,20 +7,24 @@ use tensorkeep_web::{Options, Server};
 use crate::args::Global;
 use crate::terminal;
 
-/// Serve the store as a read-only web page, until Ctrl-C
+const DETAILS: &str = "\
+The server runs until you press Ctrl-C. To open the page from another machine, forward the port with
+`ssh -L 8357:127.0.0.1:8357 HOST`.";
+
+/// Browse the store in a read-only web page
 #[derive(clap::Args)]
-#[command(after_help = "From another machine, forward the port: ssh -L 8357:127.0.0.1:8357 HOST")]
+#[command(after_help = DETAILS)]
 pub struct Args {
     /// The port, or 0 for any free one [default: 8357 if it is free]
     #[arg(long)]
     port: Option<u16>,
-    /// The address to listen on. One that other machines can reach needs --token [default: 127.0.0.1]
+    /// The address to listen on. If other machines can reach it, add --token [default: 127.0.0.1]
     #[arg(long, value_name = "ADDRESS")]
     host: Option<IpAddr>,
-    /// Answer only those who have a random token, which is printed as part of the link
+    /// Require a random access token, which is part of the printed link
     #[arg(long)]
     token: bool,
-    /// Answer to this host name too, besides localhost; repeat it for several
+    /// Accept requests for this host name as well as localhost. May be repeated
     #[arg(long = "allow-host", value_name = "NAME")]
     allowed_hosts: Vec<String>,
 }

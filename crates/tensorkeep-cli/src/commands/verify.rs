@@ -3,8 +3,13 @@ use tensorkeep::{Error, ErrorKind, Report, Result};
 use crate::args::Global;
 use crate::draw::{Text, display, style};
 
-/// Read and check everything in the store. Exits with 3 if it finds damage
+const DETAILS: &str = "\
+Damaged checkpoints are marked, and `tensorkeep ls` then shows them as `damaged`. The exit status is 3 if damage is
+found.";
+
+/// Read everything in the store, and check it for damage
 #[derive(clap::Args)]
+#[command(after_help = DETAILS)]
 pub struct Args {}
 
 pub fn run(_: Args, global: &Global) -> Result<()> {

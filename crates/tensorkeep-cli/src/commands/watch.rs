@@ -4,13 +4,16 @@ use crate::args::Global;
 use crate::draw::{Page, escape_json};
 use crate::terminal;
 
-/// Print the id of each checkpoint of a run as it is saved, until the run has finished or failed
+const DETAILS: &str = "\
+It ends when the run has finished or failed. With --json, it prints one checkpoint's record on each line.";
+
+/// Print the id of each checkpoint of a run as it is saved
 #[derive(clap::Args)]
-#[command(after_help = "With --json, each line is one record.")]
+#[command(after_help = DETAILS)]
 pub struct Args {
-    /// The run, which need not exist yet
+    /// The run. If it does not exist yet, the command waits for it
     run: String,
-    /// Fail if nothing new comes for this long, such as 2h
+    /// Fail if no new checkpoint arrives for this long, such as 2h
     #[arg(long, value_name = "DURATION")]
     timeout: Option<String>,
 }

@@ -16,7 +16,7 @@ use trial::Scratch;
 use crate::terminal;
 
 pub fn run(command: &[OsString], default_store: Option<&Path>, at: u32, steps: u32) -> Result<Report> {
-    terminal::note("stores and trainers' directories go to scratch; whatever else the script writes is real");
+    terminal::note("the script's stores and output directories are temporary; any other file is really written");
     let mut scratch = Scratch::new(command, default_store, at, steps)?;
     terminal::note(&format!("1 of 3: training to step {at}, saving, and going on"));
     let unbroken = scratch.run_unbroken()?;

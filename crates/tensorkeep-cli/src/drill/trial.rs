@@ -89,9 +89,11 @@ impl<'a> Scratch<'a> {
             return Ok(trial);
         }
         let (cause, hint) = match trial.steps.last() {
-            _ if !status.success() => (format!("the script failed ({status})"), "make it run by itself first".into()),
+            _ if !status.success() => {
+                (format!("the script failed ({status})"), "check that it runs without the drill".into())
+            }
             _ if !trial.has_begun => (
-                "the script ended without ticking or saving through tensorkeep".into(),
+                "the script ended without a call of tick() or a save through tensorkeep".into(),
                 "drill needs a Checkpointer that ticks or saves, or a trainer of Transformers or Lightning".into(),
             ),
             last => (

@@ -208,7 +208,7 @@ impl CatalogCache {
             self.summarised = next;
             let written = summary::CATALOG.replace(storage, next, &self.catalog);
             if log_is_old && let Err(error) = written {
-                let error = error.context("the store still needs log entries that are over 9 days old");
+                let error = error.context("could not renew log entries over 9 days old, which a purge may delete");
                 self.warnings.push(error.to_string());
             }
         }

@@ -311,7 +311,8 @@ impl Catalog {
     }
 
     pub fn check_writable(&self) -> Result<()> {
-        let refuse = |number| Error::too_new(format!("this version may not write after {}", entry_key(number)));
+        let refuse =
+            |number| Error::too_new(format!("this version cannot write to the store after {}", entry_key(number)));
         self.closed_by.map(refuse).map_or(Ok(()), Err)
     }
 
@@ -388,7 +389,7 @@ impl CheckpointEntry {
                 return Error::not_found(message).hint(format!("they were at {path}"));
             }
             Error::not_found(format!("{} was dropped, and only its record is left", self.record.label()))
-                .hint("pin a checkpoint to keep it for good")
+                .hint("pin a checkpoint to protect it from being dropped")
         })
     }
 }

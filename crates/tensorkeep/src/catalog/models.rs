@@ -205,8 +205,8 @@ impl Catalog {
     pub fn version(&self, name: &str, number: u64) -> Result<(&Version, &CheckpointEntry)> {
         let version = self.model(name)?.versions.get(&number);
         version.and_then(|version| Some((version, self.checkpoints.get(&version.checkpoint)?))).ok_or_else(|| {
-            Error::damaged(format!("the log entry that tells what {name}:{number} is has been lost"))
-                .hint("put the file that `tensorkeep verify` names back from a backup, or run `tensorkeep repair` and register again")
+            Error::damaged(format!("the log entry that registered {name}:{number} has been lost"))
+                .hint("restore the file that `tensorkeep verify` names from a backup, or run `tensorkeep repair` and register again")
         })
     }
 

@@ -92,7 +92,7 @@ impl Catalog {
             (Some(saved), None) => Ok(saved),
             (Some(first), Some(second)) => {
                 let (first, second) = (first.record.id, second.record.id);
-                Err(Error::conflict(format!("{word} begins both {first} and {second}")).hint("give more digits"))
+                Err(Error::conflict(format!("{word} matches two ids, {first} and {second}")).hint("give more digits"))
             }
         }
     }

@@ -175,8 +175,7 @@ impl RunState {
             return Ok(());
         };
         let AttemptState { environment, started, .. } = &self.attempts[owner];
-        let message =
-            format!("run {name:?} was taken over by an attempt started at {started:.0} on {}", environment.host);
+        let message = format!("run {name:?} was taken over by a job started at {started:.0} on {}", environment.host);
         Err(Error::new(ErrorKind::RunTakenOver, message)
             .hint("stop this process, or give each job a run name of its own"))
     }

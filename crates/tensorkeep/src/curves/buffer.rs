@@ -134,7 +134,8 @@ impl Buffer {
         if self.waiting <= MAX_WAITING && metric.points.try_reserve(1).is_ok() {
             metric.points.push(point);
         } else if self.warnings.is_empty() && self.waiting <= MAX_WAITING + 1 {
-            self.warnings.push("points are dropped until those before can be written\nhint: check the store".into());
+            self.warnings
+                .push("new metrics are discarded until the earlier ones can be written\nhint: check the store".into());
         }
     }
 

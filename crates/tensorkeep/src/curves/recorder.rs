@@ -363,7 +363,7 @@ impl Shared {
             Err(error) if *error.kind() == ErrorKind::Interrupted => Err(error),
             Err(error) if !was_failing => Ok(Some(format!(
                 "the latest points of run {:?} are not written: {}\n\
-                 hint: training goes on, and they wait in memory for the next try",
+                 hint: training continues, and they are kept in memory until the write is retried",
                 self.run,
                 error.message()
             ))),

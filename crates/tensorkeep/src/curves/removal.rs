@@ -33,7 +33,7 @@ pub(super) fn needed_by<'a>(runs: &'a Runs, run: &'a str) -> impl Iterator<Item 
 /// The changes that tell the log of the attempts that only the run's points know, so that a removal covers them too.
 pub(crate) fn attempts_of_points(context: &Context, run: &str) -> Result<Vec<(Id, Change)>> {
     let loaded = despite_merges(|| Runs::load(context, &[run]));
-    let runs = or_warn(context, loaded, &format!("some points of run {run:?} may outlast its removal"))?;
+    let runs = or_warn(context, loaded, &format!("could not delete all logged metrics of the removed run {run:?}"))?;
     let branches = runs.0.get(run).into_iter().flat_map(|found| &found.branches).filter(|it| !it.segments.is_empty());
     let attempts: BTreeMap<Id, i64> = branches.filter_map(|it| Some((it.id.attempt?, it.started))).collect();
     let change = |(id, started)| {
@@ -75,8 +75,8 @@ fn collect_removed(context: &Context, all: &[String], once_removed: &[String], d
     let runs = despite_merges(|| Runs::load(context, &names))?;
     if let Some(run) = runs.0.iter().filter(|(_, run)| run.is_damaged).map(|(name, _)| name).min() {
         context.watcher.warning(&format!(
-            "the points of removed runs stay: the history of run {run:?} is damaged, and may need them\n\
-             hint: `tensorkeep repair` mends it"
+            "the metrics of removed runs are not deleted: the history of run {run:?} is damaged, and may need them\n\
+             hint: run `tensorkeep repair`"
         ));
         return Ok(0);
     }

@@ -103,7 +103,7 @@ impl Contents {
         let Blob { name, size, .. } = &self.blobs[view.blob];
         let tensor = tensor_of(dtype, shape).map_err(|error| error.context(format!("{name:?}")))?;
         if view.strides.as_ref().is_some_and(|strides| strides.len() != shape.len()) {
-            return Err(Error::damaged(format!("a tensor in {name:?} has not as many strides as dimensions")));
+            return Err(Error::damaged(format!("a tensor in {name:?} does not have one stride for each dimension")));
         }
         if tensor.size() == 0 {
             view = View::of(view.blob);

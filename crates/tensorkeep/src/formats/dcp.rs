@@ -59,7 +59,7 @@ fn items(root: Node) -> Result<Vec<Item>> {
     // A pickle can name one list of shards again and again, and a sound one has a place for each shard.
     let (mut items, mut unused) = (Vec::new(), places.len());
     for (name, value) in values {
-        let name = name.name().ok_or_else(|| unknown("the name of a value is no short text"))?;
+        let name = name.name().ok_or_else(|| unknown("the name of a value is too long, or is not text"))?;
         let stored = stored(name, value, &places, &mut unused).map_err(|error| error.context(format!("{name:?}")))?;
         let (order, path) = paths.get(name).map_or((usize::MAX, None), |&(order, path)| (order, path_of(name, path)));
         let path = path.unwrap_or_else(|| vec![Value::Str(name.into())]);
@@ -86,7 +86,7 @@ fn path_of(name: &str, path: Node) -> Option<Vec<Value>> {
 
 fn stored(name: &str, value: Node, places: &Places, unused: &mut usize) -> Result<Stored> {
     let mut place_of = |start: Option<Vec<u64>>| {
-        let lost = || Error::damaged("it does not say where all of it lies");
+        let lost = || Error::damaged("it does not say where all of its data is");
         *unused = unused.checked_sub(1).ok_or_else(lost)?;
         place(*places.get(&(name, start)).ok_or_else(lost)?)
     };

@@ -45,6 +45,6 @@ impl Limit {
         }
         let Self { most, what } = self;
         Err(Error::new(ErrorKind::Unsupported, format!("it asks for {amount} {what}, and the limit is {most}"))
-            .hint("if the file is sound, load it with the library that wrote it, and save it in smaller parts"))
+            .hint("if you trust the file, load it with the library that wrote it, and save it in smaller parts"))
     }
 }

@@ -74,7 +74,7 @@ impl SourceName {
             Self::Path(path) => path,
         };
         if path.as_os_str().is_empty() || path.as_os_str().as_encoded_bytes().contains(&0) {
-            return Err(Error::invalid(format!("{path:?} is no source")).hint("give a ref, a path or a URL"));
+            return Err(Error::invalid(format!("{path:?} is not a valid source")).hint("give a ref, a path or a URL"));
         }
         // The message does not quote the URL, since it may hold secrets.
         if ["http:", "https:", "hf:", "s3:", "gs:", "az:"].iter().any(|scheme| path.starts_with(scheme)) {

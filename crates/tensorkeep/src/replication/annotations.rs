@@ -54,7 +54,7 @@ impl Annotations {
                     ErrorKind::Conflict => "a published checkpoint does not change until its version is archived",
                     _ => "run `tensorkeep repair` there, and copy it again",
                 };
-                update.warn(format!("{}, so its later metrics, tags and note stay behind", refusal.message()), hint);
+                update.warn(format!("{}, so its newer metrics, tags and note are not copied", refusal.message()), hint);
             }
             return;
         }

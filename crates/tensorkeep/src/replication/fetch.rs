@@ -80,7 +80,9 @@ impl<'a> Fetch<'a> {
         }
         let best = self.mirror.peek(|catalog| Some(catalog.best(self.run).filter(|best| !best.damaged)?.record.id));
         if let Some(Err(error)) = best.filter(|&id| is_lacking(id)).map(pulled).transpose()? {
-            self.local.watcher.warning(&error.context("the best checkpoint stays in the mirror").to_string());
+            self.local
+                .watcher
+                .warning(&error.context("could not fetch the best checkpoint from the mirror").to_string());
         }
         Ok(())
     }
@@ -116,7 +118,7 @@ impl<'a> Fetch<'a> {
             return Ok(Some(true));
         }
         self.local.watcher.warning(&format!(
-            "{reference} is {} here, which is used, but {} in the mirror {}\nhint: give an id to choose",
+            "{reference} is {} here, but {} in the mirror {}; the local one is used\nhint: to choose, give the checkpoint's id",
             ours.label(),
             theirs.label(),
             self.location

@@ -54,7 +54,7 @@ impl Mirror {
         if let Some(directory) = suspect {
             local.watcher.warning(&format!(
                 "the mirror {self} is a new store, made in the empty directory {}\n\
-                 hint: if a file system belongs there, stop and mount it: it may hold the checkpoints to resume from",
+                 hint: if a file system should be mounted there, stop and mount it: it may hold the checkpoints to resume from",
                 directory.display()
             ));
         }

@@ -59,7 +59,7 @@ pub(crate) fn copy(from: &Context, to: &Context, reference: &str) -> Result<Tran
         let instead = before.head().filter(|_| latest.id == id).map_or(&label, |before| &before.label);
         to.watcher.warning(&format!(
             "run {run:?} has another history in {location}: its latest there is {}, not {instead}\n\
-             hint: both are held; `tensorkeep rewind ID` in that store chooses",
+             hint: that store has both checkpoints; to choose one, run `tensorkeep rewind ID` there",
             latest.label
         ));
     }

@@ -35,7 +35,7 @@ impl NamedVersion {
         let by_id = format!("give its id, {}, as the ref", checkpoint.short());
         match (Slot::of(catalog, model, *number, checkpoint), alias) {
             (Slot::Taken(other), _) => Err(Error::conflict(format!("{model}:{number} is {other} there"))
-                .hint(format!("{by_id}: it arrives pinned, and you can register it there"))),
+                .hint(format!("{by_id}; the checkpoint is then copied and pinned, and you can register it there"))),
             (Slot::Same(VersionStatus::Archived), Some(alias)) => {
                 Err(Error::conflict(format!("{model}:{number} is archived there, so it cannot be {model}:{alias}"))
                     .hint(format!("unarchive it there, or {by_id} and register it there as a new version")))

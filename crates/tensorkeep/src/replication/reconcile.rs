@@ -65,7 +65,7 @@ impl Histories {
         (self.has_diverged() || self.has_two_restarts()).then(|| {
             format!(
                 "run {:?} has another history in the mirror {location}: it goes on from {newer} {wins}, not from {} {loses}\n\
-                 hint: pin that one to keep it for good, or rewind to it",
+                 hint: to keep the other checkpoint, pin it; to continue from it, rewind to it",
                 winner.run, passed.label
             )
         })

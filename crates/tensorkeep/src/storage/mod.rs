@@ -169,7 +169,7 @@ pub(crate) fn open(location: &Path) -> Result<Arc<dyn Storage>> {
 pub(crate) fn url_in(location: &Path) -> Result<Option<String>> {
     let text = location.to_string_lossy();
     if text.is_empty() || text.contains('\0') {
-        return Err(Error::invalid(format!("{text:?} is no location for a store")).hint("give a directory"));
+        return Err(Error::invalid(format!("{text:?} is not a valid location for a store")).hint("give a directory"));
     }
     let Some((scheme, rest)) = text.trim_start().split_once(":/") else { return Ok(None) };
     let consists_of = |others: &str| scheme.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c));

@@ -43,7 +43,7 @@ impl Store {
                     files.location()
                 ))
                 .hint(
-                    "a file is known once it is imported, exported, tracked or restored from, and until a byte changes",
+                    "the store recognizes only unchanged files that were imported, exported, tracked or restored from",
                 ));
             }
             same.sort_by_key(|saved| age(saved));

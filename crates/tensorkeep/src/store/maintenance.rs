@@ -24,7 +24,9 @@ impl Store {
         match removal::collect(&self.context, dry_run) {
             Ok(freed) => collected.freed += freed,
             Err(error) if *error.kind() == ErrorKind::Interrupted => return Err(error),
-            Err(error) => self.context.watcher.warning(&error.context("old points stay for now").to_string()),
+            Err(error) => {
+                self.context.watcher.warning(&error.context("could not delete old logged metrics").to_string())
+            }
         }
         Ok(collected)
     }

@@ -15,7 +15,7 @@ impl Store {
             saved.held_content().map_err(|error| error.context(format!("cannot register a version of {model:?}")))?;
             if saved.damaged {
                 return Err(Error::damaged(format!("cannot register {}: it is damaged", saved.record.label()))
-                    .hint("choose another, or run `tensorkeep verify` if it has been mended"));
+                    .hint("choose another, or run `tensorkeep verify` if it has been repaired"));
             }
             let version = catalog.models.get(model).map_or(0, |model| model.newest_number()) + 1;
             let change =

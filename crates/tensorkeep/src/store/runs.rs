@@ -100,9 +100,8 @@ impl Store {
                 let refusal = format!("cannot remove run {run:?}");
                 let known = catalog.run(run)?;
                 if alive.contains(*run) || known.attempts.len() != *attempts {
-                    return Err(Error::conflict(format!("{refusal}: a process is working on it")).hint(
-                        "stop that first; one that was killed on another machine counts as alive for two minutes",
-                    ));
+                    return Err(Error::conflict(format!("{refusal}: a process is working on it"))
+                        .hint("stop that process first; if it was killed on another machine, wait two minutes"));
                 }
                 for saved in known.held.iter().filter_map(|(_, id)| catalog.checkpoints.get(id)) {
                     catalog.check_removable(saved).map_err(|error| error.context(&refusal))?;

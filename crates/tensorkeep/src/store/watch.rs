@@ -98,8 +98,8 @@ impl Watch {
         if missed > 0 {
             self.has_warned = true;
             self.store.context.watcher.warning(&format!(
-                "run {:?} has dropped {} before this watch got there\n\
-                 hint: train with Keep(..., unscored=N), and an N that covers how far the watch falls behind",
+                "run {:?} has dropped {} before this watch could report them\n\
+                 hint: train with Keep(..., unscored=N), where N is how many checkpoints the watch may fall behind",
                 self.run,
                 display::count(missed as u64, "checkpoint")
             ));

@@ -25,7 +25,7 @@ fn reads_and_saves_go_on_with_a_warning_and_deletion_stops() {
 
         let attempt = attempt(&store, "d", 1).unwrap();
         (4..6).for_each(|step| save_step(&attempt, step, &[step]).unwrap());
-        warnings.assert_mention("old checkpoints stay");
+        warnings.assert_mention("could not delete old checkpoints");
         assert_eq!(assert_intact(&place), (1..6).collect());
         assert!(before.iter().all(|(key, bytes)| place.read(key) == *bytes));
         assert_eq!(place.path(&entry_key(1)).exists(), before.contains_key(&entry_key(1)));

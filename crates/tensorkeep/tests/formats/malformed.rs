@@ -87,7 +87,7 @@ refused! {
     torch_storage_of_wrong_size: torch(&four(), 3) => Damaged, "should have 8 bytes";
     torch_offset_outside_storage: torch(&view(4, 1, &[4], &[1]), 4) => Damaged, "reaches byte 10";
     torch_stride_outside_storage: torch(&view(4, 0, &[3], &[1 << 62]), 4) => Damaged, "reaches";
-    torch_too_few_strides: torch(&view(4, 0, &[2, 2], &[1]), 4) => Damaged, "strides";
+    torch_too_few_strides: torch(&view(4, 0, &[2, 2], &[1]), 4) => Damaged, "one stride";
     torch_expanded_beyond_limit: torch(&view(4, 0, &[1 << 40], &[0]), 4) => Unsupported, "expanded";
 
     legacy_truncated_pickle: legacy(&four(), 4)[..60] => Damaged, "truncated";

@@ -74,7 +74,7 @@ class Writer(StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._rank, self._commits = kwargs.get("rank", 0), is_coordinator
         if not kwargs.get("use_collectives", True) and dist.is_initialized() and dist.get_world_size() > 1:
-            raise Unsupported("use_collectives=False leaves no rank that could commit them all\nhint: leave it out")
+            raise Unsupported("with use_collectives=False, no rank can commit the checkpoint\nhint: leave it out")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         """DCP will strike from it what another rank is to write, so it takes a list of all its tensors along."""

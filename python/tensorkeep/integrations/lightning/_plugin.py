@@ -92,7 +92,7 @@ class CheckpointIO:
             self._stock_io().save_checkpoint(checkpoint, path, storage_options=storage_options)
             return
         if storage_options is not None:
-            raise Unsupported("storage_options mean nothing to tensorkeep\nhint: leave them out")
+            raise Unsupported("tensorkeep does not support storage_options\nhint: leave them out")
         path = _local(path)
         if _broke_off_a_batch(trainer) and self._broken_off != trainer.global_step:
             self._broken_off = trainer.global_step
@@ -365,7 +365,7 @@ class CheckpointIO:
         self._report(trainer, module)
         resumed = Path(source).expanduser().absolute() if source else None
         if resumed and self._is_lost_beginning(read_pointer(resumed)):
-            log.warning("training begins again: its first save, %s, never finished", source)
+            log.warning("training starts from the beginning, because its first save, %s, never finished", source)
             source = None
         callback = _callback.make(self._root, self, resumed, begins_again=not source)
         loop, self._loaded_own, self._saved_step = (

@@ -39,7 +39,7 @@ def warn_of_workers(trainer: Any) -> None:
     collator = trainer.data_collator
     if getattr(collator, "mlm", False) and (trainer.args.dataloader_num_workers or getattr(collator, "seed", None)):
         log.warning(
-            "after a resume within an epoch, other tokens are masked than in an unbroken run\n"
+            "after a resume within an epoch, the masked tokens will differ from those of an uninterrupted run\n"
             "hint: for an exact resume, set dataloader_num_workers=0, and give the collator no seed of its own"
         )
 

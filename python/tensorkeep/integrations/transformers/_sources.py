@@ -159,6 +159,6 @@ def _check_ranks(trainer: Any, checkpoint: Checkpoint, reader: Reader, files: li
     before = sum(bool(re.fullmatch(r"rng_state(_\d+)?\.pth", name)) for name in files)
     if before not in (0, ranks):
         log.warning(
-            "%r was saved by %d ranks, and %d resume it, so they get other batches and random numbers",
+            "%r was saved by %d ranks and is resumed by %d, so the batches and random numbers will differ",
             *(checkpoint, before, ranks),
         )

@@ -70,7 +70,7 @@ def warn_of_unsaved(trainer: Any) -> None:
     reuses = (getattr(settings, "steps_per_generation", None) or 1) * (getattr(settings, "num_iterations", None) or 1)
     if settings.gradient_accumulation_steps % reuses:
         log.warning(
-            "completions that serve several steps are not saved, so a resume among those steps generates others\n"
+            "completions that are reused for several steps are not saved, so a resume may generate new ones\n"
             "hint: for an exact resume, have steps_per_generation * num_iterations divide gradient_accumulation_steps"
         )
     if getattr(settings, "sync_ref_model", False):

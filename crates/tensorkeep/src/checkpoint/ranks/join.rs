@@ -176,8 +176,11 @@ impl Joiner<'_> {
                 self.theirs.tensor_paths()[tensor]
             ))),
             None if per_rank == expected && self.per_rank == expected => Ok(()),
-            None => Err(Error::invalid(format!("ranks 0 and {} differ in what they keep per rank", self.rank))
-                .hint("register the same objects on every rank, in the same way")),
+            None => Err(Error::invalid(format!(
+                "ranks 0 and {} registered different objects with per_rank=True",
+                self.rank
+            ))
+            .hint("register the same objects on every rank, in the same way")),
         }
     }
 }

@@ -78,15 +78,16 @@ fn add_array(contents: &mut Contents, bytes: &dyn Bytes, mut blob: Blob) -> Resu
 fn read_header(bytes: &dyn Bytes, blob: &Blob) -> Result<(String, u64)> {
     let truncated = || Error::damaged("it is truncated inside its .npy header");
     let mut start = read_start(bytes, blob, USUAL_HEADER)?;
-    let (version, text_start) = match *start.strip_prefix(MAGIC).ok_or_else(|| Error::damaged("it is no .npy array"))? {
-        [1, 0, ..] => (1, 10),
-        [version @ (2 | 3), 0, ..] => (version, 12),
-        [major, minor, ..] => {
-            let message = format!("unknown .npy version {major}.{minor}");
-            return Err(Error::new(ErrorKind::Unsupported, message).hint("upgrade tensorkeep"));
-        }
-        _ => return Err(truncated()),
-    };
+    let (version, text_start) =
+        match *start.strip_prefix(MAGIC).ok_or_else(|| Error::damaged("it is not an .npy array"))? {
+            [1, 0, ..] => (1, 10),
+            [version @ (2 | 3), 0, ..] => (version, 12),
+            [major, minor, ..] => {
+                let message = format!("unknown .npy version {major}.{minor}");
+                return Err(Error::new(ErrorKind::Unsupported, message).hint("upgrade tensorkeep"));
+            }
+            _ => return Err(truncated()),
+        };
     let length = little_endian(start.get(8..text_start).ok_or_else(truncated)?);
     let end = Some(text_start as u64 + length).filter(|&end| end <= blob.size).ok_or_else(truncated)?;
     limits::NPY_HEADER.check(length)?;

@@ -94,7 +94,7 @@ impl Machine<'_, '_> {
                 let keywords = (opcode == NEWOBJ_EX).then(|| self.pop()).transpose()?;
                 let (args, callable) = (self.pop()?, self.pop()?);
                 if !matches!(self.pickle.objects[args as usize], Object::Tuple(_)) {
-                    return Err(self.fault("a call's arguments are no tuple"));
+                    return Err(self.fault("a call's arguments are not a tuple"));
                 }
                 Object::Call(Box::new(Call { callable, args, keywords, ..Call::default() }))
             }
@@ -162,7 +162,7 @@ impl Machine<'_, '_> {
     fn stack_global(&mut self) -> Result<Object> {
         let (name, module, any) = (self.pop()?, self.pop()?, self.pickle.root());
         let (Some(module), Some(name)) = (any.to(module).name(), any.to(name).name()) else {
-            return Err(self.fault("a class's name is no short text"));
+            return Err(self.fault("a class's name is too long, or is not text"));
         };
         // Recalled names are copied, so their length counts too.
         self.steps += (module.len() + name.len()) as u64 / 8;

@@ -119,7 +119,7 @@ impl HubModel {
         let endpoint =
             variable("HF_ENDPOINT").map_or("https://huggingface.co".into(), |url| url.to_string_lossy().into_owned());
         let url = Url::parse(&format!("{}/{path}", endpoint.trim_end_matches('/')))?;
-        let url = url.ok_or_else(|| Error::invalid("$HF_ENDPOINT is no URL").hint("begin it with https://"))?;
+        let url = url.ok_or_else(|| Error::invalid("$HF_ENDPOINT is not a URL").hint("begin it with https://"))?;
         let in_file = || {
             fs::read_to_string(variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(home()?.join("token")))?)
                 .ok()

@@ -193,7 +193,7 @@ fn explain(url: &Url, cause: &ureq::Error) -> Failure {
         TooManyRedirects | Tls(_) | Rustls(_) => failure(url, &cause.to_string()).into(),
         ConnectProxyFailed(cause) => Failure::Retryable(failure(url, cause)),
         Other(cause) => failure(url, &cause.to_string()).into(),
-        _ => failure(url, "the server's answer or redirect makes no sense").into(),
+        _ => failure(url, "the server's answer or redirect is invalid").into(),
     }
 }
 

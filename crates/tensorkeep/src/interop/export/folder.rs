@@ -202,7 +202,7 @@ fn model_folder(reader: &Reader, key: Option<&str>) -> Result<Option<Vec<(String
                 "{} holds several models, such as {one:?} and {other:?}",
                 reader.label()
             ))
-            .hint("choose one with the key"));
+            .hint("choose one with --key, or with key= in Python"));
         }
     };
     let tensors: HashMap<_, _> = subtree(tree, path).map(Value::children).unwrap_or_default().into_iter().collect();

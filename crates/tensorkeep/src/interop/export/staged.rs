@@ -124,11 +124,11 @@ fn check_replaceable(dest: &Path, overwrite: bool) -> Result<bool> {
     match (mark::is_unchanged(dest), overwrite) {
         (Some(true), true) => Ok(true),
         (Some(true), false) => {
-            Err(taken(dest, "is not an empty directory").hint("overwrite replaces an earlier export"))
+            Err(taken(dest, "is not an empty directory").hint("the overwrite option replaces an earlier export"))
         }
         (_, false) => Err(taken(dest, "is not an empty directory").hint(elsewhere)),
         (Some(false), true) => Err(taken(dest, "its files have changed since it was exported").hint(elsewhere)),
-        (None, true) => Err(taken(dest, "no export made it, so it is not overwritten").hint(elsewhere)),
+        (None, true) => Err(taken(dest, "it is not an earlier export, so it is not overwritten").hint(elsewhere)),
     }
 }
 

@@ -101,8 +101,10 @@ impl<'a> Log<'a> {
         };
         let read = File::open(path).and_then(|file| read_scalars(BufReader::new(file), take));
         let is_sound = read.map_err(|cause| file_error("read", path, &cause))?;
-        let faults =
-            [(!is_sound, "is damaged, and only its sound records are read"), (has_negative_steps, "has steps below 0")];
+        let faults = [
+            (!is_sound, "is damaged, and only its intact records are read"),
+            (has_negative_steps, "has steps below 0"),
+        ];
         for (_, fault) in faults.iter().filter(|(is_there, _)| *is_there) {
             skipped.push(Skipped::warn(path, &format!("{} {fault}", path.display()), watcher));
         }

@@ -64,7 +64,7 @@ pub(crate) fn import(
         return logs.import(context, run, imported);
     }
     if given != Details::default() {
-        let message = format!("{} holds TensorBoard logs and no checkpoint to take a name or step", path.display());
+        let message = format!("{} holds only TensorBoard logs, which cannot be given a name or step", path.display());
         return Err(Error::invalid(message).hint("leave those out"));
     }
     logs.import(context, run, Imported::default())

@@ -104,7 +104,10 @@ impl Series {
             None => {
                 let fault =
                     if name.is_empty() { "is empty".into() } else { format!("names {name:?}, which is not there") };
-                watcher.warning(&format!("{} {fault}; going by steps and times instead", pointer.display()));
+                watcher.warning(&format!(
+                    "{} {fault}; the checkpoints are ordered by step and time instead",
+                    pointer.display()
+                ));
             }
         }
     }

@@ -22,7 +22,7 @@ pub(crate) fn is_shard(name: &str) -> bool {
 /// Each tensor's name and its file's. `None` for JSON of another kind.
 pub(crate) fn read_index(files: &Files, index: &FileEntry) -> Result<Option<Vec<(String, String)>>> {
     let damaged = |cause: &dyn std::fmt::Display| {
-        Error::damaged(format!("{} is no sound index of shards: {cause}", files.label_of(index)))
+        Error::damaged(format!("{} is not a valid index of shards: {cause}", files.label_of(index)))
     };
     if index.size > MAX_INDEX {
         return Ok(None);

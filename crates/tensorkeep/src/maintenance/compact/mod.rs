@@ -41,7 +41,8 @@ pub(crate) fn compact(context: &Context, dry_run: bool) -> Result<Compacted> {
             return Ok(Compacted { saved, chunks: done.chunks, skipped: done.skipped });
         }
     }
-    Err(Error::conflict("clean-up kept getting in the way of this compaction").hint("try again later"))
+    Err(Error::conflict("this compaction was repeatedly interrupted by a clean-up in another process")
+        .hint("try again later"))
 }
 
 fn explain(error: Error) -> Error {

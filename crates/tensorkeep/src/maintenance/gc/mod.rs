@@ -73,7 +73,7 @@ pub(crate) fn collect(context: &Context, reach: Reach) -> Result<Collected> {
             Err(error) => return Err(error),
         }
     }
-    let conflict = || Error::conflict("other clean-ups kept getting in the way of this one").hint("try again later");
+    let conflict = || Error::conflict("this clean-up was repeatedly interrupted by others").hint("try again later");
     has_finished_once.then(|| collector.outcome()).ok_or_else(conflict)
 }
 

@@ -82,7 +82,8 @@ pub(crate) fn repair(context: &Context, mirror: Option<&Context>, dry_run: bool)
             return Ok(repaired);
         }
     }
-    Err(Error::conflict("clean-up kept getting in the way of this repair").hint("stop other writers, and try again"))
+    Err(Error::conflict("this repair was repeatedly interrupted by a clean-up in another process")
+        .hint("stop other writers, and try again"))
 }
 
 /// Runs last, once the log is known to be of this version. The log identifies the store while the marker is absent.

@@ -101,7 +101,9 @@ fn check_records(context: &Context, report: &mut Report) -> Result<()> {
     report.problems.extend(log::Overwritten::find(storage)?.iter().map(|entry| entry.damage().message().to_owned()));
     report.notes.extend(audit.written_off.iter().map(|cause| format!("{}; it has been repaired", cause.message())));
     if audit.was_purged {
-        report.notes.push("old log entries are gone, and a summary stands for them: do not delete summaries/".into());
+        report.notes.push(
+            "old log entries are gone, and only a summary still has their contents: do not delete summaries/".into(),
+        );
     }
     for kind in [summary::CATALOG, summary::RUNS, summary::CHUNKS] {
         for key in kind.keys(storage)? {

@@ -227,7 +227,7 @@ impl Segment {
                 }
             }
         }
-        let damage = |lost| Error::damaged(format!("{} fails its checksum, which costs {lost} points", self.key));
+        let damage = |lost| Error::damaged(format!("{} fails its checksum, so {lost} points are lost", self.key));
         Ok((contents, lost.map(damage)))
     }
 }

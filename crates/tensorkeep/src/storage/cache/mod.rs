@@ -40,7 +40,7 @@ pub(crate) struct Slot {
 impl Cache {
     pub fn from_environment() -> Result<Self> {
         let root = cache_root()
-            .ok_or_else(|| Error::invalid("there is no place for downloads").hint("set $TENSORKEEP_CACHE"))?;
+            .ok_or_else(|| Error::invalid("there is no cache directory for downloads").hint("set $TENSORKEEP_CACHE"))?;
         let limit =
             variable("TENSORKEEP_CACHE_SIZE").map_or(Ok(DEFAULT_LIMIT), |text| parse_size(&text.to_string_lossy()))?;
         Ok(Self { directory: root.join("downloads"), limit })
@@ -204,7 +204,7 @@ fn unusable(path: &Path, cause: &std::io::Error) -> Error {
 
 fn parse_size(text: &str) -> Result<u64> {
     let size: ByteSize = text.trim().trim_start_matches('+').parse().map_err(|_| {
-        Error::invalid(format!("$TENSORKEEP_CACHE_SIZE is {text:?}, which is no size")).hint("give one such as 50GB")
+        Error::invalid(format!("$TENSORKEEP_CACHE_SIZE is {text:?}, which is not a size")).hint("give one such as 50GB")
     })?;
     Ok(size.as_u64())
 }

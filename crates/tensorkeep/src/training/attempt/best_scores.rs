@@ -34,7 +34,7 @@ impl BestScores {
         let similar = metrics.keys().find(|name| letters(name) == letters(&self.rule.by))?;
         self.warned = true;
         Some(format!(
-            "Keep ranks by {:?}, but the metric reported is {similar:?}\nhint: spell them alike",
+            "Keep ranks by {:?}, but the metric reported is {similar:?}\nhint: use the same name in both places",
             self.rule.by
         ))
     }

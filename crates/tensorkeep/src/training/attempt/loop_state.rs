@@ -109,7 +109,7 @@ impl LoopState {
     pub fn left_unsaved(&self, run: &str) -> Option<String> {
         let step = self.unsaved.as_ref().and(self.step)?;
         let cause = if self.has_failed_restore {
-            "a restore has failed since, and may have overwritten part of the state\n\
+            "a restore failed after that step, and may have overwritten part of the state\n\
              hint: save before restoring an older checkpoint"
         } else {
             "the state may already hold part of the next step\n\

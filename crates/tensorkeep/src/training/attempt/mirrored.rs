@@ -32,8 +32,9 @@ impl Attempt {
             if self.enabled { fetch.pull_newest() } else { Ok(()) }
         });
         pulled.map_err(|error| match error.is_storage() {
-            true => error
-                .context(format!("cannot tell or fetch the newest checkpoint, which may be in the mirror {mirror}")),
+            true => {
+                error.context(format!("cannot look for a newer checkpoint in the mirror {mirror}, or cannot fetch it"))
+            }
             false => error,
         })?;
         if let Some(mirror_worker) = &self.mirror_worker {

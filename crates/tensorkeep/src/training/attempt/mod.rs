@@ -140,7 +140,7 @@ impl Attempt {
             })?
         {
             return Err(Error::conflict(format!("run {:?} already has checkpoints, up to {latest}", self.run()))
-                .hint("call restore() first to continue it, or pass restart=True to begin anew"));
+                .hint("call restore() first to continue it, or pass restart=True to start over"));
         }
         let in_flight = self.state()?.in_flight.as_ref().map(|(pending, _)| pending.clone());
         if let Some(pending) = in_flight.filter(Pending::has_warnings) {
@@ -241,7 +241,7 @@ impl Attempt {
             && let Err(error) =
                 self.writer.end(&self.context.for_run(self.run()), if waited.is_ok() { status } else { Status::Failed })
         {
-            let error = error.context(format!("run {:?} stays marked as running", self.run()));
+            let error = error.context(format!("could not record that run {:?} has ended", self.run()));
             self.context.watcher.warning(&error.to_string());
         }
         waited

@@ -60,7 +60,7 @@ impl Attempt {
         match newest_damage.map_or_else(|| self.lost_history(), |damage| Ok(Some(damage)))? {
             Some(damage) => Err(damage
                 .context(format!("run {:?} has no intact checkpoint", self.run()))
-                .hint("the state may be partly overwritten; try `tensorkeep repair`, or begin anew with restart=True")),
+                .hint("the state may be partly overwritten; try `tensorkeep repair`, or start over with restart=True")),
             None => {
                 self.warn_of_recovered_runs()?;
                 self.begin_from(None, Vec::new(), None).map(|()| None)
@@ -137,8 +137,8 @@ impl Attempt {
         let loaded = load(reader)?;
         if let Some((named, entry)) = step.zip(entry).filter(|(named, entry)| resumes && named != entry) {
             self.context.watcher.warning(&format!(
-                "{} holds the step {entry}, but the run goes on from {named}, which is in its name\n\
-                 hint: if that number is no step, take it out of the name",
+                "{} says inside that its step is {entry}, but the run continues from {named}, the number in its name\n\
+                 hint: if that number is not a step, rename the file without it",
                 files.location()
             ));
         }
@@ -192,7 +192,7 @@ impl Attempt {
         })?;
         if let Some(recovered) = newest.filter(|_| !self.writer.start.restart) {
             self.context.watcher.warning(&format!(
-                "run {:?} starts from the beginning, but the checkpoints that a repair put into run {recovered:?} may be its own\n\
+                "run {:?} starts from the beginning, but a repair put checkpoints into run {recovered:?} that may belong to it\n\
                  hint: `tensorkeep ls {recovered}` lists them; to go on from one, stop now and pass its id to restore",
                 self.run()
             ));
@@ -234,7 +234,7 @@ impl Attempt {
             if !changes.is_empty() {
                 let label = checkpoint.label();
                 self.context.watcher.warning(&format!(
-                    "an optimizer or scheduler goes on with its saved settings unless you set them after the restore, \
+                    "an optimizer or scheduler keeps its saved settings unless you set them after the restore, \
                      and the config has changed since {label}\n  {}",
                     changes.join("\n  ")
                 ));

@@ -40,9 +40,9 @@ pub(super) fn stricter_rules(
     let mut at_risk = catalog.expired(run, keep, &coming);
     at_risk.retain(|id| !due_anyway.contains(id));
     let newest = catalog.checkpoints.get(at_risk.last()?)?.record.label();
-    let rules = if is_default { "without `keep`, so the default" } else { "with a stricter Keep, which" };
+    let rules = if is_default { "without `keep`, so the default rules" } else { "with a stricter Keep, which" };
     let warning = format!(
-        "run {run:?} is opened {rules} soon drops {} that it kept so far, up to {newest}\n\
+        "run {run:?} was opened {rules} will soon drop {} that it kept so far, up to {newest}\n\
          hint: pass the same keep as before, or pin what should stay",
         display::count(at_risk.len() as u64, "checkpoint")
     );

@@ -270,7 +270,7 @@ impl AttemptWriter {
         });
         match applied {
             Err(error) if *error.kind() == ErrorKind::Interrupted => {}
-            Err(error) => context.watcher.warning(&error.context("old checkpoints stay for now").to_string()),
+            Err(error) => context.watcher.warning(&error.context("could not delete old checkpoints").to_string()),
             Ok(_) => {}
         }
         self.wake_mirror_worker();

@@ -102,7 +102,7 @@ impl MirrorSync {
             let (run, mirror, latest) = (self.run(), &self.mirror, &latest.label);
             let error =
                 Error::conflict(format!("run {run:?} already has checkpoints in the mirror {mirror}, up to {latest}"));
-            SyncOutcome::Refused(error.hint("call restore() first to continue it, or pass restart=True to begin anew"))
+            SyncOutcome::Refused(error.hint("call restore() first to continue it, or pass restart=True to start over"))
         }))
     }
 
@@ -358,7 +358,10 @@ impl MirrorSync {
         });
         match dropped.and_then(|()| remote.clean_up(mirror, false)) {
             Err(error) if error.is_storage() || *error.kind() == ErrorKind::Interrupted => return Err(error),
-            Err(error) => self.local.watcher.warning(&error.context("old checkpoints stay in the mirror").to_string()),
+            Err(error) => self
+                .local
+                .watcher
+                .warning(&error.context("could not delete old checkpoints from the mirror").to_string()),
             Ok(_) => {}
         }
         Ok(())

@@ -140,7 +140,7 @@ impl WorkerState {
                         let cause = error.message();
                         state.warnings.push(format!(
                             "the mirror {mirror} is falling behind: {cause}\n\
-                             hint: checkpoints are still saved locally, and it is tried again"
+                             hint: checkpoints are still saved locally, and the upload will be retried"
                         ));
                     }
                     (state.failed, state.failure) = (tried, Some(error));
@@ -224,8 +224,7 @@ impl MirrorWorker {
             };
             tries += 1;
             if tries == TRIES || started.elapsed() > WAIT_TIMEOUT {
-                let hint =
-                    "the local store has every checkpoint; the next start sends them, and so does `tensorkeep push`";
+                let hint = "the local store has every checkpoint; to upload them, start the run again or use `tensorkeep push`";
                 return Err(failure.context(format!("the mirror {} is behind", self.mirror)).hint(hint));
             }
             let again = Instant::now() + FIRST_PAUSE * tries;

@@ -100,7 +100,7 @@ impl Ranks {
                 if let Some(((name, first), own)) = settings.iter().zip(values).find(|((_, first), own)| first != *own)
                 {
                     return Err(Error::invalid(format!("{name} is {first} on rank 0, but {own} on rank {rank}")).hint(
-                        "give every rank the same, or pass group=False for a Checkpointer that is one process's own",
+                        "pass the same value on every rank, or pass group=False to give each process its own Checkpointer",
                     ));
                 }
             }

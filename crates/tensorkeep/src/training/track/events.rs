@@ -223,7 +223,7 @@ impl EventWriter {
         });
         let cleaned =
             dropped.and_then(|any| if any { self.writer.clean_up(&self.store.context, false) } else { Ok(0) });
-        cleaned.map(drop).map_err(|error| error.context("old checkpoints stay for now"))
+        cleaned.map(drop).map_err(|error| error.context("could not delete old checkpoints"))
     }
 }
 

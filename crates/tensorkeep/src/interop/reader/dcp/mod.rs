@@ -208,6 +208,6 @@ impl StateInFiles for Dcp {
 }
 
 fn misplaced(label: &str) -> Error {
-    Error::damaged(format!("cannot read {label}: what lies there is not the shard that the metadata describes"))
+    Error::damaged(format!("cannot read {label}: its data is not the shard that the metadata describes"))
         .hint("the files may be from different saves; copy it again, or use an earlier checkpoint")
 }
