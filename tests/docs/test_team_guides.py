@@ -13,6 +13,8 @@ import torch
 
 from tensorkeep import Store
 
+pytestmark = pytest.mark.ecosystem
+
 GUIDES = Path(__file__).parents[2] / "docs/guides"
 
 
@@ -69,7 +71,6 @@ def empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.ecosystem
 def test_a_preempted_job_goes_on_from_the_mirror():
     done = follow("spot-instances.md", {"--preempt-at": 143})
     _, resumed, unbroken = (output.splitlines() for output in outputs(done, "train.py"))
@@ -79,7 +80,6 @@ def test_a_preempted_job_goes_on_from_the_mirror():
     torch.testing.assert_close(safetensors.torch.load_file("model.safetensors"), weights, rtol=0, atol=0)
 
 
-@pytest.mark.ecosystem
 def test_the_best_of_three_runs_is_found_and_kept():
     done = follow("comparing-runs.md")
     [ranked], [filtered], [table] = (outputs(done, part) for part in ("--sort", "--where", "pandas"))
@@ -94,7 +94,6 @@ def test_the_best_of_three_runs_is_found_and_kept():
     torch.testing.assert_close(safetensors.torch.load_file("best.safetensors"), weights, rtol=0, atol=0)
 
 
-@pytest.mark.ecosystem
 def test_a_version_is_promoted_and_rolled_back():
     done = follow("registry.md")
     assert [output.splitlines()[0] for output in outputs(done, "serve.py")] == ["serving signs:2", "serving signs:1"]
@@ -117,7 +116,6 @@ def test_each_fault_is_recovered_from():
     assert np.array_equal(store.load("demo")["weights"], sum(generator.normal(size=10_000) for _ in range(400)))
 
 
-@pytest.mark.ecosystem
 def test_an_old_script_is_tracked_and_taken_over():
     done = follow("moving-over.md")
     assert outputs(done, "python train.py") == ["5 epochs are done\n"]
