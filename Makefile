@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests of buckets look for their servers here too.
 export PATH := $(PATH):$(CURDIR)/build/minio/bin:$(CURDIR)/build/azurite/node_modules/.bin
 
-.PHONY: demo quick test ecosystem oldest servers minio azurite soak bench packages lint install lock
+.PHONY: demo quick test ecosystem oldest servers minio azurite soak bench docs packages lint install lock
 
 demo: .venv/.demo install
 	$(BIN)/python examples/demo.py
@@ -69,6 +69,14 @@ packages: install
 bench: .venv/.bench .venv/.peers install servers
 	$(BIN)/python benchmarks/run.py $(PARTS)
 
+# Regenerates the two references, and builds the manual into build/site. `.venv/bin/mkdocs serve` shows it.
+docs: PROFILE = dev
+docs: .venv/.docs install
+	$(BIN)/python tools/api_reference.py > build/api.md
+	$(BIN)/python tools/cli_reference.py > build/cli.md
+	mv build/api.md build/cli.md docs/reference/
+	$(BIN)/mkdocs build
+
 lint: .venv/.test
 	cargo fmt --check
 	PYO3_PYTHON=$(CURDIR)/$(BIN)/python cargo clippy --locked --workspace --all-targets -- -D warnings
@@ -84,7 +92,7 @@ install: .venv/.demo
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--group test --group ecosystem --group bench --group peers --output-file requirements/lock.txt
+		--group test --group ecosystem --group docs --group bench --group peers --output-file requirements/lock.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,22 @@
-"""Checkpoints that training can trust. The names exported here are the public ones; the submodules are not."""
+"""Saves machine-learning training, and resumes it exactly.
+
+The names that this package exports are public, and so are those in `tensorkeep.integrations`. Its other submodules are
+private. Warnings and progress go to the logger `tensorkeep`.
+
+In the signatures, a `Location` is a path or a bucket's URL. A `Ref` names a checkpoint, as `Store` describes. A
+`Source` is a ref, a file, a directory or a URL. `Metrics` maps names to numbers, or to tensors with one element.
+
+Every other example continues from this one, which saves three checkpoints into the run `gpt2`.
+
+Example:
+    import torch
+    import tensorkeep
+
+    model = torch.nn.Linear(4, 1)
+    store = tensorkeep.Store("checkpoints")
+    for step, loss in [(100, 0.9), (200, 0.4), (300, 0.6)]:
+        store.save({"model": model.state_dict()}, "gpt2", step=step, metrics={"loss": loss})
+"""
 
 import importlib
 import os

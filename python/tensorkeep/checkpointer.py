@@ -29,26 +29,45 @@ _DEFAULT_KEEP = Keep(last=2, every="4h")
 
 
 class Checkpointer:
-    """Saves the registered objects into a run, and restores them in place.
+    """Saves the objects of a training loop into a run, and restores them in place.
 
     Args:
-        store: A directory, a bucket's URL or a `Store`.
-        run: The run's name. Opening it again continues the run.
-        state: The objects to register, by name.
-        every: When `tick` saves: at the multiples of a number of steps, or after a duration such as `"10m"`.
-        keep: Which checkpoints stay: a `Keep`, or `"all"`. The default inherits the run's `best` and `unscored`.
-        background: Whether a save returns once the state is copied. `False` waits until durable, and makes no copy.
-        snapshot: How the state is copied from a GPU. `"overlap"` lets training go on during that copy, and checks it.
-        rng: Whether the Python, NumPy and torch random streams are saved and restored.
-        on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `tick` saves and raises `Preempted`.
-        mirror: A second store, fed in the background. `restore` takes the newest of the two.
-        restart: Begins the run anew. Its earlier checkpoints stay until removed.
-        config: The run's settings. Restoring under other settings warns.
-        labels: The run's class names and their numbers.
-        tags: Added to the run's tags.
-        group: The ranks of `torch.distributed` to span: by default all. `False` is this process alone.
-        enabled: `False` writes nothing, and still restores.
-        allow_pickle: Whether objects with no stored form of their own are pickled and unpickled.
+        store: A directory, a bucket's URL or a `Store`. `None` means the default store.
+        run: The run's name. Use the same name again to continue the run.
+        state: The objects to save and restore, by name.
+        every: How often `tick` saves: a number of steps, or a duration such as `"10m"`.
+        keep: Which checkpoints to keep: a `Keep`, or `"all"`. If you leave it out, the run's earlier `best` and
+            `unscored` rules apply as well as the default.
+        background: If true, a save returns once it has copied the state, and a thread writes the copy. If false, it
+            makes no copy and returns when the checkpoint is written.
+        snapshot: How the state is copied from a GPU: `"auto"`, `"host"` or `"overlap"`. With `"overlap"`, training
+            continues during the copy, and the copy is checked.
+        rng: Whether to save and restore the global random number generators of Python, NumPy and torch.
+        on_signal: A list of signals, or `True` for SIGTERM and SIGUSR1. After one arrives, the next `tick` saves and
+            raises `Preempted`.
+        mirror: A second store, to which each checkpoint is copied in the background. `restore` takes the newest
+            checkpoint from either store.
+        restart: Starts the run over. Its earlier checkpoints are kept until you remove them.
+        config: The run's settings, such as its hyperparameters. `restore` warns if they have changed.
+        labels: The names of the model's classes, each with its number.
+        tags: Tags to add to the run.
+        group: The process group of `torch.distributed` that saves together. The default is all ranks. With `False`,
+            this process saves alone.
+        enabled: With `False`, nothing is written, but `restore` still works.
+        allow_pickle: Whether to pickle and unpickle objects that tensorkeep cannot store in any other way.
+
+    Example:
+        optimizer = torch.optim.AdamW(model.parameters())
+        state = {"model": model, "optimizer": optimizer}
+        with tensorkeep.Checkpointer("checkpoints", "demo", state=state, every=10) as ckpt:
+            ckpt.restore()  # does nothing on the first start
+            for step in range(ckpt.step + 1, 26):
+                loss = model(torch.randn(8, 4)).square().mean()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                ckpt.tick(step, {"loss": loss})
+        assert store.get("demo").step == 25
     """
 
     _reported_config = "{}"
@@ -75,7 +94,8 @@ class Checkpointer:
         enabled: bool = True,
         allow_pickle: bool = False,
     ) -> None:
-        self.store = store if isinstance(store, Store) else Store(store)
+        self.store: Store = store if isinstance(store, Store) else Store(store)
+        """The `Store` that it saves into."""
         self._run = arguments.text("the run's name", run)
         group = ranks.process_group(group)
         self._registry = Registry(rng, allow_pickle, *((group.rank(), group.size()) if group else ()))
@@ -121,9 +141,19 @@ class Checkpointer:
         return self._attempt.step()
 
     def register(self, name: str, obj: object, *, optional: bool = False, per_rank: bool = False) -> None:
-        """Adds an object to the state. An `optional` one that is absent or fails to load only warns.
+        """Adds an object to the state. `ckpt[name] = obj` does the same.
 
-        `per_rank` says that it differs from rank to rank, so that each saves and restores its own.
+        Args:
+            name: The object's name in the checkpoint.
+            obj: A module, an optimizer, or any other object that can be restored in place.
+            optional: If the checkpoint lacks the object, or it fails to load, `restore` warns instead of raising.
+            per_rank: The object differs between ranks, so each rank saves and restores its own.
+
+        Example:
+            progress = {"tokens": 0}
+            with tensorkeep.Checkpointer(store, "gpt2", state={"model": model}) as ckpt:
+                ckpt.register("progress", progress, optional=True)  # the older checkpoints lack it
+                assert ckpt.restore().step == 300
         """
         self._registry.add(name, obj, optional, per_rank)
 
@@ -139,11 +169,22 @@ class Checkpointer:
         only: Iterable[str] | None = None,
         strict: bool = True,
     ) -> Restored | None:
-        """Resumes from the run's newest intact checkpoint, or from exactly `source`. Returns `None` on a first start.
+        """Loads a checkpoint into the registered objects, or returns `None` if there is nothing to resume.
 
-        If the run has no checkpoint, `start_from` loads the modules alone from that one, at step 0, and `fork_from`
-        takes all of it, its step too. Each may be a ref, a file, a directory or a URL. A number as `source` is a step
-        of this run. `only` names the objects to load. With `strict=False`, what does not fit is reported, not refused.
+        With no arguments it loads the run's newest intact checkpoint. Give at most one of `source`, `start_from` and
+        `fork_from`. Each may be a ref, a file, a directory or a URL.
+
+        Args:
+            source: Load exactly this checkpoint. A number means that step of this run.
+            start_from: If the run has no checkpoint yet, load only the modules from this one, and start at step 0.
+            fork_from: If the run has no checkpoint yet, load everything from this one, including its step.
+            only: The names of the objects to load. The default is all of them.
+            strict: With `False`, what does not fit is reported in the result instead of raising `Mismatch`.
+
+        Example:
+            with tensorkeep.Checkpointer(store, "fine-tune", state={"model": model}) as ckpt:
+                restored = ckpt.restore(start_from="gpt2@200")
+                assert restored.checkpoint.run == "gpt2" and ckpt.step == 0
         """
         sources = {"a source": source, "start_from": start_from, "fork_from": fork_from}
         if len(given := [name for name, value in sources.items() if value is not None]) > 1:
@@ -160,9 +201,17 @@ class Checkpointer:
         return Restored(checkpoint, self.step, loader.extras, skipped, loader.missing, loader.unexpected)
 
     def tick(self, step: int, metrics: Metrics | None = None) -> Pending | None:
-        """Notes that `step` steps are finished. Saves if that is due, or if the metric of `keep` is among the best.
+        """Reports that `step` steps are finished, and saves if a save is due. Call it after each optimizer step.
 
-        The `metrics` join the run's history. If the step is saved already, its checkpoint gets them too.
+        A save is due according to `every`, or when the metric that `keep` ranks by is among the best so far. The result
+        is a `Pending` if a save was started, and otherwise `None`.
+
+        The `metrics` are added to the run's history. If this step is saved already, its checkpoint gets them too.
+
+        Example:
+            with tensorkeep.Checkpointer(store, "demo", state={"model": model}, every=2) as ckpt:
+                assert ckpt.tick(1, {"loss": 0.9}) is None
+                assert ckpt.tick(2, {"loss": 0.8}).result().step == 2
         """
         # This is `process.errors()`, spelled out because a call would add a fifth to an idle tick.
         self._errors_at_tick = sys.exception(), sys.__dict__.get("last_value")
@@ -172,7 +221,16 @@ class Checkpointer:
         return self.save() if is_due else None
 
     def log(self, metrics: Metrics, step: int | None = None) -> None:
-        """Adds `metrics` to the run's history, without a tick. The step defaults to the last tick, or counts up."""
+        """Adds `metrics` to the run's history, and never saves a checkpoint.
+
+        The default step is that of the last `tick`. In a loop that never ticks, the steps count up.
+
+        Example:
+            with tensorkeep.Checkpointer(store, "demo", state={"model": model}) as ckpt:
+                ckpt.tick(1)
+                ckpt.log({"val_loss": 0.7})
+            assert store.history("demo", "val_loss")["step"] == [1]
+        """
         if self._unread or not self._quick_log(metrics, step):
             self._points.log(metrics, step)
 
@@ -184,23 +242,36 @@ class Checkpointer:
         metrics: Metrics | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> Pending:
-        """Saves the state as it is now, after waiting for the save before. `extras` come back from `restore`."""
+        """Saves the state as it is now. If an earlier save is still running, it first waits for that one.
+
+        Args:
+            step: The number of finished steps. The default is `ckpt.step`.
+            name: A name for the checkpoint, so that the ref `RUN/NAME` finds it. The newest checkpoint of each name is
+                always kept.
+            metrics: Numbers to record with the checkpoint.
+            extras: More values to save. They come back in `Restored.extras`.
+
+        Example:
+            with tensorkeep.Checkpointer(store, "demo", state={"model": model}) as ckpt:
+                ckpt.save(50, name="final", extras={"epoch": 3})
+            assert store.load("demo/final")["epoch"] == 3
+        """
         save = functools.partial(self._save, step, name, metrics, extras)
         with self._working():
             return Pending(self._attempt.save_on_all_ranks(save) if self._registry.ranks > 1 else save())
 
     def wait(self) -> None:
-        """Returns once every save so far is durable, in the mirror too, or raises why one is not."""
+        """Waits until every save so far is durable, in the mirror too. If one has failed, it raises that error."""
         self._points.catch_up(wait=True)
         with self._working():
             self._attempt.wait()
             self._attempt.wait_for_mirror()
 
     def close(self) -> None:
-        """Saves the last ticked step if it is unsaved, waits until that is durable, and ends the attempt.
+        """Saves the last ticked step if it is unsaved, and waits until that is durable. A `with` block calls this.
 
-        In a `finally` or `except` block after an exception, or after a failed `restore`, the state may no longer be
-        that step's. It then warns instead of saving.
+        After an exception, as in a `finally` or `except` block, or after a failed `restore`, the objects may no longer
+        hold the state of that step. In those cases `close` warns instead of saving.
         """
         if (cause := process.error_since(self._errors_at_tick)) is not None:
             self._abandon(cause)

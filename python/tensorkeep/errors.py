@@ -2,18 +2,21 @@
 
 
 class TensorkeepError(Exception):
-    """The base of every error that tensorkeep raises."""
+    """The base class of tensorkeep's errors. A message says what failed and why, and usually ends with a hint.
+
+    An invalid argument raises a `TensorkeepError` that is also a `ValueError`.
+    """
 
 
 class NotFound(TensorkeepError, KeyError):
-    """There is no such store, run, checkpoint or key."""
+    """There is no such store, run, checkpoint or key, or the checkpoint was dropped."""
 
     # KeyError would show the message in quotes, with its line breaks escaped.
     __str__ = Exception.__str__
 
 
 class Damaged(TensorkeepError):
-    """Stored bytes are missing or fail their check."""
+    """Stored data is missing or fails its checksum. tensorkeep raises this instead of returning wrong values."""
 
 
 class Mismatch(TensorkeepError):
@@ -25,11 +28,11 @@ class Unsupported(TensorkeepError, TypeError):
 
 
 class Conflict(TensorkeepError):
-    """The request clashes with what the store holds."""
+    """The request conflicts with what is in the store, or a tensor on a GPU changed before it was copied."""
 
 
 class RunTakenOver(Conflict):
-    """A newer attempt has saved into the run, so this one must stop."""
+    """A job that started later has saved into the same run, so this one must stop."""
 
 
 class StorageError(TensorkeepError, OSError):
@@ -40,7 +43,7 @@ class StorageError(TensorkeepError, OSError):
 
 
 class Invalid(TensorkeepError, ValueError):
-    """An argument makes no sense. Catch it as `ValueError`."""
+    """An argument is invalid. Catch it as `ValueError`."""
 
 
 class NameTaken(Conflict, ValueError):

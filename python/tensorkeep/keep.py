@@ -10,23 +10,36 @@ from .errors import Invalid
 
 @dataclass(frozen=True, repr=False)
 class Keep:
-    """A checkpoint stays if any rule keeps it.
+    """The retention rules of a run, which say which checkpoints to keep. A checkpoint is kept if any rule keeps it.
 
-    Whatever the rules, these stay: the newest, the newest without NaN, the newest of each name, and pinned ones.
+    Whatever the rules say, these are kept: the newest checkpoint, the newest one without NaN, the newest one of each
+    name, and all that are pinned or registered.
+
+    Args:
+        last: Keep this many of the newest checkpoints.
+        every: Keep the last checkpoint of each period of this length, such as `"4h"`.
+        every_steps: Keep one checkpoint in each range of this many steps: the one with the highest step.
+        best: Keep this many of the best checkpoints. This needs `by` and `mode`.
+        by: The metric that decides which are best.
+        mode: `"min"` if a lower value is better, or `"max"` if a higher one is.
+        unscored: Keep this many of the newest checkpoints that have no value of `by` yet. Use it when an evaluator
+            scores them later.
+
+    Example:
+        keep = tensorkeep.Keep(last=1, best=1, by="loss", mode="min")
+        with tensorkeep.Checkpointer(store, "demo", state={"model": model}, every=1, keep=keep) as ckpt:
+            for step, loss in enumerate([0.9, 0.4, 0.6, 0.5], start=1):
+                ckpt.tick(step, {"loss": loss})
+        assert [one.step for one in store.checkpoints("demo")] == [4, 2]
     """
 
     last: int | None = None
-    """The newest so many."""
     every: str | timedelta | None = None
-    """The last one of each period, by recorded time."""
     every_steps: int | None = None
-    """The furthest one of each stretch of so many steps: the multiple itself, if it was saved."""
     best: int | None = None
-    """The best so many by the metric `by`, which is better when lower (`mode="min"`) or higher (`"max"`)."""
     by: str | None = None
     mode: Literal["min", "max"] | None = None
     unscored: int | None = field(default=None, kw_only=True)
-    """The newest so many that have no value of `by` yet, for an evaluator that scores them later."""
 
     def __post_init__(self) -> None:
         rules_of(self)

@@ -13,38 +13,52 @@ Status: TypeAlias = Literal["running", "finished", "failed", "preempted"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Row):
-    """The record of a checkpoint, as it was when asked for. Two records of one checkpoint are equal."""
+    """The record of a checkpoint at the time you asked for it. Two records of one checkpoint are equal."""
 
     id: str
+    """Its id, which is the same in every store."""
     run: str
+    """The name of its run."""
     step: int | None
+    """The number of training steps that were finished."""
     name: str | None
+    """The name that it was saved under."""
     kind: Literal["state", "files"]
+    """Whether it holds tensors and values, or files that were imported or tracked."""
     created: datetime
+    """When it was saved."""
     metrics: dict[str, float]
+    """The metrics that it was saved or annotated with."""
     parents: list[str]
     """The ids of the checkpoints that it was made from."""
     framework: str | None
+    """The library that it comes from, such as `"torch"`."""
     path: str | None
     """Where its files came from: a path, or a URL without login and query."""
     digest: str | None
-    """Identifies its files by their content. For one file it is its BLAKE3."""
+    """A hash of its files. For a single file, this is that file's BLAKE3."""
     tags: list[str]
+    """Its tags, including those that its run had when it was saved."""
     config: dict[str, Any]
+    """The run's settings when it was saved."""
     labels: dict[str, int]
+    """The names of the model's classes, each with its number."""
     size: int
-    """The raw bytes of its tensors or files."""
+    """The bytes of its tensors or files, before deduplication and compression."""
     added: int
     """The bytes that saving it added to the store."""
     held: bool
-    """Whether its content is present."""
+    """Whether its data is in the store. If not, only this record is."""
     note: str | None
+    """The note that `Store.annotate` gave it."""
     pinned: bool
+    """Whether a pin protects it from deletion."""
     versions: list[str]
     """The versions of models that point at it and are not archived, such as `"chat:3"`."""
     damaged: bool
     """Whether the last restore or `verify` that read it found damage."""
     has_nan: bool
+    """Whether one of its tensors contains NaN."""
 
     def __eq__(self, other: object) -> bool:
         return self.id == other.id if isinstance(other, Checkpoint) else NotImplemented
@@ -67,18 +81,23 @@ class Checkpoint(Row):
 
 @dataclass(frozen=True)
 class ModelVersion(Row):
-    """A numbered version of a model, as it was when asked for. Two records of one version are equal.
+    """A numbered version of a model at the time you asked for it. Two records of one version are equal.
 
-    It serves as a ref, and so does its `str`, such as `chat:3`.
+    You can use it as a ref. Its `str`, such as `chat:3`, is a ref too.
     """
 
     model: str
+    """The model's name."""
     version: int
+    """Its number, counted from 1."""
     status: Literal["registered", "published", "archived"] = field(compare=False)
+    """`Store.publish` and `Store.archive` change this."""
     aliases: list[str] = field(compare=False)
+    """The aliases that point at it."""
     created: datetime = field(compare=False, repr=False)
     """When it was registered."""
     checkpoint: Checkpoint
+    """The checkpoint that it points at."""
 
     def __str__(self) -> str:
         return f"{self.model}:{self.version}"
@@ -89,40 +108,56 @@ class ModelVersion(Row):
 
 @dataclass(frozen=True)
 class Attempt:
-    """One start of a run."""
+    """One start of a run. A run that was resumed twice has three attempts."""
 
     id: str
+    """Its id."""
     status: Status
+    """`"running"`, `"finished"`, `"failed"` or `"preempted"`."""
     started: datetime
+    """When it started."""
     ended: datetime | None
+    """When it ended, if that was recorded."""
     command: list[str]
+    """Its command line, without secrets."""
     host: str
+    """The name of its machine."""
     git_commit: str | None
+    """The commit that was checked out."""
     versions: dict[str, str]
+    """The versions of Python and of the libraries in use."""
     git_dirty: bool | None = None
-    """Whether files that git tracks had uncommitted changes, if that is known."""
+    """Whether files that git tracks had uncommitted changes. It is `None` if git did not answer within 2 seconds."""
 
 
 @dataclass(frozen=True)
 class Run(Row):
-    """A named line of work, as it was when asked for."""
+    """The record of a run at the time you asked for it. A run is one named training job, with all its resumes."""
 
     name: str
+    """Its name."""
     status: Status
-    """A process that was killed outright leaves this at `"running"`, and `alive` tells."""
+    """That of its attempt. It stays `"running"` if the process was killed outright, so check `alive` too."""
     created: datetime = field(repr=False)
+    """When it was created."""
     updated: datetime = field(repr=False)
+    """When it last changed."""
     config: dict[str, Any] = field(repr=False)
+    """Its settings."""
     labels: dict[str, int] = field(repr=False)
+    """The names of the model's classes, each with its number."""
     tags: list[str]
+    """Its tags."""
     attempts: list[Attempt] = field(repr=False)
+    """Each time that it was started."""
     inputs: list[Checkpoint] = field(repr=False)
     """The checkpoints of other runs that it was made from, oldest first."""
     outputs: list[Checkpoint] = field(repr=False)
-    """Its held checkpoints, and the saves that were tracked with `copy=False`, oldest first."""
+    """Its checkpoints that are not dropped, and the saves that were tracked with `copy=False`, oldest first."""
     alive: bool = field(default=False, repr=False)
-    """Whether a process is working on it. A death on another machine shows within two minutes."""
+    """Whether a process is working on it. If one dies on another machine, this shows it within two minutes."""
     note: str | None = field(default=None, repr=False)
+    """The note that `Store.annotate_run` gave it."""
 
     def _cells(self) -> dict[str, object]:
         status = "lost" if self.status == "running" and not self.alive else self.status
@@ -135,13 +170,17 @@ class Report:
     """What `Store.verify` found."""
 
     ok: bool
+    """Whether the store is undamaged."""
     checked: int
+    """The number of checkpoints that were checked."""
     damaged: list[Checkpoint]
+    """The damaged checkpoints."""
     tensors: dict[str, list[str]]
-    """By the id of a damaged checkpoint, the paths of its tensors or files that cannot be read."""
+    """For the id of each damaged checkpoint, the paths of its tensors or files that cannot be read."""
     problems: list[str]
+    """A description of each problem."""
     notes: list[str]
-    """Damage that costs nothing, since no checkpoint needs those bytes."""
+    """Descriptions of harmless damage, in data that no checkpoint needs."""
 
 
 @dataclass(frozen=True)
@@ -149,15 +188,19 @@ class Repaired:
     """What `Store.repair` did, or in a dry run would do."""
 
     ok: bool
-    """Whether every held checkpoint can be read afterwards."""
+    """Whether every checkpoint that is not dropped can be read afterwards."""
     fixed: list[str]
+    """A description of each repair."""
     lost: list[str]
+    """A description of each thing that could not be recovered."""
     healed: list[Checkpoint]
+    """The checkpoints that were damaged, and are now intact."""
     recovered: list[Checkpoint]
-    """Content that no log entry named. It is in a new run such as `recovered`, unless the mirror had its record."""
+    """Checkpoints that the log had lost. They are in a new run such as `recovered`, unless the mirror knew theirs."""
     pinned: list[Checkpoint]
-    """Pinned by the repair, since a lost log entry may have exempted them from `Keep`."""
+    """The checkpoints that the repair pinned, because a lost log entry may have protected them from `Keep`."""
     damaged: list[Checkpoint]
+    """The checkpoints that are still damaged."""
 
 
 @dataclass(frozen=True)
@@ -165,19 +208,27 @@ class Restored:
     """What `Checkpointer.restore` did."""
 
     checkpoint: Checkpoint
+    """The checkpoint that was loaded."""
     step: int
+    """The number of finished steps from which training continues."""
     extras: dict[Any, Any] = field(repr=False)
     """The saved entries that no registered object took."""
     skipped: list[Checkpoint]
-    """The damaged checkpoints that were passed over, newest first."""
+    """The damaged checkpoints that were skipped, newest first."""
     missing: list[str]
-    """The paths of what was not restored, being absent from the checkpoint or of another shape there."""
+    """The paths of what was not restored, because the checkpoint lacks it or has another shape for it."""
     unexpected: list[str]
     """The paths of what was saved, but has no place in the registered objects."""
 
 
 class Pending:
-    """A save that may still be in flight."""
+    """A save that may still be running in the background.
+
+    Example:
+        with tensorkeep.Checkpointer(store, "demo", state={"model": model}) as ckpt:
+            pending = ckpt.save(1)
+            assert pending.result().step == 1 and pending.done()
+    """
 
     def __init__(self, save: _engine.Pending | None) -> None:
         self._save = save
@@ -186,11 +237,15 @@ class Pending:
         return f"Pending(done={self.done()})"
 
     def done(self) -> bool:
-        """Whether the save has ended, well or badly."""
+        """Returns whether the save has ended, with or without success."""
         return self._save is None or self._save.done()
 
     def result(self, timeout: float | None = None) -> Checkpoint:
-        """Waits until the checkpoint is durable. With `enabled=False` there is none, and this returns `None`."""
+        """Waits until the checkpoint is durable, and returns its record.
+
+        It raises the save's error if that failed, and `TimeoutError` after `timeout` seconds. With `enabled=False`
+        there is no checkpoint, and it returns `None`.
+        """
         if self._save is None:
             return None  # type: ignore[return-value]  # An optional type would burden every ordinary caller.
         fields = json.loads(self._save.result(timeout))

@@ -12,13 +12,28 @@ if TYPE_CHECKING:
 
 
 class Batches:
-    """An endless iterator over a `DataLoader` that resumes at the batch where it stopped.
+    """An endless iterator over a `DataLoader`, which resumes at the batch where it stopped.
 
-    Order and augmentation follow from one seed, drawn here from `loader.generator` or else from torch's global
-    stream. Iterating neither uses nor moves the global streams of Python, NumPy and torch.
+    The order and the random augmentation come from one seed. That is drawn from `loader.generator`, or else from
+    torch's global generator, when you create the `Batches`. Iterating does not use or change the global generators of
+    Python, NumPy and torch. `len(batches)` is the number of batches in an epoch.
 
-    A map-style dataset resumes exactly, with any number of workers, and nothing skipped is fetched. An iterable one
-    resumes from its own `state_dict` or its loader's, or else is read again up to the saved batch.
+    A map-style dataset resumes exactly, with any number of workers, and the skipped batches are not fetched. An
+    iterable dataset resumes from its own `state_dict` or its loader's. If neither has one, it is read again up to the
+    saved batch.
+
+    Args:
+        loader: A torch `DataLoader`.
+
+    Example:
+        loader = torch.utils.data.DataLoader(range(100), batch_size=10, shuffle=True)
+        batches = tensorkeep.Batches(loader)
+        with tensorkeep.Checkpointer(store, "demo", state={"data": batches}) as ckpt:
+            next(batches)
+            ckpt.save(1)
+            second = next(batches)
+            ckpt.restore(1)
+            assert next(batches).equal(second)
     """
 
     def __init__(self, loader: Iterable[Any]) -> None:
@@ -44,10 +59,7 @@ class Batches:
 
     @property
     def epoch(self) -> int:
-        """The number of finished epochs.
-
-        `next` finishes one by handing out its last batch, `rest_of_epoch` by running out.
-        """
+        """The number of finished epochs. One ends when `next` returns its last batch, or `rest_of_epoch` ends."""
         self._settle()
         return self._at.epoch
 
@@ -70,10 +82,16 @@ class Batches:
         return batch
 
     def rest_of_epoch(self) -> Iterator[Any]:
-        """Yields what is left of the current epoch.
+        """Yields the remaining batches of the current epoch.
 
-        A run saved at an epoch's last batch resumes with nothing left of that epoch, so the code after the loop
-        still runs, once.
+        If a run was saved at the last batch of an epoch, this yields nothing after the resume. So the code after your
+        inner loop, such as validation, still runs once for that epoch.
+
+        Example:
+            batches = tensorkeep.Batches(torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=4))
+            while batches.epoch < 3:
+                for batch in batches.rest_of_epoch():
+                    model(batch)
         """
         self._settle()
         seen = self._epochs_seen_ending

@@ -19,7 +19,19 @@ _PER_RANK = (
 
 
 class Callback:
-    """State that `save()` returns and `load(state)` takes back."""
+    """Registers any state by way of two functions.
+
+    Args:
+        save: Called with no arguments at each save. It returns the state.
+        load: Called at a restore, with the state that `save` returned.
+
+    Example:
+        seen = {3, 1}
+        callback = tensorkeep.Callback(save=lambda: sorted(seen), load=seen.update)
+        with tensorkeep.Checkpointer(store, "demo", state={"seen": callback}) as ckpt:
+            ckpt.save(1)
+        assert store.load("demo")["seen"] == [1, 3]
+    """
 
     def __init__(self, save: Callable[[], Any], load: Callable[[Any], object]) -> None:
         if not (callable(save) and callable(load)):
@@ -28,7 +40,19 @@ class Callback:
 
 
 class Global:
-    """A global variable of the module that makes this."""
+    """Registers a global variable, which a restore then assigns. Use it for values that cannot change in place.
+
+    Args:
+        name: The variable's name in the module that calls `Global`.
+
+    Example:
+        epoch = 3
+        with tensorkeep.Checkpointer(store, "demo", state={"epoch": tensorkeep.Global("epoch")}) as ckpt:
+            ckpt.save(1)
+            epoch = 0
+            ckpt.restore(1)
+        assert epoch == 3
+    """
 
     def __init__(self, name: str) -> None:
         if not (isinstance(name, str) and name.isidentifier()):

@@ -49,7 +49,7 @@ class GlooGroup:
             yield backend
         except RuntimeError as error:
             raise TensorkeepError(
-                f"rank {self.rank} has lost contact with {whom}, which has failed, left, or not answered for {_TIMEOUT}\n"
+                f"rank {self.rank} has lost contact with {whom}, which failed, left, or was silent for {_TIMEOUT}\n"
                 "hint: see that rank's output; the run resumes from its last complete checkpoint"
             ) from error
 

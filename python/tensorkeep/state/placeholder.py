@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
-    """An object from a `torch.save` file that only running its code could rebuild. What it held is here, as data."""
+    """Stands for an object in a `torch.save` file that could only be rebuilt by running its code."""
 
     name: str
     """Its class, or the function that would have made it, such as `argparse.Namespace`."""

@@ -14,7 +14,13 @@ _known: dict[int, tuple[weakref.ref[Any], Lookup]] = {}
 
 
 def origin(obj: object) -> Checkpoint | None:
-    """The record of what `obj` was loaded from while tracking was on, if it was."""
+    """Returns the checkpoint that `obj` was loaded from while tracking was on, or else `None`.
+
+    Example:
+        with tensorkeep.track("evaluate", store=store):
+            state = store.load("gpt2@200")
+            assert tensorkeep.origin(state).step == 200
+    """
     witness, lookup = _known.get(id(obj), (lambda: None, None))
     seen = witness()
     return lookup() if lookup and seen is not None and any(seen is part for part in _parts(obj)) else None

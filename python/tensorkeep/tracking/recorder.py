@@ -23,15 +23,29 @@ log = logging.getLogger("tensorkeep")
 
 @dataclass
 class Event:
-    """A save or load that is about to be recorded. `on_save` and `on_load` may change any field."""
+    """A save or load that is about to be recorded. `on_save` and `on_load` may change any field.
+
+    Example:
+        def mark(event):
+            event.tags.append("candidate")
+
+        with tensorkeep.track("legacy", store=store, on_save=mark):
+            torch.save(model.state_dict(), "model.pt")
+        assert store.get("legacy").tags == ["candidate"]
+    """
 
     path: str
+    """The file or folder."""
     framework: str | None
+    """The library that saves or loads it, such as `"torch"`."""
     name: str | None
+    """The checkpoint's name."""
     step: int | None
+    """The checkpoint's step."""
     metrics: dict[str, Any] = field(default_factory=dict)
+    """The checkpoint's metrics."""
     tags: list[str] = field(default_factory=list)
-    """Added to the run's."""
+    """Tags for the checkpoint, in addition to the run's."""
 
 
 Listener: TypeAlias = Callable[[Event], object]

@@ -34,10 +34,13 @@ _has_process_hooks = False
 
 
 class TrackedRun:
-    """What `track` returns. Use it as a context manager, call `close`, or let it end with the process."""
+    """What `track` returns. Tracking ends with its `with` block, with `close`, or with the process."""
 
     def __init__(self, name: str, store: Store | None) -> None:
-        self.name, self.store = name, store
+        self.name: str = name
+        """The run's name."""
+        self.store: Store | None = store
+        """The store, or `None` if it could not be opened and nothing is tracked."""
         self._observer: Observer | None = None
         self._pid = os.getpid()
 
@@ -96,12 +99,12 @@ class TrackedRun:
 
     @property
     def outputs(self) -> list[Checkpoint]:
-        """What this start of the run has saved, oldest first. Those that were dropped since are not `held`."""
+        """What this start of the run has saved, oldest first. Those that have been dropped are not `held`."""
         return self._records(_engine.Tracker.outputs)
 
     @property
     def hooks(self) -> dict[str, str]:
-        """For each function: `"active"`, `"waiting"` for its library to be imported, or `"failed: "` and why."""
+        """Each hook's state: `"active"`, `"waiting"` for its library to be imported, or `"failed: "` and why."""
         return dict(self._installer.status) if self._observer else {}
 
     def _records(self, ask: Callable[[_engine.Tracker], str]) -> list[Checkpoint]:
@@ -110,14 +113,20 @@ class TrackedRun:
         return [checkpoint_from(fields) for fields in json.loads(found or "[]")]
 
     def log(self, metrics: Metrics, step: int | None = None) -> None:
-        """Adds `metrics` to the run's history. The step defaults to a count, which moves on when a name comes again."""
+        """Adds `metrics` to the run's history. The default step is a counter that advances when a name repeats.
+
+        Example:
+            with tensorkeep.track("legacy", store=store) as run:
+                run.log({"loss": 0.9}, step=10)
+            assert store.history("legacy")["step"] == [10]
+        """
         if observer := self._observer:
             observer.recorder.log(metrics, step)
             if not observer.is_open:
                 observer.recorder.points.catch_up(wait=True)
 
     def wait(self) -> None:
-        """Returns once all saves, loads and points so far are on record and mirrored, or a warning has said why not."""
+        """Waits until all saves, loads and metrics so far are recorded and mirrored. A failure is only a warning."""
         self._wait_for_records()
         if self._observer:
             self._observer.guard(self._observer.recorder.tracker.wait_for_mirror)
@@ -224,24 +233,32 @@ def track(
     on_save: Listener | None = None,
     on_load: Listener | None = None,
 ) -> TrackedRun:
-    """Records every model that this process and its children save or load from now on. A second call closes the first.
+    """Records every model that this process and its children save or load from now on.
+
+    A process tracks into one run at a time, so a second call closes the first run.
 
     Args:
-        run: The run's name: by default the script's.
+        run: The run's name. The default is the script's name.
         store: A directory, a bucket's URL or a `Store`.
-        mirror: A second store, fed in the background. Trouble with it is only a warning.
-        copy: `False` records only the path and hash of each save.
-        keep: `"all"`, or a `Keep` for each path. By default the store holds what the script holds, and the
-            previous version of each file that it overwrote.
-        include: Globs. If given, exactly the files that match are recorded, whatever they hold.
-        exclude: Globs of files that are never recorded, by themselves or in a model's folder.
-        frameworks: If given, only these are recorded. `"numpy"` is recorded only on request.
-        inputs: A load of one of these paths reads that checkpoint instead.
-        config: The run's settings.
-        labels: The run's class names and their numbers.
-        tags: Added to the run's tags.
-        on_save: Is given each save's `Event`, which it may change. Returning `False` skips the save.
+        mirror: A second store, to which each checkpoint is copied in the background. A failure there is only a warning.
+        copy: With `False`, only the path and the hash of each saved file are recorded.
+        keep: `"all"`, or a `Keep` that applies to each path separately. By default the store keeps the files that the
+            script keeps, and the previous version of each file that it overwrote.
+        include: Glob patterns. If you give them, exactly the files that match are recorded, whatever they contain.
+        exclude: Glob patterns for files that are never recorded, not even as part of a model's folder.
+        frameworks: Record only these frameworks. `"numpy"` is recorded only if you name it here.
+        inputs: Maps paths to refs. When the script loads such a path, it gets that checkpoint instead.
+        config: The run's settings, such as its hyperparameters.
+        labels: The names of the model's classes, each with its number.
+        tags: Tags to add to the run.
+        on_save: Called with an `Event` for each save, which it may change. If it returns `False`, the save is not
+            recorded.
         on_load: The same for loads.
+
+    Example:
+        with tensorkeep.track("legacy", store=store) as run:
+            torch.save(model.state_dict(), "model.pt")
+        assert [one.name for one in run.outputs] == ["model.pt"]
     """
     if not all(listener is None or callable(listener) for listener in (on_save, on_load)):
         raise Invalid("on_save and on_load must be functions\nhint: each takes an event")
@@ -316,10 +333,13 @@ def add_hook(
     """Tracks a function of your own library, now and in every later `track` of this process.
 
     Args:
-        function: As `"module:name"` or `"module:Class.method"`. The module is not imported for this.
+        function: The function, as `"module:name"` or `"module:Class.method"`. This does not import the module.
         saves: The name of the parameter with the path or file that it saves to.
         loads: The name of the parameter with the path or file that it loads from.
-        framework: What to record as the framework: by default the module's package.
+        framework: What to record as the framework. The default is the module's package.
+
+    Example:
+        tensorkeep.add_hook("mylib.io:Model.save", saves="path")
     """
     if not (isinstance(function, str) and re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", function)):
         raise Invalid(f'{function!r} does not name a function\nhint: write it as in "mylib.io:Model.save"')

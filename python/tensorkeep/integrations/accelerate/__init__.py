@@ -27,10 +27,22 @@ _INSIDE_ENGINE = ("DeepSpeedOptimizerWrapper", "DeepSpeedSchedulerWrapper")
 
 
 def checkpointer(accelerator: Any, store: Store | Location | None, run: str, **options: Any) -> Checkpointer:
-    """A `Checkpointer` over all that `accelerator` has prepared or been given with `register_for_checkpointing`.
+    """Returns a `Checkpointer` for everything that `accelerator` has prepared or registered for checkpointing.
 
-    The names are `model`, `optimizer`, `scheduler`, `loader`, `object` and `scaler`, and then `model_1` and so on.
-    `options` are those of `Checkpointer`.
+    Call it after the last `prepare` and `register_for_checkpointing`. The objects get the names `model`, `optimizer`,
+    `scheduler`, `loader`, `object` and `scaler`. A second model is `model_1`, and so on. The `options` are those of
+    `Checkpointer`.
+
+    Example:
+        from accelerate import Accelerator
+        from tensorkeep.integrations.accelerate import checkpointer
+
+        accelerator = Accelerator()
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        with checkpointer(accelerator, "checkpoints", "demo", every=100) as ckpt:
+            ckpt.restore()
+            ckpt.tick(1)
+        assert {"model", "optimizer"} <= store.load("demo").keys()
     """
     prepared = _prepared_by(accelerator)
     made = Checkpointer(store, run, **options)

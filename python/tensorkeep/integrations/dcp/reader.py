@@ -33,13 +33,24 @@ from . import paths
 
 
 class Reader(StorageReader):
-    """Loads from `ref`, which may be any checkpoint of state. Raises `NotFound` at once if there is none.
+    """A storage reader for `torch.distributed.checkpoint`. Creating it raises `NotFound` if there is no checkpoint.
 
-    `RUN` and `RUN@latest` mean the run's newest intact checkpoint. Stored pickles are refused unless `allow_pickle`.
+    Args:
+        store: A directory, a bucket's URL or a `Store`.
+        ref: Any checkpoint of the kind `state`. `RUN` and `RUN@latest` mean the run's newest intact checkpoint.
+        allow_pickle: Whether to unpickle objects that were saved with `allow_pickle`.
+
+    Example:
+        from torch.distributed import checkpoint
+        from tensorkeep.integrations import dcp
+
+        reader = dcp.Reader(store, "gpt2")
+        checkpoint.load({"model": model}, storage_reader=reader)
+        assert reader.checkpoint.step == 300
     """
 
     checkpoint: Checkpoint
-    """The one that was loaded, or before a load the one that `ref` names."""
+    """The checkpoint that was loaded. Before a load, it is the one that `ref` names."""
 
     def __init__(self, store: Store | Location | None, ref: Ref, *, allow_pickle: bool = False) -> None:
         self._store = store if isinstance(store, Store) else Store(store)

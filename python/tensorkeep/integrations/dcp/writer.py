@@ -35,9 +35,24 @@ _Place = tuple[str, tuple[int, ...]]
 
 
 class Writer(StorageWriter):
-    """Saves into `run`, as its latest checkpoint. Like `Store.save`, it drops nothing.
+    """A storage writer for `torch.distributed.checkpoint`, which saves the latest checkpoint of a run.
 
-    Values other than tensors are stored as such, and one with no stored form is refused unless `allow_pickle`.
+    Like `Store.save`, it never drops older checkpoints.
+
+    Args:
+        store: A directory, a bucket's URL or a `Store`.
+        run: The run's name.
+        step: The training step to record.
+        name: A name for the checkpoint.
+        metrics: Numbers to record with the checkpoint.
+        allow_pickle: Whether to pickle objects that tensorkeep cannot store in any other way.
+
+    Example:
+        from torch.distributed import checkpoint
+        from tensorkeep.integrations import dcp
+
+        checkpoint.save({"model": model}, storage_writer=dcp.Writer(store, "gpt2", step=400))
+        assert store.get("gpt2").step == 400
     """
 
     def __init__(

@@ -33,14 +33,23 @@ _SCRATCH = (".temp.ckpt", ".lr_find_", ".scale_batch_size_")
 
 
 class CheckpointIO:
-    """Saves Lightning's checkpoints into a run, and leaves a small file that points there at each of their paths.
+    """A Lightning plugin that saves checkpoints into a run. At each checkpoint's path it leaves a small pointer file.
 
     Args:
-        store: A directory or a `Store`.
+        store: A directory, a bucket's URL or a `Store`.
         run: The run's name.
-        rng: Whether each rank gets its random streams back when `fit` resumes.
-        on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `fit` saves and raises `Preempted`.
-        options: A `Checkpointer`'s `background`, `snapshot`, `mirror`, `config`, `labels`, `tags` and `allow_pickle`.
+        rng: Whether each rank gets its random number generators back when `fit` resumes.
+        options: `on_signal`, `background`, `snapshot`, `mirror`, `restart`, `config`, `labels`, `tags` and
+            `allow_pickle`, as for a `Checkpointer`. After a signal, it is `fit` that saves and raises `Preempted`.
+
+    Example:
+        from lightning.pytorch import Trainer
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from tensorkeep.integrations.lightning import CheckpointIO
+
+        trainer = Trainer(max_epochs=1, logger=False, plugins=[CheckpointIO("checkpoints", "demo")])
+        trainer.fit(BoringModel(), ckpt_path="last")
+        assert store.get("demo").step == trainer.global_step
     """
 
     _longest_unsaved: float | None = None

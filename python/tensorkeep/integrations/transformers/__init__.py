@@ -31,11 +31,22 @@ def attach(
 
     Args:
         trainer: A `Trainer`, or an instance of a subclass.
-        store: A directory or a `Store`.
+        store: A directory, a bucket's URL or a `Store`.
         run: The run's name.
-        keep: Takes the place of `save_total_limit`. The trainer's best checkpoint stays in any case.
+        keep: Retention rules that replace `save_total_limit`. The trainer's best checkpoint is always kept.
         options: `on_signal`, `background`, `snapshot`, `mirror`, `restart`, `config`, `labels` and `tags`, as for a
             `Checkpointer`.
+
+    Example:
+        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        from tensorkeep.integrations.transformers import attach
+
+        model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=4))
+        args = TrainingArguments("out", max_steps=2, save_steps=1, report_to="none")
+        trainer = Trainer(model, args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}])
+        attach(trainer, "checkpoints", "sft")
+        trainer.train(resume_from_checkpoint=True)
+        assert store.get("sft").step == 2
     """
     library = importlib.import_module("transformers")
     if not isinstance(trainer, library.Trainer):
@@ -52,14 +63,24 @@ def attach(
 def from_pretrained(
     cls: Any, ref: Ref, *, store: Store | Location | None = None, key: str | None = None, **options: Any
 ) -> Any:
-    """Calls `cls.from_pretrained` on a checkpoint. The weights go from the store into the model, and not to disk.
+    """Calls `cls.from_pretrained` on a checkpoint. The weights go straight into the model, with no export to disk.
 
     Args:
-        cls: A model, tokenizer, processor or config class of Transformers, or an auto class of it or of PEFT.
+        cls: A model, tokenizer, processor or config class of Transformers, or an auto class of Transformers or PEFT.
         ref: The checkpoint, such as `"chat:prod"`.
         store: A directory, a bucket's URL or a `Store`.
-        key: The model's name in a `Checkpointer` that has several.
-        options: For `cls.from_pretrained`. `PeftModel` needs its base as `model`.
+        key: The model's registered name, if the checkpoint has several models.
+        options: Passed to `cls.from_pretrained`. `PeftModel` needs its base model as `model`.
+
+    Example:
+        from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+        from tensorkeep.integrations.transformers import from_pretrained
+
+        model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=4))
+        with tensorkeep.Checkpointer(store, "sft", state={"model": model}) as ckpt:
+            ckpt.save(1)
+        loaded = from_pretrained(AutoModelForCausalLM, "sft", store=store)
+        assert loaded.lm_head.weight.equal(model.lm_head.weight)
     """
     libraries = {base.__module__.partition(".")[0] for base in getattr(cls, "__mro__", ())}
     if not (libraries & {"transformers", "peft"} and hasattr(cls, "from_pretrained")):

@@ -388,7 +388,7 @@ class Session:
             return None
         if own.by and (earlier.by, earlier.mode) != (own.by, own.mode):
             log.warning(
-                "run %r kept its best by %s (%s), and the trainer ranks by %s (%s), so the earlier best may be dropped\n"
+                "run %r kept its best by %s (%s), and the trainer ranks by %s (%s), so the old best may be dropped\n"
                 "hint: pass the same keep as before, or pin what should stay",
                 *(self._saver.run, earlier.by, earlier.mode, own.by, own.mode),
             )
