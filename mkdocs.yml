@@ -13,6 +13,7 @@ validation:
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.superfences
@@ -38,8 +39,8 @@ nav:
       - guides/troubleshooting.md
   - Reference:
       - reference/glossary.md
-      - reference/api.md
-      - reference/cli.md
+      - Python API: reference/api.md
+      - Command line: reference/cli.md
       - reference/output.md
       - Training:
           - reference/resuming.md
