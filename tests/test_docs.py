@@ -50,7 +50,7 @@ class Scene:
         self.names |= state | {"state": state, "loader": loader, "weights": model[0].weight, "args": {"lr": 0.1}}
         self.names |= {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10), "validate": lambda: 0.5}
         self.names |= {"train_on": train_on, "train": lambda: train_on(torch.ones(4)), "step": 100}
-        self.changes = {"10_001": "501", "100_001": "3", '"cuda"': '"cpu"', "encoder.": "0.", '"/s': '"s'}
+        self.changes = {"10_001": "501", '"cuda"': '"cpu"', "encoder.": "0.", '"/s': '"s'}
 
     def trained(self):
         keep = tensorkeep.Keep(last=9, best=1, by="loss", mode="min")
@@ -103,12 +103,9 @@ def with_s3(scene, request):
 
 
 def with_one_rank(scene, request):
-    from torch.distributed.fsdp import fully_shard
-
     request.getfixturevalue("monkeypatch").setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     request.addfinalizer(torch.distributed.destroy_process_group)
-    scene.names |= {"fully_shard": fully_shard, "batches": tensorkeep.Batches(scene.names["loader"])}
 
 
 def with_trainers(scene, request):
@@ -151,6 +148,10 @@ def with_a_served_model(scene, request):
         ckpt.store.alias(ckpt.store.register(ckpt.save(1).result(), "chat"), "prod")
 
 
+def with_a_script(scene, request):
+    scene.with_old_files()
+
+
 def with_a_run(scene, request):
     scene.trained()
     scene.with_old_files()
@@ -170,14 +171,14 @@ def with_own_library(scene, request):
 
 
 SETTINGS = {
-    "guides/moving-over.md": with_a_run,
-    "reference/cli.md": with_a_run,
+    "README.md": with_a_script,
     "reference/files.md": with_files,
     "reference/hooks.md": with_own_library,
     "reference/launching.md": with_s3,
     "reference/lightning.md": with_trainers,
     "reference/mirrors.md": with_s3,
     "reference/models.md": with_a_run,
+    "reference/output.md": with_a_run,
     "reference/ranks.md": with_one_rank,
     "reference/remote.md": with_s3,
     "reference/serving.md": with_a_served_model,

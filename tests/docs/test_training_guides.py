@@ -10,7 +10,8 @@ from following_guides import GUIDES, follow, outputs
 
 from tensorkeep import Store
 
-pytestmark = pytest.mark.ecosystem
+# Each guide starts torch many times.
+pytestmark = [pytest.mark.ecosystem, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(autouse=True)
