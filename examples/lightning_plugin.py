@@ -27,12 +27,14 @@ class Regression(pl.LightningModule):
 directory = Path(sys.argv[1] if len(sys.argv) > 1 else "lightning-example")
 pl.seed_everything(0)
 loader = torch.utils.data.DataLoader(torch.randn(256, 8), batch_size=32, shuffle=True)
-saving = pl.callbacks.ModelCheckpoint(directory / "checkpoints", monitor="loss", save_top_k=2, save_last=True)
+saving = pl.callbacks.ModelCheckpoint(directory / "checkpoints", monitor="loss", save_top_k=2)
+# A callback that monitors a metric would write last.ckpt only when that improves.
+latest = pl.callbacks.ModelCheckpoint(directory / "checkpoints", filename="newest", save_last=True)
 trainer = pl.Trainer(
     max_epochs=int(sys.argv[2]) if len(sys.argv) > 2 else 20,
     devices=1,
     logger=False,
-    callbacks=[saving],
+    callbacks=[saving, latest],
     plugins=[lightning.CheckpointIO(directory / "store", "lightning")],
 )
 trainer.fit(Regression(), loader, ckpt_path="last")

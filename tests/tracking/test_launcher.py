@@ -139,7 +139,8 @@ def test_python_without_the_package(launch):
         "sh", "-c", "export PYTHONPATH=${PYTHONPATH%%:*}; bare/bin/python -c 'print(1)'; bare/bin/python -c 0"
     )
     assert done.stdout == "1\n"
-    assert done.stderr.count("bare/bin/python is not tracked, and gets no --input: No module named 'tensorkeep'") == 1
+    assert done.stderr.count("bare/bin/python is not tracked, and --input and --resume do nothing for it") == 1
+    assert "No module named 'tensorkeep'" in done.stderr
     assert "hint: install the Python package" in done.stderr
 
 

@@ -199,6 +199,13 @@ def test_a_config_of_hydra_needs_no_pickle_and_its_export_loads(pl, store):
     )
 
 
+def test_an_export_has_nothing_of_ours_to_convert(pl, store, caplog):
+    fit(pl, store, top(pl), epochs=1)
+    caplog.clear()
+    assert torch.load(store.export("run", "alone.ckpt"))["epoch"] == 0
+    assert not caplog.text
+
+
 def test_a_failed_save_is_raised_and_removes_nothing(pl, store):
     def block(trainer):
         trainer.strategy.checkpoint_io._files.settle(wait=True)

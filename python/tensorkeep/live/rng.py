@@ -27,7 +27,9 @@ def capture() -> dict[str, Any]:
 
 def host_streams() -> tuple[Any, ...]:
     """The streams that a loader draws from. This is quick enough to call for each batch."""
-    return random.getstate(), sys.modules["numpy"].random.get_state(), sys.modules["torch"].get_rng_state()
+    # An array here would keep `torch.load` from reading an export as it is.
+    of_numpy = _without_arrays(sys.modules["numpy"].random.get_state(legacy=False))
+    return random.getstate(), of_numpy, sys.modules["torch"].get_rng_state()
 
 
 def set_host_streams(streams: tuple[Any, ...]) -> None:

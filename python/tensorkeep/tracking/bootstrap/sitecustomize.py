@@ -47,7 +47,8 @@ def _say_untracked(here, error):
         os.mkdir(os.path.join(here, "told" + sys.executable.replace(os.sep, "-")[-200:]))
     except OSError:
         return
-    sys.stderr.write("warning: " + sys.executable + " is not tracked, and gets no --input: " + str(error) + "\n")
+    lost = " is not tracked, and --input and --resume do nothing for it: "
+    sys.stderr.write("warning: " + sys.executable + lost + str(error) + "\n")
     sys.stderr.write("hint: install the Python package tensorkeep into its environment\n")
 
 

@@ -57,10 +57,11 @@ impl Attempt {
             }
         }
         self.mark(&skipped, None);
+        let overwritten = if skipped.is_empty() { "" } else { "the state may be partly overwritten; " };
         match newest_damage.map_or_else(|| self.lost_history(), |damage| Ok(Some(damage)))? {
             Some(damage) => Err(damage
                 .context(format!("run {:?} has no intact checkpoint", self.run()))
-                .hint("the state may be partly overwritten; try `tensorkeep repair`, or start over with restart=True")),
+                .hint(format!("{overwritten}try `tensorkeep repair`, or start over with restart=True"))),
             None => {
                 self.warn_of_recovered_runs()?;
                 self.begin_from(None, Vec::new(), None).map(|()| None)
