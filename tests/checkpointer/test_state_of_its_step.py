@@ -87,7 +87,7 @@ def test_a_failed_restore_is_not_saved_as_the_last_step(store, half_restored, ca
     ckpt, _ = half_restored
     ckpt.tick(15, {"loss": 1})
     ckpt.close()
-    assert held(store) == [(10, {})] and "a restore has failed" in caplog.text
+    assert held(store) == [(10, {})] and "a restore failed" in caplog.text
 
 
 def test_saving_it_on_purpose_warns(store, half_restored, caplog):
