@@ -128,5 +128,5 @@ def test_reopening_with_a_stricter_rule_warns_before_anything_goes(store, caplog
     Checkpointer(store, "run", keep=keep).close()
     assert not caplog.text
     Checkpointer(store, "run", keep=Keep(last=2)).close()
-    assert "drops 1 checkpoint that it kept so far, up to run@1 " in caplog.text
+    assert "drop 1 checkpoint that it kept so far, up to run@1 " in caplog.text
     assert store.get("run@1").held

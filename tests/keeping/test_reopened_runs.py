@@ -48,7 +48,7 @@ def test_also_on_a_new_machine(store, tmp_path, caplog):
 def test_a_keep_that_is_given_counts_alone_and_warns_first(store, caplog):
     train(store, [3, 1, 3, 3], keep=BEST)
     train(store, [], keep=Keep(last=2))
-    assert "drops 1 checkpoint that it kept so far, up to run@2" in caplog.text and 2 in held(store)
+    assert "drop 1 checkpoint that it kept so far, up to run@2" in caplog.text and 2 in held(store)
     train(store, [2], keep=Keep(last=2))
     assert held(store) == {4, 5}
 
@@ -70,7 +70,7 @@ def test_so_is_thinning_that_is_some_saves_away(store, caplog):
     train(store, [])
     assert not caplog.text
     train(store, [1], keep=Keep(last=2))
-    assert caplog.text.count("drops 2 checkpoints") == 1
+    assert caplog.text.count("drop 2 checkpoints") == 1
 
 
 def test_a_restart_leaves_the_rule_behind(store):
