@@ -38,7 +38,8 @@ def test_a_killed_loop_ends_like_an_unbroken_one():
 
 def test_a_killed_trainer_is_served_from_another_store(python):
     done = follow("hugging-face.md", {"--kill-at": 137})
-    assert "loaded  sft@50" in outputs(done, "--name sft")[1]
+    killed, resumed = outputs(done, "--name sft")
+    assert "failed, and its latest checkpoint is sft@50" in killed and "loaded  sft@50" in resumed
     store = Store("checkpoints")
     assert Store("team-store").get("alphabet:prod").id == store.get("sft@best").id
 

@@ -88,8 +88,9 @@ def test_changed_arguments_are_refused_by_name_and_more_steps_are_not(library, s
 
 
 @pytest.mark.ecosystem
-def test_stock_directories_of_another_experiment_are_not_resumed(library, launched, caplog):
-    train(library, None, max_steps=2, weight_decay=0.5)
+@pytest.mark.parametrize("its_store", [None, "another-store"])
+def test_the_directories_of_another_experiment_are_not_resumed(library, launched, caplog, its_store):
+    train(library, its_store, max_steps=2, weight_decay=0.5)
     with launched():
         assert train(library, None, max_steps=3).steps_done == [1, 2, 3]
     assert "its saves may replace" in caplog.text

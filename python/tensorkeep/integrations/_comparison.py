@@ -98,5 +98,5 @@ def refusal(run: str, earlier: Earlier) -> Mismatch:
     return Mismatch(
         f"run {run!r} was trained with other settings, so it is not resumed{earlier.lines}\n"
         f"hint: give a new experiment another --name, or put the settings back{seed}. To go on with the new ones, "
-        f"have the script name {run!r} as the checkpoint to resume from"
+        f"pass {run!r} as resume_from_checkpoint, or as Lightning's ckpt_path"
     )

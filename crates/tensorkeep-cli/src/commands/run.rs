@@ -89,6 +89,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
 }
 
 struct Tracking {
+    store: Store,
     run: String,
     tracker: Tracker,
     bootstrap: Bootstrap,
@@ -103,6 +104,9 @@ struct Summary {
     status: Status,
     inputs: Vec<Checkpoint>,
     outputs: Vec<Checkpoint>,
+    /// What the next start resumes from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    latest: Option<Checkpoint>,
 }
 
 impl Tracking {
@@ -132,7 +136,7 @@ impl Tracking {
             bootstrap.resume_trainers(command, &joined, trainers_mirror.as_deref());
             warn_unless_attached_soon(bootstrap.attached_file());
         }
-        Ok(Self { run, tracker, bootstrap, inputs, resumes: args.resume })
+        Ok(Self { store, run, tracker, bootstrap, inputs, resumes: args.resume })
     }
 
     /// `ended` is `None` if the command could not be started.
@@ -146,7 +150,9 @@ impl Tracking {
         if ended.is_none() {
             return Ok(());
         }
-        let mut summary = Summary { run: self.run, status, inputs: Vec::new(), outputs: Vec::new() };
+        let has_trainer = self.bootstrap.attached_file().exists();
+        let latest = has_trainer.then(|| self.store.get(&self.run).ok()).flatten().filter(|one| one.path.is_none());
+        let mut summary = Summary { run: self.run, status, inputs: Vec::new(), outputs: Vec::new(), latest };
         let joined = self.bootstrap.joined();
         for one in &joined {
             summary.add(one)?;
@@ -157,7 +163,7 @@ impl Tracking {
                  -E, -I or -S, and must keep what is in PYTHONPATH: write PYTHONPATH=src:$PYTHONPATH",
             );
         }
-        if self.resumes && status == Status::Finished && !self.bootstrap.attached_file().exists() {
+        if self.resumes && status == Status::Finished && !has_trainer {
             terminal::warning(&format!("no trainer was attached, so there is nothing to resume from\n{NO_TRAINER}"));
         }
         for (path, id) in &self.inputs {
@@ -220,10 +226,15 @@ impl Summary {
     }
 
     fn draw(&self, page: &mut Page) {
-        let Self { run, status, inputs, outputs } = self;
+        let Self { run, status, inputs, outputs, latest } = self;
         let (loads, saves) =
             (display::count(inputs.len() as u64, "input"), display::count(outputs.len() as u64, "output"));
-        page.line(format!("tensorkeep: run {run:?} {status}, with {loads} and {saves}"));
+        page.line(match latest {
+            Some(latest) => {
+                format!("tensorkeep: run {run:?} {status}, and its latest checkpoint is {}", latest.label())
+            }
+            None => format!("tensorkeep: run {run:?} {status}, with {loads} and {saves}"),
+        });
         let mut table = Table::new([Left(""), Left(""), Right(""), Left(""), Left("")]);
         for (verb, all) in [("  loaded", inputs), ("  saved", outputs)] {
             let (earlier, listed) = all.split_at(all.len().saturating_sub(LISTED));

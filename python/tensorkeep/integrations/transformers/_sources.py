@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import internal
 from ..._engine import Reader
-from ...errors import Mismatch, NotFound, Unsupported
+from ...errors import Damaged, Mismatch, NotFound, Unsupported
 from ...records import Checkpoint
 from ...store import Store
 from .._pointer import Pointer, own_entry
@@ -27,17 +27,17 @@ class Sources:
         """The own entry of the checkpoint that was written out last."""
 
     def latest(self, in_run_only: bool = False) -> Path | None:
-        """With `in_run_only`, the stock directories in `output_dir` may be of another experiment, and are left."""
+        """With `in_run_only`, the directories in `output_dir` may be of another experiment, and are left."""
         saver, directories = self._saver, self._directories
         if files := saver.resume_latest(lambda reader: self._write_out(saver.store, True, reader)):
             return files
         directories.sweep()
         if in_run_only:
-            if stock := [one for one in directories.all() if not (one / POINTER).exists()]:
+            if others := list(filter(self._is_of_another_job, directories.all())):
                 log.warning(
                     "training starts from the beginning, and its saves may replace %s and the directories beside it\n"
-                    "hint: to go on from there, pass resume_from_checkpoint=True; to keep them, use another output_dir",
-                    stock[0],
+                    "hint: to go on from there, pass it as resume_from_checkpoint; to keep it, use another output_dir",
+                    others[0],
                 )
             return None
         last, passed = None, ""
@@ -76,6 +76,13 @@ class Sources:
         except (NotFound, ValueError) as error:
             raise NotFound(f"{source} is neither a directory nor a checkpoint: {error}") from None
         return self.export(saver.store, checkpoint, to_train=True)
+
+    def _is_of_another_job(self, directory: Path) -> bool:
+        try:
+            pointer = read_pointer(directory)
+        except Damaged:
+            return True
+        return not pointer or bool(self._saver.stranger(pointer) and not self._is_earlier_trainer(pointer))
 
     def _is_earlier_trainer(self, pointer: Pointer) -> bool:
         """A launched script may train in stages, each of which resumes from the one before."""

@@ -113,7 +113,7 @@ impl LoopState {
              hint: save before restoring an older checkpoint"
         } else {
             "the state may already hold part of the next step\n\
-             hint: the last step is saved by close(), or at the end of a with block, unless an exception ends the loop"
+             hint: a resume goes on from the last checkpoint; only a Checkpointer that is closed with no exception saves its last step"
         };
         Some(format!("step {step} of run {run:?} is not saved: {cause}"))
     }
