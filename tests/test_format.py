@@ -1,4 +1,4 @@
-"""A reader written from docs/internals/format.md alone. It shares no code with the engine, so it fails if the two part ways."""
+"""A reader written from docs/internals/format.md alone. It shares no code with the engine, and fails if they differ."""
 
 import json
 import struct

@@ -26,10 +26,7 @@ class Event:
     """A save or load that is about to be recorded. `on_save` and `on_load` may change any field.
 
     Example:
-        def mark(event):
-            event.tags.append("candidate")
-
-        with tensorkeep.track("legacy", store=store, on_save=mark):
+        with tensorkeep.track("legacy", store=store, on_save=lambda event: event.tags.append("candidate")):
             torch.save(model.state_dict(), "model.pt")
         assert store.get("legacy").tags == ["candidate"]
     """
