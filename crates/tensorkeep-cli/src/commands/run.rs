@@ -24,20 +24,26 @@ const MINUTES_TO_ATTACH: u64 = 10;
 const NO_TRAINER: &str = "hint: --resume saves the Trainer of Transformers or Lightning; a loop of your own needs a \
     tensorkeep.Checkpointer, and then no --resume";
 
-/// Run a command, and record every model that its Python processes save or load
+const DETAILS: &str = "\
+The script needs no edit. Every Python process that the command starts is tracked. With --resume, run the same
+command again after a crash, and training continues from the last checkpoint.
+
+The exit status and the standard output are those of the command.";
+
+/// Run a script, record the models that it saves and loads, and optionally resume it
 #[derive(clap::Args)]
-#[command(after_help = REFS)]
+#[command(after_help = format!("{DETAILS}\n\n{REFS}"))]
 pub struct Args {
-    /// The run's name [default: that of the script]
+    /// The run's name [default: the script's name]
     #[arg(long, value_name = "RUN")]
     name: Option<String>,
-    /// Also save and resume the script's Transformers and Lightning trainers, with no edit to it
+    /// Also checkpoint and resume the script's Transformers or Lightning trainer. This needs --name
     #[arg(long, requires = "name")]
     resume: bool,
-    /// Make a load of PATH read the checkpoint REF instead
+    /// When the script loads PATH, give it the checkpoint REF instead. May be repeated
     #[arg(long, value_name = "PATH=REF")]
     input: Vec<String>,
-    /// A second store, fed in the background
+    /// Copy each checkpoint to this second store, in the background
     #[arg(long, value_name = "STORE")]
     mirror: Option<PathBuf>,
     /// The command and its arguments, such as: python train.py
@@ -83,6 +89,7 @@ pub fn run(args: Args, global: &Global) -> Result<u8> {
 }
 
 struct Tracking {
+    store: Store,
     run: String,
     tracker: Tracker,
     bootstrap: Bootstrap,
@@ -97,6 +104,9 @@ struct Summary {
     status: Status,
     inputs: Vec<Checkpoint>,
     outputs: Vec<Checkpoint>,
+    /// What the next start resumes from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    latest: Option<Checkpoint>,
 }
 
 impl Tracking {
@@ -126,7 +136,7 @@ impl Tracking {
             bootstrap.resume_trainers(command, &joined, trainers_mirror.as_deref());
             warn_unless_attached_soon(bootstrap.attached_file());
         }
-        Ok(Self { run, tracker, bootstrap, inputs, resumes: args.resume })
+        Ok(Self { store, run, tracker, bootstrap, inputs, resumes: args.resume })
     }
 
     /// `ended` is `None` if the command could not be started.
@@ -140,7 +150,9 @@ impl Tracking {
         if ended.is_none() {
             return Ok(());
         }
-        let mut summary = Summary { run: self.run, status, inputs: Vec::new(), outputs: Vec::new() };
+        let has_trainer = self.bootstrap.attached_file().exists();
+        let latest = has_trainer.then(|| self.store.get(&self.run).ok()).flatten().filter(|one| one.path.is_none());
+        let mut summary = Summary { run: self.run, status, inputs: Vec::new(), outputs: Vec::new(), latest };
         let joined = self.bootstrap.joined();
         for one in &joined {
             summary.add(one)?;
@@ -151,12 +163,12 @@ impl Tracking {
                  -E, -I or -S, and must keep what is in PYTHONPATH: write PYTHONPATH=src:$PYTHONPATH",
             );
         }
-        if self.resumes && status == Status::Finished && !self.bootstrap.attached_file().exists() {
+        if self.resumes && status == Status::Finished && !has_trainer {
             terminal::warning(&format!("no trainer was attached, so there is nothing to resume from\n{NO_TRAINER}"));
         }
         for (path, id) in &self.inputs {
             if summary.inputs.iter().all(|input| input.id.to_string() != *id) {
-                terminal::warning(&format!("the command never loaded {path}, for which an input was given"));
+                terminal::warning(&format!("--input had no effect on {path}: the command never loaded that path"));
             }
         }
         let mut page = Page::default();
@@ -214,10 +226,15 @@ impl Summary {
     }
 
     fn draw(&self, page: &mut Page) {
-        let Self { run, status, inputs, outputs } = self;
+        let Self { run, status, inputs, outputs, latest } = self;
         let (loads, saves) =
             (display::count(inputs.len() as u64, "input"), display::count(outputs.len() as u64, "output"));
-        page.line(format!("tensorkeep: run {run:?} {status}, with {loads} and {saves}"));
+        page.line(match latest {
+            Some(latest) => {
+                format!("tensorkeep: run {run:?} {status}, and its latest checkpoint is {}", latest.label())
+            }
+            None => format!("tensorkeep: run {run:?} {status}, with {loads} and {saves}"),
+        });
         let mut table = Table::new([Left(""), Left(""), Right(""), Left(""), Left("")]);
         for (verb, all) in [("  loaded", inputs), ("  saved", outputs)] {
             let (earlier, listed) = all.split_at(all.len().saturating_sub(LISTED));

@@ -33,14 +33,23 @@ _SCRATCH = (".temp.ckpt", ".lr_find_", ".scale_batch_size_")
 
 
 class CheckpointIO:
-    """Saves Lightning's checkpoints into a run, and leaves a small file that points there at each of their paths.
+    """A Lightning plugin that saves checkpoints into a run. At each checkpoint's path it leaves a small pointer file.
 
     Args:
-        store: A directory or a `Store`.
+        store: A directory, a bucket's URL or a `Store`.
         run: The run's name.
-        rng: Whether each rank gets its random streams back when `fit` resumes.
-        on_signal: `True` (SIGTERM and SIGUSR1) or a list of signals, after which `fit` saves and raises `Preempted`.
-        options: A `Checkpointer`'s `background`, `snapshot`, `mirror`, `config`, `labels`, `tags` and `allow_pickle`.
+        rng: Whether each rank gets its random number generators back when `fit` resumes.
+        options: `on_signal`, `background`, `snapshot`, `mirror`, `restart`, `config`, `labels`, `tags` and
+            `allow_pickle`, as for a `Checkpointer`. After a signal, it is `fit` that saves and raises `Preempted`.
+
+    Example:
+        from lightning.pytorch import Trainer
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from tensorkeep.integrations.lightning import CheckpointIO
+
+        trainer = Trainer(max_epochs=1, logger=False, plugins=[CheckpointIO("checkpoints", "demo")])
+        trainer.fit(BoringModel(), ckpt_path="last")
+        assert store.get("demo").step == trainer.global_step
     """
 
     _longest_unsaved: float | None = None
@@ -92,7 +101,7 @@ class CheckpointIO:
             self._stock_io().save_checkpoint(checkpoint, path, storage_options=storage_options)
             return
         if storage_options is not None:
-            raise Unsupported("storage_options mean nothing to tensorkeep\nhint: leave them out")
+            raise Unsupported("tensorkeep does not support storage_options\nhint: leave them out")
         path = _local(path)
         if _broke_off_a_batch(trainer) and self._broken_off != trainer.global_step:
             self._broken_off = trainer.global_step
@@ -365,7 +374,7 @@ class CheckpointIO:
         self._report(trainer, module)
         resumed = Path(source).expanduser().absolute() if source else None
         if resumed and self._is_lost_beginning(read_pointer(resumed)):
-            log.warning("training begins again: its first save, %s, never finished", source)
+            log.warning("training starts from the beginning, because its first save, %s, never finished", source)
             source = None
         callback = _callback.make(self._root, self, resumed, begins_again=not source)
         loop, self._loaded_own, self._saved_step = (
