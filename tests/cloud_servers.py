@@ -3,55 +3,35 @@
 import base64
 import contextlib
 import json
-import os
 import secrets
 import select
 import socket
 import socketserver
-import subprocess
 import threading
-import time
 import urllib.parse
 from pathlib import Path
 
-from s3_servers import BUCKET, HOST, Proxy, Request, free_port
+from s3_servers import BUCKET, HOST, Proxy, Request, Server, object_name
 
 
-class Azurite:
-    """A server with one container and a dummy key of its own. It has the methods of `Minio`."""
+class Azurite(Server):
+    """An Azure Blob Storage server with a dummy key of its own."""
 
-    account = "tests"
+    scheme, account = "az", "tests"
 
     def __init__(self, directory):
         self.directory, self.key = Path(directory), base64.b64encode(secrets.token_bytes(32)).decode()
 
-    def __enter__(self):
-        self.port = free_port()
-        self.endpoint = f"http://{HOST}:{self.port}"
-        environment = {"PATH": os.environ["PATH"], "AZURITE_ACCOUNTS": f"{self.account}:{self.key}"}
+    def command(self):
         command = ["azurite-blob", "--disableTelemetry", "--silent", "--skipApiVersionCheck"]
         command += ["--blobHost", HOST, "--blobPort", str(self.port), "--location", self.directory]
-        with open(self.directory / "azurite.log", "w") as log:
-            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-        try:
-            self._wait_until_ready()
-            self.client = self.new_client()
-            self.client.create_container()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+        return command, {"AZURITE_ACCOUNTS": f"{self.account}:{self.key}"}
 
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+    def is_ready(self):
+        return "successfully listens" in self.log.read_text()
 
-    def _wait_until_ready(self):
-        log, deadline = self.directory / "azurite.log", time.monotonic() + 120
-        while "successfully listens" not in log.read_text():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"Azurite did not start:\n{log.read_text()}")
-            time.sleep(0.05)
+    def create_bucket(self):
+        self.client.create_container()
 
     def new_client(self, **options):
         from azure.storage.blob import ContainerClient
@@ -69,25 +49,18 @@ class Azurite:
 
         return generate_container_sas(self.account, BUCKET, self.key, permission=permission, expiry=expiry)
 
-    def new_url(self):
-        return f"az://{BUCKET}/{secrets.token_hex(8)}"
-
     def sizes(self, url):
-        prefix = _name(url) + "/"
+        prefix = object_name(url) + "/"
         return {blob.name.removeprefix(prefix): blob.size for blob in self.client.list_blobs(prefix)}
 
     def read(self, url):
-        return self.client.download_blob(_name(url)).readall()
+        return self.client.download_blob(object_name(url)).readall()
 
     def write(self, url, data):
-        self.client.upload_blob(_name(url), data, overwrite=True)
+        self.client.upload_blob(object_name(url), data, overwrite=True)
 
     def delete(self, url):
-        self.client.delete_blob(_name(url))
-
-
-def _name(url):
-    return url.split("/", 3)[3]
+        self.client.delete_blob(object_name(url))
 
 
 class Google(Proxy):

@@ -25,32 +25,34 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Minio:
-    """A server with one bucket and a dummy key of its own, for as long as the `with` block lasts.
+def object_name(url):
+    return url.split("/", 3)[3]
 
-    `settings` are more of its variables. It uses TLS if `directory` has `certs/public.crt` and `certs/private.key`.
+
+class Server:
+    """A program that serves one bucket on a free port, for as long as the `with` block lasts.
+
+    Tests reach into the bucket with its `sizes`, `read`, `write` and `delete`, which take URLs.
     """
 
-    bucket = BUCKET
-
-    def __init__(self, directory, **settings):
-        self.directory, self.settings = Path(directory), settings
-        self.certificate = next(map(str, self.directory.glob("certs/public.crt")), None)
-        self.key_id, self.secret = f"id{secrets.token_hex(6)}", f"secret{secrets.token_hex(12)}"
+    bucket, certificate = BUCKET, None
 
     def __enter__(self):
-        self.port = free_port()
+        self.port, self.log = free_port(), self.directory / "server.log"
         self.endpoint = f"{'https' if self.certificate else 'http'}://{HOST}:{self.port}"
-        environment = {"PATH": os.environ["PATH"], "HOME": str(self.directory), "MINIO_UPDATE": "off"}
-        environment |= {"MINIO_BROWSER": "off", "MINIO_ROOT_USER": self.key_id, "MINIO_ROOT_PASSWORD": self.secret}
-        command = ["minio", "server", "--quiet", "--address", f"{HOST}:{self.port}"]
-        command += ["--certs-dir", self.directory / "certs", self.directory / "data"]
-        with open(self.directory / "minio.log", "w") as log:
-            self.process = subprocess.Popen(command, env=environment | self.settings, stdout=log, stderr=log)
+        command, environment = self.command()
+        with open(self.log, "w") as log:
+            self.process = subprocess.Popen(
+                command, env={"PATH": os.environ["PATH"]} | environment, stdout=log, stderr=log
+            )
         try:
-            self._wait_until_ready()
+            deadline = time.monotonic() + 120
+            while not self.is_ready():
+                if self.process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{command[0]} did not start:\n{self.log.read_text()}")
+                time.sleep(0.05)
             self.client = self.new_client()
-            self.client.create_bucket(Bucket=BUCKET)
+            self.create_bucket()
         except BaseException:
             self.__exit__()
             raise
@@ -60,19 +62,42 @@ class Minio:
         self.process.kill()
         self.process.wait()
 
-    def _wait_until_ready(self):
-        deadline = time.monotonic() + 120
-        while self.process.poll() is None and time.monotonic() < deadline:
-            connection = http.client.HTTPConnection(HOST, self.port, timeout=10)
-            if self.certificate:
-                context = ssl.create_default_context(cafile=self.certificate)
-                connection = http.client.HTTPSConnection(HOST, self.port, timeout=10, context=context)
-            with contextlib.suppress(OSError), contextlib.closing(connection):
-                connection.request("GET", "/minio/health/cluster")
-                if connection.getresponse().status == 200:
-                    return
-            time.sleep(0.05)
-        raise RuntimeError(f"MinIO did not start:\n{(self.directory / 'minio.log').read_text()}")
+    def new_url(self):
+        return f"{self.scheme}://{self.bucket}/{secrets.token_hex(8)}"
+
+
+class Minio(Server):
+    """An S3 server with a dummy key of its own.
+
+    `settings` are more of its variables. It uses TLS if `directory` has `certs/public.crt` and `certs/private.key`.
+    """
+
+    scheme = "s3"
+
+    def __init__(self, directory, **settings):
+        self.directory, self.settings = Path(directory), settings
+        self.certificate = next(map(str, self.directory.glob("certs/public.crt")), None)
+        self.key_id, self.secret = f"id{secrets.token_hex(6)}", f"secret{secrets.token_hex(12)}"
+
+    def command(self):
+        environment = {"HOME": str(self.directory), "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+        environment |= {"MINIO_ROOT_USER": self.key_id, "MINIO_ROOT_PASSWORD": self.secret}
+        command = ["minio", "server", "--quiet", "--address", f"{HOST}:{self.port}"]
+        command += ["--certs-dir", self.directory / "certs", self.directory / "data"]
+        return command, environment | self.settings
+
+    def is_ready(self):
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=10)
+        if self.certificate:
+            context = ssl.create_default_context(cafile=self.certificate)
+            connection = http.client.HTTPSConnection(HOST, self.port, timeout=10, context=context)
+        with contextlib.suppress(OSError), contextlib.closing(connection):
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200
+        return False
+
+    def create_bucket(self):
+        self.client.create_bucket(Bucket=BUCKET)
 
     def new_client(self, service="s3", **options):
         import boto3
@@ -106,27 +131,20 @@ class Minio:
         key = {"AWS_ACCESS_KEY_ID": self.key_id, "AWS_SECRET_ACCESS_KEY": self.secret}
         return key | {"AWS_ENDPOINT_URL": endpoint or self.endpoint}
 
-    def new_url(self):
-        return f"s3://{self.bucket}/{secrets.token_hex(8)}"
-
     def sizes(self, url):
         """The size of each object under `url`, by the rest of its name."""
-        prefix = _name(url) + "/"
+        prefix = object_name(url) + "/"
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
         return {one["Key"].removeprefix(prefix): one["Size"] for page in pages for one in page.get("Contents", [])}
 
     def read(self, url):
-        return self.client.get_object(Bucket=self.bucket, Key=_name(url))["Body"].read()
+        return self.client.get_object(Bucket=self.bucket, Key=object_name(url))["Body"].read()
 
     def write(self, url, data):
-        self.client.put_object(Bucket=self.bucket, Key=_name(url), Body=data)
+        self.client.put_object(Bucket=self.bucket, Key=object_name(url), Body=data)
 
     def delete(self, url):
-        self.client.delete_object(Bucket=self.bucket, Key=_name(url))
-
-
-def _name(url):
-    return url.split("/", 3)[3]
+        self.client.delete_object(Bucket=self.bucket, Key=object_name(url))
 
 
 @dataclasses.dataclass

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import signal
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -57,7 +59,7 @@ def test_a_web_identity_outlives_the_keys_that_it_gets(company, company_url, mon
     store = Store(company_url)
     assert store.checkpoints() == []
     time.sleep(4.1)
-    with pytest.raises(StorageError, match="no credentials came from the web identity"):
+    with pytest.raises(StorageError, match="cannot get credentials from the web identity"):
         store.checkpoints()
     (tmp_path / "token").write_text(company.issuer.token(600))
     round_trip(store)
@@ -106,14 +108,14 @@ def test_training_outlasts_an_assumed_role(s3_url, s3_proxy, minio, no_key, aws)
 @pytest.mark.parametrize(
     ("lines", "says"),
     [
-        ("role_arn = a\n", "does not say whose key"),
+        ("role_arn = a\n", "does not say which key"),
         ("role_arn = a\nsource_profile = gone\n", 'the missing profile "gone"'),
         ("role_arn = a\nsource_profile = b\n[profile b]\nrole_arn = b\nsource_profile = default\n", "back to itself"),
         ("role_arn = a\nsource_profile = default\nmfa_serial = m\n", "MFA code"),
         ("role_arn = a\ncredential_source = Ec2InstanceMetadata\n", "TENSORKEEP_AWS_INSTANCE_ROLE=1"),
         (f"role_arn = a\nsource_profile = default\n{key_lines('wrong', 'hunter2')}", "sts:AssumeRole"),
         ("credential_process = sh -c 'echo hunter2; echo log in first >&2; exit 3'\n", "log in first"),
-        ("credential_process = echo '\"hunter2\"'\n", "no key that can be read"),
+        ("credential_process = echo '\"hunter2\"'\n", "did not give a readable key"),
         ("credential_process = no-such-program hunter2\n", 'cannot run "no-such-program"'),
         ("credential_process = echo 'hunter2\n", "open quote"),
         ("sso_account_id = 1\nsso_role_name = r\nsso_start_url = u\nsso_region = eu-1\n", "aws sso login"),
@@ -142,10 +144,61 @@ def test_a_process_is_run_again_before_its_key_expires_and_may_fail_until_then(s
         assert store.checkpoints() and time.monotonic() < expiry
         time.sleep(0.1)
     time.sleep(max(0, expiry - time.monotonic()))
-    with pytest.raises(StorageError, match="no credentials came from the credential_process"):
+    with pytest.raises(StorageError, match="cannot get credentials from the credential_process"):
         store.checkpoints()
     key_file()
     round_trip(store)
+
+
+@pytest.fixture
+def hanging(no_key, aws, key_file, tmp_path):
+    """A `credential_process` that hangs until the returned file is deleted. Each run that hangs adds its id to it."""
+    (ids := tmp_path / "ids").touch()
+    script = f"if [ -e {ids} ]; then echo hunter2; echo $$ >> {ids}; exec sleep 600; fi\n{key_file()}"
+    (aws / "config").write_text(f"[default]\ncredential_process = {program(tmp_path, 'hang', script)}\n")
+    return ids
+
+
+def is_running(pid):
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def test_a_process_that_hangs_is_killed(s3_url, hanging, monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_S3_TIMEOUT", "0.4")
+    store = Store(s3_url)
+    with pytest.raises(StorageError, match=r"did not finish within 1\.6 seconds") as caught:
+        store.checkpoints()
+    (pid,) = hanging.read_text().split()
+    assert not is_running(pid) and "hunter2" not in str(caught.value)
+
+
+def test_ctrl_c_ends_a_process_that_hangs_and_the_store_works_afterwards(s3_url, hanging):
+    def interrupt():
+        while not hanging.read_text():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    store = Store(s3_url)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt, daemon=True).start()
+        store.checkpoints()
+    (pid,) = hanging.read_text().split()
+    hanging.unlink()
+    round_trip(store)
+    assert not is_running(pid)
+
+
+def test_a_process_may_be_talkative_and_leave_an_agent_behind(s3_url, no_key, aws, key_file, tmp_path):
+    script = f"sleep 600 > /dev/null & echo $! > {tmp_path}/agent\nhead -c 300000 /dev/zero >&2\n{key_file()}"
+    (aws / "config").write_text(f"[default]\ncredential_process = {program(tmp_path, 'talk', script)}\n")
+    try:
+        round_trip(s3_url)
+    finally:
+        os.kill(int((tmp_path / "agent").read_text()), signal.SIGKILL)
 
 
 def test_a_key_in_the_credentials_file_comes_before_a_process(s3_url, minio, no_key, aws):
@@ -173,13 +226,29 @@ def test_a_key_that_ends_during_an_upload_is_renewed(s3_url, s3_proxy, minio, no
     assert refused
 
 
-def test_single_sign_on_refreshes_its_token(s3_url, minio, no_key, aws, service, monkeypatch):
+SSO_PROFILE = "sso_session = corp\nsso_account_id = 1\nsso_role_name = trainer\n"
+SSO_SESSION = "sso_region = eu-1\nsso_start_url = https://corp.test/start\n"
+
+
+@pytest.mark.parametrize(
+    ("profile", "config"),
+    [
+        ("default", f"[default]\n{SSO_PROFILE}[sso-session corp]\n{SSO_SESSION}"),
+        ("default", f"[profile default]\n{SSO_PROFILE}[sso-session corp]\n{SSO_SESSION}"),
+        ("my work", f"[profile 'my work']\n{SSO_PROFILE}[sso-session  \"corp\"]\n{SSO_SESSION}"),
+        (
+            "work",
+            f"\ufeff[default]\nsso_account_id = 2\n[profile work] # mine\n{SSO_PROFILE}s3 =\n  sso_role_name = other\n"
+            f"[sso-session corp]\n{SSO_SESSION}[profile other]\ncredential_process = C:\\x\\key.exe\n",
+        ),
+    ],
+    ids=["usual", "titled default", "quoted", "among others"],
+)
+def test_single_sign_on_refreshes_its_token(s3_url, minio, no_key, aws, service, monkeypatch, profile, config):
+    monkeypatch.setenv("AWS_PROFILE", profile)
     for name in ("SSO", "SSO_OIDC"):
         monkeypatch.setenv(f"AWS_ENDPOINT_URL_{name}", service.endpoint)
-    (aws / "config").write_text(
-        "[default]\nsso_session = corp\nsso_account_id = 1\nsso_role_name = trainer\n"
-        "[sso-session corp]\nsso_region = eu-1\nsso_start_url = https://corp.test/start\n"
-    )
+    (aws / "config").write_text(config)
     login = {"accessToken": "old", "expiresAt": in_seconds(-1), "refreshToken": "hunter2", "clientId": "c"}
     (aws / "sso/cache").mkdir(parents=True)
     (aws / f"sso/cache/{hashlib.sha1(b'corp').hexdigest()}.json").write_text(

@@ -61,12 +61,12 @@ def test_azure_takes_a_key_or_a_sas_token(azurite, az_url, monkeypatch, kind):
 @pytest.mark.parametrize(
     ("name", "value", "says"),
     [
-        ("AZURE_STORAGE_KEY", "", "only with TENSORKEEP_AZURE_INSTANCE_ROLE=1"),
+        ("AZURE_STORAGE_KEY", "", "set TENSORKEEP_AZURE_INSTANCE_ROLE=1"),
         ("AZURE_STORAGE_KEY", "hunter22", "check the key"),
         ("AZURE_STORAGE_KEY", "hunter2!", "is malformed"),
         ("AZURE_STORAGE_SAS_TOKEN", "hunter2", "is malformed"),
         ("AZURE_STORAGE_CONNECTION_STRING", "hunter2", "not NAME=VALUE"),
-        ("AZURE_STORAGE_CONNECTION_STRING", "AccountKey=hunter22", "names no storage account"),
+        ("AZURE_STORAGE_CONNECTION_STRING", "AccountKey=hunter22", "does not name a storage account"),
         ("AZURE_STORAGE_ACCOUNT", "me:hunter2@a", "name alone"),
         ("AZURE_CLIENT_SECRET", "hunter2", "$AZURE_TENANT_ID"),
     ],
@@ -75,6 +75,31 @@ def test_a_bad_azure_setting_is_named_and_no_secret_is(az_url, monkeypatch, name
     monkeypatch.setenv(name, value)
     text = str(failure_of(az_url, tensorkeep.TensorkeepError))
     assert says in text and "hunter2" not in text
+
+
+@pytest.mark.parametrize(
+    ("code", "is_final"),
+    [
+        ("BlobImmutableDueToPolicy", True),
+        ("ContainerBeingDeleted", True),
+        ("AccountIsDisabled", True),
+        ("PublicAccessNotPermitted", True),
+        ("SnapshotsPresent", True),
+        ("ConditionalRequestConflict", False),
+    ],
+)
+def test_a_conflict_that_will_not_pass_is_not_retried(azurite, use, code, is_final):
+    def rule(request):
+        return left.pop() if left and request.matches("PUT", "packs") else None
+
+    with Proxy(azurite.port) as proxy:
+        left, proxy.rule = [(409, b"", {"x-ms-error-code": code})], rule
+        url = use(azurite, proxy.endpoint)
+        if is_final:
+            assert f"409 {code}" in str(failure_of(url))
+        else:
+            round_trip(url)
+    assert sum(request.matches("PUT", "packs") for request in proxy.requests) == (1 if is_final else 2)
 
 
 def test_a_sas_token_that_only_reads_is_named_with_its_expiry(azurite, az_url, monkeypatch):
@@ -149,7 +174,7 @@ def test_a_gcloud_login_is_renewed_when_its_token_is_refused(google, gs_url, ser
 def test_other_google_credentials_are_left_to_gcloud(google, gs_url, tmp_path):
     path = tmp_path / "application_default_credentials.json"
     for text, says in [
-        ('"hunter2"', "no file of Google credentials"),
+        ('"hunter2"', "not a valid file of Google credentials"),
         ('{"type": "external_account"}', "install gcloud"),
     ]:
         path.write_text(text)
@@ -167,4 +192,4 @@ def test_the_machines_service_account_is_used_only_when_asked_for(google, gs_url
     round_trip(gs_url)
     assert [request.headers["metadata-flavor"] for request in service.requests] == ["Google"]
     service.rule = lambda request: 404
-    assert "no credentials came from the machine's service account" in str(failure_of(gs_url))
+    assert "cannot get credentials from the machine's service account" in str(failure_of(gs_url))

@@ -111,6 +111,22 @@ def test_a_folder_is_a_source_but_a_store_is_not(cloud, url, store, tmp_path):
         store.import_path(f"{url}/store", "run")
 
 
+def test_a_folder_may_have_more_objects_than_the_process_has_open_files(minio, s3_url, python, tmp_path, monkeypatch):
+    """The cache keeps none of them either."""
+    monkeypatch.setenv("TENSORKEEP_CACHE_SIZE", "0")
+    files = {f"part-{number}": noise(number, 37 * number % 100).tobytes() for number in range(70)}
+    for name, data in files.items():
+        minio.write(f"{s3_url}/model/{name}", data)
+    python(f"""
+        import resource, tensorkeep
+        resource.setrlimit(resource.RLIMIT_NOFILE, (60, 60))
+        store = tensorkeep.Store("store")
+        store.export(*store.import_path("{s3_url}/model", "run"), "out")
+    """)
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == files
+    assert not os.listdir(tmp_path / "cache/downloads")
+
+
 def test_the_marker_of_an_empty_folder_is_no_file(minio, s3_url, store):
     minio.write(f"{s3_url}/model/model.npz", npz(noise(0)))
     minio.write(f"{s3_url}/model/logs/", b"")

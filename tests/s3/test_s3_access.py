@@ -55,6 +55,21 @@ def test_an_endpoint_counts_wherever_the_profile_has_it(s3_url, minio, aws, monk
     assert minio.sizes(f"{s3_url}/log")
 
 
+@pytest.mark.parametrize("first", range(5))
+def test_of_several_endpoints_the_one_that_boto3_takes_counts(s3_url, minio, aws, closed_endpoint, monkeypatch, first):
+    """Each place in turn has the right endpoint. Those before it have none, and those after it a wrong one."""
+    own, general, in_services, in_profile, nested = [""] * first + [minio.endpoint] + [closed_endpoint] * (4 - first)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", own)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", general)
+    (aws / "config").write_text(
+        f"[default]\nservices = own\nendpoint_url = {in_profile}\ns3 =\n  endpoint_url = {nested}\n"
+        f"[services own]\ns3 =\n  endpoint_url = {in_services}\n"
+    )
+    # With this, no request can leave the machine, even if every endpoint were ignored.
+    monkeypatch.setenv("https_proxy", closed_endpoint)
+    assert Store(s3_url).save(noise(0), "run").held and minio.sizes(f"{s3_url}/log")
+
+
 def test_a_missing_services_section_is_refused_unless_endpoints_are_ignored(s3_url, aws, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     (aws / "config").write_text("[default]\nservices = own\n")
@@ -85,7 +100,7 @@ def test_the_instance_role_is_used_only_when_asked_for(s3_url, s3_proxy, minio, 
     Store(s3_url).save(noise(0), "run")
     assert [request.path for request in s3_proxy.requests if request.path in answers] == list(answers)
     s3_proxy.rule = lambda request: refusal(404, "NoSuchKey")
-    assert "no credentials came from the instance role" in str(failure_of(s3_url))
+    assert "cannot get credentials from the instance role" in str(failure_of(s3_url))
 
 
 @pytest.mark.parametrize(
@@ -94,15 +109,14 @@ def test_the_instance_role_is_used_only_when_asked_for(s3_url, s3_proxy, minio, 
         ("AWS_ACCESS_KEY_ID", "hunter2", "does not know the access key from the environment"),
         ("AWS_SECRET_ACCESS_KEY", "hunter2", "the secret key from the environment is wrong"),
         ("AWS_SESSION_TOKEN", "hunter2", "the session token from the environment is not valid"),
-        ("AWS_SESSION_TOKEN", "hunter2\nmore", "stray character"),
+        ("AWS_SESSION_TOKEN", "hunter2\nmore", "a character that keys cannot have"),
         ("AWS_SECRET_ACCESS_KEY", "", "half of a key"),
         ("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1", "not a plain http"),
         ("AWS_ENDPOINT_URL", "127.0.0.1", "not a plain http"),
-        ("AWS_REGION", "eu/1", "is no region"),
-        ("AWS_S3_ADDRESSING_STYLE", "both", "is no addressing style"),
+        ("AWS_REGION", "eu/1", "is not a valid region"),
+        ("AWS_S3_ADDRESSING_STYLE", "both", "is not a valid addressing style"),
         ("AWS_REQUEST_PAYER", "me", "set it to requester"),
-        ("AWS_SERVER_SIDE_ENCRYPTION", "yes", "name no encryption"),
-        ("AWS_CA_BUNDLE", "missing.pem", "check $AWS_CA_BUNDLE"),
+        ("AWS_SERVER_SIDE_ENCRYPTION", "yes", "do not name a known kind of encryption"),
         ("http_proxy", "socks5://me:hunter2@127.0.0.1:1", "the proxy in $http_proxy"),
         ("TENSORKEEP_S3_TIMEOUT", "soon", "give seconds"),
     ],
@@ -130,12 +144,12 @@ def test_a_wrong_bucket_is_not_an_empty_store(s3_url):
 def test_no_route_says_so(s3_url, closed_endpoint, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", closed_endpoint)
     error = failure_of(s3_url)
-    assert f"no route to {closed_endpoint}" in str(error) and error.errno == errno.ECONNREFUSED
+    assert f"cannot reach {closed_endpoint}" in str(error) and error.errno == errno.ECONNREFUSED
 
 
 def test_a_server_without_tls_is_not_trusted_for_https(s3_url, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"].replace("http:", "https:"))
-    assert "no secure connection" in str(failure_of(s3_url))
+    assert "cannot make a secure connection" in str(failure_of(s3_url))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +167,8 @@ def test_a_server_without_tls_is_not_trusted_for_https(s3_url, monkeypatch):
         (refusal(403, "AccessDenied"), "AWS_REQUEST_PAYER=requester"),
         (refusal(400, "ExpiredToken", "<Token-0>hunter2</Token-0>"), "session token"),
         (refusal(403, "AccessDenied"), "s3:ListBucket"),
-        ((200, b"<html>hunter2"), "not that of an S3 server"),
+        ((403, b"<html>hunter2", {"content-type": "text/html"}), "a proxy or gateway"),
+        ((200, b"<html>hunter2"), "does not look like it came from an S3 server"),
     ],
 )
 def test_an_answer_is_explained_and_not_quoted(s3_url, s3_proxy, answer, says):

@@ -1,5 +1,6 @@
 """Servers that are like S3, bucket settings, TLS and proxies."""
 
+import base64
 import shutil
 import socket
 import ssl
@@ -20,7 +21,7 @@ def test_a_self_signed_certificate_counts_once_it_is_named(company, use, aws, mo
     """The server's region is not the default one either, so each store has to follow it there."""
     url = use(company)
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    assert "not trusted\nhint: name that certificate, or its authority's, in $AWS_CA_BUNDLE" in str(failure_of(url))
+    assert "not trusted\nhint: set $AWS_CA_BUNDLE to a PEM file" in str(failure_of(url))
     if setting == "profile":
         (aws / "config").write_text(f"[default]\nca_bundle = {company.certificate}\n")
     else:
@@ -32,7 +33,7 @@ def test_a_self_signed_certificate_counts_once_it_is_named(company, use, aws, mo
     ("options", "is_named", "says"),
     [
         ({"names": ["other.test"]}, True, "for another name"),
-        ({"days": -1}, True, "out of date"),
+        ({"days": -1}, True, "has expired"),
         ({}, False, "trusted"),
     ],
 )
@@ -44,6 +45,17 @@ def test_a_certificate_that_is_wrong_is_refused(minio, use, tmp_path, monkeypatc
     proxy.socket = context.wrap_socket(proxy.socket, server_side=True)
     with proxy:
         assert says in str(failure_of(use(minio, proxy.endpoint.replace("http:", "https:")))) and not proxy.requests
+
+
+@pytest.mark.parametrize("setting", ["$AWS_CA_BUNDLE", "$SSL_CERT_FILE", "the profile's ca_bundle"])
+def test_a_missing_bundle_stops_only_a_server_with_tls(minio, company, use, aws, monkeypatch, setting):
+    if setting.startswith("$"):
+        monkeypatch.setenv(setting[1:], "missing.pem")
+    else:
+        (aws / "config").write_text("[default]\nca_bundle = missing.pem\n")
+    round_trip(use(minio))
+    text = str(failure_of(use(company)))
+    assert "cannot read missing.pem" in text and f"hint: check {setting}" in text
 
 
 @pytest.mark.parametrize("style", ["virtual", "auto"])
@@ -63,26 +75,45 @@ def test_the_bucket_goes_into_the_host_name_if_asked(company, company_url, aws, 
     [("http_proxy", "", True), ("HTTPS_PROXY", "", False), ("HTTP_PROXY", f"a, {HOST}", False)],
 )
 def test_a_proxy_is_chosen_by_the_scheme_and_no_proxy(s3_url, minio, monkeypatch, name, exceptions, is_used):
-    with Tunnel(minio.port) as tunnel:
-        monkeypatch.setenv(name, f"http://{tunnel.address}")
+    with Proxy(minio.port) as proxy:
+        monkeypatch.setenv(name, proxy.endpoint)
         monkeypatch.setenv("no_proxy", exceptions)
         round_trip(s3_url)
-    assert bool(tunnel.targets) == is_used
+    assert bool(proxy.requests) == is_used
 
 
-def test_a_proxy_that_refuses_is_named(s3_url, minio, monkeypatch):
+def test_plain_http_is_passed_on_by_the_proxy_without_a_tunnel(s3_url, minio, monkeypatch):
+    with Proxy(minio.port) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.endpoint.replace("//", "//me:p%40ss@"))
+        # Only the proxy knows this name.
+        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://s3.company.test:9000")
+        round_trip(s3_url, 2 * MIB)
+    assert {"GET", "PUT"} <= {request.method for request in proxy.requests}
+    for request in proxy.requests:
+        assert request.path.startswith("http://s3.company.test:9000/checkpoints")
+        assert request.headers["proxy-authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+        assert (request.headers["cache-control"] == "no-cache") == (request.method in ("GET", "HEAD"))
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_proxy_that_refuses_is_named(s3_url, minio, monkeypatch, scheme):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint.replace("http", scheme))
     with Tunnel(minio.port, login=b"me:right") as tunnel:
-        monkeypatch.setenv("http_proxy", f"http://me:hunter2@{tunnel.address}")
+        monkeypatch.setenv(f"{scheme}_proxy", f"http://me:hunter2@{tunnel.address}")
         text = str(failure_of(s3_url))
-    assert "the proxy in $http_proxy" in text and "407" in text and "hunter2" not in text
+    assert f"the proxy in ${scheme}_proxy" in text and "407" in text and "hunter2" not in text
 
 
 @pytest.mark.ecosystem
 @pytest.mark.skipif(not shutil.which("tinyproxy"), reason="needs tinyproxy")
-def test_a_store_works_through_tinyproxy(company_url, tmp_path, monkeypatch):
-    port = free_port()
-    (tmp_path / "proxy.conf").write_text(f"Listen {HOST}\nPort {port}\nBasicAuth me secret\nTimeout 60\n")
-    monkeypatch.setenv("https_proxy", f"http://me:secret@{HOST}:{port}")
+@pytest.mark.parametrize("name", ["company", "minio", "azurite"])
+def test_a_store_works_through_tinyproxy(request, company, use, tmp_path, monkeypatch, name):
+    """It opens tunnels only to the server with TLS."""
+    url, port = use(request.getfixturevalue(name)), free_port()
+    settings = f"Listen {HOST}\nPort {port}\nBasicAuth me secret\nTimeout 60\nConnectPort {company.port}\n"
+    (tmp_path / "proxy.conf").write_text(settings)
+    monkeypatch.setenv("AWS_CA_BUNDLE", company.certificate)
+    monkeypatch.setenv("all_proxy", f"http://me:secret@{HOST}:{port}")
     with (
         open(tmp_path / "log", "w") as log,
         subprocess.Popen(["tinyproxy", "-d", "-c", tmp_path / "proxy.conf"], stdout=log) as proxy,
@@ -93,10 +124,10 @@ def test_a_store_works_through_tinyproxy(company_url, tmp_path, monkeypatch):
                     if probe.connect_ex((HOST, port)) == 0:
                         break
                 time.sleep(0.05)
-            round_trip(company_url, 20 * MIB)
+            round_trip(url, 20 * MIB)
         finally:
             proxy.kill()
-    assert f"CONNECT {HOST}" in (tmp_path / "log").read_text()
+    assert (f"CONNECT {HOST}" if name == "company" else f"PUT http://{HOST}") in (tmp_path / "log").read_text()
 
 
 def test_reads_follow_a_redirect_without_the_key(minio, s3_url, s3_proxy, service):
@@ -124,7 +155,7 @@ def test_a_login_page_is_not_taken_for_an_object(s3_url, s3_proxy, service, part
         Store(s3_url).save(noise(step), "run", step=step)
     service.rule = lambda _: (200, b"<html>Sign in</html>", {"content-type": "text/html"})
     s3_proxy.rule = lambda request: (302, b"", {"location": service.endpoint}) if part in request.path else None
-    with pytest.raises(StorageError, match="the answer is not that of"):
+    with pytest.raises(StorageError, match="the answer does not look like it came from"):
         Store(s3_url).load("run")
 
 

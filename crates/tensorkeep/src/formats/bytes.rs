@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::util::error::{Error, ErrorKind, Result};
 use crate::util::parallel::{Task, threads_for};
@@ -32,6 +33,29 @@ impl Bytes for Vec<u8> {
             into.copy_from_slice(&self[offset as usize..][..into.len()]);
         }
         Ok(())
+    }
+}
+
+/// A range of other bytes, in which it must lie.
+pub(crate) struct Slice {
+    pub bytes: Arc<dyn Bytes>,
+    pub offset: u64,
+    pub length: u64,
+}
+
+impl Bytes for Slice {
+    fn size(&self) -> u64 {
+        self.length
+    }
+
+    fn read(&self, mut ranges: Vec<(u64, &mut [u8])>) -> Result<()> {
+        for (offset, bytes) in &mut ranges {
+            if offset.checked_add(bytes.len() as u64).is_none_or(|end| end > self.length) {
+                return Err(Error::damaged("it reaches past the end that the metadata gives it"));
+            }
+            *offset += self.offset;
+        }
+        self.bytes.read(ranges)
     }
 }
 

@@ -23,6 +23,7 @@ mod zip;
 use std::path::Path;
 use std::sync::Arc;
 
+pub(crate) use bytes::Slice;
 pub use bytes::{Bytes, DiskFile};
 pub use contents::Segment;
 pub use explain::explain_unknown;

@@ -70,6 +70,7 @@ pub(crate) fn receive<T>(watcher: &dyn Watcher, messages: &Receiver<T>) -> Resul
 }
 
 /// Runs `work` that cannot be stopped on a new thread. An interruption ends the wait, and leaves the thread to finish.
+/// From then on, [`check`] fails on that thread.
 pub(crate) fn run_abandonable<T: Send + 'static>(
     watcher: &dyn Watcher,
     work: impl FnOnce() -> T + Send + 'static,
@@ -84,12 +85,15 @@ pub(crate) fn run_abandonable<T: Send + 'static>(
 fn run_boxed(watcher: &dyn Watcher, work: Box<dyn FnOnce() + Send>) -> Result<()> {
     check(watcher)?;
     let (report, reports) = crossbeam_channel::bounded(1);
-    let work = || {
+    let stop = CancelToken::default();
+    let token = stop.clone();
+    let work = move || {
+        token.set_for_this_thread();
         work();
         Ok(())
     };
     new_thread(THREAD_NAME)?.spawn(move || _ = report.send(catch_panic(work))).map_err(no_thread)?;
-    receive(watcher, &reports)?.ok_or_else(vanished)?
+    receive(watcher, &reports).inspect_err(|_| stop.set())?.ok_or_else(vanished)?
 }
 
 /// Runs `work` that waits under a lock on a helper thread, since the watcher may run code that needs the same lock.

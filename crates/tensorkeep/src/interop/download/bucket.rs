@@ -18,14 +18,14 @@ use crate::util::{file_names, waiting};
 const PART: u64 = 8 << 20;
 
 pub(crate) fn fetch(url: &str, watcher: &Arc<dyn Watcher>) -> Result<Files> {
-    let objects = PlainObjects::open(url, watcher)?;
+    let (objects, cache) = (PlainObjects::open(url, watcher)?, Cache::from_environment()?);
     let (name, location) = (&objects.name, objects.url(&objects.name));
     let single = if name.is_empty() || url.ends_with('/') { None } else { objects.look_at(name)? };
     // An empty object may stand for a folder.
     let paths = if single.as_ref().is_some_and(|object| object.size > 0) { Vec::new() } else { objects.paths()? };
     if paths.is_empty() {
         let object = single.ok_or_else(|| missing(&location))?;
-        return fetch_one(&objects, name, &object, watcher);
+        return fetch_one(&objects, name, &object, &cache, true, watcher);
     }
     if paths.iter().any(|path| path.rsplit('/').next() == Some(MARKER)) {
         return Err(Error::invalid(format!("{location} holds a store, not plain files"))
@@ -35,18 +35,28 @@ pub(crate) fn fetch(url: &str, watcher: &Arc<dyn Watcher>) -> Result<Files> {
         file_names::check_relative(&path)?;
         let name = if name.is_empty() { path.clone() } else { format!("{name}/{path}") };
         let object = objects.look_at(&name)?.ok_or_else(|| missing(&objects.url(&name)))?;
-        Ok((path, fetch_one(&objects, &name, &object, watcher)?))
+        // Trimming looks at every file in the cache, which is too slow to do after each of many small objects.
+        Ok((path, fetch_one(&objects, &name, &object, &cache, object.size > PART, watcher)?))
     };
-    let files = paths.into_iter().map(fetch).collect::<Result<_>>()?;
-    Ok(Files::joined(&location, location.rsplit('/').next().unwrap_or_default(), files))
+    let folder = location.rsplit('/').next().unwrap_or_default();
+    let files = Files::joined(&location, folder, paths.into_iter().map(fetch), &**watcher);
+    cache.trim();
+    files
 }
 
 fn missing(url: &str) -> Error {
     Error::not_found(format!("there is no object or folder at {url}")).hint("check the URL")
 }
 
-fn fetch_one(objects: &PlainObjects, name: &str, object: &PlainObject, watcher: &Arc<dyn Watcher>) -> Result<Files> {
-    let (url, cache) = (objects.url(name), Cache::from_environment()?);
+fn fetch_one(
+    objects: &PlainObjects,
+    name: &str,
+    object: &PlainObject,
+    cache: &Cache,
+    should_trim: bool,
+    watcher: &Arc<dyn Watcher>,
+) -> Result<Files> {
+    let url = objects.url(name);
     let file_name = name.rsplit('/').next().unwrap_or(name);
     file_names::check_relative(file_name)?;
     let slot = cache.claim(&Digest::of(format!("{} {url}", objects.endpoint()?).as_bytes()), &**watcher)?;
@@ -59,7 +69,9 @@ fn fetch_one(objects: &PlainObjects, name: &str, object: &PlainObject, watcher: 
     }
     let files = transfer(objects, object, &slot, &**watcher)
         .and_then(|()| accept(Files::downloaded(&url, file_name, slot.open_partial()?)?, &slot, watcher));
-    cache.trim();
+    if should_trim {
+        cache.trim();
+    }
     files
 }
 

@@ -107,12 +107,13 @@ impl HubModel {
             listing.siblings.iter().filter_map(|file| Some((file.rfilename.strip_prefix(&prefix)?, file))).collect();
         let names: Vec<_> = inside.iter().map(|(name, _)| *name).collect();
         let wanted = inside.iter().filter(|(name, _)| is_needed(name, &names));
-        let files = wanted.map(|(name, file)| Ok(((*name).to_owned(), fetch(file)?))).collect::<Result<Vec<_>>>()?;
-        if files.is_empty() {
+        let files = wanted.map(|(name, file)| Ok(((*name).to_owned(), fetch(file)?)));
+        let files = Files::joined(location, self.repository.rsplit('/').next().unwrap_or_default(), files, &**watcher)?;
+        if files.entries().is_empty() {
             return Err(Error::not_found(format!("there are no files at {location}"))
                 .hint("check the path after the model's name"));
         }
-        Ok(Files::joined(location, self.repository.rsplit('/').next().unwrap_or_default(), files))
+        Ok(files)
     }
 
     fn url(&self, path: &str) -> Result<Url> {

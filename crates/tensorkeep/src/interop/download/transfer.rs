@@ -48,7 +48,7 @@ struct Transfer<'a> {
 
 /// Returns once the slot's partial file is whole and durable.
 pub(super) fn run(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> Result<()> {
-    let transfer = Transfer { agent: agent()?, url, slot, partial: slot.open_partial()?, watcher };
+    let transfer = Transfer { agent: agent(), url, slot, partial: slot.open_partial()?, watcher };
     let (mut furthest, mut stalls) = (transfer.received()?, 0);
     loop {
         let error = match transfer.try_once() {
@@ -69,15 +69,15 @@ pub(super) fn run(url: &Url, slot: &Slot, watcher: &dyn Watcher) -> Result<()> {
 
 /// The validator of what the URL leads to now, if the server can be reached and tells it.
 pub(super) fn current_version(url: &Url) -> Option<String> {
-    let request = agent().ok()?.head(&url.request).config().timeout_global(Some(CHECK_TIMEOUT)).build();
+    let request = agent().head(&url.request).config().timeout_global(Some(CHECK_TIMEOUT)).build();
     let response = request.call().ok().filter(|response| response.status() == StatusCode::OK)?;
     validator(&response).map(Into::into)
 }
 
-fn agent() -> Result<Agent> {
+fn agent() -> Agent {
     let config = Agent::config_builder().timeout_connect(Some(TIMEOUT)).timeout_per_read(Some(TIMEOUT));
     let config = config.redirect_auth_headers(RedirectAuthHeaders::SameHost);
-    Ok(Network::new(&Variables::current(), None)?.agent(Route::Usual, config))
+    Network::new(&Variables::current(), None).agent(Route::Usual, config)
 }
 
 fn get(agent: &Agent, url: &Url) -> RequestBuilder<WithoutBody> {
@@ -93,7 +93,7 @@ pub(super) fn read_small(url: &Url) -> Result<Vec<u8>> {
     let explain = |cause| match explain(url, &cause) {
         Failure::Retryable(error) | Failure::Permanent(error) => error,
     };
-    let mut response = get(&agent()?, url).call().map_err(explain)?;
+    let mut response = get(&agent(), url).call().map_err(explain)?;
     match response.status().as_u16() {
         200 => response.body_mut().read_to_vec().map_err(explain),
         401 | 403 | 404 => Err(Error::not_found(format!("the server answered {}", response.status()))),

@@ -5,6 +5,7 @@ mod disk;
 mod hash_cache;
 mod hold;
 mod identity;
+mod joined;
 mod pointers;
 mod stored;
 mod walk;
@@ -88,14 +89,6 @@ impl Files {
     pub(crate) fn downloaded(url: &str, name: &str, handle: File) -> Result<Self> {
         let entry = StableFile::from_handle(Path::new(url), handle)?.into_entry(name.into());
         Ok(Self { entries: vec![entry], location: url.into(), name: name.into(), is_directory: false })
-    }
-
-    /// Downloaded files, each with its relative path, as a directory that is known by its URL.
-    pub(crate) fn joined(url: &str, name: &str, files: Vec<(String, Self)>) -> Self {
-        let renamed = |(path, file): (String, Self)| Some(FileEntry { path, ..file.entries.into_iter().next()? });
-        let mut entries: Vec<_> = files.into_iter().filter_map(renamed).collect();
-        entries.sort_by(|one, other| one.path.cmp(&other.path));
-        Self { entries, location: url.into(), name: name.into(), is_directory: true }
     }
 
     /// These files, and those of `other` with these `names`.

@@ -47,7 +47,17 @@ impl Cache {
     }
 
     pub fn make(&self) -> Result<()> {
-        fs::create_dir_all(&self.directory).map_err(|cause| unusable(&self.directory, &cause))
+        fs::create_dir_all(&self.directory).map_err(|cause| self.failure(&cause))
+    }
+
+    /// An empty file on the cache's disk, which disappears when it is closed.
+    pub fn nameless_file(&self) -> Result<File> {
+        self.make()?;
+        tempfile::tempfile_in(&self.directory).map_err(|cause| self.failure(&cause))
+    }
+
+    pub fn failure(&self, cause: &std::io::Error) -> Error {
+        unusable(&self.directory, cause)
     }
 
     /// Waits for any other process that is fetching the same URL.

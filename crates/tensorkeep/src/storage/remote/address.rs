@@ -33,17 +33,24 @@ impl Address {
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         // These messages must not quote the URL.
         if bucket.contains([':', '@']) || rest.contains('?') {
-            return Err(Error::invalid(format!("a URL such as {start} takes no key, port or query"))
-                .hint(format!("set {}; for the server, set {}", cloud.key_settings, cloud.endpoint_setting)));
+            return Err(Error::invalid(format!("the URL of a {} cannot hold a key, a port or a query", cloud.bucket))
+                .hint(format!(
+                    "to give a key, set {}; to name a server, set {}",
+                    cloud.key_settings, cloud.endpoint_setting
+                )));
         }
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
         if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric()) || !bucket.chars().all(is_allowed) {
-            return Err(invalid(format!("{bucket:?} is no name for a {}", cloud.bucket)));
+            return Err(invalid(format!("{bucket:?} is not a valid name for a {}", cloud.bucket)));
         }
         let prefix = match prefix.trim_end_matches('/') {
             "" => String::new(),
             prefix if !prefix.starts_with('/') && Path::parse(prefix).is_ok() => format!("{prefix}/"),
-            _ => return Err(invalid(format!("{prefix:?} has a control character, or a part that is empty, . or .."))),
+            _ => {
+                return Err(invalid(format!(
+                    "the prefix {prefix:?} has a control character, two slashes in a row, or `.` or `..` as a part"
+                )));
+            }
         };
         Ok(Self { cloud, bucket: bucket.into(), prefix })
     }

@@ -14,8 +14,9 @@ use object_store::list::PaginatedListStore;
 use object_store::path::Path;
 use ureq::http::Request;
 
-use super::credentials::{Key, LastKey, Life, Renewing, Source, bearer_token, output_of, time_in};
+use super::credentials::{Key, LastKey, Life, Renewing, Source, bearer_token, time_in};
 use super::failure::Failure;
+use super::program::Program;
 use super::provider::{Api, Client, Cloud, Learned, Provider, Settings, checked_endpoint, no_retries};
 use super::transport::{Transport, Transports};
 use crate::util::error::{Error, Result};
@@ -29,7 +30,7 @@ pub(super) const CLOUD: Cloud = Cloud {
     endpoint_setting: "$AZURE_STORAGE_ACCOUNT, $AZURE_STORAGE_SERVICE_ENDPOINT or the connection string",
     bundle_variable: "REQUESTS_CA_BUNDLE",
     unsigned_variable: "AZURE_NO_SIGN_REQUEST",
-    permissions: "a store takes the role Storage Blob Data Contributor, or a SAS token with the permissions rcwdl",
+    permissions: "the key needs the role Storage Blob Data Contributor; a SAS token needs the permissions rcwdl",
     provider: || Box::<Azure>::default(),
 };
 
@@ -63,7 +64,7 @@ struct Container {
 
 impl Provider for Azure {
     fn client(&self, settings: &Settings, _: &Learned) -> Result<Client> {
-        let (account, transports) = (Account::find(settings)?, settings.transports(None)?);
+        let (account, transports) = (Account::find(settings)?, settings.transports(None));
         let credentials = Renewing::new(source(settings, &account, &transports)?, &self.last_key);
         let transport = transports.to_bucket();
         // With credentials of ours, the library has no cause to look for a managed identity by itself.
@@ -119,7 +120,7 @@ impl Account {
         let get = |field: &str| fields.get(field).copied();
         let (name, key) = (get("accountname"), get("accountkey"));
         if name.is_some_and(|name| !name.bytes().all(|byte| byte.is_ascii_alphanumeric())) {
-            return Err(Error::invalid(format!("the account name in {origin} has more than letters and digits"))
+            return Err(Error::invalid(format!("the account name in {origin} may hold only letters and digits"))
                 .hint("give the name alone, not its URL"));
         }
         let endpoint = match (get("blobendpoint"), name) {
@@ -130,7 +131,7 @@ impl Account {
                 format!("{scheme}://{name}.blob.{}", get("endpointsuffix").unwrap_or("core.windows.net"))
             }
             _ => {
-                let cause = format!("{origin} names no storage account");
+                let cause = format!("{origin} does not name a storage account");
                 return Err(settings.unusable(&cause).hint(format!("set {}", CLOUD.key_settings)));
             }
         };
@@ -196,7 +197,7 @@ fn source(settings: &Settings, account: &Account, transports: &Transports) -> Re
         let is_tenant = |tenant: &str| tenant.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
         if client.is_none() || !tenant.is_some_and(is_tenant) {
             return Err(settings
-                .unusable("the identity is incomplete")
+                .unusable("the Azure client id or tenant id is missing or not valid")
                 .hint("set $AZURE_CLIENT_ID and $AZURE_TENANT_ID"));
         }
         let authority = variables.get("AZURE_AUTHORITY_HOST").map(|host| {
@@ -212,8 +213,16 @@ fn source(settings: &Settings, account: &Account, transports: &Transports) -> Re
             (Setting::FederatedTokenFile, token_file),
         ];
         let (kind, origin, hint) = match secret {
-            Some(_) => ("client_secret", "the service principal", "check $AZURE_CLIENT_SECRET, and the ids beside it"),
-            None => ("workload_identity", "the workload identity", "check $AZURE_FEDERATED_TOKEN_FILE and its trust"),
+            Some(_) => (
+                "client_secret",
+                "the service principal",
+                "check $AZURE_CLIENT_SECRET, $AZURE_CLIENT_ID and $AZURE_TENANT_ID",
+            ),
+            None => (
+                "workload_identity",
+                "the workload identity",
+                "check $AZURE_FEDERATED_TOKEN_FILE, and that the identity trusts the token's issuer",
+            ),
         };
         return of_library(kind, Route::Usual, origin, hint, &given);
     }
@@ -221,19 +230,19 @@ fn source(settings: &Settings, account: &Account, transports: &Transports) -> Re
         let endpoint = variables.get("IDENTITY_ENDPOINT").map(|url| checked_endpoint(url, "$IDENTITY_ENDPOINT"));
         let endpoint = endpoint.transpose()?;
         let given = [(Setting::ClientId, client), (Setting::MsiEndpoint, endpoint.as_deref())];
-        let hint = "check that this machine has one; if it has several, set $AZURE_CLIENT_ID";
+        let hint = "check that this machine has a managed identity; if it has several, set $AZURE_CLIENT_ID";
         return of_library("managed_identity", Route::Metadata(permit), "the managed identity", hint, &given);
     }
     let hint = format!(
-        "run `az login`, or set {}; the managed identity is used only with {ROLE_SWITCH}=1",
+        "run `az login`, or set {}; to use this machine's managed identity, set {ROLE_SWITCH}=1",
         CLOUD.key_settings
     );
     let Some(program) = variables.program("az") else {
         return Err(settings.unusable("no credentials were found").hint(hint));
     };
     let arguments = "account get-access-token --resource https://storage.azure.com/ --query accessToken --output tsv";
-    let words: Vec<_> = std::iter::once(program).chain(arguments.split(' ').map(Into::into)).collect();
-    let fetch = move || Ok(Key::brief(AzureCredential::BearerToken(bearer_token(&output_of(&words)?)?)));
+    let program = Program::new(std::iter::once(&*program).chain(arguments.split(' ')), settings.timeout);
+    let fetch = move || Ok(Key::brief(AzureCredential::BearerToken(bearer_token(&program.output()?)?)));
     Ok(Source::renewed("the Azure CLI", hint, fetch))
 }
 

@@ -1,8 +1,7 @@
 //! Keeps a key fresh, whatever its source.
 
-use std::process::{Command, Output, Stdio};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use object_store::CredentialProvider;
 
@@ -79,7 +78,7 @@ impl<T: Send + Sync + 'static> Source<T> {
         let origin = name.clone();
         let explain = move |cause| match cause {
             // In a chain of roles, the link that failed is the one to name.
-            Failure::Credentials { .. } => cause,
+            Failure::Credentials { .. } | Failure::Cancelled => cause,
             _ => Failure::Credentials { origin: origin.clone(), hint: hint.clone(), cause: Box::new(cause) },
         };
         Self { name, life: Life::Renewed, fetch: Box::new(move || fetch().map_err(&explain)) }
@@ -118,8 +117,8 @@ pub(super) struct Renewing<T> {
     source: Source<T>,
     last: LastKey<T>,
     current: Mutex<Option<Key<T>>>,
-    /// Why the last renewal failed. The lock is held during one, so that parallel requests share it.
-    failure: Mutex<Option<Failure>>,
+    /// Why and when the last renewal failed. The lock is held during one, so that parallel requests share it.
+    failure: Mutex<Option<(Failure, Instant)>>,
 }
 
 impl<T> Renewing<T> {
@@ -148,27 +147,33 @@ impl<T: Send + Sync + 'static> Credentials for Renewing<T> {
     }
 
     fn prepare(&self) -> Result<Option<Failure>, Failure> {
+        let asked = Instant::now();
         let mut failure = lock(&self.failure);
         let is_to_come = |time: Option<SystemTime>| time.is_none_or(|time| time > SystemTime::now());
         if lock(&self.current).as_ref().is_some_and(|key| is_to_come(key.renew_at)) {
-            return Ok(failure.clone());
+            return Ok(failure.clone().map(|(cause, _)| cause));
+        }
+        // Otherwise each request that has waited for a program that hangs would run it again.
+        if let Some((cause, _)) = failure.as_ref().filter(|(_, failed)| *failed > asked) {
+            return Err(cause.clone());
         }
         let key = match self.source.fetch() {
             Ok(key) => {
                 (*lock(self.last.get()), *failure) = (Some(key.clone()), None);
                 key
             }
+            Err(Failure::Cancelled) => return Err(Failure::Cancelled),
             Err(cause) => {
+                *failure = Some((cause.clone(), Instant::now()));
                 let Some(old) = lock(self.last.get()).clone().filter(|old| is_to_come(old.expires)) else {
                     return Err(cause);
                 };
-                *failure = Some(cause);
                 let next = SystemTime::now() + PAUSE_AFTER_FAILURE;
                 Key { renew_at: Some(old.expires.map_or(next, |expires| expires.min(next))), ..old }
             }
         };
         *lock(&self.current) = Some(key);
-        Ok(failure.clone())
+        Ok(failure.clone().map(|(cause, _)| cause))
     }
 }
 
@@ -192,26 +197,10 @@ pub(super) fn is_printable(text: &str) -> bool {
     text.chars().all(|c| matches!(c, ' '..='~'))
 }
 
-/// Runs a program that prints a key. Only its complaint is ever quoted, never its output.
-pub(super) fn output_of(words: &[String]) -> Result<Vec<u8>, Failure> {
-    let (program, arguments) = words.split_first().ok_or_else(|| Failure::Local("the command is empty".into()))?;
-    let Output { status, stdout, stderr } = Command::new(program)
-        .args(arguments)
-        .stdin(Stdio::null())
-        .output()
-        .map_err(|cause| Failure::Local(format!("cannot run {program:?}: {cause}")))?;
-    if !status.success() {
-        let stderr = String::from_utf8_lossy(&stderr);
-        let complaint: String = stderr.trim().lines().next_back().unwrap_or_default().chars().take(300).collect();
-        return Err(Failure::Local(format!("{program:?} failed with {status}: {complaint:?}")));
-    }
-    Ok(stdout)
-}
-
 /// The token that a program printed or a server sent.
 pub(super) fn bearer_token(bytes: &[u8]) -> Result<String, Failure> {
     let token = std::str::from_utf8(bytes).ok().map(str::trim).filter(|token| !token.is_empty() && is_printable(token));
-    token.map(Into::into).ok_or_else(|| Failure::Local("it gave no token that can be read".into()))
+    token.map(Into::into).ok_or_else(|| Failure::Local("it did not give a readable token".into()))
 }
 
 /// Reads a time such as `2030-01-01T00:00:00Z`.

@@ -5,6 +5,7 @@
 use std::io::{self, ErrorKind as Cause};
 
 use quick_xml::events::Event;
+use ureq::http::header::CONTENT_TYPE;
 use ureq::http::{Response, StatusCode};
 
 use super::provider::Cloud;
@@ -36,7 +37,7 @@ pub(super) enum Failure {
     /// Nothing was sent.
     #[error("{cause}")]
     Unreachable { cause: String, errno: Option<i32> },
-    /// Nothing was sent, since the proxy made no tunnel.
+    /// The proxy could not be reached, or passed nothing on.
     #[error("{0}")]
     Proxy(String),
     /// The request may have been carried out.
@@ -46,12 +47,15 @@ pub(super) enum Failure {
     Untrusted { cause: String, hint: String },
     #[error("the server answered {}", [.status.as_str(), .code.as_str()].join(" ").trim_end())]
     Refused { status: StatusCode, code: String, region: Option<String>, topic: Option<Topic> },
-    #[error("no credentials came from {origin}: {cause}")]
+    #[error("cannot get credentials from {origin}: {cause}")]
     Credentials { origin: String, hint: String, cause: Box<Failure> },
     /// Something on this machine is wrong.
     #[error("{0}")]
     Local(String),
-    #[error("the answer makes no sense")]
+    /// Nobody waits for the request any more.
+    #[error("the request was cancelled")]
+    Cancelled,
+    #[error("the answer cannot be understood")]
     InvalidResponse,
 }
 
@@ -61,6 +65,8 @@ pub(super) enum Topic {
     Kms,
     Checksum,
     ExplicitDeny,
+    /// No storage server refuses with a web page, but proxies do.
+    WebPage,
 }
 
 impl Failure {
@@ -74,8 +80,10 @@ impl Failure {
                 None if is_unreachable(&cause) => unreachable(&cause.to_string(), errno_of(&cause)),
                 None => Self::Broken { cause: cause.to_string(), errno: errno_of(&cause) },
             },
-            Timeout(ureq::Timeout::Connect | ureq::Timeout::Resolve) => unreachable("connecting timed out", timed_out),
-            Timeout(_) | BodyStalled => Self::Broken { cause: "the server fell silent".into(), errno: timed_out },
+            Timeout(ureq::Timeout::Connect | ureq::Timeout::Resolve) => {
+                unreachable("the attempt to connect timed out", timed_out)
+            }
+            Timeout(_) | BodyStalled => Self::Broken { cause: "the server stopped answering".into(), errno: timed_out },
             HostNotFound | ConnectionFailed => unreachable(&error.to_string(), None),
             ConnectProxyFailed(cause) => Self::Proxy(cause),
             Protocol(_) => Self::Broken { cause: Self::InvalidResponse.to_string(), errno: None },
@@ -100,6 +108,7 @@ impl Failure {
         let message = text_of_element(answer.body(), "Message").unwrap_or_default().to_ascii_lowercase();
         let topics = [("kms:", Topic::Kms), ("content-md5", Topic::Checksum), ("explicit deny", Topic::ExplicitDeny)];
         let topic = topics.into_iter().find(|(words, _)| message.contains(words)).map(|(_, topic)| topic);
+        let topic = topic.or(is_web_page(answer).then_some(Topic::WebPage));
         let region = header("x-amz-bucket-region").or_else(|| element("Region")).filter(|name| is_region(name));
         Self::Refused { status: answer.status(), code, region, topic }
     }
@@ -183,6 +192,10 @@ impl Failure {
 /// Runs a request of `object_store` to its end. Its transport blocks, so it needs no runtime.
 pub(super) fn wait_for<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<T, Failure> {
     futures_executor::block_on(request).map_err(|error| Failure::of_library(&error))
+}
+
+pub(super) fn is_web_page(answer: &Response<Vec<u8>>) -> bool {
+    answer.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"))
 }
 
 /// A region becomes part of a host name.

@@ -9,8 +9,9 @@ use object_store::gcp::{GcpCredential, GcpSigningCredential, GoogleCloudStorageB
 use serde::Deserialize;
 use ureq::http::{Request, request::Builder};
 
-use super::credentials::{Key, LastKey, Life, Renewing, Source, bearer_token, output_of};
+use super::credentials::{Key, LastKey, Life, Renewing, Source, bearer_token};
 use super::failure::Failure;
+use super::program::Program;
 use super::provider::{Client, Cloud, Learned, Provider, Settings, checked_endpoint, no_retries};
 use super::transport::{Transport, Transports};
 use crate::util::environment::{Variables, expand_home};
@@ -25,7 +26,7 @@ pub(super) const CLOUD: Cloud = Cloud {
     endpoint_setting: "$STORAGE_EMULATOR_HOST",
     bundle_variable: "REQUESTS_CA_BUNDLE",
     unsigned_variable: "GS_NO_SIGN_REQUEST",
-    permissions: "a store takes roles/storage.objectViewer, and for writing roles/storage.objectUser",
+    permissions: "the key needs roles/storage.objectViewer to read, and roles/storage.objectUser to write",
     provider: || Box::<Google>::default(),
 };
 
@@ -64,7 +65,7 @@ impl Provider for Google {
             Some(host) => checked_endpoint(&with_scheme(host), CLOUD.endpoint_setting)?,
             None => "https://storage.googleapis.com".into(),
         };
-        let transports = settings.transports(None)?;
+        let transports = settings.transports(None);
         let source = source(settings, &transports)?;
         let is_unsigned = source.life() == Life::NoKey;
         let credentials = Renewing::new(source, &self.last_key);
@@ -105,14 +106,18 @@ fn source(settings: &Settings, transports: &Transports) -> Result<Source<GcpCred
         let url = format!("{host}/computeMetadata/v1/instance/service-accounts/default/token");
         let transport = transports.to_service(Route::Metadata(permit));
         let fetch = move || ask_for_token(&transport, Request::get(&url).header("metadata-flavor", "Google"), "");
-        return Ok(Source::renewed("the machine's service account", "check that this machine has one", fetch));
+        return Ok(Source::renewed(
+            "the machine's service account",
+            "check that this machine has a service account",
+            fetch,
+        ));
     }
     if variables.get("STORAGE_EMULATOR_HOST").is_some() {
         return Ok(no_key());
     }
     Err(settings.unusable("no credentials were found").hint(format!(
-        "{LOGIN}, or set {}; the machine's service account is used only with {ROLE_SWITCH}=1; \
-         a public bucket is read with {}=1",
+        "{LOGIN}, or set {}; to use this machine's service account, set {ROLE_SWITCH}=1; \
+         to read a public bucket, set {}=1",
         CLOUD.key_settings, CLOUD.unsigned_variable
     )))
 }
@@ -130,7 +135,7 @@ fn from_file(settings: &Settings, transports: &Transports, path: &Path) -> Resul
     let text = std::fs::read_to_string(path).map_err(|cause| file_error("read", path, &cause).hint(&hint))?;
     let origin = path.display().to_string();
     // The parsers' messages are not used, since they may quote the key.
-    let malformed = || settings.unusable(&format!("{origin} is no file of Google credentials")).hint(&hint);
+    let malformed = || settings.unusable(&format!("{origin} is not a valid file of Google credentials")).hint(&hint);
     let transport = transports.to_service(Route::Usual);
     match serde_json::from_str(&text).map_err(|_| malformed())? {
         CredentialsFile::ServiceAccount {} => {
@@ -151,10 +156,11 @@ fn from_file(settings: &Settings, transports: &Transports, path: &Path) -> Resul
         CredentialsFile::Other => {
             let program = settings.variables.program("gcloud").ok_or_else(|| {
                 let cause = format!("{origin} holds neither a service account's key nor a login");
-                settings.unusable(&cause).hint("install gcloud, which gets the tokens for other kinds")
+                settings.unusable(&cause).hint("install gcloud, which tensorkeep needs for other kinds of credentials")
             })?;
-            let words = [&program, "auth", "application-default", "print-access-token"].map(String::from);
-            let fetch = move || Ok(Key::brief(GcpCredential { bearer: bearer_token(&output_of(&words)?)? }));
+            let program =
+                Program::new([&program, "auth", "application-default", "print-access-token"], settings.timeout);
+            let fetch = move || Ok(Key::brief(GcpCredential { bearer: bearer_token(&program.output()?)? }));
             Ok(Source::renewed(format!("gcloud with {origin}"), hint, fetch))
         }
     }

@@ -10,6 +10,7 @@ mod explain;
 mod failure;
 mod google;
 pub(crate) mod plain;
+mod program;
 mod provider;
 mod transport;
 mod upload;
@@ -158,8 +159,10 @@ impl Bucket {
 
     fn unconditional(&self) -> Error {
         let cause = "the server does not honour conditional PUT, so two writers could overwrite each other's saves";
-        Error::new(ErrorKind::Unsupported, format!("cannot write to {}: {cause}", self.location()))
-            .hint("reading works; to write, use a server that honours If-None-Match, and for Google's use gs://")
+        Error::new(ErrorKind::Unsupported, format!("cannot write to {}: {cause}", self.location())).hint(
+            "you can still read this store; to write, use a server that honours If-None-Match, \
+             or a gs:// URL if this is Google Cloud Storage",
+        )
     }
 
     /// What is directly under `prefix` and sorts after the name `after`. Only objects have a [`Stat`].

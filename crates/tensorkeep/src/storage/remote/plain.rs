@@ -60,7 +60,7 @@ impl PlainObjects {
             let (is_folder, is_empty) = (folders.contains(path.as_str()), stat.is_none_or(|stat| stat.size == 0));
             if is_folder && !is_empty {
                 return Err(Error::invalid(format!("{} is both an object and a folder", self.url(&name)))
-                    .hint("give the URL of one of them, with a slash at its end for the folder"));
+                    .hint("give the URL of just one of them; end it with a slash to mean the folder"));
             }
             // The library drops the slash that ends the name of an empty folder.
             if !is_folder && (!is_empty || self.look_at(&name)?.is_some()) {
@@ -81,7 +81,7 @@ impl PlainObjects {
         match if_present(sent)? {
             Some((version, bytes)) if version == object.version && bytes.len() as u64 == length => Ok(bytes),
             _ => Err(Error::conflict(format!("{} changed during its download", self.url(&object.name)))
-                .hint("try again once it is written")),
+                .hint("try again when the new version has been written")),
         }
     }
 }

@@ -97,15 +97,16 @@ impl Settings {
         let timeout = variables.get("TENSORKEEP_S3_TIMEOUT").map_or(Ok(DEFAULT_TIMEOUT), |text| {
             let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
             seconds.map(Duration::from_secs_f64).ok_or_else(|| {
-                Error::invalid(format!("$TENSORKEEP_S3_TIMEOUT is {text:?}")).hint("give seconds, from 0.001 to 86400")
+                Error::invalid(format!("$TENSORKEEP_S3_TIMEOUT is {text:?}, which is not a valid timeout"))
+                    .hint("give seconds, from 0.001 to 86400")
             })
         })?;
         Ok(Self { address, variables, timeout, seen: Arc::default() })
     }
 
-    pub fn transports(&self, bundle: Option<Bundle>) -> Result<Transports> {
-        let network = Network::new(&self.variables, bundle)?;
-        Ok(Transports { network, timeout: self.timeout, cloud: self.address.cloud, seen: self.seen.clone() })
+    pub fn transports(&self, bundle: Option<Bundle>) -> Transports {
+        let network = Network::new(&self.variables, bundle);
+        Transports { network, timeout: self.timeout, cloud: self.address.cloud, seen: self.seen.clone() }
     }
 
     pub fn is_unsigned(&self) -> bool {
@@ -134,7 +135,7 @@ pub(super) fn checked_endpoint(text: &str, setting: &str) -> Result<String> {
     };
     if text.contains(['@', '?', '#']) || !text.parse().is_ok_and(is_plain) || url::Url::parse(text).is_err() {
         return Err(Error::invalid("the endpoint is not a plain http:// or https:// URL")
-            .hint(format!("set {setting} to one such as https://storage.example.com:9000")));
+            .hint(format!("set {setting} to a URL such as https://storage.example.com:9000")));
     }
     Ok(text.trim_end_matches('/').into())
 }

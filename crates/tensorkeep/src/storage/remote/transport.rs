@@ -10,10 +10,10 @@ use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
 };
 use ureq::Agent;
-use ureq::http::header::{CONTENT_TYPE, ETAG, EXPECT, LOCATION, RANGE};
+use ureq::http::header::{ETAG, EXPECT, LOCATION, RANGE};
 use ureq::http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, request::Parts};
 
-use super::failure::Failure;
+use super::failure::{Failure, is_web_page};
 use super::provider::Cloud;
 use crate::util::http::{Network, Route};
 use crate::util::waiting::READS_IN_FLIGHT;
@@ -124,8 +124,7 @@ impl Transport {
 
 /// A gateway may redirect to its login page, which must not be taken for an object or an empty listing.
 fn is_object(answer: &Response<Vec<u8>>) -> bool {
-    let is_page = answer.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
-    answer.status() == StatusCode::PARTIAL_CONTENT || (answer.headers().contains_key(ETAG) && !is_page)
+    answer.status() == StatusCode::PARTIAL_CONTENT || (answer.headers().contains_key(ETAG) && !is_web_page(answer))
 }
 
 /// Where an answer redirects to. A redirect from https to http is not followed.

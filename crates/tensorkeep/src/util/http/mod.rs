@@ -1,5 +1,6 @@
 //! What all HTTP clients share: proxies, trusted certificates, and the rule that metadata services need a permit.
 
+mod forwarding;
 mod proxy;
 mod tls;
 
@@ -15,11 +16,11 @@ use ureq::unversioned::transport::{
     ConnectProxyConnector, ConnectionDetails, Connector, NextTimeout, TcpConnector, Transport,
 };
 
+use self::forwarding::Forwarding;
 use self::proxy::Proxies;
 use self::tls::Trust;
 pub(crate) use self::tls::{Bundle, certificate_problem};
 use super::environment::Variables;
-use super::error::Result;
 
 /// Shows that the user has allowed the machine's metadata service to be asked. Nothing else can reach one.
 #[derive(Debug, Clone, Copy)]
@@ -51,8 +52,8 @@ pub(crate) struct Network {
 
 impl Network {
     /// A `bundle` takes the place of the certificates that would be trusted otherwise.
-    pub fn new(variables: &Variables, bundle: Option<Bundle>) -> Result<Self> {
-        Ok(Self { proxies: Arc::new(Proxies::new(variables)), trust: Arc::new(Trust::new(variables, bundle)?) })
+    pub fn new(variables: &Variables, bundle: Option<Bundle>) -> Self {
+        Self { proxies: Arc::new(Proxies::new(variables)), trust: Arc::new(Trust::new(variables, bundle)) }
     }
 
     pub fn agent(&self, route: Route, config: ConfigBuilder<AgentScope>) -> Agent {
@@ -78,6 +79,18 @@ impl Router {
         self.network.proxies.choose(uri).filter(|_| matches!(self.route, Route::Usual))
     }
 
+    fn connect_to(&self, details: &ConnectionDetails, proxy: &ureq::Proxy) -> Result<Box<dyn Transport>, ureq::Error> {
+        let to_proxy = ConnectionDetails {
+            uri: proxy.uri(),
+            addrs: DefaultResolver::default().resolve(proxy.uri(), details.config, details.timeout)?,
+            run_connector: details.run_connector.clone(),
+            current_time: details.current_time.clone(),
+            register_shutdown: details.register_shutdown.clone(),
+            ..*details
+        };
+        self.network.trust.secure(&to_proxy, open_socket(&to_proxy)?)
+    }
+
     fn tunnel(&self, details: &ConnectionDetails, proxy: ureq::Proxy) -> Result<Box<dyn Transport>, ureq::Error> {
         let trust = self.network.trust.clone();
         let through_proxy = ConnectionDetails {
@@ -98,7 +111,10 @@ impl Resolver for Router {
     fn resolve(&self, uri: &Uri, config: &Config, timeout: NextTimeout) -> Result<ResolvedSocketAddrs, ureq::Error> {
         let check = |host: &str| {
             if !matches!(self.route, Route::Metadata(_)) && is_metadata_host(host) {
-                return Err(ureq::Error::Other("that is the address of a cloud's metadata service".into()));
+                return Err(ureq::Error::Other(
+                    "the address is that of a cloud's metadata service, so tensorkeep will not send this request there"
+                        .into(),
+                ));
             }
             Ok(())
         };
@@ -119,7 +135,15 @@ impl Connector for Router {
     fn connect(&self, details: &ConnectionDetails, _: Option<()>) -> Result<Option<Self::Out>, ureq::Error> {
         let socket = match self.proxy_for(details.uri) {
             Some(setting) => {
-                self.tunnel(details, setting.proxy()?).map_err(|cause| setting.failure(&cause_of(cause)))?
+                let proxy = setting.proxy()?;
+                let failed = |cause| setting.failure(&cause_of(cause));
+                if details.needs_tls() {
+                    self.tunnel(details, proxy).map_err(failed)?
+                } else {
+                    let socket = self.connect_to(details, &proxy).map_err(failed)?;
+                    let refusal = setting.failure("it answered 407, so its login is missing or wrong");
+                    Box::new(Forwarding::new(socket, &proxy, details.uri, refusal))
+                }
             }
             None => open_socket(details)?,
         };

@@ -62,7 +62,7 @@ fn covers(entry: &str, name: &str) -> bool {
 impl Setting {
     pub fn proxy(&self) -> Result<Proxy, ureq::Error> {
         let is_http = |proxy: &Proxy| matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https);
-        Proxy::new(&self.url).ok().filter(is_http).ok_or_else(|| self.failure("it is no http:// or https:// URL"))
+        Proxy::new(&self.url).ok().filter(is_http).ok_or_else(|| self.failure("it is not an http:// or https:// URL"))
     }
 
     pub fn failure(&self, cause: &str) -> ureq::Error {

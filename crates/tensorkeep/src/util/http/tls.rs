@@ -16,7 +16,7 @@ use rustls::{
 use ureq::unversioned::transport::{Buffers, ConnectionDetails, LazyBuffers, NextTimeout, Transport, TransportAdapter};
 
 use crate::util::environment::{Variables, expand_home};
-use crate::util::error::{Result, file_error};
+use crate::util::error::{Error, Result, file_error};
 
 /// A file of certificates.
 pub(crate) struct Bundle {
@@ -31,35 +31,36 @@ impl Bundle {
     }
 
     fn read(&self) -> Result<Vec<CertificateDer<'static>>> {
-        let pem = std::fs::read(expand_home(&self.path))
-            .map_err(|cause| file_error("read", &self.path, &cause).hint(format!("check {}", self.setting)))?;
+        let pem = std::fs::read(expand_home(&self.path)).map_err(|cause| {
+            file_error("read", &self.path, &cause).hint(format!("check {}, which names that file", self.setting))
+        })?;
         Ok(CertificateDer::pem_slice_iter(&pem).flatten().collect())
     }
 }
 
 #[derive(Debug)]
 pub(super) struct Trust {
-    named: Vec<CertificateDer<'static>>,
+    /// A bundle that cannot be read is an error only for a server that uses TLS.
+    named: Result<Vec<CertificateDer<'static>>>,
     has_usual_roots: bool,
     /// Made at the first use, since reading the system's roots takes a while.
     config: OnceLock<Option<Arc<ClientConfig>>>,
 }
 
 impl Trust {
-    pub fn new(variables: &Variables, own: Option<Bundle>) -> Result<Self> {
+    pub fn new(variables: &Variables, own: Option<Bundle>) -> Self {
         // Many machines set this one for Python alone, so it only adds to the others, and may be unreadable.
         let added = Bundle::in_variable(variables, "REQUESTS_CA_BUNDLE").filter(|_| own.is_none());
         let bundle = own.or_else(|| Bundle::in_variable(variables, "SSL_CERT_FILE"));
-        let mut named = bundle.as_ref().map(Bundle::read).transpose()?.unwrap_or_default();
-        named.extend(added.and_then(|added| added.read().ok()).unwrap_or_default());
-        Ok(Self { named, has_usual_roots: bundle.is_none(), config: OnceLock::new() })
+        let added = added.and_then(|added| added.read().ok()).unwrap_or_default();
+        let named = bundle.as_ref().map_or(Ok(Vec::new()), Bundle::read).map(|named| [named, added].concat());
+        Self { named, has_usual_roots: bundle.is_none(), config: OnceLock::new() }
     }
 
     /// `None` if no certificate is usable.
-    fn make_config(&self) -> Option<Arc<ClientConfig>> {
+    fn make_config(&self, mut named: Vec<CertificateDer<'static>>) -> Option<Arc<ClientConfig>> {
         #[allow(deprecated, reason = "it lacks post-quantum key exchange, but the other one takes minutes to build")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let mut named = self.named.clone();
         let mut roots = RootCertStore::empty();
         if self.has_usual_roots {
             named.extend(rustls_native_certs::load_native_certs().certs);
@@ -82,7 +83,8 @@ impl Trust {
         if !details.needs_tls() {
             return Ok(socket);
         }
-        let config = self.config.get_or_init(|| self.make_config()).clone();
+        let named = self.named.as_ref().map_err(|unreadable| io::Error::other(unreadable.clone()))?;
+        let config = self.config.get_or_init(|| self.make_config(named.clone())).clone();
         let config = config.ok_or(ureq::Error::Tls("none of the trusted certificates can be read"))?;
         let host = details.uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
         let name = ServerName::try_from(host).map_err(|_| ureq::Error::Tls("the host name is not valid"))?;
@@ -156,6 +158,9 @@ fn lacks_issuer(cause: &CertificateError) -> bool {
 /// If TLS is what failed, the cause and a hint. `variable` is where the user may name a bundle.
 pub(crate) fn certificate_problem(error: &io::Error, variable: &str) -> Option<(String, String)> {
     use CertificateError::*;
+    if let Some(unreadable) = error.get_ref()?.downcast_ref::<Error>() {
+        return Some((unreadable.message().into(), unreadable.hint_text()?.into()));
+    }
     let (cause, hint) = match error.get_ref()?.downcast_ref()? {
         rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => (
             "its certificate is for another name".into(),
@@ -163,12 +168,17 @@ pub(crate) fn certificate_problem(error: &io::Error, variable: &str) -> Option<(
         ),
         rustls::Error::InvalidCertificate(
             Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. },
-        ) => ("its certificate is out of date".into(), "renew it, or set this machine's clock".into()),
+        ) => (
+            "its certificate has expired, or is not valid yet".into(),
+            "renew the certificate, or correct this machine's clock".into(),
+        ),
         rustls::Error::InvalidCertificate(cause) => (
             if lacks_issuer(cause) { "its certificate is not trusted".into() } else { error.to_string() },
-            format!("name that certificate, or its authority's, in ${variable}"),
+            format!(
+                "set ${variable} to a PEM file with that certificate, or with that of the authority that signed it"
+            ),
         ),
-        other => (other.to_string(), "write http:// if the server has no TLS".into()),
+        other => (other.to_string(), "if the server does not use TLS, begin its URL with http://".into()),
     };
     Some((cause, hint))
 }

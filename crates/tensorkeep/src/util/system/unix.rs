@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::{Pid, Resource, getrlimit, test_kill_process};
 
 pub(crate) const NO_ROOM: &[i32] = &[libc::ENOSPC, libc::EDQUOT];
 
@@ -27,6 +27,11 @@ pub(crate) fn host_name() -> String {
 /// Returns `false` if it cannot tell.
 pub(crate) fn has_exited(pid: u32) -> bool {
     i32::try_from(pid).ok().and_then(Pid::from_raw).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
+}
+
+/// How many files this process may have open.
+pub(crate) fn open_file_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// The bytes that this user may still write on the file system of `path`.

@@ -131,3 +131,8 @@ pub(crate) fn free_space(_: &Path) -> Option<u64> {
 pub(crate) fn is_in_memory(_: &Path) -> bool {
     false
 }
+
+/// Windows sets no limit that matters.
+pub(crate) fn open_file_limit() -> u64 {
+    u64::MAX
+}

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use crate::formats::{Bytes, TensorFile};
+use crate::formats::{Bytes, Slice, TensorFile};
 use crate::interop::files::FileEntry;
-use crate::util::error::{Error, Result};
+use crate::util::error::Result;
 
 /// A part of this size stays open, so that reading it in pieces checks its CRC once. Smaller ones are too many to keep.
 const LARGE: u64 = 1 << 20;
@@ -18,12 +18,6 @@ pub(super) struct Part {
     opened: OnceLock<Arc<TensorFile>>,
 }
 
-struct Range {
-    bytes: Arc<dyn Bytes>,
-    offset: u64,
-    length: u64,
-}
-
 impl Part {
     /// The range must lie in the file.
     pub fn new(file: Arc<FileEntry>, offset: u64, length: u64, is_safetensors: bool) -> Self {
@@ -31,7 +25,7 @@ impl Part {
     }
 
     pub fn bytes(&self) -> Arc<dyn Bytes> {
-        Arc::new(Range { bytes: self.file.bytes.clone(), offset: self.offset, length: self.length })
+        Arc::new(Slice { bytes: self.file.bytes.clone(), offset: self.offset, length: self.length })
     }
 
     /// Its bytes as a file of their own.
@@ -55,21 +49,5 @@ impl Part {
             let _ = self.opened.set(opened.clone());
         }
         Ok(opened)
-    }
-}
-
-impl Bytes for Range {
-    fn size(&self) -> u64 {
-        self.length
-    }
-
-    fn read(&self, mut ranges: Vec<(u64, &mut [u8])>) -> Result<()> {
-        for (offset, bytes) in &mut ranges {
-            if offset.checked_add(bytes.len() as u64).is_none_or(|end| end > self.length) {
-                return Err(Error::damaged("it reaches past the end that the metadata gives it"));
-            }
-            *offset += self.offset;
-        }
-        self.bytes.read(ranges)
     }
 }

@@ -18,6 +18,7 @@ use super::profile::Profile;
 use super::{CLOUD, Config, usual_endpoint};
 use crate::storage::remote::credentials::{Key, Life, Source, time_in};
 use crate::storage::remote::failure::{Failure, text_of_element};
+use crate::storage::remote::program::Program;
 use crate::storage::remote::provider::checked_endpoint;
 use crate::storage::remote::transport::{Transport, Transports};
 use crate::util::environment::Variables;
@@ -65,9 +66,9 @@ impl Chain<'_> {
     fn no_key(&self, cause: &str) -> Error {
         let is_disabled = self.config.settings.variables.is_true("AWS_EC2_METADATA_DISABLED");
         self.unusable(cause).hint(format!(
-            "set {}; the instance role is used only with {ROLE_SWITCH}=1{}; a public bucket is read with {}=1",
+            "set {}; to use this instance's role, set {ROLE_SWITCH}=1{}; to read a public bucket, set {}=1",
             CLOUD.key_settings,
-            if is_disabled { ", and without $AWS_EC2_METADATA_DISABLED" } else { "" },
+            if is_disabled { " and unset $AWS_EC2_METADATA_DISABLED" } else { "" },
             CLOUD.unsigned_variable
         ))
     }
@@ -81,7 +82,8 @@ impl Chain<'_> {
             [None, None, _] => Ok(None),
             [Some(id), Some(secret), token] => {
                 let key = checked_key(id, secret, token, expires).map_err(|_| {
-                    self.unusable(&format!("the key from {origin} has a stray character")).hint("copy it again")
+                    self.unusable(&format!("the key from {origin} has a character that keys cannot have"))
+                        .hint("copy it again")
                 })?;
                 Ok(Some(Source::fixed(origin, if token.is_some() { Life::Temporary } else { Life::Permanent }, key)))
             }
@@ -139,14 +141,16 @@ impl Chain<'_> {
         let command = if cfg!(windows) { command.replace('\\', "\\\\") } else { command.into() };
         let origin = format!("the credential_process of the profile {name:?}");
         let words = shlex::split(&command)
-            .ok_or_else(|| self.unusable(&format!("{origin} has an open quote")).hint("close it"))?;
+            .ok_or_else(|| self.unusable(&format!("{origin} has an open quote")).hint("add the closing quote"))?;
         Ok(Some(self.process(origin, "run that command yourself, to see what it needs", words)))
     }
 
     fn process(&self, origin: String, hint: &str, words: Vec<String>) -> Source<AwsCredential> {
         // The library knows only double quotes, so the host runs the words, whatever command it is handed.
         let provider = ProcessCredentialProvider::new().with_command("credential_process");
-        self.host(Route::Usual).with_command(words).source(origin, hint, provider)
+        self.host(Route::Usual)
+            .with_command(Program::new(words, self.transports.timeout))
+            .source(origin, hint, provider)
     }
 
     fn single_sign_on(&self, profile: &Profile) -> Found {
@@ -168,11 +172,14 @@ impl Chain<'_> {
         let name = profile.name.as_str();
         let fault = |cause: &str, hint: &str| self.unusable(&format!("the profile {name:?} {cause}")).hint(hint);
         if profile.get("mfa_serial").is_some() {
-            let hint = "no code can be typed during a run: use a credential_process that keeps the session";
+            let hint = "nobody can type a code during a run, so use a credential_process that keeps the session open";
             return Err(fault("asks for an MFA code", hint));
         }
         if above.contains(&name) {
-            return Err(fault("leads back to itself", "end the chain of source_profile with one that has a key"));
+            return Err(fault(
+                "has a source_profile that leads back to itself",
+                "end the chain of source_profile with a profile that has a key",
+            ));
         }
         let base = match (profile.get("source_profile"), profile.get("credential_source")) {
             (Some(source), None) => match self.config.files.profile(source)? {
@@ -187,7 +194,7 @@ impl Chain<'_> {
             _ => {
                 let hint = "give either source_profile, or credential_source as Environment, EcsContainer or \
                             Ec2InstanceMetadata";
-                return Err(fault("does not say whose key assumes its role", hint));
+                return Err(fault("has a role_arn, but does not say which key to assume the role with", hint));
             }
         };
         let base =
@@ -209,9 +216,9 @@ impl Chain<'_> {
         let variable = |name| self.config.variable(name);
         match (variable("AWS_ROLE_ARN"), variable("AWS_WEB_IDENTITY_TOKEN_FILE")) {
             (Some(role), Some(file)) => self.web_identity(role, file, variable("AWS_ROLE_SESSION_NAME")),
-            (None, Some(_)) => {
-                Err(self.unusable("$AWS_WEB_IDENTITY_TOKEN_FILE is set, but not its role").hint("set $AWS_ROLE_ARN"))
-            }
+            (None, Some(_)) => Err(self
+                .unusable("$AWS_WEB_IDENTITY_TOKEN_FILE is set, but $AWS_ROLE_ARN is not")
+                .hint("set $AWS_ROLE_ARN to the role to assume")),
             (_, None) => Ok(None),
         }
     }
@@ -233,7 +240,7 @@ impl Chain<'_> {
         };
         if !url.parse().is_ok_and(|uri| may_serve_container(&uri)) {
             return Err(self
-                .unusable("$AWS_CONTAINER_CREDENTIALS_FULL_URI would send a key in the clear, or is no URL")
+                .unusable("$AWS_CONTAINER_CREDENTIALS_FULL_URI is not valid, or would send a key unencrypted")
                 .hint("give an https:// URL, or one on this machine"));
         }
         let mut provider = ECSCredentialProvider::new().with_endpoint(url);
@@ -242,7 +249,7 @@ impl Chain<'_> {
         } else if let Some(token) = variable("AWS_CONTAINER_AUTHORIZATION_TOKEN") {
             provider = provider.with_auth_token(token);
         }
-        let hint = "check that the task or pod has a role, and the $AWS_CONTAINER_ variables";
+        let hint = "check that the task or pod has a role, and that the $AWS_CONTAINER_ variables are right";
         Ok(Some(self.host(Route::Direct).source("the container's role".into(), hint, provider)))
     }
 

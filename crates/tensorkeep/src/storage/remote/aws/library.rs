@@ -15,8 +15,9 @@ use ring::{digest, hmac};
 use ureq::http::{Request, Response};
 
 use super::profile::Files;
-use crate::storage::remote::credentials::{Key, Source, is_printable, output_of};
+use crate::storage::remote::credentials::{Key, Source, is_printable};
 use crate::storage::remote::failure::Failure;
+use crate::storage::remote::program::Program;
 use crate::storage::remote::transport::Transport;
 use crate::util::process::lock;
 
@@ -25,7 +26,7 @@ use crate::util::process::lock;
 pub(super) struct Host {
     transport: Transport,
     environment: StaticEnv,
-    command: Vec<String>,
+    command: Program,
     oidc_endpoint: Option<String>,
     /// What the provider finds in the config file.
     config: String,
@@ -45,7 +46,7 @@ impl Host {
         Self { config, ..self }
     }
 
-    pub fn with_command(self, command: Vec<String>) -> Self {
+    pub fn with_command(self, command: Program) -> Self {
         Self { command, ..self }
     }
 
@@ -77,7 +78,7 @@ impl Host {
                 (Err(error), _) if error.kind() == ErrorKind::ConfigInvalid => {
                     Err(Failure::Local(error.to_string().split(". Please").next().unwrap_or_default().into()))
                 }
-                _ => Err(Failure::Local("it gave no key that can be read".into())),
+                _ => Err(Failure::Local("it did not give a readable key".into())),
             }
         })
     }
@@ -104,7 +105,7 @@ impl HttpSend for Host {
 
 impl CommandExecute for Host {
     async fn command_execute(&self, _: &str, _: &[&str]) -> reqsign_core::Result<CommandOutput> {
-        let stdout = output_of(&self.command).map_err(|failure| self.keep(failure))?;
+        let stdout = self.command.output().map_err(|failure| self.keep(failure))?;
         Ok(CommandOutput { status: 0, stdout, stderr: Vec::new() })
     }
 }
@@ -152,7 +153,7 @@ pub(super) fn checked_key(
 ) -> Result<Key<AwsCredential>, Failure> {
     let token = token.filter(|token| !token.is_empty());
     if id.is_empty() || !token.into_iter().chain([id, secret]).all(is_printable) {
-        return Err(Failure::Local("its key is empty, or has a stray character".into()));
+        return Err(Failure::Local("its key is empty, or has a character that keys cannot have".into()));
     }
     Ok(Key::new(AwsCredential { key_id: id.into(), secret_key: secret.into(), token: token.map(Into::into) }, expires))
 }

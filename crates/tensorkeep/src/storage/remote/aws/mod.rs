@@ -26,8 +26,8 @@ pub(super) const CLOUD: Cloud = Cloud {
     endpoint_setting: "$AWS_ENDPOINT_URL or the profile's endpoint_url",
     bundle_variable: "AWS_CA_BUNDLE",
     unsigned_variable: "AWS_NO_SIGN_REQUEST",
-    permissions: "a store takes s3:ListBucket and s3:GetObject, and for writing s3:PutObject and s3:DeleteObject; \
-                  a requester-pays bucket also takes AWS_REQUEST_PAYER=requester",
+    permissions: "the key needs s3:ListBucket and s3:GetObject to read, and also s3:PutObject and s3:DeleteObject to \
+                  write; for a requester-pays bucket, set AWS_REQUEST_PAYER=requester",
     provider: || Box::<Aws>::default(),
 };
 
@@ -52,8 +52,11 @@ impl Provider for Aws {
     fn client(&self, settings: &Settings, learned: &Learned) -> Result<Client> {
         let (config, bucket) = (Config::read(settings)?, &settings.address.bucket);
         if bucket.ends_with("--x-s3") {
-            return Err(Error::new(ErrorKind::Unsupported, format!("{bucket} is an S3 Express directory bucket"))
-                .hint("use a general purpose bucket"));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("{bucket} is an S3 Express directory bucket, which is not supported"),
+            )
+            .hint("use a general purpose bucket"));
         }
         let region = learned.region.as_deref().map_or_else(|| config.region(), Ok)?;
         let configured = config.endpoint("s3")?;
@@ -63,7 +66,7 @@ impl Provider for Aws {
         if is_virtual {
             endpoint = endpoint.replacen("://", &format!("://{bucket}."), 1);
         }
-        let transports = settings.transports(config.bundle())?;
+        let transports = settings.transports(config.bundle());
         let chain = Chain { config: &config, transports: &transports, sso: self.sso.get() };
         let source = chain.source(learned.key_was_refused)?;
         let is_unsigned = source.life() == Life::NoKey;
@@ -115,7 +118,9 @@ impl<'a> Config<'a> {
     fn region(&self) -> Result<&str> {
         let region = self.variable("AWS_REGION").or(self.get("AWS_DEFAULT_REGION", "region")).unwrap_or("us-east-1");
         if !is_region(region) {
-            return Err(Error::invalid(format!("{region:?} is no region")).hint("check $AWS_REGION and the profile"));
+            return Err(
+                Error::invalid(format!("{region:?} is not a valid region")).hint("check $AWS_REGION and the profile")
+            );
         }
         Ok(region)
     }
@@ -146,7 +151,7 @@ impl<'a> Config<'a> {
             "auto" => Ok(fits_host && own_endpoint.is_none()),
             "virtual" => Ok(fits_host && own_host.is_none_or(|host| address_in(&host).is_none())),
             "path" => Ok(false),
-            _ => Err(Error::invalid(format!("{style:?} is no addressing style"))
+            _ => Err(Error::invalid(format!("{style:?} is not a valid addressing style"))
                 .hint("set $AWS_S3_ADDRESSING_STYLE, or the profile's addressing_style, to auto, virtual or path")),
         }
     }
@@ -161,7 +166,8 @@ impl<'a> Config<'a> {
         match self.variable("AWS_REQUEST_PAYER").map(str::to_ascii_lowercase).as_deref() {
             None | Some("false") => Ok(false),
             Some("requester" | "true") => Ok(true),
-            Some(other) => Err(Error::invalid(format!("$AWS_REQUEST_PAYER is {other:?}")).hint("set it to requester")),
+            Some(other) => Err(Error::invalid(format!("$AWS_REQUEST_PAYER is {other:?}, which is not a valid value"))
+                .hint("set it to requester, or unset it")),
         }
     }
 
@@ -178,8 +184,12 @@ impl<'a> Config<'a> {
             (Some(kind @ ("aws:kms" | "aws:kms:dsse")), Some(key)) if super::credentials::is_printable(key) => {
                 set(set(builder, "aws_server_side_encryption", kind)?, "aws_sse_kms_key_id", key)
             }
-            _ => Err(Error::invalid("$AWS_SERVER_SIDE_ENCRYPTION and $AWS_SSE_KMS_KEY_ID name no encryption")
-                .hint("set the first to AES256, or to aws:kms or aws:kms:dsse with or without the second")),
+            _ => Err(Error::invalid(
+                "$AWS_SERVER_SIDE_ENCRYPTION and $AWS_SSE_KMS_KEY_ID do not name a known kind of encryption",
+            )
+            .hint(
+                "set $AWS_SERVER_SIDE_ENCRYPTION to AES256, aws:kms or aws:kms:dsse; only the last two take a key id",
+            )),
         }
     }
 }

@@ -73,8 +73,10 @@ impl Files {
         let mut services = HashMap::new();
         if let Some(name) = profile.get("services") {
             let missing = || {
-                Error::invalid(format!("the AWS profile names the services {name:?}, but there is no such section"))
-                    .hint(format!("add [services {name}] to {}", self.config.display()))
+                Error::invalid(format!(
+                    "the AWS profile has `services = {name}`, but the config file has no such section"
+                ))
+                .hint(format!("add [services {name}] to {}", self.config.display()))
             };
             services.extend(read_section(&self.config, &format!("services {name}"))?.ok_or_else(missing)?);
         }
