@@ -204,8 +204,15 @@ def test_a_tracked_script_is_recorded(location, python):
 
 @pytest.mark.timeout(share(300, 3600))
 @pytest.mark.parametrize("backend", backends("directory"), indirect=True)
-def test_every_writer_of_a_race_gets_its_checkpoint(location):
-    races, barrier = share(1, 200), threading.Barrier(8, timeout=200)
+def test_every_writer_of_a_race_gets_its_checkpoint(location, backend):
+    # Azurite ignores where a listing should start and sends the whole log, so a long log makes each race slow.
+    stores = share(1, 20) if backend == "azurite" else 1
+    for number in range(stores):
+        race(f"{location}/{number}", share(1, 200) // stores)
+
+
+def race(location, races):
+    barrier = threading.Barrier(8, timeout=200)
 
     def write(writer):
         store, saved = Store(location), []
