@@ -21,12 +21,14 @@ from s3_servers import BUCKET, Minio, Request
 MB = 1_000_000
 TENSOR_BYTES = 10 * MB
 PART, THREADS = 32 << 20, 8
+# A round moves 12 GB through the servers.
+MOST_ROUNDS = 3
 
 
 def checks(directory, rounds, size=1000 * MB):
     """Needs `minio` and `azurite-blob` on PATH."""
     values = np.random.default_rng(0).standard_normal(size // 4, np.float32) * np.float32(0.02)
-    values.tofile(directory / "raw")
+    rounds = min(rounds, MOST_ROUNDS)
     for name in ("minio", "azurite"):
         (directory / name).mkdir()
     with Minio(directory / "minio") as minio:
@@ -38,29 +40,35 @@ def checks(directory, rounds, size=1000 * MB):
 
 
 def compare(cloud, peer, server, client, values, directory, rounds):
-    """Each load starts with an empty cache and fills it, as each download writes a new file."""
-    state, (upload, download) = dict(enumerate(np.array_split(values, max(1, values.nbytes // TENSOR_BYTES)))), client
-    cache, copy, times = directory / "cache", directory / "copy", []
     settings = dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
-    with mock.patch.dict(os.environ, server.environment() | settings | {"TENSORKEEP_CACHE": str(cache)}, clear=True):
-        for _ in range(rounds):
-            url = server.new_url()
-            name = f"{url.rpartition('/')[2]}/raw"
-            saving, _ = timed(tensorkeep.Store(url).save, state, "run")
-            uploading, _ = timed(upload, directory / "raw", name)
-            loading, loaded = timed(tensorkeep.Store(url).load, "run")
-            downloading, _ = timed(download, name, copy)
-            assert np.array_equal(np.concatenate(list(loaded.values())), values)
-            assert np.array_equal(np.fromfile(copy, np.float32), values)
-            times.append((saving, uploading, loading, downloading))
-            del loaded
-            shutil.rmtree(cache)
-            copy.unlink()
-            for name in server.sizes(url):
-                server.delete(f"{url}/{name}")
+    settings["TENSORKEEP_CACHE"] = str(directory / "cache")
+    with mock.patch.dict(os.environ, server.environment() | settings, clear=True):
+        # A server is slow on its first requests, which would count against whoever goes first.
+        one_round(server, client, values[: len(values) // 10], directory)
+        times = [one_round(server, client, values, directory) for _ in range(rounds)]
     saving, uploading, loading, downloading = map(statistics.median, zip(*times, strict=True))
     yield f"{cloud}: save ({saving:.1f} s) / parallel upload with {peer}", saving / uploading, 1.15
     yield f"{cloud}: load ({loading:.1f} s) / parallel download with {peer}", loading / downloading, 1.15
+
+
+def one_round(server, client, values, directory):
+    """The load starts with an empty cache and fills it, as the download writes a new file."""
+    state, (upload, download) = dict(enumerate(np.array_split(values, max(1, values.nbytes // TENSOR_BYTES)))), client
+    url, raw, copy = server.new_url(), directory / "raw", directory / "copy"
+    name = f"{url.rpartition('/')[2]}/raw"
+    if not raw.exists() or raw.stat().st_size != values.nbytes:
+        values.tofile(raw)
+    saving, _ = timed(tensorkeep.Store(url).save, state, "run")
+    uploading, _ = timed(upload, raw, name)
+    loading, loaded = timed(tensorkeep.Store(url).load, "run")
+    downloading, _ = timed(download, name, copy)
+    assert all(np.array_equal(loaded[key], state[key]) for key in state)
+    assert np.array_equal(np.memmap(copy, np.float32, "r"), values)
+    shutil.rmtree(directory / "cache")
+    copy.unlink()
+    for name in server.sizes(url):
+        server.delete(f"{url}/{name}")
+    return saving, uploading, loading, downloading
 
 
 def timed(work, *arguments):

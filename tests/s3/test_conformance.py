@@ -205,8 +205,8 @@ def test_a_tracked_script_is_recorded(location, python):
 @pytest.mark.timeout(share(300, 3600))
 @pytest.mark.parametrize("backend", backends("directory"), indirect=True)
 def test_every_writer_of_a_race_gets_its_checkpoint(location, backend):
-    # Azurite ignores where a listing should start and sends the whole log, so a long log makes each race slow.
-    stores = share(1, 20) if backend == "azurite" else 1
+    # These two list the whole log at every try, so a long log would make each race slow.
+    stores = share(1, 20) if backend in ("azurite", "rclone") else 1
     for number in range(stores):
         race(f"{location}/{number}", share(1, 200) // stores)
 
@@ -233,7 +233,7 @@ def race(location, races):
 @pytest.mark.timeout(share(300, 3600))
 @in_every_cloud
 def test_a_kill_during_a_save_loses_nothing_that_was_acknowledged(location, python):
-    python(f"""
+    script = f"""
         import itertools, os, random, signal, time
         import numpy as np, tensorkeep
 
@@ -272,7 +272,8 @@ def test_a_kill_during_a_save_loses_nothing_that_was_acknowledged(location, pyth
                 np.testing.assert_equal(store.load(checkpoint)["state"], state_at(checkpoint.step))
         store.gc()
         assert store.verify().ok
-    """)
+    """
+    python(script, timeout=share(200, 3000))
 
 
 @pytest.mark.parametrize("backend", backends("directory"), indirect=True)
