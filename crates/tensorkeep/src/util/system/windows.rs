@@ -135,3 +135,8 @@ pub(crate) fn is_in_memory(_: &Path) -> bool {
 pub(crate) fn process_id() -> u32 {
     std::process::id()
 }
+
+/// Windows sets no limit that matters.
+pub(crate) fn open_file_limit() -> u64 {
+    u64::MAX
+}
