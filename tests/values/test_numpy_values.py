@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorkeep import Unsupported
+from tensorkeep import Checkpointer, Unsupported
 from tensorkeep.state.arrays import BLOCK_SIZE
 
 ML_DTYPES = [kind for kind in vars(ml_dtypes).values() if isinstance(kind, type) and issubclass(kind, np.generic)]
@@ -55,6 +55,30 @@ def test_every_dtype_and_its_scalars_as_values(reload, dtype):
     assert loaded.dtype == scalar.dtype
     # An x86 long double has padding too.
     assert repr(loaded) == repr(scalar) if dtype.char in "gG" or dtype.names else loaded.tobytes() == scalar.tobytes()
+
+
+@pytest.mark.skipif(np.dtype("g").itemsize == 8, reason="a long double is a float64 here")
+@pytest.mark.parametrize("value", [np.ones(2, "g"), np.clongdouble(1), np.ones(1, [("a", ">g", (2,))])], ids=repr)
+def test_long_doubles_of_another_processor_are_refused(store, monkeypatch, value):
+    """`make packages` tries this between x86-64 and ARM."""
+    with Checkpointer(store, "run", state={"held": {"x": value, "y": np.ones(2)}}) as ckpt:
+        ckpt.save(1)
+    monkeypatch.setattr("tensorkeep.state.numpy_dtypes._LONG_DOUBLE", 105)
+    with pytest.raises(Unsupported, match="held/x holds long doubles"):
+        store.load("run")
+    assert store.load("run", keys=["held/y"])["held"]["y"].tolist() == [1, 1]
+    live = {"x": np.zeros_like(value), "y": np.zeros(2)}
+    with Checkpointer(store, "run", state={"held": live}) as ckpt, pytest.raises(Unsupported, match="long doubles"):
+        ckpt.restore()
+    assert not any(live["x"].tobytes()[:10])
+
+
+@pytest.mark.skipif(np.dtype("g").itemsize == 8, reason="a long double is a float64 here")
+def test_long_doubles_of_unknown_origin_get_a_warning_away_from_x86(store, monkeypatch, tmp_path, caplog):
+    np.save(tmp_path / "x.npy", np.ones(2, "g"))
+    monkeypatch.setattr("tensorkeep.state.numpy_dtypes._LONG_DOUBLE", 112)
+    assert store.load(tmp_path / "x.npy").tolist() == [1, 1]
+    assert "from an unknown processor" in caplog.text
 
 
 def test_odd_scalars_and_dtypes(reload):

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._engine import Slot, Tagged
 from ..state import libraries
-from ..state.arrays import Array
+from ..state.arrays import X86_LONG_DOUBLE, Array
 from ..state.decode import Decoder, Deferred
 from ..state.nodes import join, walk
 from .handles import is_a
@@ -99,6 +99,12 @@ def _is_same(live: Any, value: Any) -> bool:
     return type(live) is type(value) and bits(libraries.writable(live)) == bits(libraries.writable(value))
 
 
+def _means_the_same(array: Array, node: Any) -> bool:
+    attrs = node.attrs if type(node) is Tagged else {}
+    long_double = attrs.get("long_double", X86_LONG_DOUBLE)
+    return array.opaque_dtype == attrs.get("dtype") and array.long_double in (None, long_double)
+
+
 def settle(offers: list[RestoreTarget], decoder: Decoder) -> None:
     """Gives each piece of live memory to one stored tensor, and plans a fresh array for every other offer."""
     claims: dict[Hashable, tuple[int, bool]] = {}
@@ -107,8 +113,7 @@ def settle(offers: list[RestoreTarget], decoder: Decoder) -> None:
     for offer, array in sorted(arrays, key=lambda pair: (not pair[0].is_owned, -pair[1].size if pair[1] else 0)):
         slot = slot_of(offer.node)
         if slot and array:
-            meaning = offer.node.attrs.get("dtype") if type(offer.node) is Tagged else None
-            fits = (array.dtype, array.shape) == decoder.describe(slot) and array.opaque_dtype == meaning
+            fits = (array.dtype, array.shape) == decoder.describe(slot) and _means_the_same(array, offer.node)
             memory = array.identity() if array.size else id(offer.live)
             if memory not in claims and not offer.is_owned and filled.hold(offer.live, array):
                 offer.is_view = True

@@ -16,12 +16,18 @@ ELEMENT_SIZES = _engine.dtypes()
 BLOCK_SIZE = 32 << 20
 """An array that must be fetched or rearranged is handled in blocks of at most this many bytes."""
 
+X86_LONG_DOUBLE = 63
+"""The bits in the fraction of a long double on x86. On ARM the same 16 bytes have 112."""
+
 
 class Array(ABC):
     """An array, seen as bytes in row-major order."""
 
     opaque_dtype: Any = None
     """What its bytes mean, where the engine has no such dtype."""
+
+    long_double: int | None = None
+    """If it holds long doubles, the bits in their fraction."""
 
     is_on_cuda = False
 

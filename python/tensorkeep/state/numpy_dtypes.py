@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import Unsupported
-from . import libraries
-from .arrays import ELEMENT_SIZES
+from . import libraries, losses
+from .arrays import ELEMENT_SIZES, X86_LONG_DOUBLE
+
+_LONG_DOUBLE = int(np.finfo(np.longdouble).nmant)
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,6 +51,26 @@ def rebuild_raw(described: Any, path: str) -> np.dtype[Any]:
     if dtype.hasobject:
         raise Unsupported(f"{path or 'the array'} claims to be raw Python objects\nhint: do not trust this checkpoint")
     return dtype
+
+
+def long_double_in(dtype: np.dtype[Any]) -> int | None:
+    """If `dtype` holds long doubles, the bits in their fraction on this processor."""
+    if fields := dtype.base.fields:
+        return _LONG_DOUBLE if any(long_double_in(field[0]) for field in fields.values()) else None
+    return _LONG_DOUBLE if dtype.base.char in "gG" else None
+
+
+def check_long_double(dtype: np.dtype[Any], saved: int | None, path: str) -> None:
+    """Processors give one dtype to different kinds of long double, so the same bytes would be other numbers."""
+    here = long_double_in(dtype)
+    if here and saved and saved != here:
+        raise Unsupported(
+            f"{path or 'the array'} holds long doubles with {saved} bits of fraction, and this processor's have {here}"
+            "\nhint: convert it to float64 on the kind of processor that saved it, or leave it out with keys"
+        )
+    if here and not saved and here != X86_LONG_DOUBLE:
+        loss = "holds long doubles from an unknown processor, and their values are wrong here if that was an x86"
+        losses.warn(path, loss, "convert it to float64 on the kind of processor that saved it")
 
 
 def _from_ml_dtypes(name: str, path: str) -> Any:

@@ -10,7 +10,7 @@ from .._engine import Slot, Tagged
 from .arrays import Array, Span, blocks
 from .decode import Decoder, Deferred
 from .encode import Encoder
-from .numpy_dtypes import describe, engine_name, rebuild, rebuild_raw
+from .numpy_dtypes import check_long_double, describe, engine_name, long_double_in, rebuild, rebuild_raw
 
 
 class NumpyArray(Array):
@@ -21,6 +21,7 @@ class NumpyArray(Array):
         super().__init__(name or "uint8", array.shape if name else (*array.shape, array.itemsize))
         self.array = array
         self.opaque_dtype = None if name else describe(array.dtype)
+        self.long_double = None if name else long_double_in(array.dtype)
 
     def identity(self) -> Hashable:
         place = _span(self.array)[0] if self.size else id(self.array)
@@ -68,6 +69,8 @@ def _encode_scalar(scalar: Any, encoder: Encoder, path: str) -> Tagged:
     dtype = scalar.dtype
     is_plain = dtype.kind == "U" or (dtype.kind in "biuf" and engine_name(dtype))
     attrs = {"dtype": describe(dtype), "bytes": scalar.tobytes()[: dtype.itemsize]}
+    if bits := long_double_in(dtype):
+        attrs["long_double"] = bits
     return Tagged("numpy_scalar", encoder.encode(scalar.item(), path) if is_plain else None, attrs)
 
 
@@ -79,6 +82,8 @@ def _encode_objects(array: NDArray[Any], encoder: Encoder, path: str) -> Tagged:
 def _encode_array(array: NDArray[Any], encoder: Encoder) -> Tagged:
     memory = NumpyArray(array)
     attrs = {"dtype": memory.opaque_dtype} if memory.opaque_dtype else {}
+    if memory.long_double:
+        attrs["long_double"] = memory.long_double
     if np.isfortran(array):
         attrs["order"] = "F"
     return Tagged("numpy", encoder.add(memory), attrs)
@@ -90,7 +95,7 @@ def plan(node: Any, decoder: Decoder, path: str) -> Deferred:
         array = decoder.once(("numpy", slot.index), lambda: allocate(slot, attrs, decoder, path))
         return lambda: array
     if node.tag == "numpy_scalar":
-        return lambda: _scalar(rebuild_raw(node.attrs["dtype"], path), node.attrs["bytes"])
+        return lambda: _scalar(_dtype_of(node.attrs, path), node.attrs["bytes"])
     if node.tag == "numpy_dtype":
         return lambda: rebuild(node.attrs["dtype"], path)
     if node.tag == "numpy_objects":
@@ -101,11 +106,17 @@ def plan(node: Any, decoder: Decoder, path: str) -> Deferred:
 
 def allocate(slot: Slot, attrs: dict[str, Any], decoder: Decoder, path: str) -> NDArray[Any]:
     name, shape = decoder.describe(slot)
-    dtype = rebuild_raw(attrs.get("dtype", name), path)
+    dtype = _dtype_of(attrs, path) if "dtype" in attrs else rebuild_raw(name, path)
     array = np.empty(shape[:-1] if "dtype" in attrs else shape, dtype, order=attrs.get("order", "C"))
     if array.size and dtype.itemsize:
         decoder.fill(slot, NumpyArray(array))
     return array
+
+
+def _dtype_of(attrs: dict[str, Any], path: str) -> np.dtype[Any]:
+    dtype = rebuild_raw(attrs["dtype"], path)
+    check_long_double(dtype, attrs.get("long_double"), path)
+    return dtype
 
 
 def _scalar(dtype: np.dtype[Any], data: bytes) -> Any:
