@@ -1,13 +1,24 @@
 # Needs Rust, Python 3.11 or later, and make. Everything else is installed into .venv and target.
 
 PYTHON ?= python3
-PYTHONS ?= python3.11 python3.13
+PYTHONS ?= $(patsubst %,build/python-%/bin/python,3.11 3.15)
 PROFILE = release
 CORE_TESTS = checkpointer keeping registry store values
 OLDEST_TESTS = tests/trainers $(patsubst %,tests/hooks/test_hook_%.py,transformers peft lightning) \
 	$(patsubst %,'tests/ecosystem/test_unedited.py::test_random_kills_change_nothing[%]',trainer lightning)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+ARM = aarch64-unknown-linux-gnu
+GLIBC = 2.28
+WHEEL = $(BIN)/maturin build --locked --release --zig --compatibility manylinux_$(subst .,_,$(GLIBC)) --out dist
+# With these variables, an emulated program can also start others.
+QEMU = $(CURDIR)/build/tools/bin/qemu-execve-aarch64
+EMULATOR = env QEMU_EXECVE=$(QEMU) QEMU_CPU=neoverse-n1 \
+	QEMU_LD_PREFIX=$(CURDIR)/build/tools/aarch64-conda-linux-gnu/sysroot $(QEMU)
+
+# Installs the packages $(2) from conda-forge into build/$(1). $(3) is a hint for those who lack micromamba.
+conda = command -v micromamba >/dev/null || { echo "micromamba is needed to fetch $(2). $(3)"; exit 1; }; \
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/$(1) -c conda-forge $(2)
 
 # The tests start hundreds of Pythons, and each would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -15,7 +26,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests of buckets look for their servers here too.
 export PATH := $(PATH):$(CURDIR)/build/minio/bin:$(CURDIR)/build/azurite/node_modules/.bin
 
-.PHONY: demo quick test ecosystem oldest servers minio azurite soak bench packages lint install lock
+.PHONY: demo quick test ecosystem oldest servers minio azurite soak bench dist arm packages rust-for-arm lint install lock
 
 demo: .venv/.demo install
 	$(BIN)/python examples/demo.py
@@ -63,8 +74,42 @@ soak: .venv/.test install servers
 	TENSORKEEP_SOAK=1 $(BIN)/pytest -m '' tests/s3
 	$(BIN)/python tests/endurance/mutants.py
 
-packages: install
-	$(BIN)/python tests/packages.py $(PYTHONS)
+dist arm: export PATH := $(CURDIR)/build/rust/bin:$(abspath $(BIN)):$(PATH)
+dist arm: export CARGO_TARGET_DIR := $(CURDIR)/build/packages
+
+# What a release consists of on Linux. Zig compiles the C and links against an old glibc, for either processor.
+dist: .venv/.packages rust-for-arm
+	rm -rf dist
+	$(WHEEL) --target x86_64-unknown-linux-gnu
+	$(WHEEL) --target $(ARM)
+	$(BIN)/maturin sdist --out dist
+
+# The engine's tests, compiled for ARM and run by an emulator. Unoptimised, they would take longer than optimising does.
+arm: .venv/.packages rust-for-arm build/tools/.done
+	CARGO_INCREMENTAL=0 CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='$(EMULATOR)' \
+		$(BIN)/cargo-zigbuild test --locked --target $(ARM).$(GLIBC) -p tensorkeep --tests \
+		--no-fail-fast --config profile.dev.package.tensorkeep.opt-level=1
+
+packages: build/tools/.done build/arm-python/.done $(filter build/%,$(PYTHONS)) dist arm
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" actionlint .github/workflows/*.yml
+	$(BIN)/python tests/packages.py --emulator '$(EMULATOR)' --arm-python build/arm-python/bin/python $(PYTHONS)
+
+# A standard library fits only its own compiler, so without rustup's, both come from conda-forge.
+rust-for-arm:
+	@test "$$(uname -sm)" = "Linux x86_64" || { echo "This target needs Linux on x86-64."; exit 1; }
+	@test -d "$$(rustc --print target-libdir --target $(ARM))" || { \
+		$(call conda,rust,rust=1.94.0 rust-std-$(ARM),Install it or run: rustup target add $(ARM)); }
+
+build/tools/.done:
+	@$(call conda,tools,actionlint shellcheck qemu-execve-aarch64 sysroot_linux-aarch64=$(GLIBC))
+	touch $@
+
+build/python-%/bin/python:
+	@$(call conda,python-$*,python=$* pip)
+
+build/arm-python/.done:
+	@$(call conda,arm-python,--platform linux-aarch64 python=3.12)
+	touch $@
 
 bench: .venv/.bench .venv/.peers install servers
 	$(BIN)/python benchmarks/run.py $(PARTS)
@@ -84,7 +129,7 @@ install: .venv/.demo
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--group test --group ecosystem --group bench --group peers --output-file requirements/lock.txt
+		--group test --group ecosystem --group bench --group peers --group packages --output-file requirements/lock.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
