@@ -11,10 +11,9 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 ARM = aarch64-unknown-linux-gnu
 GLIBC = 2.28
 WHEEL = $(BIN)/maturin build --locked --release --zig --compatibility manylinux_$(subst .,_,$(GLIBC)) --out dist
-# With these variables, an emulated program can also start others.
-QEMU = $(CURDIR)/build/tools/bin/qemu-execve-aarch64
-EMULATOR = env QEMU_EXECVE=$(QEMU) QEMU_CPU=neoverse-n1 \
-	QEMU_LD_PREFIX=$(CURDIR)/build/tools/aarch64-conda-linux-gnu/sysroot $(QEMU)
+EMULATOR = $(CURDIR)/build/tools/bin/qemu-execve-aarch64 -cpu neoverse-n1 \
+	-L $(CURDIR)/build/tools/aarch64-conda-linux-gnu/sysroot
+ARM_PYTHON = build/arm-python/bin/emulated-python
 
 # Installs the packages $(2) from conda-forge into build/$(1). $(3) is a hint for those who lack micromamba.
 conda = command -v micromamba >/dev/null || { echo "micromamba is needed to fetch $(2). $(3)"; exit 1; }; \
@@ -80,8 +79,8 @@ dist arm: export CARGO_TARGET_DIR := $(CURDIR)/build/packages
 # What a release consists of on Linux. Zig compiles the C and links against an old glibc, for either processor.
 dist: .venv/.packages rust-for-arm
 	rm -rf dist
-	$(WHEEL) --target x86_64-unknown-linux-gnu
 	$(WHEEL) --target $(ARM)
+	$(WHEEL) --target x86_64-unknown-linux-gnu
 	$(BIN)/maturin sdist --out dist
 
 # The engine's tests, compiled for ARM and run by an emulator. Unoptimised, they would take longer than optimising does.
@@ -90,9 +89,9 @@ arm: .venv/.packages rust-for-arm build/tools/.done
 		$(BIN)/cargo-zigbuild test --locked --target $(ARM).$(GLIBC) -p tensorkeep --tests \
 		--no-fail-fast --config profile.dev.package.tensorkeep.opt-level=1
 
-packages: build/tools/.done build/arm-python/.done $(filter build/%,$(PYTHONS)) dist arm
+packages: build/tools/.done $(ARM_PYTHON) $(filter build/%,$(PYTHONS)) dist arm
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" actionlint .github/workflows/*.yml
-	$(BIN)/python tests/packages.py --emulator '$(EMULATOR)' --arm-python build/arm-python/bin/python $(PYTHONS)
+	$(BIN)/python tests/packages.py --arm-python $(ARM_PYTHON) $(PYTHONS)
 
 # A standard library fits only its own compiler, so without rustup's, both come from conda-forge.
 rust-for-arm:
@@ -107,9 +106,11 @@ build/tools/.done:
 build/python-%/bin/python:
 	@$(call conda,python-$*,python=$* pip)
 
-build/arm-python/.done:
-	@$(call conda,arm-python,--platform linux-aarch64 python=3.12)
-	touch $@
+# Python takes this script for its own executable, so pip, environments and child processes all go through the emulator.
+$(ARM_PYTHON):
+	@$(call conda,arm-python,--platform linux-aarch64 python=3.12 pip)
+	printf '#!/bin/sh\nexec %s -0 "$$0" %s "$$@"\n' '$(EMULATOR)' $(CURDIR)/$(@D)/python > $@
+	chmod +x $@
 
 bench: .venv/.bench .venv/.peers install servers
 	$(BIN)/python benchmarks/run.py $(PARTS)

@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -56,24 +55,18 @@ def wheel_for(machine):
 class Environment:
     """A new virtual environment with the package, as pip installs it."""
 
-    def __init__(self, python, package, emulator=()):
-        self.folder, self.emulator = new_folder(), emulator
-        run(*emulator, python, "-m", "venv", "--without-pip", self.folder)
+    def __init__(self, python, package):
+        self.folder = new_folder()
         self.python = self.folder / "bin" / "python"
-        [self.libraries] = self.folder.glob("lib/*/site-packages")
-        run(*emulator, python, "-m", "pip", "--python", self.python, "install", "--quiet", "--no-cache-dir", package)
+        run(python, "-m", "venv", "--without-pip", self.folder)
+        run(python, "-m", "pip", "--python", self.python, "install", "--quiet", "--no-cache-dir", package)
 
     def add(self, *packages):
-        """uv links the files from its cache, which matters for torch. It cannot start an emulated Python."""
-        place = ["--python", self.python]
-        if self.emulator:
-            place = ["--python", sys.executable, "--target", self.libraries]
-            place += ["--python-platform", "aarch64-manylinux_2_28"]
-            place += ["--python-version", self.libraries.parent.name.removeprefix("python")]
-        run(TOOLS / "uv", "pip", "install", "--quiet", *place, *packages)
+        """uv links the files from its cache, which matters for torch."""
+        run(TOOLS / "uv", "pip", "install", "--quiet", "--python", self.python, *packages)
 
     def run(self, *arguments, **options):
-        return run(*self.emulator, self.python, *arguments, **options)
+        return run(self.python, *arguments, **options)
 
 
 def try_out(environment, torch="torch"):
@@ -98,7 +91,7 @@ def try_the_readme(environment):
 
 def try_arm(arm, x86):
     # The emulator has only 4 kB pages, so this is all that can be checked of larger ones.
-    [engine] = arm.libraries.glob("tensorkeep/_engine*.so")
+    [engine] = arm.folder.glob("lib/*/site-packages/tensorkeep/_engine*.so")
     with engine.open("rb") as file:
         assert min(segment["p_align"] for segment in ELFFile(file).iter_segments("PT_LOAD")) >= GRACE_PAGE
     for environment in (arm, x86):
@@ -128,7 +121,6 @@ def try_the_sources(first, last):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pythons", type=program, nargs="+", help="the oldest first")
-    parser.add_argument("--emulator", type=shlex.split, required=True, help="the command that runs an ARM program")
     parser.add_argument("--arm-python", type=program, required=True)
     options = parser.parse_args()
     first, last = options.pythons[0], options.pythons[-1]
@@ -141,7 +133,7 @@ def main():
             try_out(Environment(python, wheel))
         oldest = try_out(Environment(first, wheel), OLDEST_TORCH)
         # Later versions of torch for ARM bring gigabytes of CUDA.
-        arm = try_out(Environment(options.arm_python, arm_wheel, options.emulator), OLDEST_TORCH)
+        arm = try_out(Environment(options.arm_python, arm_wheel), OLDEST_TORCH)
         try_arm(arm, oldest)
         try_the_sources(first, last)
         oldest.add("pytest-timeout", "pytest-xdist", "hypothesis", "torchdata", "jax")
