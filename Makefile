@@ -9,6 +9,8 @@ OLDEST_TESTS = tests/trainers $(patsubst %,tests/hooks/test_hook_%.py,transforme
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 ARM = aarch64-unknown-linux-gnu
+# The simulations and the runs of 500 saves are left out, since they are slow under an emulator.
+ARM_TESTS = --lib --test engine --test formats -- --skip space::when_
 GLIBC = 2.28
 WHEEL = $(BIN)/maturin build --locked --release --zig --compatibility manylinux_$(subst .,_,$(GLIBC)) --out dist
 EMULATOR = $(CURDIR)/build/tools/bin/qemu-execve-aarch64 -cpu neoverse-n1 \
@@ -83,11 +85,10 @@ dist: .venv/.packages rust-for-arm
 	$(WHEEL) --target x86_64-unknown-linux-gnu
 	$(BIN)/maturin sdist --out dist
 
-# The engine's tests, compiled for ARM and run by an emulator. Unoptimised, they would take longer than optimising does.
+# The engine's tests, compiled for ARM and run by an emulator.
 arm: .venv/.packages rust-for-arm build/tools/.done
-	CARGO_INCREMENTAL=0 CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='$(EMULATOR)' \
-		$(BIN)/cargo-zigbuild test --locked --target $(ARM).$(GLIBC) -p tensorkeep --tests \
-		--no-fail-fast --config profile.dev.package.tensorkeep.opt-level=1
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='$(EMULATOR)' PROPTEST_CASES=24 \
+		$(BIN)/cargo-zigbuild test --locked --target $(ARM).$(GLIBC) -p tensorkeep $(ARM_TESTS)
 
 packages: build/tools/.done $(ARM_PYTHON) $(filter build/%,$(PYTHONS)) dist arm
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" actionlint .github/workflows/*.yml
