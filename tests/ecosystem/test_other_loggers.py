@@ -82,6 +82,7 @@ def test_a_trainer_that_reports_to_tensorboard_is_recorded_once(python, store):
             def __init__(self):
                 super().__init__()
                 self.weight = torch.nn.Parameter(torch.ones(()))
+                self.save_hyperparameters({"rate": 0.5})
 
             def forward(self, x):
                 return {"loss": (self.weight * x).sum()}
@@ -94,7 +95,7 @@ def test_a_trainer_that_reports_to_tensorboard_is_recorded_once(python, store):
                 return torch.optim.SGD(self.parameters(), lr=0.5)
 
         with tensorkeep.track("run", store="store"):
-            logger = lightning.pytorch.loggers.TensorBoardLogger("logs", default_hp_metric=False)
+            logger = lightning.pytorch.loggers.TensorBoardLogger("logs")
             trainer = lightning.Trainer(max_epochs=1, logger=logger, log_every_n_steps=1, accelerator="cpu")
             trainer.fit(Net(), torch.ones(2, 1))
         with tensorkeep.track("hf", store="store"):
@@ -103,5 +104,6 @@ def test_a_trainer_that_reports_to_tensorboard_is_recorded_once(python, store):
             transformers.Trainer(Net(), arguments, train_dataset=[{"x": 1.0}] * 16).train()
     """)
     assert [row for row in rows(store) if row[0] == "loss"] == [("loss", 1, 1), ("loss", 2, 0.5)]
+    assert {row[0] for row in rows(store)} == {"epoch", "loss"}
     names = set(tensorkeep.Store(store.location).history("hf")["name"])
     assert "loss" in names and not [name for name in names if name.startswith("train/")]

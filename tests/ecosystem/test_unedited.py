@@ -190,4 +190,6 @@ def test_random_kills_change_nothing(name, tmp_path, closed_endpoint):
 
     with Start([word for word in ours if word not in mirror], tmp_path / "unbroken", port) as unbroken:
         unbroken.finish()
-    assert curves_in(machine / "store") == curves_in(tmp_path / "unbroken" / "store") != []
+    curves = curves_in(machine / "store")
+    assert curves == curves_in(tmp_path / "unbroken" / "store")
+    assert {metric for _, metric, *_ in curves} >= ({"loss_step", "val_loss"} if "lightning" in name else {"loss"})

@@ -128,6 +128,21 @@ def test_lightning_killed_right_after_a_save_loses_no_point(pl, store, logs_each
     assert curves(store)["score"][-1] == (12, scores["score"])
 
 
+def test_an_unedited_lightning_script_has_the_curves_of_the_plugin(pl, store, logs_each_step):
+    def run(launched, *callbacks):
+        options = {"logger": pl.loggers.CSVLogger("logs"), "log_every_n_steps": 1}
+        lightning.script(pl, launched, pl.callbacks.LearningRateMonitor("step"), *callbacks, **options)
+
+    def with_plugin(trainer, module):
+        trainer.strategy.checkpoint_io = CheckpointIO(store, "whole")
+        trainer.fit(module)
+
+    run(with_plugin)
+    assert support.in_child(lambda: run(lightning.start(store), lightning.dying(pl, 6))) == KILLED
+    run(lightning.start(store))
+    assert curves(store) == curves(store, "whole") and len(curves(store)["step_loss"]) == 12
+
+
 def test_a_second_fit_goes_on_from_the_last_step_and_not_the_last_save(pl, store, logs_each_step):
     saving = pl.callbacks.ModelCheckpoint("out", every_n_train_steps=3)
     trainer = lightning.fit(pl, saving, plugins=[CheckpointIO(store, "run")], log_every_n_steps=1, max_epochs=1)

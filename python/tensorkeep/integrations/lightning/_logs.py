@@ -1,34 +1,41 @@
 """Records what Lightning hands to its loggers, at the trainer's `global_step`, which checkpoints have too."""
 
+from collections.abc import Callable
 from typing import Any
 
 from .._logs import Logs
 from ._patches import Patches
 
 
-def listen(trainer: Any, logs: Logs, patches: Patches) -> None:
+def listen(trainer: Any, logs: Callable[[], Logs], patches: Patches) -> None:
+    """`logs` is asked at each call, since a launched trainer learns its run only once it has started."""
     is_within = False
 
-    def from_trainer(stock: Any, metrics: Any, step: int | None = None) -> None:
+    def unheard(stock: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_within
+        before, is_within = is_within, True
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            is_within = before
+
+    def from_trainer(stock: Any, metrics: Any, step: int | None = None) -> None:
         # Only the batches of an evaluation come with a step. After `fit`, each would have to be written by itself.
         if step is None or trainer.state.fn == "fit":
-            _add(trainer, logs, metrics)
-        is_within = True
-        try:
-            stock(metrics, step)
-        finally:
-            is_within = False
+            _add(trainer, logs(), metrics)
+        unheard(stock, metrics, step)
 
     def from_others(stock: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
         """Callbacks such as `LearningRateMonitor` call each logger themselves."""
         if not is_within:
-            _add(trainer, logs, metrics)
+            _add(trainer, logs(), metrics)
         return stock(metrics, *args, **kwargs)
 
     patches.around(trainer._logger_connector, "log_metrics", from_trainer)
     for logger in trainer.loggers[:1]:
         patches.around(logger, "log_metrics", from_others)
+        # At each start, TensorBoard's logger logs a placeholder for its table of hyperparameters.
+        patches.around(logger, "log_hyperparams", unheard)
 
 
 def add_before_save(trainer: Any, logs: Logs, phase: str) -> None:

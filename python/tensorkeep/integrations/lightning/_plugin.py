@@ -354,7 +354,7 @@ class CheckpointIO:
         if source and "://" not in str(source):
             self._fetch(source)
         with Patches() as patches:
-            _logs.listen(trainer, self._saver.logs, patches)
+            _logs.listen(trainer, lambda: self._saver.logs, patches)
             patches.push(lambda kind, *_: self._saver.logs.end_training(is_finished=kind is None))
             if _ranks.is_sharded(trainer.strategy):
                 patches.around(trainer.strategy, "load_checkpoint", self._load_sharded)

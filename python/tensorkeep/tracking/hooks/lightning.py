@@ -46,6 +46,8 @@ def _hooks(trainer: str, fabric: str) -> list[Hook]:
     connector = f"{trainer}.trainer.connectors.logger_connector.logger_connector:_LoggerConnector"
     return [
         Hook(f"{connector}.log_metrics", "log", logged=_logged),
+        # Its `hp_metric` is only a placeholder.
+        Hook(f"{fabric}.loggers.tensorboard:TensorBoardLogger.log_hyperparams", "quiet"),
         Hook(f"{trainer}.trainer.trainer:Trainer.save_checkpoint", "note", note=_note_metrics),
         hook(f"{io}.save_checkpoint", "save", "path", obj="checkpoint", refine=_saved),
         hook(f"{io}.load_checkpoint", "load", "path", refine=_loaded),
