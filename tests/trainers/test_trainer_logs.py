@@ -1,12 +1,14 @@
 """What the trainers log becomes the run's history, which a kill does not change."""
 
 import csv
+import gc
 from pathlib import Path
 
 import pytest
 import test_lightning_resume as lightning
 import test_transformers as transformers
 import trainer_support as support
+from test_launched_transformers import launched, library  # noqa: F401
 from trainer_support import KILLED
 
 import tensorkeep
@@ -73,6 +75,28 @@ def test_a_tracked_transformers_trainer_needs_no_attaching(hf, store):
     assert curves(store) == logged_by(trainer)
 
 
+def test_a_baseline_before_each_start_does_not_cut_a_tracked_curve(hf, store):
+    for last, resume in ((2, None), (4, True)):
+        with tensorkeep.track("run", store=store):
+            trainer = transformers.make_trainer(
+                hf, None, max_steps=last, save_steps=2, eval_strategy="steps", eval_steps=1
+            )
+            trainer.compute_metrics = None
+            trainer.evaluate()
+            trainer.train(resume)
+    assert [step for step, _ in curves(store)["eval_loss"]] == [0, 1, 2, 3, 4]
+
+
+def test_each_launched_trainer_has_its_own_last_evaluation(hf, store, launched):  # noqa: F811
+    scores = []
+    with tensorkeep.track("run", store=store), launched():
+        for steps in (2, 3):
+            trainer = transformers.train(hf, None, max_steps=steps, output_dir=f"fold-{steps}")
+            trainer.compute_metrics = None
+            scores.append([(steps, trainer.evaluate()["eval_loss"])])
+    assert [curves(store, run)["eval_loss"] for run in ("run", "run.trainer-2")] == scores
+
+
 @pytest.fixture
 def logs_each_step(pl, monkeypatch):
     net = lightning.net_class(pl)
@@ -90,7 +114,7 @@ def test_what_lightning_gives_its_logger_is_recorded_at_the_global_step(pl, stor
     options = {"logger": pl.loggers.CSVLogger("logs"), "log_every_n_steps": 2, "enable_checkpointing": False}
     if is_tracked:
         with tensorkeep.track("run", store=store):
-            lightning.fit(pl, **options)
+            lightning.fit(pl, pl.callbacks.LearningRateMonitor("step"), **options)
     else:
         lightning.fit(pl, pl.callbacks.LearningRateMonitor("step"), plugins=[CheckpointIO(store, "run")], **options)
     rows, found = list(csv.DictReader(next(Path("logs").rglob("metrics.csv")).open())), curves(store)
@@ -129,9 +153,9 @@ def test_lightning_killed_right_after_a_save_loses_no_point(pl, store, logs_each
 
 
 def test_an_unedited_lightning_script_has_the_curves_of_the_plugin(pl, store, logs_each_step):
-    def run(launched, *callbacks):
+    def run(fit, *callbacks):
         options = {"logger": pl.loggers.CSVLogger("logs"), "log_every_n_steps": 1}
-        lightning.script(pl, launched, pl.callbacks.LearningRateMonitor("step"), *callbacks, **options)
+        lightning.script(pl, fit, pl.callbacks.LearningRateMonitor("step"), *callbacks, **options)
 
     def with_plugin(trainer, module):
         trainer.strategy.checkpoint_io = CheckpointIO(store, "whole")
@@ -141,6 +165,30 @@ def test_an_unedited_lightning_script_has_the_curves_of_the_plugin(pl, store, lo
     assert support.in_child(lambda: run(lightning.start(store), lightning.dying(pl, 6))) == KILLED
     run(lightning.start(store))
     assert curves(store) == curves(store, "whole") and len(curves(store)["step_loss"]) == 12
+
+
+def test_tracking_leaves_to_the_plugin_what_callbacks_give_the_loggers(pl, store, caplog):
+    last = pl.callbacks.LambdaCallback(on_fit_end=lambda trainer, _: trainer.logger.log_metrics({"final": 7}))
+    options = {"logger": [pl.loggers.CSVLogger(name) for name in "ab"], "plugins": [CheckpointIO(store, "run")]}
+    with tensorkeep.track("tracked", store=store):
+        lightning.fit(pl, pl.callbacks.LearningRateMonitor("step"), last, log_every_n_steps=1, **options)
+    assert {len(points) for name, points in curves(store).items() if name.startswith("lr-")} == {12}
+    assert curves(store)["final"] == [(12, 7)] and not curves(store, "tracked")
+    assert "not recorded" not in caplog.text
+
+
+def test_an_evaluation_in_a_process_that_does_not_train_is_tracked_or_warned_of(pl, store, caplog):
+    def validate():
+        trainer = lightning.make_trainer(pl, plugins=[CheckpointIO(store, "run")])
+        return trainer.validate(lightning.net_class(pl)(), ckpt_path="run@latest", verbose=False)[0]["score"]
+
+    lightning.fit(pl, pl.callbacks.ModelCheckpoint("out"), plugins=[CheckpointIO(store, "run")])
+    with tensorkeep.track("scoring", store=store):
+        score = validate()
+    assert curves(store, "scoring")["score"] == [(0, score)]
+    validate()
+    gc.collect()
+    assert caplog.text.count("an evaluation is not recorded in run 'run'") == 1
 
 
 def test_a_second_fit_goes_on_from_the_last_step_and_not_the_last_save(pl, store, logs_each_step):

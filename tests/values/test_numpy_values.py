@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tensorkeep import Checkpointer, Unsupported
+from tensorkeep.state import numpy_dtypes
 from tensorkeep.state.arrays import BLOCK_SIZE
 
 ML_DTYPES = [kind for kind in vars(ml_dtypes).values() if isinstance(kind, type) and issubclass(kind, np.generic)]
@@ -71,6 +72,10 @@ def test_long_doubles_of_another_processor_are_refused(store, monkeypatch, value
     with Checkpointer(store, "run", state={"held": live}) as ckpt, pytest.raises(Unsupported, match="long doubles"):
         ckpt.restore()
     assert not any(live["x"].tobytes()[:10])
+
+
+def test_a_float8_with_the_letter_of_a_long_double_is_none():
+    assert numpy_dtypes.long_double_in(np.dtype(ml_dtypes.float8_e4m3fnuz)) is None
 
 
 @pytest.mark.skipif(np.dtype("g").itemsize == 8, reason="a long double is a float64 here")

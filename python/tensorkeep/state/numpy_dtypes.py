@@ -57,7 +57,7 @@ def long_double_in(dtype: np.dtype[Any]) -> int | None:
     """If `dtype` holds long doubles, the bits in their fraction on this processor."""
     if fields := dtype.base.fields:
         return _LONG_DOUBLE if any(long_double_in(field[0]) for field in fields.values()) else None
-    return _LONG_DOUBLE if dtype.base.char in "gG" else None
+    return _LONG_DOUBLE if dtype.base.type in (np.longdouble, np.clongdouble) else None
 
 
 def check_long_double(dtype: np.dtype[Any], saved: int | None, path: str) -> None:

@@ -62,6 +62,8 @@ def train(launch: Launch, trainer: Any, stock: Callable[[Any], Any], source: Any
     finally:
         trainer.__class__ = own
         del trainer._tensorkeep
+        # Tracking hands it the evaluations that follow.
+        trainer._tensorkeep_logs = saver.logs
     launch.note_finished(saver.run, trainer.model, saver.own)
     return result
 

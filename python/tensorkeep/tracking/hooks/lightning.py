@@ -2,9 +2,11 @@
 
 import collections
 import functools
+import sys
 from typing import Any
 
 from ..hook import Call, Hook, Logged, Use
+from .baselines import without_known_baseline
 from .paths import refuse_remote
 from .torch import note_download
 
@@ -37,14 +39,28 @@ def _logged(call: Call) -> Logged | None:
     trainer = call["self"].trainer
     if not call["metrics"] or not trainer.is_global_zero or hasattr(trainer.strategy._checkpoint_io, "_saver"):
         return None
-    return {"epoch": trainer.current_epoch, **call["metrics"]}, trainer.global_step
+    step = trainer.global_step
+    return without_known_baseline({"epoch": trainer.current_epoch, **call["metrics"]}, step), step
+
+
+def _given_to_logger(fabric: str, call: Call) -> Logged | None:
+    """Callbacks such as `LearningRateMonitor` call the loggers themselves. The plugin patches those that it hears."""
+    is_first_rank = not getattr(sys.modules[f"{fabric}.utilities.rank_zero"].rank_zero_only, "rank", 0)
+    return (call["metrics"], call["step"]) if is_first_rank and "log_metrics" not in vars(call["self"]) else None
 
 
 def _hooks(trainer: str, fabric: str) -> list[Hook]:
     hook = functools.partial(Hook, framework="lightning", is_model=True)
     io = f"{fabric}.plugins.io.torch_io:TorchCheckpointIO"
     connector = f"{trainer}.trainer.connectors.logger_connector.logger_connector:_LoggerConnector"
+    loggers = (
+        f"{fabric}.loggers.csv_logs:CSV",
+        f"{fabric}.loggers.tensorboard:TensorBoard",
+        f"{trainer}.loggers.wandb:Wandb",
+    )
+    given = functools.partial(_given_to_logger, fabric)
     return [
+        *(Hook(f"{logger}Logger.log_metrics", "log", logged=given) for logger in loggers),
         Hook(f"{connector}.log_metrics", "log", logged=_logged),
         # Its `hp_metric` is only a placeholder.
         Hook(f"{fabric}.loggers.tensorboard:TensorBoardLogger.log_hyperparams", "quiet"),

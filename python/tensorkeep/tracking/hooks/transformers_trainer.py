@@ -6,6 +6,7 @@ from typing import Any
 
 from ... import lineage_link
 from ..hook import Call, Hook, Use
+from .baselines import without_known_baseline
 
 
 def _model_directory(call: Call) -> Any:
@@ -42,8 +43,13 @@ def _loaded(call: Call, use: Use) -> None:
 def _note_logs(call: Call) -> None:
     """An attached trainer records its own logs."""
     trainer = call["self"]
-    if trainer.is_world_process_zero() and not hasattr(trainer, "_tensorkeep"):
-        lineage_link.note_logged({**call["logs"], "epoch": trainer.state.epoch}, trainer.state.global_step)
+    if not trainer.is_world_process_zero() or hasattr(trainer, "_tensorkeep"):
+        return
+    values, step = {**call["logs"], "epoch": trainer.state.epoch}, trainer.state.global_step
+    if logs := getattr(trainer, "_tensorkeep_logs", None):
+        logs.add(values, step, is_training=False)
+    else:
+        lineage_link.note_logged(without_known_baseline(values, step), step)
 
 
 _TRAINER = "transformers.trainer:Trainer"
