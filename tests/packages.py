@@ -136,7 +136,7 @@ def main():
         arm = try_out(Environment(options.arm_python, arm_wheel), OLDEST_TORCH)
         try_arm(arm, oldest)
         try_the_sources(first, last)
-        oldest.add("pytest-timeout", "pytest-xdist", "hypothesis", "torchdata", "jax")
+        oldest.add("pytest-timeout", "pytest-xdist", "hypothesis", "torchdata", "torchmetrics", "jax")
         oldest.run("-m", "pytest", "-q", "-n", "auto", *(TESTS / one for one in TESTS_WITH_IT))
 
 
