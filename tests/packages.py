@@ -16,6 +16,8 @@ TESTS = ROOT / "tests"
 TOOLS = Path(sys.executable).parent
 OLDEST_TORCH = "torch==2.6.0"
 TESTS_WITH_IT = ["batches", "checkpointer", "keeping", "resuming", "store"]
+LIBRARIES_IN_THEM = ["bitsandbytes", "datasets", "jax", "keras", "peft", "torchdata", "torchmetrics"]
+PYTEST = ["hypothesis", "pytest-timeout", "pytest-xdist"]
 GLIBC = (2, 28)
 GRACE_PAGE = 64 << 10
 
@@ -136,7 +138,7 @@ def main():
         arm = try_out(Environment(options.arm_python, arm_wheel), OLDEST_TORCH)
         try_arm(arm, oldest)
         try_the_sources(first, last)
-        oldest.add("pytest-timeout", "pytest-xdist", "hypothesis", "torchdata", "torchmetrics", "jax")
+        oldest.add(OLDEST_TORCH, *PYTEST, *LIBRARIES_IN_THEM)
         oldest.run("-m", "pytest", "-q", "-n", "auto", *(TESTS / one for one in TESTS_WITH_IT))
 
 
