@@ -318,7 +318,7 @@ def a_rank_is_killed_during_a_save():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     data = noise(1, 4 << 20)
     ckpt = Checkpointer("killed", "run", state={"data": data}, every=1, keep=Keep(last=1))
-    with pytest.raises(TensorkeepError, match="lost rank 2"), ckpt:
+    with pytest.raises(TensorkeepError, match="lost contact with rank 2"), ckpt:
         ckpt.tick(1).result()
         if RANK == 2:
             # Its packs are durable by then.

@@ -93,7 +93,8 @@ def test_git_ignores_the_store_and_nothing_else(tmp_path, location):
 
 
 @pytest.mark.slow
-def test_a_flipped_bit_anywhere_never_yields_wrong_values(store):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.ecosystem)])
+def test_a_flipped_bit_anywhere_never_yields_wrong_values(store, stride):
     shared = np.linspace(0, 1, 100, dtype=np.float32)
     store.save(shared, "run")
     state = {"w": shared, "b": np.arange(3), "n": 7}
@@ -101,7 +102,7 @@ def test_a_flipped_bit_anywhere_never_yields_wrong_values(store):
     files = {path: data for path, data in contents(store.location).items() if data and path.name != "reserve"}
     refusals = 0
     for path, data in files.items():
-        for offset, byte in enumerate(data):
+        for offset, byte in list(enumerate(data))[::stride]:
             with path.open("r+b") as file:
                 file.write(data[:offset] + bytes([byte ^ 1 << offset % 8]))
             try:
@@ -109,7 +110,7 @@ def test_a_flipped_bit_anywhere_never_yields_wrong_values(store):
             except TensorkeepError:
                 refusals += 1
         path.write_bytes(data)
-    assert refusals > 500
+    assert refusals > 500 / stride
 
 
 def damage(store):
