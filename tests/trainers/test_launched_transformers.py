@@ -388,7 +388,9 @@ class Slow(transformers.TrainerCallback):
         print("stepped", flush=True)
         time.sleep(0.05)
 
-arguments = transformers.TrainingArguments("out", max_steps=10**6, use_cpu=True, dataloader_num_workers=1)
+arguments = transformers.TrainingArguments(
+    "out", max_steps=10**6, use_cpu=True, dataloader_num_workers=1, report_to="none"
+)
 transformers.Trainer(Model(1, 1), arguments, train_dataset=[{"x": torch.ones(1)}] * 10**5, callbacks=[Slow()]).train()
 """
 
