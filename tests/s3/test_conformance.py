@@ -137,7 +137,13 @@ def test_a_lost_entry_costs_only_what_it_recorded(location, raw):
         store.gc()
 
 
-def test_racing_writers_and_clean_up_lose_nothing(location):
+def test_racing_writers_and_clean_up_lose_nothing(location, backend):
+    # rclone fails a read that meets a deletion, which happens in about one round of four.
+    for number in range(15 if backend == "rclone" else 1):
+        race_with_clean_up(f"{location}/{number}")
+
+
+def race_with_clean_up(location):
     def write(writer):
         store = Store(location)
         for step in range(4):

@@ -141,11 +141,12 @@ def test_another_user_serves_the_model(script, tmp_path, umask):
 
 
 @pytest.mark.parametrize("way", ["background"])
-def test_a_stale_mount_is_not_taken_for_damage(script):
-    script("""
+@pytest.mark.parametrize("error", ["ESTALE", "EIO"])
+def test_a_mount_that_keeps_failing_is_not_taken_for_damage(script, error):
+    script(f"""
         save(1)
-        inject(read_error=errno.ESTALE)
+        inject(read_error=errno.{error})
         with raises(tensorkeep.StorageError) as failure:
             checkpointer().restore()
-        assert failure.value.errno == errno.ESTALE
+        assert failure.value.errno == errno.{error}
     """)

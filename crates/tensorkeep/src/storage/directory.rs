@@ -335,9 +335,19 @@ fn is_absent(cause: &io::Error) -> bool {
     matches!(cause.kind(), Cause::NotFound | Cause::NotADirectory)
 }
 
-/// NFS reports a stale handle both for a deleted file and for a lost mount. A second try tells which it is.
+/// A file that is being deleted can look like a fault: NFS reports a stale handle, and rclone an I/O error.
+/// A second try tells which it is.
 fn if_present<T>(mut read: impl FnMut() -> io::Result<T>, path: &Path) -> Result<Option<T>> {
-    match read().or_else(|cause| if cause.kind() == Cause::StaleNetworkFileHandle { read() } else { Err(cause) }) {
+    let result = read().or_else(|cause| {
+        if system::errno_of(&cause) == Some(libc::EIO) {
+            // A deletion holds its directory's lock, so a listing waits for it to end.
+            let _ = fs::read_dir(parent(path)).map(|mut names| names.next());
+        } else if cause.kind() != Cause::StaleNetworkFileHandle {
+            return Err(cause);
+        }
+        read()
+    });
+    match result {
         Err(cause) if is_absent(&cause) => Ok(None),
         other => other.map(Some).map_err(failed("read", path)),
     }
