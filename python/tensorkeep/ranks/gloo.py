@@ -16,6 +16,7 @@ from .watchdog import Watchdog
 
 _TIMEOUT = timedelta(minutes=30)
 _NO_TIMEOUT = timedelta(days=365)
+_SECONDS_TO_CLOSE = 5
 _SAVES, _CALLS, _UNANSWERED = 1, 2, 3
 
 
@@ -77,7 +78,8 @@ class GlooGroup:
             return
         self.disconnect()
         if self._daemon and self._daemon.is_alive() and self._daemon is not threading.current_thread():
-            self._daemon.join()
+            # Gloo may never wake it: see `Channel`. It then keeps the backend alive, whose destructor would hang too.
+            self._daemon.join(_SECONDS_TO_CLOSE)
 
     def disconnect(self) -> None:
         """Whoever waits for this rank, here or elsewhere, gets an error."""
@@ -95,7 +97,11 @@ def _numbers(number: int) -> torch.Tensor:
 
 
 class Channel:
-    """Messages to and from rank 0. They are not collectives, so rank 0 can tell the others whom it has lost."""
+    """Messages to and from rank 0. They are not collectives, so rank 0 can tell the others whom it has lost.
+
+    When a connection closes, gloo fails the transfers that have not begun, and leaves the others to their timeouts.
+    So the only wait without a timeout is for the other rank's first number, which arrives in one piece.
+    """
 
     def __init__(self, group: GlooGroup, tag: int) -> None:
         self.rank, self._group, self._tag = group.rank, group, tag
@@ -127,17 +133,25 @@ class Channel:
 
     def _send(self, rank: int, message: bytes) -> None:
         with self._group.connection_to(f"rank {rank}") as backend:
-            self._await(backend.send([_numbers(len(message))], rank, self._tag))
+            self._exchange_sizes(backend, rank, len(message))
             if message:
-                self._await(backend.send([torch.frombuffer(bytearray(message), dtype=torch.uint8)], rank, self._tag))
+                payload = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+                self._await(backend.send([payload], rank, self._tag), _TIMEOUT)
 
     def _receive(self, rank: int) -> bytes:
         with self._group.connection_to(f"rank {rank}") as backend:
-            self._await(backend.recv([size := _numbers(0)], rank, self._tag))
-            if message := bytearray(int(size)):
-                self._await(backend.recv([torch.frombuffer(message, dtype=torch.uint8)], rank, self._tag))
+            if message := bytearray(self._exchange_sizes(backend, rank, 0)):
+                self._await(backend.recv([torch.frombuffer(message, dtype=torch.uint8)], rank, self._tag), _TIMEOUT)
         return bytes(message)
 
-    def _await(self, work: Any) -> None:
+    def _exchange_sizes(self, backend: Any, rank: int, size: int) -> int:
+        """Waits for `rank` to arrive, and returns the size of its message."""
+        receiving = backend.recv([other := _numbers(0)], rank, self._tag)
+        sending = backend.send([_numbers(size)], rank, self._tag)
+        self._await(receiving, _NO_TIMEOUT)
+        self._await(sending, _TIMEOUT)
+        return int(other)
+
+    def _await(self, work: Any, timeout: timedelta) -> None:
         with self._group.watchdog.waiting():
-            work.wait(_NO_TIMEOUT)
+            work.wait(timeout)
