@@ -109,7 +109,12 @@ impl<'a> Process<'a> {
             Load => self.with_kept(|id, recipe| {
                 Recipe::read(&store.reader(&id.to_string())?).map(|read| assert_eq!(read, recipe))
             }),
-            Verify => store.verify().map(|report| assert!(report.ok, "{report:?}")),
+            Verify => store.verify().map(|report| {
+                // A fault while it reads the curves is reported as a problem, and not as an error.
+                let is_fault = |problem: &String| problem.starts_with("some history is not checked");
+                let has_only_faults = !report.problems.is_empty() && report.problems.iter().all(is_fault);
+                assert!(report.ok || (has_only_faults && report.damaged.is_empty()), "{report:?}");
+            }),
         }
     }
 
