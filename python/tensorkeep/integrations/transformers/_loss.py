@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from . import _trl
 from ._ranks import gather
 
 
@@ -24,10 +25,12 @@ class RunningLoss:
         if self._since_log is None:
             return None
         of_ranks = gather(trainer, self._since_log.item())
-        return json.dumps([trainer._total_loss_scalar, trainer._globalstep_last_logged, of_ranks])
+        return json.dumps([trainer._total_loss_scalar, trainer._globalstep_last_logged, of_ranks, _trl.dump(trainer)])
 
     def restore(self, trainer: Any, dumped: str) -> None:
-        trainer._total_loss_scalar, trainer._globalstep_last_logged, of_ranks = json.loads(dumped)
+        trainer._total_loss_scalar, trainer._globalstep_last_logged, of_ranks, *of_trl = json.loads(dumped)
+        if of_trl:
+            _trl.restore(trainer, *of_trl)
         has_same_ranks = len(of_ranks) == trainer.args.world_size
         self._owed = of_ranks[trainer.args.process_index] if has_same_ranks else sum(of_ranks) / len(of_ranks)
         self.is_restored = True
