@@ -1,6 +1,6 @@
 //! The branches of runs, from their segments and the records of their checkpoints.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use crate::catalog::{Catalog, CheckpointEntry, Field, RunState};
@@ -58,7 +58,7 @@ pub(super) struct Run {
     /// The branch that leads to the run's present state, and the step at which a rewind has cut it.
     pub head: Option<(BranchId, Option<u64>)>,
     /// The branches of its held checkpoints.
-    pub held: HashSet<BranchId>,
+    pub held: BTreeSet<BranchId>,
     /// Oldest first.
     pub rewinds: Vec<Rewind>,
     pub restarted: Option<i64>,
@@ -226,7 +226,7 @@ fn gather(
         }
     };
 
-    let mut branches: HashMap<BranchId, Branch> = HashMap::new();
+    let mut branches: BTreeMap<BranchId, Branch> = BTreeMap::new();
     for segment in segments {
         let Some(said) = segment.index.branch.clone() else { continue };
         let branch = branches.entry(said.id).or_insert_with(|| new(said.id, said.started));
@@ -245,8 +245,12 @@ fn gather(
     }
     // What was saved outside any attempt before the run's removal is known only by its age.
     let is_of_this_run = |record: &Record| state.created.is_some_and(|created| created <= record.created);
-    records.retain(|saved| !saved.unlisted && (saved.record.attempt.is_some() || is_of_this_run(&saved.record)));
-    records.sort_by_key(|saved| (saved.record.created, saved.record.sequence));
+    let mut held = BTreeSet::new();
+    records.retain(|saved| {
+        held.extend(saved.held.then(|| branch_of(&saved.record)));
+        !saved.unlisted && (saved.record.attempt.is_some() || is_of_this_run(&saved.record))
+    });
+    records.sort_by_cached_key(|saved| (saved.record.created, saved.record.sequence));
     let (rewinds, restarted) = (rewinds_to(&records), state.restarted.map(|time| time.as_microsecond()));
     for CheckpointEntry { record, edited, .. } in records {
         let Some(step) = record.details.step else { continue };
@@ -270,7 +274,10 @@ fn gather(
             let point = Point { step, value, time: record.created.as_millisecond() };
             let is_late = !edited.is_empty() && edited.contains_key(&Field::Metric(name).key());
             if !is_ahead && (is_late || !branch.has_stale_scores) {
-                branch.scores.entry(name.clone()).or_default().push((point, is_late));
+                match branch.scores.get_mut(name) {
+                    Some(scores) => scores.push((point, is_late)),
+                    None => _ = branch.scores.insert(name.clone(), vec![(point, is_late)]),
+                }
             }
         }
     }
@@ -285,10 +292,9 @@ fn gather(
         Some(position) => (2 * position + 1, 0, None),
         None => rank_at(time.as_microsecond()),
     });
-    let held = state.held.iter().filter_map(|(_, id)| catalog.checkpoints.get(id));
     let mut run = Run {
         positions: branches.iter().enumerate().map(|(position, branch)| (branch.id, position)).collect(),
-        held: held.map(|saved| branch_of(&saved.record)).collect(),
+        held,
         head: None,
         branches,
         rewinds,

@@ -51,15 +51,21 @@ impl RunOverview {
 impl Store {
     /// All runs, by name.
     pub fn overview(&self) -> Result<Vec<RunOverview>> {
-        let runs: Vec<_> =
-            self.list(|catalog| catalog.listed_runs().map(|(name, run)| overview(catalog, name, run)).collect())?;
+        let runs: Vec<_> = self.list(|catalog| {
+            let (names, runs): (Vec<_>, Vec<_>) = catalog.listed_runs().unzip();
+            let described = names.into_iter().zip(&runs).zip(totals(catalog, &runs));
+            described.map(|((name, run), totals)| overview(catalog, name, run, totals)).collect()
+        })?;
         let alive = self.alive(|_| true)?;
         Ok(runs.into_iter().map(|run| RunOverview { alive: alive.contains(&run.name), ..run }).collect())
     }
 
     /// The overview of one run.
     pub fn overview_of(&self, run: &str) -> Result<RunOverview> {
-        let found = self.context.read(|catalog| Ok(overview(catalog, run, catalog.run(run)?)))?;
+        let found = self.context.read(|catalog| {
+            let state = catalog.run(run)?;
+            Ok(overview(catalog, run, state, totals(catalog, &[state])[0]))
+        })?;
         Ok(RunOverview { alive: !self.alive(|name| name == run)?.is_empty(), ..found })
     }
 
@@ -75,8 +81,29 @@ impl Store {
     }
 }
 
-fn overview(catalog: &Catalog, name: &str, run: &RunState) -> RunOverview {
-    let held: Vec<_> = run.held.iter().filter_map(|(_, id)| catalog.checkpoints.get(id)).collect();
+/// Sums over the checkpoints that a run holds.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    checkpoints: u64,
+    damaged: u64,
+    size: u64,
+}
+
+fn totals(catalog: &Catalog, runs: &[&RunState]) -> Vec<Totals> {
+    let held = runs.iter().enumerate().flat_map(|(position, run)| run.held.iter().map(move |&(_, id)| (id, position)));
+    let (mut held, mut totals) = (Vec::from_iter(held), vec![Totals::default(); runs.len()]);
+    // Ids are random, so in any other order each lookup would miss the processor's cache several times.
+    held.sort_unstable_by_key(|&(id, _)| id);
+    for (id, position) in held {
+        let (Some(saved), of_run) = (catalog.checkpoints.get(&id), &mut totals[position]) else { continue };
+        of_run.checkpoints += 1;
+        of_run.damaged += u64::from(saved.damaged);
+        of_run.size += saved.record.size;
+    }
+    totals
+}
+
+fn overview(catalog: &Catalog, name: &str, run: &RunState, totals: Totals) -> RunOverview {
     RunOverview {
         name: name.into(),
         status: run.status,
@@ -86,9 +113,9 @@ fn overview(catalog: &Catalog, name: &str, run: &RunState) -> RunOverview {
         note: run.note().cloned(),
         keep: run.keep().map(|rules| rules.keep.clone()),
         unscored: run.keep().and_then(|rules| rules.unscored),
-        checkpoints: held.len() as u64,
-        damaged: held.iter().filter(|saved| saved.damaged).count() as u64,
-        size: held.iter().map(|saved| saved.record.size).sum(),
+        checkpoints: totals.checkpoints,
+        damaged: totals.damaged,
+        size: totals.size,
         latest: catalog.held_in_order(name).next_back().map(|saved| catalog.view(saved)),
         best: catalog.best(name).map(|saved| catalog.view(saved)),
     }
