@@ -14,13 +14,13 @@ import torch.distributed as dist
 RANK = int(os.environ.get("RANK", 0))
 
 
-def launch(script, ranks, directory, *arguments):
+def launch(script, ranks, directory, *arguments, timeout=280):
     """Returns the output."""
     command = [*cpu_sharding.torchrun(ranks), Path(__file__).with_name(script), *arguments]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=directory, env=cpu_sharding.environment(directory), **output) as process:
         try:
-            return process.communicate(timeout=280)[0]
+            return process.communicate(timeout=timeout)[0]
         except subprocess.TimeoutExpired:
             # Unlike a kill, this lets torchrun end its ranks.
             process.terminate()

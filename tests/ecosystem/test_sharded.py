@@ -1,6 +1,7 @@
 """A bare DeepSpeed engine, and Accelerate with FSDP and DeepSpeed, on CPU ranks. One launch runs many scenarios."""
 
 import os
+import sysconfig
 
 import pytest
 import torch
@@ -65,8 +66,12 @@ def test_deepspeeds_rarer_settings(tmp_path):
 
 
 @pytest.mark.skipif("TORCH_EXTENSIONS_DIR" not in os.environ, reason="set TORCH_EXTENSIONS_DIR to keep compiled ops")
-def test_deepspeeds_compiled_optimizers(tmp_path):
-    passes("deepspeed_ranks.py", 2, tmp_path, ["compiled_optimizers_resume"], ["compiled_optimizers_resume"])
+@pytest.mark.timeout(1200)
+def test_deepspeeds_compiled_optimizers(tmp_path, monkeypatch):
+    # DeepSpeed looks for ninja on the path, and the environment may not be activated.
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    output = launch("deepspeed_ranks.py", 2, tmp_path, "compiled_optimizers_resume", timeout=1180)
+    assert_passed("compiled_optimizers_resume", 2, tmp_path, output)
 
 
 @pytest.mark.parametrize("runs", [FSDP_RUNS, ZERO_RUNS], ids=["fsdp", "deepspeed"])
