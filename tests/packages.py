@@ -16,7 +16,7 @@ TESTS = ROOT / "tests"
 TOOLS = Path(sys.executable).parent
 OLDEST_TORCH = "torch==2.6.0"
 TESTS_WITH_IT = ["batches", "checkpointer", "keeping", "resuming", "store"]
-LIBRARIES_IN_THEM = ["bitsandbytes", "datasets", "jax", "keras", "peft", "torchdata", "torchmetrics"]
+LIBRARIES_IN_THEM = ["bitsandbytes", "boto3", "datasets", "jax", "keras", "peft", "torchdata", "torchmetrics"]
 PYTEST = ["hypothesis", "pytest-timeout", "pytest-xdist"]
 GLIBC = (2, 28)
 GRACE_PAGE = 64 << 10
